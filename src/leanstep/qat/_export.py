@@ -1,0 +1,223 @@
+"""Writing a prepared model as an ONNX file, and checking that file in ONNX Runtime."""
+
+import copy
+import importlib.util
+import inspect
+import itertools
+import logging
+import os
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ._fake_quant import FakeQuantize
+from ._lower import OPSET, Collector, Lowered
+from ._ops import named_tensors, tensors
+from ._plan import Plan
+from ._report import FIXED_BATCH, ExportReport, check_file
+from ._session import evaluating
+from ._simulate import plan_of
+from ._torch import tree_flatten, tree_map_only
+from ._trace import check_inputs, run_example
+
+_SUSPICIOUS_ERROR = 0.1
+_LARGEST_FILE = 2**31 - 1  # Protocol Buffers' limit.
+
+
+def export_onnx(
+    model: nn.Module,
+    example_inputs: tuple[Any, ...],
+    path: str | os.PathLike[str],
+    *,
+    signed_weights: bool = False,
+) -> ExportReport:
+    """Write a prepared model as one Q/DQ ONNX file with integer weights, and check it.
+
+    The file holds the model in `eval()`, and the first dimension of its inputs is dynamic. Its
+    inputs are named after the parameters of `forward`, and its outputs "output", "output_0" and
+    so on, or after the keys of a dict. It appears at `path` only once ONNX Runtime has run it.
+    The model is not changed. This needs the `onnx` extra.
+
+    Args:
+        model: A prepared model that has been trained or calibrated.
+        example_inputs: The arguments of one call, taking the same branches as those given to
+            `prepare`. The error in the report is measured on them, so use real data.
+        path: The file to write.
+        signed_weights: Store 8-bit weights as int8, for ARM, x86 with VNNI and most accelerators.
+            On x86 without VNNI those saturate, so the default is uint8 with a zero point of 128.
+            Narrower weights can't saturate, and are always signed.
+
+    >>> from leanstep.qat import prepare
+    >>> x = torch.randn(64, 4)
+    >>> model = prepare(nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2)), (x,))
+    >>> _ = model(x)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     report = export_onnx(model, (x,), Path(folder) / "model.onnx")
+    >>> report.integer_ops, report.float_ops, report.error < 0.01
+    ({'QGemm': 2}, {}, True)
+    """
+    path = Path(path)
+    check_inputs("export_onnx", example_inputs)
+    _check_ready(plan_of("export_onnx", model))
+    _check_environment(path)
+    model, inputs = _as_cpu_float32(model), tree_map_only(Tensor, _to_cpu_float32, example_inputs)
+    plan = plan_of("export_onnx", model)
+    collector = Collector(plan, signed_weights)
+    with torch.autocast("cpu", enabled=False):
+        outputs = run_example("export_onnx", model, inputs, collector)
+        _check_example(collector, outputs)
+        leaves, spec = tree_flatten(inputs)
+        feed = dict(zip(_input_names(model, inputs), tensors(leaves), strict=True))
+        expected = _name_outputs(outputs, taken=set(feed))
+        with evaluating(model), torch.no_grad():
+            lowered = Lowered(model, plan, collector.constants, leaves, spec)
+            content = _serialise(lowered, feed, list(expected))
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
+        draft = Path(folder) / "model.onnx"
+        with draft.open("wb") as file:
+            file.write(content)
+            os.fsync(file.fileno())
+        report = check_file(draft, path, feed, expected)
+        if report.error > _SUSPICIOUS_ERROR:
+            advice = (
+                "signed weights saturate on x86 without VNNI"
+                if signed_weights
+                else ("the example may be unlike the data that the model was calibrated on")
+            )
+            warnings.warn(
+                f"export_onnx: ONNX Runtime's outputs are {report.error:.0%} away from the "
+                f"simulation's; {advice}. Score the file on held-out data before using it.",
+                stacklevel=2,
+            )
+        draft.replace(path)
+    return report
+
+
+def _check_ready(plan: Plan) -> None:
+    for name, quantize in plan.quantizers.items():
+        if not quantize.fake_quant_enabled:
+            raise RuntimeError(
+                f"export_onnx: fake quantization is off in {name}, so the file wouldn't compute "
+                "what the model does. Call model.apply(qat.enable_fake_quant) first."
+            )
+        if isinstance(quantize, FakeQuantize) and not quantize.calibrated:
+            raise RuntimeError(
+                f"export_onnx: {name} was never calibrated. Train the model, or run a few batches "
+                "in train() under torch.no_grad(), with observers enabled."
+            )
+
+
+def _check_environment(path: Path) -> None:
+    for package in ("onnx", "onnxscript", "onnxruntime"):
+        if importlib.util.find_spec(package) is None:
+            raise ImportError(f"export_onnx: {package} is missing. Install leanstep's onnx extra.")
+    if path.is_dir():
+        raise IsADirectoryError(f"export_onnx: {path} is a folder. Pass the name of a file.")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"export_onnx: there is no folder {path.parent}. Create it first.")
+
+
+def _check_example(collector: Collector, outputs: object) -> None:
+    if collector.path != collector.plan.path:
+        raise ValueError(
+            "export_onnx: the example takes another path through the model than the one that "
+            "prepare saw, and a file holds one path. Pass inputs that take the same branches."
+        )
+    if not tensors(outputs):
+        raise TypeError(
+            f"export_onnx: the model returned a {type(outputs).__name__} with no tensor to be "
+            "found in it. Return tensors, alone or in tuples, lists, dicts or dataclasses."
+        )
+    named = itertools.chain(named_tensors(outputs, "output"), collector.constants.named_buffers())
+    for name, values in named:
+        if values.is_floating_point() and values.isnan().any():
+            raise ValueError(
+                f"export_onnx: {name} holds NaN. Check the example, the weights and the batch "
+                "norms' running statistics."
+            )
+
+
+def _to_cpu_float32(x: Tensor) -> Tensor:
+    return x.detach().to("cpu", torch.float32 if x.is_floating_point() else x.dtype)
+
+
+def _as_cpu_float32(model: nn.Module) -> nn.Module:
+    state = itertools.chain(model.parameters(), model.buffers())
+    if all(x.is_cpu and (x.dtype == torch.float32 or not x.is_floating_point()) for x in state):
+        return model
+    return copy.deepcopy(model).to("cpu", torch.float32)
+
+
+def _input_names(model: nn.Module, inputs: tuple[Any, ...]) -> list[str]:
+    arguments = inspect.signature(model.forward).bind(*inputs).arguments
+    return [path for name, value in arguments.items() for path, _ in named_tensors(value, name)]
+
+
+def _name_outputs(outputs: object, taken: set[str]) -> dict[str, Tensor]:
+    return {
+        name if name.isidentifier() and name not in taken else f"output_{name}".rstrip("_"): value
+        for name, value in named_tensors(outputs)
+    }
+
+
+def _serialise(lowered: Lowered, feed: dict[str, Tensor], output_names: list[str]) -> bytes:
+    from onnxscript import ir
+
+    dynamic = tuple({0: torch.export.Dim.AUTO} if x.dim() else None for x in feed.values())
+    try:
+        with _quiet_exporter():
+            program = torch.onnx.export(
+                lowered,
+                tuple(feed.values()),
+                input_names=list(feed),
+                output_names=output_names,
+                opset_version=OPSET,
+                dynamic_shapes=(dynamic,),
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise RuntimeError(
+            f"export_onnx: torch.onnx could not export the model: {cause}\nIt can't export a "
+            "branch on a tensor's values, nor an operator that ONNX lacks. Nothing was written."
+        ) from error
+    assert program is not None
+    graph = program.model.graph
+    sizes = [x.shape[0] for x in graph.inputs if x.shape]
+    symbols = dict.fromkeys(str(size) for size in sizes if not isinstance(size, int))
+    if sizes and not symbols:
+        raise RuntimeError(FIXED_BATCH.format(sizes[0]))
+    if len(symbols) == 1:
+        program.rename_axes(dict.fromkeys(symbols, "batch"))
+    for node in graph.all_nodes():
+        node.metadata_props.clear()  # Stack traces: bulky, and full of the author's paths.
+    for value in itertools.chain(graph.inputs, graph.outputs, graph.initializers.values()):
+        value.metadata_props.clear()
+    graph.metadata_props.clear()
+    size = sum(v.const_value.nbytes for v in graph.initializers.values() if v.const_value)
+    if size > _LARGEST_FILE:
+        raise ValueError(
+            f"export_onnx: the weights take {size:,} bytes, and one ONNX file holds at most "
+            f"{_LARGEST_FILE:,}. Use 4-bit tables, or export the model in parts."
+        )
+    return ir.to_proto(program.model).SerializeToString()
+
+
+@contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    """Hide what the exporter says about torchvision's absence and about its own deprecations."""
+    logger = logging.getLogger("torch.onnx._internal.exporter._registration")
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)", FutureWarning)
+            yield
+    finally:
+        logger.disabled = disabled

@@ -1,0 +1,145 @@
+"""The fake quantizer: the one place where training and export get their scales."""
+
+from collections.abc import Callable
+from typing import Any, Self, final
+
+import torch
+from torch import Tensor, nn
+
+from ._grid import UNBOUNDED, Bounds, Grid, cover, snap
+from ._observers import MovingAverageObserver, Observer
+from ._state import AddedState
+from ._torch import in_backward
+
+
+def check_bits(caller: str, name: str, bits: object) -> None:
+    if not isinstance(bits, int) or not 2 <= bits <= 8:
+        raise ValueError(f"{caller}: {name}={bits!r} is not supported. Pass an integer, 2 to 8.")
+
+
+@final
+class FakeQuantize(AddedState):
+    """Round a float tensor to the values that its integer form can hold.
+
+        y = scale * clamp(round(x / scale), first, last)
+
+    The gradient passes straight through wherever `x` isn't clipped. In `train()` the observer
+    sees `x` first; in `eval()` nothing changes. Until it has a range, `x` passes unrounded.
+
+    Args:
+        bits: The width of the integers, from 2 to 8.
+        symmetric: Use the grid `+-(2^(bits-1) - 1)`, as weights must. Otherwise all `2^bits`
+            levels span the observed range, shifted so that zero is one of them.
+        per_channel: Keep a range for each index of dimension 0. For weights only.
+        observer: Makes the observer that chooses the range.
+        learned: Multiply the observer's step size by `exp(log_gain)`, a parameter that starts at
+            0. It has the gradient of Esser et al., "Learned Step Size Quantization" (2020), and
+            can't turn a step negative. With the observer disabled, the step is learned outright.
+
+    >>> quantize = FakeQuantize(bits=2)
+    >>> quantize(torch.tensor([0.0, 0.9, 2.2, 3.0]))
+    tensor([0., 1., 2., 3.])
+    >>> quantize.eval()(torch.tensor([-1.0, 1.4, 7.0]))
+    tensor([0., 1., 3.])
+    """
+
+    _settings = ("bits", "symmetric")
+    _switches = ("fake_quant_enabled", "observer_enabled")
+
+    def __init__(
+        self,
+        bits: int = 8,
+        *,
+        symmetric: bool = False,
+        per_channel: bool = False,
+        observer: Callable[[], Observer] = MovingAverageObserver,
+        learned: bool = False,
+    ) -> None:
+        check_bits("FakeQuantize", "bits", bits)
+        if isinstance(observer, Observer):
+            raise TypeError(
+                f"FakeQuantize: observer={observer} is an instance, and each quantizer needs its "
+                "own. Pass the class, or a functools.partial of it."
+            )
+        super().__init__()
+        self.bits, self.symmetric, self.per_channel = bits, symmetric, per_channel
+        self.fake_quant_enabled = self.observer_enabled = True
+        self.observer = observer()
+        self.log_gain = nn.Parameter(torch.zeros(())) if learned else None
+        self._has_range = False
+
+    def sized_for(self, weight: Tensor) -> Self:
+        """Give the state its final shape, device and precision, and return the quantizer.
+
+        `prepare` and `ConvBn2d` call this. Call it yourself to use a per-channel quantizer alone.
+        """
+        shape = (len(weight),) if self.per_channel else ()
+        self.observer.allocate(shape)
+        self._has_range = False
+        if self.log_gain is not None:
+            self.log_gain = nn.Parameter(torch.zeros(shape))
+        return self.to(weight.device, torch.promote_types(weight.dtype, torch.float32))
+
+    @property
+    def calibrated(self) -> bool:
+        """Whether the observer has seen a finite batch."""
+        # Remembered, because reading the count waits for the device.
+        self._has_range = self._has_range or bool(self.observer.batches > 0)
+        return self._has_range
+
+    @property
+    def scale(self) -> Tensor:
+        """The step size: one number, or one for each channel."""
+        return self._grid().scale.detach()
+
+    @property
+    def zero_point(self) -> Tensor:
+        """The integer that stands for 0.0. It is 0 on a symmetric grid, which is signed."""
+        first = self._grid().first.to(torch.int32)
+        return torch.zeros_like(first) if self.symmetric else -first
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._apply_to(x, UNBOUNDED, inplace=False)
+
+    def _grid(self) -> Grid:
+        grid = cover(self.observer.low, self.observer.high, self.bits, self.symmetric)
+        if self.log_gain is None:
+            return grid
+        return grid._replace(scale=grid.scale * self.log_gain.exp())
+
+    def _rounds(self) -> bool:
+        return self.fake_quant_enabled and self.calibrated
+
+    def _apply_to(self, x: Tensor, bounds: Bounds, *, inplace: bool) -> Tensor:
+        """Quantize `x.clamp(*bounds)`. Taking over a ReLU's clamp saves a pass and a tensor."""
+        self._check_input(x)
+        observing = self.training and self.observer_enabled
+        if observing and not in_backward():
+            self.observer.observe(x, self.bits, self.symmetric, bounds)
+        if not self._rounds():
+            return x if bounds == UNBOUNDED else nn.functional.hardtanh(x, *bounds, inplace)
+        spanned = observing and self.observer.spans_latest and self.log_gain is None
+        return snap(
+            x, self._grid(), bounds, may_clip=not spanned or bounds != UNBOUNDED, inplace=inplace
+        )
+
+    def _check_input(self, x: Tensor) -> None:
+        if not x.is_floating_point():
+            raise TypeError(f"FakeQuantize: the input is {x.dtype}. Pass a floating-point tensor.")
+        if self.per_channel and (x.dim() == 0 or self.observer.low.shape != x.shape[:1]):
+            raise ValueError(
+                f"FakeQuantize: the input has shape {tuple(x.shape)}, but the per-channel ranges "
+                f"have shape {tuple(self.observer.low.shape)}. Call sized_for(weight) first."
+            )
+
+    def set_extra_state(self, state: Any) -> None:
+        super().set_extra_state(state)
+        self._has_range = False
+
+    def extra_repr(self) -> str:
+        flags = {
+            "symmetric": self.symmetric,
+            "per_channel": self.per_channel,
+            "learned": self.log_gain is not None,
+        }
+        return ", ".join([f"bits={self.bits}", *(f"{name}=True" for name in flags if flags[name])])

@@ -1,0 +1,108 @@
+"""The integer grid that covers a range, and rounding onto it with a straight-through gradient."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+# The step of an all-zero tensor. The product of two such steps is still a normal float32.
+MIN_SCALE = 2.0**-40
+
+Bounds = tuple[float, float]
+UNBOUNDED: Bounds = (-math.inf, math.inf)
+
+
+class Grid(NamedTuple):
+    """The values `scale * k`, for the integers `k` from `first` to `last`, which include 0."""
+
+    scale: Tensor
+    first: Tensor
+    last: Tensor
+
+    def within(self, bounds: Bounds) -> "Grid":
+        """Return the part of the grid that values clamped to `bounds` can reach."""
+        if bounds == UNBOUNDED:
+            return self
+        low, high = (torch.round(bound / self.scale.detach()) for bound in bounds)
+        return Grid(self.scale, self.first.maximum(low), self.last.minimum(high))
+
+    def along_rows(self, rank: int) -> "Grid":
+        """Shape a per-channel grid so that it broadcasts over a tensor of this rank."""
+        if self.scale.dim() == 0:
+            return self
+        return Grid(*(part.reshape(-1, *[1] * (rank - 1)) for part in self))
+
+    def integers(self, x: Tensor) -> Tensor:
+        """Return the `k` nearest to each element, as floats."""
+        return (x / self.scale).round_().clamp_(self.first, self.last)
+
+
+def cover(low: Tensor, high: Tensor, bits: int, symmetric: bool) -> Grid:
+    """Return the grid that spans [low, high] and holds zero exactly.
+
+    A symmetric grid gives up its most negative integer, so that negating a tensor negates its
+    integers. That is what lets a negative batch-norm gamma fold.
+    """
+    dtype = torch.promote_types(low.dtype, torch.float32)
+    low, high = low.to(dtype).clamp(max=0), high.to(dtype).clamp(min=0)
+    if symmetric:
+        steps = 2 ** (bits - 1) - 1
+        last = torch.full_like(high, steps)
+        return Grid((high.maximum(-low) / steps).clamp_(min=MIN_SCALE), -last, last)
+    steps = 2**bits - 1
+    scale = (high / steps - low / steps).clamp_(min=MIN_SCALE)
+    first = torch.round(low / scale)
+    return Grid(scale, first, first + steps)
+
+
+def snap(x: Tensor, grid: Grid, bounds: Bounds, *, may_clip: bool, inplace: bool) -> Tensor:
+    """Clamp `x` to `bounds` and round it onto the grid.
+
+    The gradient of `x` passes wherever nothing was clipped. The gradient of the scale is that of
+    Esser et al., "Learned Step Size Quantization" (2020). With `may_clip=False` the caller vouches
+    that the grid spans `x`, which saves the mask.
+    """
+    grid = grid.along_rows(x.dim())
+    return _Snap.apply(x, grid.scale, grid, bounds, may_clip, inplace)
+
+
+class _Snap(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        scale: Tensor,
+        grid: Grid,
+        bounds: Bounds,
+        may_clip: bool,
+        inplace: bool,
+    ) -> Tensor:
+        steps = x.to(torch.promote_types(x.dtype, scale.dtype)) / scale
+        below, above = grid.first - 0.5, grid.last + 0.5
+        passes = slope = None
+        if may_clip and ctx.needs_input_grad[0]:
+            passes = steps > below.maximum(bounds[0] / scale)
+            passes &= steps < above.minimum(bounds[1] / scale)
+        if ctx.needs_input_grad[1]:
+            slope = steps.clamp(bounds[0] / scale, bounds[1] / scale)
+            slope = torch.where((slope > below) & (slope < above), -slope, 0)
+        _, first, last = grid.within(bounds)
+        steps.round_().clamp_min_(first).clamp_max_(last)
+        if slope is not None:
+            slope += steps
+        ctx.save_for_backward(passes, slope)
+        ctx.scale_shape = scale.shape
+        if inplace:
+            ctx.mark_dirty(x)
+            torch.mul(steps, scale, out=x)
+            return x
+        return steps.mul_(scale).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        passes, slope = ctx.saved_tensors
+        # Converting from uint8 is vectorised; converting from bool is not.
+        of_x = grad if passes is None else passes.view(torch.uint8).to(grad.dtype).mul_(grad)
+        of_scale = None if slope is None else (grad * slope).sum_to_size(ctx.scale_shape)
+        return of_x, of_scale, None, None, None, None

@@ -1,0 +1,172 @@
+"""The torch functions that matter to quantization, whichever way a model spells them."""
+
+import dataclasses
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ._grid import Bounds
+
+
+class Kind(StrEnum):
+    CONV = "conv"
+    LINEAR = "linear"
+    LOOKUP = "lookup"
+    NORM = "norm"
+    RELU = "relu"
+    ADD = "add"
+    CAT = "cat"
+    POOL = "pool"
+    MOVE = "move"  # Selects or rearranges values, which so stay on their grid.
+    OTHER = "other"
+
+
+_NAMES = {
+    Kind.CONV: "conv1d conv2d",
+    Kind.LINEAR: "linear",
+    Kind.LOOKUP: "embedding embedding_bag",
+    Kind.NORM: "batch_norm",
+    Kind.RELU: "relu relu_ relu6 hardtanh hardtanh_",
+    Kind.ADD: "add add_ __add__ __iadd__",
+    Kind.CAT: "cat concat concatenate",
+    Kind.POOL: "mean avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d",
+    Kind.MOVE: (
+        "max_pool1d max_pool2d adaptive_max_pool1d adaptive_max_pool2d pad flatten unflatten view "
+        "reshape squeeze unsqueeze permute transpose contiguous clone dropout dropout1d dropout2d"
+    ),
+}
+_KINDS = {
+    getattr(owner, name): kind
+    for kind, names in _NAMES.items()
+    for name in names.split()
+    for owner in ((F,) if kind in (Kind.LOOKUP, Kind.NORM) else (F, torch, Tensor))
+    if hasattr(owner, name)
+}
+_SIGNATURES = {f: inspect.signature(f) for f in (F.embedding, F.embedding_bag, F.batch_norm)}
+
+
+class Call(NamedTuple):
+    """One call of a torch function."""
+
+    func: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return getattr(self.func, "__name__", "function")
+
+    def run(self) -> Any:
+        return self.func(*self.args, **self.kwargs)
+
+    def get(self, index: int, name: str, default: Any = None) -> Any:
+        return self.args[index] if index < len(self.args) else self.kwargs.get(name, default)
+
+    def put(self, index: int, name: str, value: object) -> "Call":
+        if index < len(self.args):
+            return self._replace(args=(*self.args[:index], value, *self.args[index + 1 :]))
+        return self._replace(kwargs={**self.kwargs, name: value})
+
+    def arguments(self) -> dict[str, Any]:
+        """Return every argument of a lookup or a norm by name, defaults included."""
+        bound = _SIGNATURES[self.func].bind(*self.args, **self.kwargs)
+        bound.apply_defaults()
+        return bound.arguments
+
+    @property
+    def input(self) -> Any:
+        return self.get(0, "input")
+
+    @property
+    def inplace(self) -> bool:
+        return self.name in ("relu_", "hardtanh_", "add_", "__iadd__") or bool(
+            self.kwargs.get("inplace")
+        )
+
+    @property
+    def bounds(self) -> Bounds:
+        """What a ReLU, or one of its kin, clamps to."""
+        if self.name.startswith("hardtanh"):
+            return self.get(1, "min_val", -1.0), self.get(2, "max_val", 1.0)
+        return 0.0, 6.0 if self.name == "relu6" else math.inf
+
+    def operands(self, kind: Kind) -> list[Any]:
+        """Return the activations that the call computes on."""
+        if kind is Kind.CAT:
+            return list(self.get(0, "tensors"))
+        return [self.input, self.get(1, "other")] if kind is Kind.ADD else [self.input]
+
+    def with_operands(self, kind: Kind, operands: list[Tensor]) -> "Call":
+        if kind is Kind.CAT:
+            return self.put(0, "tensors", operands)
+        call = self.put(0, "input", operands[0])
+        return call.put(1, "other", operands[1]) if kind is Kind.ADD else call
+
+
+def classify(call: Call) -> Kind:
+    """Return the kind of a call, or OTHER if its arguments rule out an integer form."""
+    kind = _KINDS.get(call.func, Kind.OTHER)
+    if kind in (Kind.OTHER, Kind.LOOKUP):
+        return kind
+    if "out" in call.kwargs or not all(map(_is_float, call.operands(kind))):
+        return Kind.OTHER
+    if kind is Kind.ADD:
+        fits = len(call.args) <= 2 and call.kwargs.get("alpha", 1) == 1
+    elif kind is Kind.RELU:
+        fits = call.bounds[0] <= 0 < call.bounds[1]
+    elif call.name == "mean":
+        fits = is_global_pool(call)
+    elif call.name == "pad":
+        fits = not call.get(3, "value")
+    elif call.name == "view":
+        fits = not isinstance(call.get(1, "dtype"), torch.dtype)
+    else:
+        fits = True
+    return kind if fits else Kind.OTHER
+
+
+def is_global_pool(call: Call) -> bool:
+    """Tell whether a pool or a mean averages all the spatial dimensions of a batch."""
+    rank = call.input.dim()
+    if call.name == "mean":
+        dims = _listed(call.get(1, "dim"))
+        spatial = list(range(2, rank))
+        return rank > 2 and None not in dims and sorted(d % rank for d in dims) == spatial
+    batched = rank == (3 if call.name.endswith("1d") else 4)
+    return "adaptive" in call.name and batched and set(_listed(call.get(1, "output_size"))) == {1}
+
+
+def named_tensors(value: object, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Find the tensors in nested tuples, lists, mappings and dataclasses, with their paths."""
+    parts: Mapping[Any, object]
+    if isinstance(value, Tensor):
+        yield name, value
+        return
+    if isinstance(value, Mapping):
+        parts = value
+    elif isinstance(value, tuple | list):
+        parts = dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    elif dataclasses.is_dataclass(value):
+        parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    else:
+        return
+    for key, part in parts.items():
+        yield from named_tensors(part, f"{name}_{key}" if name else str(key))
+
+
+def tensors(value: object) -> list[Tensor]:
+    return [tensor for _, tensor in named_tensors(value)]
+
+
+def _is_float(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, tuple | list) else [value]

@@ -1,0 +1,116 @@
+"""Following a forward pass through an unedited model.
+
+Each module's `forward` is wrapped, on the instance, to say where the pass is, and a
+`TorchFunctionMode` sees the functions in between. A `Session` puts the two together, and hands
+its subclass each call with its place. Tracing, simulating and exporting are its three subclasses.
+"""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from ._ops import Call, Kind, classify
+from ._plan import Anchor, Key, Plan
+
+
+@dataclass
+class Position:
+    """Where a pass has got to."""
+
+    anchor: Anchor = field(default_factory=lambda: Anchor("", -1, False))
+    counts: dict[Kind, int] = field(default_factory=dict)
+    calls: dict[str, int] = field(default_factory=dict)
+    stack: tuple[tuple[str, int, nn.Module], ...] = ()
+
+    def copy(self) -> "Position":
+        return replace(self, counts=dict(self.counts), calls=dict(self.calls))
+
+
+class _Active(threading.local):
+    session: "Session | None" = None
+
+
+_active = _Active()
+
+
+def active_session() -> "Session | None":
+    return _active.session
+
+
+class Session(TorchFunctionMode, ABC):
+    """One forward pass of one model, on one thread."""
+
+    def __init__(self, plan: Plan, position: Position | None = None) -> None:
+        super().__init__()
+        self.plan = plan
+        self.position = position or Position()
+
+    @abstractmethod
+    def handle(self, call: Call, kind: Kind, key: Key | None) -> Any:
+        """Return the result of a call. Calls of the kinds MOVE and OTHER have no key."""
+
+    def before_step(self) -> None:
+        """Called whenever the position is about to change."""
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        outer, _active.session = _active.session, self
+        try:
+            with self:
+                yield
+        finally:
+            _active.session = outer
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        call = Call(func, args, kwargs or {})
+        if _active.session is not self:  # Another prepared model is running inside this one.
+            return call.run()
+        kind = classify(call)
+        if kind in (Kind.MOVE, Kind.OTHER):
+            return self.handle(call, kind, None)
+        self.before_step()
+        nth = self.position.counts.get(kind, 0)
+        self.position.counts[kind] = nth + 1
+        return self.handle(call, kind, Key(self.position.anchor, kind, nth))
+
+    def visit(self, name: str, module: nn.Module, forward: Callable[[], Any]) -> Any:
+        """Run one call of a module between its two anchors."""
+        self.before_step()
+        at = self.position
+        call = self.number(name, at.calls.get(name, 0))
+        at.calls[name] = at.calls.get(name, 0) + 1
+        before = at.anchor, at.counts, at.stack
+        at.anchor, at.counts = Anchor(name, call, True), {}
+        at.stack = (*at.stack, (name, call, module))
+        try:
+            return forward()
+        finally:
+            # A module that the example never called, such as a head for training only, is no
+            # anchor: what follows it keeps its place.
+            at.anchor, at.counts, at.stack = before
+            if call >= 0:
+                at.anchor, at.counts = Anchor(name, call, False), {}
+
+    def number(self, name: str, call: int) -> int:
+        """Return which of the example's calls this one stands for: its last, if it made fewer."""
+        return min(call, self.plan.calls.get(name, 0) - 1)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Put a model in `eval()`, and afterwards give every module its own mode back."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training

@@ -1,0 +1,218 @@
+"""The forward pass of a prepared model."""
+
+from collections.abc import Callable
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ._fake_quant import FakeQuantize
+from ._fold import bias_rounding, fake_quantize_weight
+from ._fused import running_statistics
+from ._grid import UNBOUNDED
+from ._ops import Call, Kind
+from ._plan import Key, Plan, Site
+from ._session import Position, Session, active_session
+from ._state import NormSwitch
+from ._tables import RowFakeQuantize
+from ._torch import BatchNorm, checkpointed_functions, in_backward, synchronising_group
+
+
+class Forward:
+    """Stands in for one module's `forward`, and starts a simulation if none is running.
+
+    Hooks wouldn't do: they miss `model.forward(x)`, and can't clean up after Ctrl-C.
+    """
+
+    def __init__(self, plan: Plan, name: str, module: nn.Module) -> None:
+        self.plan, self.name, self.module = plan, name, module
+        self.replaced: Callable[..., Any] | None = vars(module).get("forward")
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self.replaced or MethodType(type(self.module).forward, self.module)
+
+    def install(self) -> None:
+        self.module.forward = self
+
+    def remove(self) -> None:
+        del self.module.forward
+        if self.replaced is not None:
+            self.module.forward = self.replaced
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self._enter)(args, kwargs)
+        return self._enter(args, kwargs)
+
+    def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        forward = partial(self._run, args, kwargs)
+        session = active_session()
+        if session is not None and session.plan is self.plan:
+            return session.visit(self.name, self.module, forward)
+        adopt_norms(self.plan, self.module)
+        with (session := Simulation(self.plan)).running():
+            output = session.visit(self.name, self.module, forward)
+        if self.module.training and not in_backward():
+            _share_ranges(self.plan)
+        return output
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        switch = _switch_of(self.module)
+        if switch is None or not switch.frozen:
+            return self.__wrapped__(*args, **kwargs)
+        assert isinstance(self.module, BatchNorm)
+        with running_statistics(self.module, frozen=True):
+            return self.__wrapped__(*args, **kwargs)
+
+
+def plan_of(caller: str, model: nn.Module) -> Plan:
+    """Return the plan of a model that `prepare` returned."""
+    forward = vars(model).get("forward") if isinstance(model, nn.Module) else None
+    while forward is not None and not isinstance(forward, Forward):
+        forward = getattr(forward, "__wrapped__", None)
+    if forward is None or forward.name:
+        raise ValueError(
+            f"{caller}: this {type(model).__name__} is not a prepared model. Call "
+            "qat.prepare(model, example_inputs) first, and pass that model itself: not a part of "
+            "it, nor a wrapper such as DistributedDataParallel."
+        )
+    adopt_norms(forward.plan, model)
+    return forward.plan
+
+
+def adopt_norms(plan: Plan, model: nn.Module) -> None:
+    """Follow norms that were replaced, as `convert_sync_batchnorm` does, keeping their children."""
+    for module in model.modules():
+        if "forward" not in vars(module) and (switch := _switch_of(module)) is not None:
+            assert isinstance(module, BatchNorm)
+            plan.norms[switch.name] = module
+            Forward(plan, switch.name, module).install()
+
+
+def _switch_of(module: nn.Module) -> NormSwitch | None:
+    return getattr(module, "bn_switch", None) if isinstance(module, BatchNorm) else None
+
+
+class Simulation(Session):
+    """Applies the plan's fake quantizers."""
+
+    def __init__(self, plan: Plan, position: Position | None = None) -> None:
+        super().__init__(plan, position)
+        self._bias_errors: dict[str, Tensor] = {}
+        self._last_norm: Key | None = None
+
+    def before_step(self) -> None:
+        """Have any checkpoint that has just begun recompute from this same position."""
+        frames = (Forward._run.__code__, _Replay.__call__.__code__)
+        for owner, attribute in checkpointed_functions(1, until=frames):
+            function = getattr(owner, attribute)
+            if not isinstance(function, _Replay):
+                setattr(owner, attribute, _Replay(function, self.plan, self.position.copy()))
+
+    def visit(self, name: str, module: nn.Module, forward: Callable[[], Any]) -> Any:
+        if not isinstance(module, nn.SyncBatchNorm):
+            return super().visit(name, module, forward)
+        # Across processes this norm calls no F.batch_norm, at which to quantize its output.
+        self._last_norm = None
+        output = super().visit(name, module, forward)
+        key = self.plan.norm_keys.get((name, self.position.anchor.call))
+        quantize = None if key is None or self._last_norm else self.plan.sites[key].output
+        return output if quantize is None else self.unwatched(quantize, output)
+
+    def unwatched(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        with Simulation(Plan()).running():
+            return function(x)
+
+    def handle(self, call: Call, kind: Kind, key: Key | None) -> Any:
+        site = None if key is None else self.plan.sites.get(key)
+        if site is None:
+            return call.run()
+        if isinstance(site.weight, RowFakeQuantize):
+            return _look_up(call, site.weight)
+        if kind is Kind.RELU and site.output is not None:
+            return site.output._apply_to(call.input, call.bounds, inplace=call.inplace)
+        call = self._quantize_operands(call, kind, site)
+        if site.weight is not None:
+            call = self._quantize_layer(call, site, site.weight)
+        elif kind is Kind.NORM:
+            self._last_norm = key
+            call = _shift_bias(call, 4, self._bias_errors.pop(self.position.stack[-1][0], None))
+        output = call.run()
+        if site.output is None:
+            return output
+        return site.output._apply_to(output, UNBOUNDED, inplace=call.inplace)
+
+    def _quantize_operands(self, call: Call, kind: Kind, site: Site) -> Call:
+        if not site.operands:
+            return call
+        operands = call.operands(kind)
+        for i, operand in enumerate(operands):
+            if i in site.operands:
+                inplace = i == 0 and call.inplace
+                operands[i] = site.operands[i]._apply_to(operand, UNBOUNDED, inplace=inplace)
+        return call.with_operands(kind, operands)
+
+    def _quantize_layer(self, call: Call, site: Site, quantize: FakeQuantize) -> Call:
+        weight, norm, source = call.get(1, "weight"), self.plan.norm_of(site), site.source
+        call = call.put(1, "weight", fake_quantize_weight(quantize, weight, norm))
+        assert source is not None
+        if quantize.training or not (quantize._rounds() and source._rounds()):
+            return call
+        # Evaluation rounds the bias too, as export will. At low bit widths that is not negligible.
+        error = bias_rounding(quantize, len(weight), call.get(2, "bias"), norm, source.scale)
+        if site.norm is None:
+            return _shift_bias(call, 2, error)
+        self._bias_errors[site.norm] = error
+        return call
+
+
+def _shift_bias(call: Call, index: int, error: Tensor | None) -> Call:
+    if error is None:
+        return call
+    bias = call.get(index, "bias")
+    if bias is None:
+        like = call.get(1, "running_mean" if call.func is F.batch_norm else "weight")
+        return call.put(index, "bias", error.to(like.dtype))
+    return call.put(index, "bias", bias + error.to(bias.dtype))
+
+
+def _look_up(call: Call, quantize: RowFakeQuantize) -> Tensor:
+    if call.func is F.embedding_bag and quantize.fake_quant_enabled:
+        return quantize.bag(**call.arguments())
+    return quantize(call.run())
+
+
+class _Replay:
+    """A checkpointed function, run again in a simulation that resumes where it first began."""
+
+    def __init__(self, function: Callable[..., Any], plan: Plan, position: Position) -> None:
+        self.function, self.plan, self.position = function, plan, position
+
+    def __call__(self, *args: Any) -> Any:
+        with Simulation(self.plan, self.position.copy()).running():
+            return self.function(*args)
+
+
+@torch.no_grad()
+def _share_ranges(plan: Plan) -> None:
+    """Under DDP, give every rank the union of the ranks' ranges.
+
+    It is one collective for the whole model, so ranks may take different branches.
+    """
+    group = synchronising_group()
+    quantizers = [q for q in plan.quantizers.values() if isinstance(q, FakeQuantize)]
+    if group is None or not any(q.training and q.observer_enabled for q in quantizers):
+        return
+    observers = [quantize.observer for quantize in quantizers]
+    parts = [part for o in observers for part in (-o.low, o.high, o.batches)]
+    merged = torch.cat([part.double().flatten() for part in parts])
+    dist.all_reduce(merged, dist.ReduceOp.MAX, group)
+    pieces = iter(merged.split([part.numel() for part in parts]))
+    for observer in observers:
+        for buffer, sign in ((observer.low, -1), (observer.high, 1), (observer.batches, 1)):
+            buffer.copy_(sign * next(pieces).view(buffer.shape))
