@@ -1,0 +1,102 @@
+"""The sum of the `Drift`s of all steps from any stamp until now, in a few terms.
+
+Per unit of `m`, each missed step moves a weight by `a / (1 + b * root)`, where `a` and `b` depend
+on the schedule alone. That is `a / b` times a logistic curve in `log b`, so their sum is an
+integral of that curve, and a few Gauss nodes give it for every `root` at once.
+
+Each entry sums the steps that follow it in this way: its *panel*. A panel grows until the
+momentum has died out, or until another step would cost accuracy. The entry at which it stopped
+then carries on, so a fast-changing schedule takes more terms but is no less exact.
+"""
+
+import math
+from typing import Any
+
+from leanstep._history import quadrature, spans
+from leanstep._history.layout import DRAFT, ENTRY, LONGEST_PANEL, NODES, SPAN
+from leanstep._jit import helper, view
+
+# How far `log b` may move within a panel. It keeps the moments well conditioned.
+_WIDEST = 2.0
+
+
+@helper
+def _has_died(header: Any, momentum: float, root: float) -> bool:
+    """Tell whether all later steps together move a weight by a negligible part of one step."""
+    if header.cautious:  # The root may yet decay faster than m, and so revive it.
+        return momentum < 1e-45
+    return momentum < 0.1 * header.tolerance * root
+
+
+@helper
+def extend(header: Any, step: Any) -> None:
+    """Add the step that leads from `header.now` to the next position."""
+    entries = view(header.entries, header.size, ENTRY)
+    drafts = view(header.drafts, LONGEST_PANEL, DRAFT)
+    work = quadrature.workspace()
+    following = (header.now + 1) % header.size
+
+    newest, draft = entries[header.now], drafts[header.now % LONGEST_PANEL]
+    newest.momentum = newest.root = 1.0
+    newest.end, newest.count = following, 0
+    draft.open = step[SPAN + 2] > 0
+    draft.moments[:] = 0.0
+    if not draft.open:
+        newest.momentum = 0.0
+        return
+    for age in range(LONGEST_PANEL):
+        at = (header.now - age) % header.size
+        entry, draft = entries[at], drafts[at % LONGEST_PANEL]
+        if draft.open:
+            draft.open = _grow(entry, draft, step, header.tolerance, work)
+            if draft.open:
+                entry.end = following
+                draft.open = not _has_died(header, entry.momentum, entry.root)
+
+
+@helper
+def _grow(entry: Any, draft: Any, step: Any, tolerance: float, work: Any) -> bool:
+    """Add a step to a panel, or return False and leave the entry as it was."""
+    shrink, gain, eps = step[0], step[SPAN], step[SPAN + 2]
+    momentum, root = entry.momentum * step[3], max(entry.root * step[SPAN + 1], 1e-100)
+    moments = draft.moments
+    if moments[0] == 0:
+        draft.origin = root / eps
+    elif shrink < 0 or gain < 0 or moments[0] < 0:  # Only a lone term is exact at any sign.
+        return False
+    u = math.log(root / eps / draft.origin)
+    if abs(u) > _WIDEST:
+        return False
+    term = gain * momentum / root
+    for j in range(2 * NODES + 1):
+        moments[j] = moments[j] * shrink + term
+        term *= u
+    count = 0
+    if moments[0] != 0:
+        count = quadrature.solve(moments, tolerance, work)
+        if count == 0:
+            return False
+    for k in range(count):
+        entry.b[k] = draft.origin * math.exp(work[0, k])
+        entry.a[k] = moments[0] * work[1, k] * entry.b[k]
+    entry.count, entry.momentum, entry.root = count, momentum, root
+    return True
+
+
+@helper
+def since(header: Any, stamp: int, terms: Any) -> int:
+    """Count the drift's terms from `stamp` until now, and write those that fit, as (a, b)."""
+    entries = view(header.entries, header.size, ENTRY)
+    count, momentum, root = 0, 1.0, 1.0
+    while stamp != header.now and not _has_died(header, momentum, root):
+        entry = entries[stamp]
+        stamp = entry.end
+        scale = momentum * spans.since(header, stamp)[0]
+        for k in range(entry.count):
+            if 2 * count < len(terms):
+                terms[2 * count] = entry.a[k] * scale
+                # Never 0 in float32, since an overflowed root times 0 would be NaN.
+                terms[2 * count + 1] = max(entry.b[k] * root, header.tiny)
+            count += 1
+        momentum, root = momentum * entry.momentum, max(root * entry.root, 1e-100)
+    return count

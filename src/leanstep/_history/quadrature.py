@@ -1,0 +1,75 @@
+"""Gauss quadrature for a positive measure that is known by its moments."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from leanstep._history.layout import NODES
+from leanstep._jit import helper
+
+
+@helper
+def workspace() -> Any:
+    """Make the scratch space for `solve`."""
+    return np.empty((5, 2 * NODES + 1))
+
+
+@helper
+def solve(moments: Any, tolerance: float, work: Any) -> int:
+    """Find the fewest nodes that integrate any logistic curve to a relative `tolerance`.
+
+    Returns their number, or 0 if `NODES` are too few. The nodes are left in `work[0]`, and
+    their shares of the measure's mass in `work[1]`.
+    """
+    alpha, shares, beta, row, previous = work[0], work[1], work[2], work[3], work[4]
+    # Chebyshev's algorithm gives the recurrence of the orthogonal polynomials. After round k,
+    # row[j] is the integral of u^j times the k-th of them, so row[k] is its squared norm.
+    for j in range(2 * NODES + 1):
+        row[j], previous[j] = moments[j] / moments[0], 0.0
+    alpha[0], beta[0] = row[1], 0.0
+    for k in range(1, NODES + 1):
+        for j in range(k, 2 * NODES + 1 - k):
+            previous[j] = row[j + 1] - alpha[k - 1] * row[j] - beta[k - 1] * previous[j]
+        row, previous = previous, row
+        # With k nodes the error is that norm times f's Taylor coefficient of order 2k, and a
+        # logistic curve's poles lie pi from the real axis.
+        tolerance *= math.pi**2
+        if 4 * row[k] <= tolerance:
+            _diagonalise(alpha, beta, shares, k)
+            return k
+        alpha[k] = row[k + 1] / row[k] - previous[k] / previous[k - 1]
+        beta[k] = row[k] / previous[k - 1]
+    return 0
+
+
+@helper
+def _diagonalise(diagonal: Any, beta: Any, shares: Any, size: int) -> None:
+    """Turn a Jacobi matrix into nodes and weights (Golub and Welsch), by shifted QR steps."""
+    off = beta  # off[i] couples i - 1 and i.
+    for i in range(size):
+        off[i] = math.sqrt(beta[i])
+        shares[i] = 1.0 if i == 0 else 0.0
+    for last in range(size - 1, 0, -1):
+        for _ in range(40):
+            if abs(off[last]) < 1e-16:  # The nodes are of order 1 at most.
+                break
+            half = (diagonal[last - 1] - diagonal[last]) / 2
+            radius = math.copysign(math.sqrt(half * half + off[last] ** 2), half)
+            x, z = diagonal[0] - diagonal[last] + off[last] ** 2 / (half + radius), off[1]
+            for i in range(last):
+                length = math.sqrt(x * x + z * z)
+                c, s = (x / length, z / length) if length > 0 else (1.0, 0.0)
+                if i > 0:
+                    off[i] = length
+                turn = s * (diagonal[i + 1] - diagonal[i]) + 2 * c * off[i + 1]
+                diagonal[i] += s * turn
+                diagonal[i + 1] -= s * turn
+                x = off[i + 1] = c * turn - off[i + 1]
+                if i + 1 < last:
+                    z = s * off[i + 2]
+                    off[i + 2] *= c
+                first, second = shares[i], shares[i + 1]
+                shares[i], shares[i + 1] = c * first + s * second, c * second - s * first
+    for i in range(size):
+        shares[i] *= shares[i]
