@@ -1,0 +1,61 @@
+"""Every private name of PyTorch's that the engine needs, in one place.
+
+tests/test_torch_internals.py fails when a new torch changes one of them.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+#: A context in which tensor subclasses' `__torch_function__`, and so our guard, is skipped.
+unguarded = torch._C.DisableTorchFunctionSubclass
+
+#: A context that undoes `unguarded`.
+guarded = torch._C._EnableTorchFunction
+
+#: A context in which operators run for real, whatever tracer or fake mode is active.
+untraced = _disable_current_modes
+
+
+def eager(function: _F) -> _F:
+    """Like `torch.compiler.disable`, but it puts off the slow import of Dynamo until a call."""
+    return cast(_F, torch._disable_dynamo(function))
+
+
+def is_recording() -> bool:
+    """Tell whether a tracer or a transform is watching operators, and so would miss a kernel."""
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state() is not None
+    )
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Tell whether a tensor's operators are torch's own, unlike those of a DTensor, say."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def overrides_functions(cls: type[Tensor]) -> bool:
+    """Tell whether a tensor class has a `__torch_function__` of its own."""
+    hook: Any = cls.__torch_function__
+    default: Any = Tensor.__torch_function__
+    return (
+        hook is not torch._C._disabled_torch_function_impl
+        and getattr(hook, "__func__", hook) is not default.__func__
+    )
+
+
+def sparse_parts(sparse: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the indices and values of a COO tensor without coalescing it."""
+    return sparse._indices(), sparse._values()
+
+
+def extension_path() -> str:
+    """Return the shared library through which torch's OpenMP runtime can be reached."""
+    return torch._C.__file__
