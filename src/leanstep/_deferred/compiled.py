@@ -1,0 +1,31 @@
+"""Lookups under `torch.compile`, where catching up has to be an operation in the graph.
+
+The operation settles the rows and returns a copy of the ids, which the lookup then uses. That
+dependency keeps the two in order. The table isn't declared as mutated: its meaning doesn't
+change, and a compiler that thought so might copy it.
+"""
+
+import torch
+from torch import Tensor
+
+from leanstep._deferred.ledger import LEDGERS
+
+_library = torch.library.Library("leanstep", "FRAGMENT")
+_library.define("settle(Tensor key, Tensor ids) -> Tensor")
+
+
+def _settle(key: Tensor, ids: Tensor) -> Tensor:
+    ledger = LEDGERS.get(int(key))
+    if ledger is not None:
+        ledger.settle(ids)
+        ledger.expect(ids.numel())
+    return ids.clone()
+
+
+_library.impl("settle", _settle, "CompositeExplicitAutograd")
+_library.impl("settle", lambda key, ids: torch.empty_like(ids), "Meta")
+
+
+def settled(key: Tensor, ids: Tensor) -> Tensor:
+    """Return `ids`, once those rows are current in the table whose ledger has the given key."""
+    return torch.ops.leanstep.settle(key, ids)

@@ -1,0 +1,58 @@
+"""The torch functions that can be given a table without reading its values."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_ATTRIBUTES = """
+    shape dtype device layout ndim itemsize nbytes names name output_nr volatile
+    requires_grad grad _grad grad_dtype grad_fn _grad_fn is_leaf retains_grad _version _cdata
+    _backward_hooks _post_accumulate_grad_hooks _base
+    is_cpu is_cuda is_xpu is_mps is_meta is_xla is_ipu is_mtia is_maia is_vulkan is_mkldnn
+    is_sparse is_sparse_csr is_quantized is_nested
+"""
+_METHODS = """
+    size dim ndimension numel nelement stride storage_offset element_size dim_order get_device
+    sparse_dim dense_dim has_names _is_view _is_zerotensor __len__ __hash__ __dir__
+    is_contiguous is_floating_point is_complex is_signed is_conj is_neg is_inference is_pinned
+    is_shared is_distributed is_same_size is_set_to
+    requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook
+    new_empty new_zeros new_ones new_full new_empty_strided
+"""
+_FUNCTIONS = """
+    numel is_floating_point is_complex is_signed is_conj is_neg is_inference is_same_size
+    get_device result_type empty_like zeros_like ones_like full_like rand_like randn_like
+    randint_like
+"""
+
+
+def _existing(owner: Any, names: str) -> list[Any]:
+    return [getattr(owner, name) for name in names.split() if hasattr(owner, name)]
+
+
+#: These read no argument's values.
+FREE = frozenset(
+    [
+        *(
+            getattr(attribute, access)
+            for attribute in _existing(Tensor, _ATTRIBUTES)
+            for access in ("__get__", "__set__", "__delete__")
+        ),
+        *_existing(Tensor, _METHODS),
+        *_existing(torch, _FUNCTIONS),
+    ]
+)
+
+#: These read the values of their first argument only, as in `x.type_as(table)`.
+TEMPLATES = frozenset(_existing(Tensor, "to type_as view_as expand_as reshape_as"))
+
+
+def name_of(func: Any) -> str:
+    """Name a function that `__torch_function__` was given, as its caller would know it."""
+    name = getattr(func, "__name__", str(func))
+    if name in ("__get__", "__set__"):
+        return f"Tensor.{getattr(func.__self__, '__name__', name)}"
+    if name == "detach":
+        return "Tensor.detach (state_dict calls it)"
+    return torch.overrides.resolve_name(func) or name
