@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -16,3 +18,25 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _default_backend(monkeypatch):
+    monkeypatch.delenv("LEANSTEP_BACKEND", raising=False)
+
+
+_TARGETS = ["cpu", "portable"]
+if torch.cuda.is_available():
+    _TARGETS += ["triton@cuda", "portable@cuda"]
+
+
+@pytest.fixture(params=_TARGETS)
+def backend(request, monkeypatch):
+    """Run a test on each back end, with the device that it serves as torch's default."""
+    name, _, device = request.param.partition("@")
+    if name == "triton":
+        pytest.importorskip("triton")
+    else:
+        monkeypatch.setenv("LEANSTEP_BACKEND", name)
+    with torch.device(device) if device else contextlib.nullcontext():
+        yield name

@@ -1,3 +1,38 @@
 """Train models that are cheap to step and small to ship."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from leanstep import optim
+from leanstep._rows import gather
+from leanstep._warnings import DenseCostWarning
+
+if TYPE_CHECKING:
+    from leanstep import distributed, ops, qat, testing
+    from leanstep._autodiff import GradManager, trace
+
 __version__ = "0.1.0"
+__all__ = [
+    "DenseCostWarning",
+    "GradManager",
+    "distributed",
+    "gather",
+    "ops",
+    "optim",
+    "qat",
+    "testing",
+    "trace",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Import the parts that not everyone needs on first use."""
+    if name in ("GradManager", "trace"):
+        return getattr(importlib.import_module(f"{__name__}._autodiff"), name)
+    if name in __all__:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,147 @@
+"""Gradient clipping for any mix of dense and sparse gradients."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from leanstep import _backends
+from leanstep._backends.base import Table, as_table
+from leanstep._options import Limit, number
+from leanstep._rows import as_rows, as_sparse
+from leanstep._shards import is_shard, over_shards
+from leanstep._torch import eager
+
+_BOUND = Limit(lambda x: x >= 0, "0 or more")
+_ORDER = Limit(lambda x: not math.isnan(x), "a number, or infinity")
+
+
+class _Gradient(NamedTuple):
+    """A gradient in a form that can be measured and scaled."""
+
+    param: Tensor
+    values: Tensor  # the dense gradient itself, or a new tensor with one row for each of `ids`
+    ids: Tensor | None
+
+    def to_measure(self, order: float) -> Tensor:
+        """Return a tensor that has the norm of the whole gradient, over all of its shards."""
+        param, values, ids = self
+        if ids is not None and len(ids) < len(param) and (order < 0 or len(ids) == 0):
+            values = values.new_zeros(1)  # for the absent rows, which a negative order notices
+        if not is_shard(param):
+            return values
+        if values.numel() == 0:
+            values = values.new_full((1,), math.inf if order < 0 else 0.0)
+        return over_shards(param, torch.linalg.vector_norm(values, order))
+
+    def store(self) -> None:
+        # The old values may be shared with another gradient, so they are replaced, not edited.
+        if self.ids is not None:
+            self.param.grad = as_sparse(self.ids, self.values, self.param.shape)
+
+
+def _gradients(caller: str, parameters: Tensor | Iterable[Tensor]) -> list[_Gradient]:
+    """Collect the gradients, with duplicate rows summed, since clipping is not linear."""
+    found = []
+    for param in [parameters] if isinstance(parameters, Tensor) else parameters:
+        grad = param.grad
+        if grad is not None and grad.layout is not torch.strided:
+            grad = grad.to_sparse_coo()
+            if grad.sparse_dim() == 0:
+                grad = param.grad = grad.to_dense()
+        if grad is None:
+            continue
+        if not grad.is_sparse:
+            found.append(_Gradient(param, grad, None))
+            continue
+        ids, values = as_rows(caller, grad)
+        real = as_table(values.resolve_conj()).contiguous()
+        backend = _backends.select(Table(real), by_row=True)
+        groups = backend.group(caller, ids, len(grad))
+        sums = backend.sum_duplicates(groups, real).to(real.dtype)
+        sums = torch.view_as_complex(sums) if values.is_complex() else sums
+        found.append(_Gradient(param, sums, groups.ids))
+    return found
+
+
+@eager
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """`torch.nn.utils.clip_grad_norm_`, for sparse gradients too, at the cost of their rows.
+
+    Dense gradients are scaled in place. A sparse one is replaced by one without duplicate ids.
+    If the norm is NaN, so is every value that is stored; a sparse gradient's other rows stay 0.
+
+    Args:
+        parameters: The tensors whose gradients count as one long vector.
+        max_norm: The most that its norm may be.
+        norm_type: The order of the norm. It may be `inf`.
+        error_if_nonfinite: Raise `RuntimeError`, changing nothing, if the norm is NaN or infinite.
+        foreach: As in torch, for the dense gradients.
+
+    Returns:
+        The norm before clipping.
+
+    Example:
+        >>> import torch, leanstep
+        >>> p = torch.nn.Parameter(torch.zeros(3))
+        >>> leanstep.gather(p, torch.tensor([0, 0, 0, 2, 2, 2, 2])).sum().backward()
+        >>> leanstep.optim.clip_grad_norm_([p], max_norm=1.0), p.grad.to_dense()
+        (tensor(5.), tensor([0.6000, 0.0000, 0.8000]))
+    """
+    max_norm = number("clip_grad_norm_", "max_norm", max_norm, _BOUND)
+    order = float(norm_type) if isinstance(norm_type, str) else norm_type
+    order = number("clip_grad_norm_", "norm_type", order, _ORDER)
+    gradients = _gradients("clip_grad_norm_", parameters)
+    measured = [gradient.to_measure(order) for gradient in gradients]
+    total = torch.nn.utils.get_total_norm(measured, order, error_if_nonfinite, foreach)
+    dense = [gradient.param for gradient in gradients if gradient.ids is None]
+    torch.nn.utils.clip_grads_with_norm_(dense, max_norm, total, foreach)
+    scale = (max_norm / (total + 1e-6)).clamp(max=1.0)
+    for gradient in gradients:
+        if gradient.ids is not None:
+            gradient.values.mul_(scale.to(gradient.values.device))
+            gradient.store()
+    return total
+
+
+@eager
+@torch.no_grad()
+def clip_grad_value_(
+    parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None
+) -> None:
+    """`torch.nn.utils.clip_grad_value_`, for sparse gradients too, at the cost of their rows.
+
+    Dense gradients are clamped in place. A sparse one is replaced by one without duplicate ids.
+
+    Args:
+        parameters: The tensors whose gradients are to be clamped.
+        clip_value: The largest magnitude that an element may have.
+        foreach: Accepted, and changes nothing.
+
+    Example:
+        >>> import torch, leanstep
+        >>> p = torch.nn.Parameter(torch.zeros(3))
+        >>> leanstep.gather(p, torch.tensor([0, 0, 0, 2])).sum().backward()
+        >>> leanstep.optim.clip_grad_value_([p], 2.0)
+        >>> p.grad.to_dense()
+        tensor([2., 0., 1.])
+    """
+    bound = number("clip_grad_value_", "clip_value", clip_value, _BOUND)
+    gradients = _gradients("clip_grad_value_", parameters)
+    if any(gradient.values.is_complex() for gradient in gradients):
+        raise TypeError(
+            "clip_grad_value_: a gradient is complex, and so has no order. Use clip_grad_norm_. "
+            "Nothing was changed."
+        )
+    for gradient in gradients:
+        gradient.values.clamp_(-bound, bound)
+        gradient.store()

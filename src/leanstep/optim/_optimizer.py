@@ -1,0 +1,268 @@
+"""The base of every optimizer: torch's interface, on the engine."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple, overload
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.optim.optimizer import ParamsT
+
+from leanstep import _backends, _options
+from leanstep._deferred import guard
+from leanstep._interrupts import Uninterrupted
+from leanstep._rules.rule import Hyper, Rule
+from leanstep._torch import eager, unguarded
+from leanstep.optim import _state, _state_dict
+from leanstep.optim._binding import Binding
+from leanstep.optim._step import Step
+
+
+def options(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Pick the options out of a constructor's `locals()`, so that they are listed only once."""
+    return {k: v for k, v in arguments.items() if k not in ("self", "params", "__class__")}
+
+
+class AuxiliaryParameters(NamedTuple):
+    """All that an optimizer needs to resume, besides its options.
+
+    Attributes:
+        local: Every parameter's state (step count, moments, accumulators), in a fixed order.
+        shared: The iteration counter, as one int64 tensor.
+    """
+
+    local: list[Tensor]
+    shared: list[Tensor]
+
+
+class Optimizer(torch.optim.Optimizer):
+    """What all of leanstep's optimizers have in common.
+
+    It is a `torch.optim.Optimizer`, with closures, hooks, named parameters and state dicts. Use it
+    in annotations and with `isinstance`. To make a new optimizer, use `from_rule`.
+    """
+
+    _rule: ClassVar[Rule]
+    _limits: ClassVar[Mapping[str, _options.Limit]] = _options.LIMITS
+    _step_format: ClassVar[_state_dict.StepFormat] = "float"
+    _by_entry: ClassVar[bool] = False
+
+    def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
+        if not hasattr(self, "_rule"):
+            raise TypeError("Optimizer is abstract. Use a subclass, or make one with from_rule.")
+        self._bindings: dict[int, Binding] = {}
+        self._iteration = torch.zeros((), dtype=torch.int64, device="cpu")
+        self.defaults = defaults
+        self._read(defaults, running=False)
+        super().__init__(params, defaults)
+
+    def _read(self, group: Mapping[str, Any], *, running: bool = True) -> Hyper:
+        """Check a group's options, and return them as the rule takes them."""
+        names = [name for name in self.defaults if name in group or name in self._limits]
+        h = _options.read(type(self).__name__, group, names, self._limits, running=running)
+        if not running:
+            self._check_together(h)
+        return h
+
+    def _check_together(self, h: Hyper) -> None:
+        """Raise `ValueError` if options that are valid alone don't go together."""
+
+    def _parameters(self) -> Iterator[tuple[int, Tensor, Hyper]]:
+        """Yield each materialised parameter, with its position and its group's options."""
+        index = 0
+        for group in self.param_groups:
+            h = self._read(group)
+            for param in group["params"]:
+                if not is_lazy(param):
+                    yield index, param, h
+                index += 1
+
+    def _make_state(self, *, frozen_too: bool = False) -> None:
+        """Give state to the parameters that lack it.
+
+        Torch waits for the first gradient. But torch.distributed.checkpoint fills an optimizer that
+        has no state by stepping it, which would move the step count.
+        """
+        with unguarded():
+            for index, param, h in self._parameters():
+                wanted = param.requires_grad or (frozen_too and param.is_floating_point())
+                if wanted and not self.state.get(param):
+                    self.state[param] = state = {}
+                    _state.conform(type(self).__name__, self._rule, h, param, index, state)
+
+    @eager
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group of parameters, with options of its own, as in torch."""
+        super().add_param_group(param_group)
+        try:
+            params = self.param_groups[-1]["params"]
+            self._read(self.param_groups[-1], running=False)
+            for param in params:
+                if not is_lazy(param):
+                    _state.check_parameter(type(self).__name__, param)
+            if len(set(params)) != len(params):
+                raise ValueError(
+                    f"{type(self).__name__}: a group lists a parameter twice, so it would be "
+                    "stepped twice. List it once: dict.fromkeys(params) does that, in order."
+                )
+        except ValueError:
+            self.param_groups.pop()
+            raise
+        self._make_state()
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+
+    @eager
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient, dense or sparse. `.grad` is left as it is.
+
+        Bad input is refused before anything is written. Ctrl-C takes effect before or after the
+        writing, never in the middle.
+
+        Args:
+            closure: Computes the loss and its gradients again. Its result is returned.
+        """
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with unguarded(), torch.no_grad():
+            step = self._plan()
+            with Uninterrupted():
+                step.run()
+                self._iteration.add_(1)
+        return loss
+
+    def _plan(self) -> Step:
+        name, bindings, states = type(self).__name__, self._bindings, self.state
+        step = Step(name, by_entry=self._by_entry)
+        start, rebound = 0, False
+        for group in self.param_groups:
+            h = self._read(group)
+            step.begin_group(h)
+            setup = (_state.active_slots(self._rule, h), _backends.forced())
+            for index, param in enumerate(group["params"], start):
+                grad = param.grad
+                if grad is None:
+                    continue
+                state, binding = states[param], bindings.get(id(param))
+                if binding is None or not binding.is_current(state, setup):
+                    if binding is not None:
+                        binding.release()
+                    binding = bindings[id(param)] = Binding(
+                        name, self._rule, h, param, index, state
+                    )
+                    rebound = True
+                step.add(binding, grad)
+            start += len(group["params"])
+        if rebound:  # Parameters may have been replaced. Don't keep the old ones alive.
+            present = {id(param) for group in self.param_groups for param in group["params"]}
+            self._bindings = {key: value for key, value in bindings.items() if key in present}
+        return step
+
+    @eager
+    def flush(self) -> None:
+        """Bring every row of every parameter, and its state, up to date in memory.
+
+        Reads through torch do this by themselves, so it is only needed before one that leanstep
+        can't see: through an alias taken earlier (a kept `weight.detach()`, `weight.data`, slice
+        or state dict), a TorchScript module, `torch.tensor(weight)`, `torch.as_tensor(weight)`,
+        `other.new_tensor(weight)` or `other.data = weight`.
+        """
+        self._release(None)
+
+    def _release(self, cause: str | None) -> None:
+        for binding in self._bindings.values():
+            binding.release(cause)
+        for group in self.param_groups:  # An earlier optimizer may have left rows behind.
+            for param in group["params"]:
+                guard.release(param, cause)
+
+    def clear_grad(self) -> None:
+        """Set every parameter's `.grad` to None."""
+        with unguarded():
+            for group in self.param_groups:
+                for param in group["params"]:
+                    param.grad = None
+
+    @eager
+    def auxiliary_parameters(self) -> AuxiliaryParameters:
+        """Return the optimizer's own tensors, up to date.
+
+        Copying them, in order, into those of a fresh optimizer resumes the run.
+        """
+        self._release("Optimizer.auxiliary_parameters")
+        self._make_state(frozen_too=True)
+        local = []
+        for _, param, _ in self._parameters():
+            state = self.state.get(param, {})
+            names = (*_state.host_dtypes(self._rule, param), *(s.name for s in self._rule.slots))
+            local += [state[name] for name in names if name in state]
+        return AuxiliaryParameters(local, [self._iteration])
+
+    @eager
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state, up to date, in the format of torch's optimizer of the same name."""
+
+        def export(_: Any, packed: dict[str, Any]) -> dict[str, Any]:
+            self._release("Optimizer.state_dict")
+            return _state_dict.export(packed, int(self._iteration), self._step_format)
+
+        with self.register_state_dict_post_hook(export, prepend=True):
+            return super().state_dict()
+
+    @eager
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a copy of a state dict, ours or torch's. One that doesn't fit changes nothing."""
+        loaded: _state_dict.Loaded
+
+        # Torch would cast all state to the parameter's dtype, so it is only shown the groups.
+        # Doing this in hooks keeps users' own hooks on the outside, where they see everything.
+        def divert(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+            nonlocal loaded
+            loaded = _state_dict.parse(
+                f"{type(self).__name__}.load_state_dict",
+                saved,
+                self.param_groups,
+                self._rule,
+                self._step_format,
+                self._complete,
+            )
+            self._release("Optimizer.load_state_dict")
+            return loaded.rest
+
+        def install(_: Any) -> None:
+            self.state.update(loaded.state)
+            self._iteration.fill_(loaded.iteration)
+            self._make_state()
+
+        with (
+            self.register_load_state_dict_pre_hook(divert),
+            self.register_load_state_dict_post_hook(install, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _complete(self, saved: dict[str, Any], current: dict[str, Any]) -> dict[str, Any]:
+        """Give a saved group the flags that it lacks, such as `lazy`, and check it."""
+        if missing := [
+            name for name in self.defaults if name in self._limits and name not in saved
+        ]:
+            raise ValueError(
+                f"{type(self).__name__}.load_state_dict: a group lacks the options {missing}. It "
+                "must come from an optimizer of the same kind. Nothing was changed."
+            )
+        group = {name: current[name] for name in self.defaults if name in current} | saved
+        self._read(group)
+        return group
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._release("copying or pickling the optimizer")
+        return super().__getstate__() | {"_iteration": self._iteration}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._bindings = {}

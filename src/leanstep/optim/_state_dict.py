@@ -1,0 +1,143 @@
+"""Converts between an optimizer's state and torch's state-dict format.
+
+Format 1 is torch's, with two more keys in each parameter group: `leanstep_format` and
+`leanstep_iteration`. They live there because torch.optim and torch.distributed.checkpoint carry
+a group's keys along, and drop any at the top level.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from leanstep._options import REFUSED, Limit, number
+from leanstep._rules.rule import Kind, Rule
+from leanstep.optim import _state
+from leanstep.optim._state import SEED, STEP
+
+FORMAT = 1
+_FORMAT_KEY, _ITERATION_KEY = "leanstep_format", "leanstep_iteration"
+_COUNT = Limit(lambda x: 0 <= x < 2**63 and x == math.floor(x), "a whole number, 0 or more")
+
+#: How torch's optimizer of the same name stores `step`. It may not store it at all.
+StepFormat = Literal["float", "int", "absent"]
+
+
+def export(packed: Mapping[str, Any], iteration: int, step_format: StepFormat) -> dict[str, Any]:
+    """Finish what `torch.optim.Optimizer.state_dict` has packed, once the guards are off."""
+
+    def convert(name: str, value: Any) -> Any:
+        if name != STEP:
+            # Another object, or the next step would put a guard on the dict's tensor as well.
+            return value.detach() if isinstance(value, Tensor) else value
+        if step_format == "int":
+            return int(value)
+        dtype = torch.float32 if int(value) <= 2**24 else torch.float64
+        return torch.tensor(int(value), dtype=dtype, device="cpu")
+
+    state = {
+        key: {name: convert(name, value) for name, value in entry.items()}
+        if isinstance(entry, dict)
+        else entry
+        for key, entry in packed["state"].items()
+    }
+    marks = {_FORMAT_KEY: FORMAT, _ITERATION_KEY: iteration}
+    return {"state": state, "param_groups": [group | marks for group in packed["param_groups"]]}
+
+
+class Loaded(NamedTuple):
+    """A checked state dict."""
+
+    rest: dict[str, Any]  # for torch to load: the groups, and entries that aren't a parameter's
+    state: dict[Tensor, dict[str, Any]]
+    iteration: int
+
+
+def parse(
+    caller: str,
+    saved: Mapping[str, Any],
+    groups: list[dict[str, Any]],
+    rule: Rule,
+    step_format: StepFormat,
+    complete: Callable[[dict[str, Any], dict[str, Any]], dict[str, Any]],
+) -> Loaded:
+    """Check a state dict against an optimizer's `groups`, and copy its state. Change nothing.
+
+    `complete(saved_group, current_group)` fills in a group's options and checks them.
+    """
+    if not isinstance(saved.get("state"), Mapping) or "param_groups" not in saved:
+        raise ValueError(
+            f"{caller}: expected an optimizer's state dict, with 'state' and 'param_groups', but "
+            f"this one has the keys {list(saved)[:5]}. Nothing was changed."
+        )
+    sizes = [[len(group["params"]) for group in side] for side in (saved["param_groups"], groups)]
+    if sizes[0] != sizes[1]:
+        raise ValueError(
+            f"{caller}: the state dict has groups of {sizes[0]} parameters, but this optimizer has "
+            f"{sizes[1]}. Build it with the same parameters and groups. Nothing was changed."
+        )
+    others, state, new_groups, iteration = dict(saved["state"]), {}, [], 0
+    for saved_group, group in zip(saved["param_groups"], groups, strict=True):
+        saved_group = dict(saved_group)
+        if (version := saved_group.pop(_FORMAT_KEY, FORMAT)) > FORMAT:
+            raise ValueError(
+                f"{caller}: the state dict has format {version}, and this version of leanstep "
+                f"reads up to {FORMAT}. Upgrade leanstep. Nothing was changed."
+            )
+        iteration = max(iteration, int(saved_group.pop(_ITERATION_KEY, 0)))
+        # These say how torch was to compute, not what.
+        saved_group |= {name: False for name in REFUSED if name in saved_group}
+        new_groups.append(complete(saved_group, group))
+        for key, param in zip(saved_group["params"], group["params"], strict=True):
+            if entry := others.pop(key, None):
+                where = f"{caller} (parameter {key})"
+                state[param] = _copy_entry(where, rule, param, dict(entry), step_format)
+                iteration = max(iteration, int(entry.get(STEP, 0)))
+    return Loaded({**saved, "state": others, "param_groups": new_groups}, state, iteration)
+
+
+def _copy_entry(
+    caller: str, rule: Rule, param: Tensor, entry: dict[str, Any], step_format: StepFormat
+) -> dict[str, Any]:
+    entry = {name: value for name, value in entry.items() if value is not None}
+    required = [slot.name for slot in (*rule.slots, rule.total) if slot and slot.needs is None]
+    required += [STEP] if step_format != "absent" else []
+    if missing := [name for name in required if name not in entry]:
+        raise ValueError(
+            f"{caller}: the state has {list(entry)} but lacks {missing}. It must come from an "
+            "optimizer of the same kind. Nothing was changed."
+        )
+    _state.check_shapes(caller, rule.slots, param, entry)
+
+    step = int(number(caller, STEP, entry.get(STEP, 0), _COUNT))
+    for slot in rule.slots:
+        if slot.name not in entry:
+            continue
+        value = entry[slot.name].detach().to_dense()
+        if value.is_complex() != (param.is_complex() and slot.kind is Kind.ELEMENT):
+            raise ValueError(
+                f"{caller}: the state {slot.name!r} is {value.dtype}, which doesn't suit a "
+                f"parameter of {param.dtype}. Nothing was changed."
+            )
+        if slot.kind is Kind.CLOCK and bool((value > step).any()):
+            raise ValueError(
+                f"{caller}: the state {slot.name!r} reaches {int(value.max())}, beyond step "
+                f"{step}. The state dict is damaged. Nothing was changed."
+            )
+        if step_format == "absent" and step == 0 and (STEP not in entry or bool(value.any())):
+            step = 1  # Torch doesn't count these steps, but it has taken at least one.
+        entry[slot.name] = _state.allocate(slot, param).copy_(value)
+
+    numbers: dict[str, float] = {STEP: step}
+    if rule.total is not None:
+        name = rule.total.name
+        numbers[name] = float(entry[name])
+    seed = entry.pop(SEED, None)
+    if seed is not None and seed.dtype == torch.int64:  # Else torch has rounded it on the way.
+        numbers[SEED] = int(seed)
+    for name, dtype in _state.host_dtypes(rule, param).items():
+        if name in numbers:
+            entry[name] = torch.tensor(numbers[name], dtype=dtype, device="cpu")
+    return entry

@@ -1,0 +1,242 @@
+"""One call of `step()`: everything is checked and planned, and only then is anything written."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from leanstep._backends import rounding
+from leanstep._backends.base import Backend, Groups, Table, as_table
+from leanstep._deferred import guard
+from leanstep._rows import as_rows, check_ids, sum_of_squares
+from leanstep._rules.rule import Hyper, Idle, NoClosedFormError
+from leanstep._rules.tape import Update, record_update
+from leanstep._shards import over_shards
+from leanstep._torch import sparse_parts
+from leanstep._warnings import warn_dense_cost
+from leanstep.optim._binding import Binding
+
+_STILL = Idle()
+
+# The size of the pieces in which a sparse gradient is made dense, when it has to be.
+_PIECE = 2**20
+
+
+class _Batch(NamedTuple):
+    """Dense updates that one call of a back end can make."""
+
+    backend: Backend
+    update: Update
+    work: list[tuple[Table, Tensor]]
+
+
+class Step:
+    """Collects a step's work with `add`, group by group, and does it with `run`.
+
+    Args:
+        caller: The name to put in messages.
+        by_entry: Whether a gradient that lists single elements updates those alone, rather than
+            the rows that hold them.
+    """
+
+    def __init__(self, caller: str, *, by_entry: bool) -> None:
+        self._caller, self._by_entry = caller, by_entry
+        self._bindings: list[Binding] = []
+        self._batches: list[_Batch] = []
+        self._actions: list[Callable[[], object]] = []
+
+    def begin_group(self, h: Hyper) -> None:
+        self._h = h
+        self._updates: dict[tuple[int, bool], Update] = {}
+        self._open_batches: dict[tuple[object, ...], _Batch] = {}
+
+    def add(self, binding: Binding, grad: Tensor) -> None:
+        """Plan a parameter's update. This may raise, but changes the meaning of nothing."""
+        if grad.shape != binding.shape or grad.device != binding.device:
+            raise ValueError(
+                f"{self._caller}: a parameter of shape {tuple(binding.shape)} on {binding.device} "
+                f"has a gradient of shape {tuple(grad.shape)} on {grad.device}. Call zero_grad() "
+                "after resizing or moving it. Nothing was updated."
+            )
+        self._bindings.append(binding)
+        if grad.dtype is not binding.dtype:
+            grad = grad.to(binding.dtype)
+        if type(binding.param) is not torch.nn.Parameter and (
+            guard.ledger_of(binding.param) not in (None, binding.ledger)
+        ):
+            guard.release(binding.param, "a second optimizer on the same parameter")
+        if grad.layout is torch.strided:
+            self._add_dense(binding, grad)
+            return
+        grad = grad if grad.is_sparse else grad.to_sparse_coo()
+        if grad.sparse_dim() == 0:
+            self._add_dense(binding, grad.to_dense())
+        elif grad.sparse_dim() > 1 and self._by_entry:
+            self._add_entries(binding, grad)
+        else:
+            self._add_rows(binding, grad)
+
+    def run(self) -> None:
+        for batch in self._batches:
+            batch.backend.step_dense(batch.update, batch.work)
+        for action in self._actions:
+            action()
+        for binding in self._bindings:
+            binding.count.value += 1
+            binding.first = False
+        # The kernels write behind autograd's back, and it must notice as it does with torch's.
+        torch.autograd.graph.increment_version([binding.param for binding in self._bindings])
+
+    def _hyper(self, binding: Binding) -> Hyper:
+        h = self._h
+        h.step = binding.count.value + 1
+        h.first = binding.first or h.step == 1
+        return h
+
+    def _update(self, binding: Binding, squares: Callable[[], Tensor]) -> Update:
+        """Record the rule for a parameter, or reuse what its group has recorded."""
+        total, key = binding.rule.total, (binding.count.value, binding.first)
+        if total is None and key in self._updates:
+            return self._updates[key]
+        h = self._hyper(binding)
+        if h.step < 1:
+            raise ValueError(f"{self._caller}: a parameter's step count is {h.step - 1}. Reset it.")
+        if total is not None:
+            held = binding.state[total.name]
+            setattr(
+                h, total.name, value := float(held + over_shards(binding.param, squares()).sum())
+            )
+            self._actions.append(functools.partial(held.fill_, value))
+        self._updates[key] = update = record_update(binding.rule, binding.slots, h)
+        return update
+
+    def _noise(self, binding: Binding) -> int:
+        seed = binding.seed
+        return 0 if seed is None else rounding.noise_key(int(seed), binding.count.value)
+
+    def _without_ledger(self, binding: Binding, cause: str | None = None) -> None:
+        """Prepare for an update that knows nothing of rows being behind."""
+        if binding.ledger is not None:
+            binding.release(cause)
+        if binding.seed is not None:
+            binding.table.noise = self._noise(binding)
+
+    def _add_dense(self, binding: Binding, grad: Tensor) -> None:
+        if not binding.is_plain:
+            grad = as_table(grad.resolve_conj())
+        update = self._update(binding, lambda: sum_of_squares(grad))
+        self._without_ledger(binding)
+        backend = binding.elementwise if update.tape.is_elementwise else binding.by_row
+        key = (id(update), backend, binding.table.dtype, binding.device)
+        batch = self._open_batches.get(key)
+        if batch is None:
+            batch = self._open_batches[key] = _Batch(backend, update, [])
+            self._batches.append(batch)
+        batch.work.append((binding.table, grad))
+
+    def _add_rows(self, binding: Binding, grad: Tensor) -> None:
+        table, backend = binding.table, binding.by_row
+        ids, values = as_rows(self._caller, grad)
+        if not binding.is_plain:
+            values = as_table(values.resolve_conj())
+        if values.shape != (*ids.shape, *table.shape[1:]):
+            raise ValueError(
+                f"{self._caller}: a sparse gradient has {len(ids)} ids but values of shape "
+                f"{tuple(values.shape)}, for a table of shape {tuple(table.shape)}. Nothing was "
+                "updated."
+            )
+        groups = backend.group(self._caller, ids, table.rows)
+        update = self._update(
+            binding, lambda: sum_of_squares(backend.sum_duplicates(groups, values))
+        )
+        idle = self._idle(binding)
+        if idle is None:
+            self._without_ledger(binding)
+            action = functools.partial(_step_every_row, binding, update, groups, values)
+        elif idle is _STILL:
+            self._without_ledger(binding)
+            action = functools.partial(backend.step_rows, update, table, groups, values, None)
+        else:
+            binding.open_ledger()
+            noise = self._noise(binding)
+            action = functools.partial(
+                _step_and_defer, binding, update, idle, groups, values, noise
+            )
+        self._actions.append(action)
+
+    def _idle(self, binding: Binding) -> Idle | None:
+        """Say what the step does to absent rows: `_STILL` if nothing, None if they can't wait."""
+        h = self._hyper(binding)
+        if binding.rule.idle is None or h.lazy:
+            return _STILL
+        try:
+            idle = binding.rule.idle(h)
+        except NoClosedFormError as error:
+            cause: str | None = f"{error} leaves no closed form for the steps that a row misses"
+            other = "Use AdamW, whose decay has one, or pass" if "L2" in str(error) else "Pass"
+        else:
+            if idle == _STILL and (binding.ledger is None or not binding.ledger.behind):
+                return _STILL
+            if binding.first and h.step > 1:  # A slot that joins late starts out inconsistent.
+                return None
+            cause, other = binding.obstacle(), "Pass"
+            if cause is None:
+                return idle
+        if not binding.warned:
+            binding.warned = True
+            warn_dense_cost(
+                f"{self._caller}: each step will update every row of a parameter of shape "
+                f"{tuple(binding.shape)}, because {cause}. {other} lazy=True to update only the "
+                "rows that a batch touched, which gives other results."
+            )
+        return None
+
+    def _add_entries(self, binding: Binding, grad: Tensor) -> None:
+        for axis, ids in enumerate(sparse_parts(grad)[0]):
+            check_ids(f"{self._caller} (dimension {axis})", ids, grad.shape[axis])
+        indices, values = sparse_parts(grad.coalesce())
+        update = self._update(binding, lambda: sum_of_squares(as_table(values)))
+        self._without_ledger(binding)
+        self._actions.append(functools.partial(_step_entries, binding, update, indices, values))
+
+
+def _step_and_defer(
+    binding: Binding, update: Update, idle: Idle, groups: Groups, values: Tensor, noise: int
+) -> None:
+    ledger = binding.open_ledger()
+    with ledger.lock:
+        binding.protect()
+        ledger.step(update, idle, groups, values, noise)
+        if binding.count.value == 0 and (idle.span.p != 1 or idle.span.m_from_p):
+            # The guard has yet to see a forward pass. If the model turns out to read the table
+            # unseen, it won't have read old rows. With no momentum yet, only decay makes them so.
+            ledger.flush()
+
+
+def _step_every_row(binding: Binding, update: Update, groups: Groups, values: Tensor) -> None:
+    """Take a dense step from a sparse gradient, without a temporary the size of the table."""
+    table = binding.table
+    ids, order = groups.ids.sort()
+    sums = binding.by_row.sum_duplicates(groups, values)[order].to(table.dtype)
+    length = max(1, _PIECE // max(1, table.width))
+    starts = range(0, table.rows, length)
+    edges = torch.searchsorted(ids, ids.new_tensor([*starts, table.rows])).tolist()
+    piece = sums.new_zeros((min(length, table.rows), *table.shape[1:]))
+    for start, low, high in zip(starts, edges, edges[1:], strict=False):
+        part, listed = table.part(start, start + length), ids[low:high] - start
+        piece[listed] = sums[low:high]
+        binding.by_row.step_dense(update, [(part, piece[: part.rows])])
+        piece[listed] = 0
+
+
+def _step_entries(binding: Binding, update: Update, indices: Tensor, values: Tensor) -> None:
+    """Update single elements, by way of a copy that has one of them in each row."""
+    where = tuple(indices)
+    copies = [tensor.data[where].contiguous() for tensor in binding.tensors]
+    table = Table(copies[0], copies[1:])
+    table.noise = binding.table.noise
+    binding.by_row.step_dense(update, [(table, as_table(values))])
+    for tensor, copy in zip(binding.tensors, copies, strict=True):
+        tensor.data[where] = copy
