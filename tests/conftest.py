@@ -1,8 +1,12 @@
 import contextlib
+import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():  # Triton reads this once, when it is first imported.
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 settings.register_profile(
     "quick",

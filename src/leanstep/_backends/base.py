@@ -26,6 +26,13 @@ def as_table(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
+def plain(tensor: Tensor) -> Tensor:
+    """Return a tensor whose memory holds its values in row-major order."""
+    if tensor.is_neg() or not tensor.data_ptr():  # Negations and zeros can be implicit.
+        return tensor.new_empty(tensor.shape).copy_(tensor)
+    return tensor.contiguous()
+
+
 def _is_gapless(tensor: Tensor) -> bool:
     order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
     return tensor.permute(order).is_contiguous()
@@ -56,6 +63,16 @@ class Table:
             _is_gapless(weights) and all(t.stride() == weights.stride() for t in self.tensors)
         )
         self.noise = 0
+
+    def addresses(self) -> list[int]:
+        """Find the tensors now: their storage can be moved, or freed, behind the table's back."""
+        addresses = [tensor.data_ptr() for tensor in self.tensors]
+        if 0 in addresses and self.size:
+            raise RuntimeError(
+                "The memory of a parameter or of its state has been freed (by offloading?). "
+                "Bring it back before the optimizer uses it."
+            )
+        return addresses
 
     def part(self, start: int, stop: int) -> "Table":
         """The given range of rows, as a table that shares this one's memory."""
@@ -101,7 +118,8 @@ class Backend(Protocol):
     ) -> None:
         """Update the listed rows, all or none.
 
-        With a backlog, catch them up first, and stamp them `history.following`.
+        With a backlog, catch them up first, and stamp them `history.following`. A history only
+        ever advances after such a call, so a back end that mirrors it sees every step.
         """
 
     def read_rows(self, table: Table, backlog: Backlog, ids: Tensor, out: Tensor) -> None:

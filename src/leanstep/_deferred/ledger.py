@@ -159,7 +159,7 @@ class Ledger:
         self._vouched += count
 
     def expect(self, count: int) -> None:
-        """Note that torch's own operator is reading `count` settled rows, and may send back more."""
+        """Note that a gradient may come back from torch's own read of `count` settled rows."""
         self._expected[0] += max(count, 1)
 
     def audit(self, grad: Tensor | None) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from leanstep._backends.base import Backlog, Groups, Table, working_dtype
+from leanstep._backends.base import Backlog, Groups, Table, plain, working_dtype
 from leanstep._backends.cpu import loops, threads
 from leanstep._backends.cpu.bodies import body, host_features
 from leanstep._rows import out_of_range
@@ -44,7 +44,7 @@ def sum_duplicates(groups: Groups, values: Tensor) -> Tensor:
     sums = Table(values.new_empty(shape, dtype=working_dtype(values.dtype)))
     task = loops.Rows(count=sums.rows, places=groups.plan.firsts, new_stamp=-1)
     task.fresh = body(_SUM, values.dtype, "sum", sums.width)
-    _run(task, sums, [], _plain(values), links=groups.plan.links)
+    _run(task, sums, [], plain(values), links=groups.plan.links)
     return sums.weights
 
 
@@ -54,7 +54,7 @@ def step_dense(update: Update, work: Sequence[tuple[Table, Tensor]]) -> None:
         for table, grad in work:
             task = loops.Rows(count=table.rows, new_stamp=-1)
             task.fresh = body(tape, table.dtype, "whole", table.width)
-            _run(task, table, update.scalars, _plain(grad))
+            _run(task, table, update.scalars, plain(grad))
         return
     scalars = array("d", update.scalars)
     scalars_at = scalars.buffer_info()[0]
@@ -66,7 +66,7 @@ def step_dense(update: Update, work: Sequence[tuple[Table, Tensor]]) -> None:
             grad = torch.empty_like(table.weights).copy_(grad)
             copies.append(grad)
         fields += (table.size, scalars_at, table.noise, grad.data_ptr())
-        fields += _addresses(table)
+        fields += table.addresses()
         total += table.size
     jobs, count = array("q", fields), threads.count_for(total)
     task = loops.Dense(
@@ -89,7 +89,7 @@ def step_rows(
         update = chain(backlog.catch_up, update)
         task.behind = body(update.tape, table.dtype, "update", table.width)
         task.new_stamp = backlog.history.following
-    _run(task, table, update.scalars, _plain(values), backlog, plan.links)
+    _run(task, table, update.scalars, plain(values), backlog, plan.links)
 
 
 def read_rows(table: Table, backlog: Backlog, ids: Tensor, out: Tensor) -> None:
@@ -110,27 +110,9 @@ def settle_rows(table: Table, backlog: Backlog, rows: Groups | range, min_age: i
     _run(task, table, backlog.catch_up.scalars, None, backlog)
 
 
-def _plain(tensor: Tensor) -> Tensor:
-    """Return a tensor whose memory holds its values in row-major order."""
-    if tensor.is_neg() or not tensor.data_ptr():  # Negations and zeros can be implicit.
-        return tensor.new_empty(tensor.shape).copy_(tensor)
-    return tensor.contiguous()
-
-
-def _addresses(table: Table) -> list[int]:
-    """Find the tensors now: their storage can be moved, or freed, behind a table's back."""
-    addresses = [tensor.data_ptr() for tensor in table.tensors]
-    if table.size and 0 in addresses:
-        raise RuntimeError(
-            "The memory of a parameter or of its state has been freed (by offloading?). "
-            "Bring it back before the optimizer uses it."
-        )
-    return addresses
-
-
 def _check(caller: str, ids: Tensor, rows: int, task: loops.Grouping) -> Tensor:
     """Run a grouping task over the ids, and return them as it saw them."""
-    ids = _plain(ids.long())
+    ids = plain(ids.long())
     task.ids, task.count, task.rows = ids.data_ptr(), ids.numel(), rows
     loops.group(task)
     if task.bad >= 0:
@@ -148,7 +130,7 @@ def _run(
 ) -> None:
     if not task.count:
         return
-    addresses, numbers = _addresses(table), array("d", scalars)
+    addresses, numbers = table.addresses(), array("d", scalars)
     values_at = 0 if values is None else values.data_ptr()
     job = array("q", [links, numbers.buffer_info()[0], table.noise, values_at, *addresses])
     streams = array("q")
