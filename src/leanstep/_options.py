@@ -18,6 +18,7 @@ NON_NEGATIVE = Limit(lambda x: 0 <= x < math.inf, "a finite number, 0 or more")
 POSITIVE = Limit(lambda x: 0 < x < math.inf, "a finite number above 0")
 BELOW_ONE = Limit(lambda x: 0 <= x < 1, "at least 0 and below 1")
 UP_TO_ONE = Limit(lambda x: 0 <= x <= 1, "between 0 and 1")
+COUNT = Limit(lambda x: 0 <= x < 2**63 and x == math.floor(x), "a whole number, 0 or more")
 
 #: The numeric options that the built-in optimizers have among them.
 LIMITS: Mapping[str, Limit] = {
@@ -38,7 +39,7 @@ LIMITS: Mapping[str, Limit] = {
 #: Options of torch's that can't be honoured, and why.
 REFUSED = {
     "differentiable": "the update runs in compiled kernels, outside autograd",
-    "capturable": "step counts and schedules are kept on the host, where a CUDA graph can't see them",
+    "capturable": "step counts and schedules are kept on the host, out of a CUDA graph's sight",
 }
 
 

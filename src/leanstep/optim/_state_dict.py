@@ -5,21 +5,19 @@ Format 1 is torch's, with two more keys in each parameter group: `leanstep_forma
 a group's keys along, and drop any at the top level.
 """
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from leanstep._options import REFUSED, Limit, number
+from leanstep._options import COUNT, REFUSED, number
 from leanstep._rules.rule import Kind, Rule
 from leanstep.optim import _state
 from leanstep.optim._state import SEED, STEP
 
 FORMAT = 1
 _FORMAT_KEY, _ITERATION_KEY = "leanstep_format", "leanstep_iteration"
-_COUNT = Limit(lambda x: 0 <= x < 2**63 and x == math.floor(x), "a whole number, 0 or more")
 
 #: How torch's optimizer of the same name stores `step`. It may not store it at all.
 StepFormat = Literal["float", "int", "absent"]
@@ -111,7 +109,7 @@ def _copy_entry(
         )
     _state.check_shapes(caller, rule.slots, param, entry)
 
-    step = int(number(caller, STEP, entry.get(STEP, 0), _COUNT))
+    step = int(number(caller, STEP, entry.get(STEP, 0), COUNT))
     for slot in rule.slots:
         if slot.name not in entry:
             continue
