@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from leanstep import qat
+from leanstep import optim, qat
 
 from .models import (
     Branching,
@@ -256,3 +256,24 @@ def test_a_bad_path_is_refused(tmp_path):
         qat.export_onnx(model, (x,), tmp_path)
     with pytest.raises(FileNotFoundError, match="there is no folder"):
         qat.export_onnx(model, (x,), tmp_path / "absent" / "model.onnx")
+
+
+def test_a_table_with_rows_behind_is_exported_up_to_date(file):
+    ids = torch.arange(300)
+    table = qat.prepare(nn.Embedding(300, 4, sparse=True), (ids,))
+    optimizer = optim.AdamW(table.parameters(), lr=0.1, weight_decay=0.5)
+    for batch in ids[:20].split(2):
+        optimizer.zero_grad()
+        table(batch).sum().backward()
+        optimizer.step()
+    qat.export_onnx(table, (ids[:2],), file)
+    optimizer.flush()
+    torch.testing.assert_close(run(file, ids)[0], table(ids))
+
+
+def test_a_large_error_is_reported_and_warned_of(file, monkeypatch):
+    x, honest = torch.randn(2, 3), onnxruntime.InferenceSession.run
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", lambda *a: [1.5 * honest(*a)[0]])
+    with pytest.warns(UserWarning, match="50% away from the simulation"):
+        report = qat.export_onnx(calibrated(nn.Linear(3, 2), x, config=qat.qconfig(7)), (x,), file)
+    assert report.error == pytest.approx(0.5, abs=1e-4)

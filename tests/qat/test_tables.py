@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from leanstep import qat
+from leanstep import optim, qat
 
 from .models import assert_same_state, snapshot
 
@@ -92,3 +92,18 @@ def test_the_switch_turns_rounding_off():
     assert not torch.equal(table(ids), expected)
     assert_same_state(table, state)
     assert torch.equal(table.apply(qat.disable_fake_quant)(ids), expected)
+
+
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+def test_our_adamw_trains_a_quantized_table_as_dense_adamw_does(kind):
+    ours = kind(2000, 8, sparse=True).double()
+    dense = kind.from_pretrained(ours.weight.detach().clone(), freeze=False)
+    batches = torch.randint(2000, (60, 8, 4))
+    for table, make in ((ours, optim.AdamW), (dense, torch.optim.AdamW)):
+        qat.prepare(table, (batches[0],), qat.qconfig(embedding_bits=4))
+        optimizer = make(table.parameters(), lr=0.01)
+        for ids in batches:  # A sweep on every step would warn, and a warning fails the test.
+            optimizer.zero_grad()
+            table(ids).sin().sum().backward()
+            optimizer.step()
+    torch.testing.assert_close(ours.weight, dense.weight, rtol=0, atol=1e-8)

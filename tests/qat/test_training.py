@@ -118,12 +118,14 @@ def test_checkpointing_changes_neither_gradients_nor_ranges(reentrant, where):
         qat.prepare(model, (x,), qat.qconfig(5, 5))
         if checkpointing and where == "inside":
             model.reentrant = reentrant
-        for gain in (1, 3):
+        loss = 0
+        for gain in (1, 3):  # The second pass moves the ranges before the first is recomputed.
             if checkpointing and where == "around":
                 y = checkpoint(model, gain * x, use_reentrant=reentrant)
             else:
                 y = model(gain * x)
-            y.square().sum().backward()
+            loss = loss + y.square().sum()
+        loss.backward()
         ranges = {name: buffer for name, buffer in model.named_buffers() if "observer" in name}
         results.append((x.grad, [p.grad for p in model.parameters()], ranges))
     torch.testing.assert_close(*results)

@@ -88,7 +88,7 @@ def export_onnx(
             advice = (
                 "signed weights saturate on x86 without VNNI"
                 if signed_weights
-                else ("the example may be unlike the data that the model was calibrated on")
+                else ("the model amplifies single roundings, as a deep untrained one does")
             )
             warnings.warn(
                 f"export_onnx: ONNX Runtime's outputs are {report.error:.0%} away from the "

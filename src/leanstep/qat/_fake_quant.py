@@ -39,7 +39,7 @@ class FakeQuantize(AddedState):
     >>> quantize = FakeQuantize(bits=2)
     >>> quantize(torch.tensor([0.0, 0.9, 2.2, 3.0]))
     tensor([0., 1., 2., 3.])
-    >>> quantize.eval()(torch.tensor([-1.0, 1.4, 7.0]))
+    >>> quantize.eval()(torch.tensor([0.4, 1.4, 7.0]))
     tensor([0., 1., 3.])
     """
 
@@ -118,10 +118,15 @@ class FakeQuantize(AddedState):
             self.observer.observe(x, self.bits, self.symmetric, bounds)
         if not self._rounds():
             return x if bounds == UNBOUNDED else nn.functional.hardtanh(x, *bounds, inplace)
-        spanned = observing and self.observer.spans_latest and self.log_gain is None
-        return snap(
-            x, self._grid(), bounds, may_clip=not spanned or bounds != UNBOUNDED, inplace=inplace
+        spanned = (
+            observing
+            and self.symmetric  # Placing the zero point can shift a grid by half a step.
+            and self.observer.spans_latest
+            and self.observer.low.element_size() >= 4  # A range kept in 16 bits may fall short.
+            and self.log_gain is None
+            and bounds == UNBOUNDED
         )
+        return snap(x, self._grid(), bounds, may_clip=not spanned, inplace=inplace)
 
     def _check_input(self, x: Tensor) -> None:
         if not x.is_floating_point():

@@ -89,7 +89,7 @@ class FusedConv(nn.Conv2d):
         for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):
             setattr(fused.bn, name, getattr(norm, name))
         if isinstance(norm, nn.SyncBatchNorm):
-            fused.bn.process_group = norm.process_group  # type: ignore[assignment]
+            fused.bn.process_group = norm.process_group
         fused.bn.train(norm.training)
         return fused
 

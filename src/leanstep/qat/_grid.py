@@ -61,7 +61,7 @@ def snap(x: Tensor, grid: Grid, bounds: Bounds, *, may_clip: bool, inplace: bool
 
     The gradient of `x` passes wherever nothing was clipped. The gradient of the scale is that of
     Esser et al., "Learned Step Size Quantization" (2020). With `may_clip=False` the caller vouches
-    that the grid spans `x`, which saves the mask.
+    that the grid spans `x`, that there are no bounds and that the scale isn't learned.
     """
     grid = grid.along_rows(x.dim())
     return _Snap.apply(x, grid.scale, grid, bounds, may_clip, inplace)
@@ -78,19 +78,24 @@ class _Snap(torch.autograd.Function):
         may_clip: bool,
         inplace: bool,
     ) -> Tensor:
-        steps = x.to(torch.promote_types(x.dtype, scale.dtype)) / scale
-        below, above = grid.first - 0.5, grid.last + 0.5
+        steps = x.to(torch.promote_types(x.dtype, scale.dtype))
+        steps = steps.div_(scale) if inplace or steps is not x else steps / scale
         passes = slope = None
-        if may_clip and ctx.needs_input_grad[0]:
-            passes = steps > below.maximum(bounds[0] / scale)
-            passes &= steps < above.minimum(bounds[1] / scale)
-        if ctx.needs_input_grad[1]:
-            slope = steps.clamp(bounds[0] / scale, bounds[1] / scale)
-            slope = torch.where((slope > below) & (slope < above), -slope, 0)
-        _, first, last = grid.within(bounds)
-        steps.round_().clamp_min_(first).clamp_max_(last)
-        if slope is not None:
-            slope += steps
+        if may_clip:
+            # The open interval of values that round onto the grid, and its part within the bounds.
+            low, high = below, above = grid.first - 0.5, grid.last + 0.5
+            least, most = (b if b in (0, *UNBOUNDED) else b / scale for b in bounds)
+            if bounds != UNBOUNDED:
+                low, high = low.clamp(min=least), high.clamp(max=most)
+            low, high = low.to(steps.dtype), high.to(steps.dtype)
+            raw, steps = steps, steps.clamp(low.nextafter(high), high.nextafter(low))
+            if ctx.needs_input_grad[1]:
+                bounded = raw.clamp(min=least).clamp_(max=most)
+                slope = steps.round() - bounded.where((bounded > below) & (bounded < above), 0)
+            if ctx.needs_input_grad[0]:
+                # On a CPU, comparing into floats is vectorised and comparing into bool is not.
+                passes = raw.eq_(steps).to(torch.int8)
+        steps.round_()
         ctx.save_for_backward(passes, slope)
         ctx.scale_shape = scale.shape
         if inplace:
@@ -102,7 +107,6 @@ class _Snap(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         passes, slope = ctx.saved_tensors
-        # Converting from uint8 is vectorised; converting from bool is not.
-        of_x = grad if passes is None else passes.view(torch.uint8).to(grad.dtype).mul_(grad)
+        of_x = grad if passes is None else passes.to(grad.dtype).mul_(grad)
         of_scale = None if slope is None else (grad * slope).sum_to_size(ctx.scale_shape)
         return of_x, of_scale, None, None, None, None

@@ -1,5 +1,6 @@
 """Observers: the rules that choose the range a quantizer covers."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import final
 
@@ -36,18 +37,19 @@ class Observer(nn.Module, ABC):
         """Take in `x.clamp(*bounds)`, unless it is empty or holds NaN or infinity."""
         if x.numel() == 0:
             return
-        if self.low.dim() == 0:
-            low, high = x.amin(), x.amax()
-        else:
+        if self.low.dim():
             rows = x.reshape(len(x), -1)
             low, high = rows.amin(1), rows.amax(1)
-        finite = (low.isfinite() & high.isfinite()).all()
+        else:  # aminmax makes one pass, but copies a tensor that isn't contiguous.
+            low, high = x.aminmax() if x.is_contiguous() else (x.amin(), x.amax())
         dtype = torch.promote_types(self.low.dtype, torch.float32)
-        low, high = low.to(dtype).clamp(*bounds), high.to(dtype).clamp(*bounds)
-        low, high = self._narrow(x, low, high, bits, symmetric)
-        low, high = self._blend(low, high)
-        self.low.copy_(torch.where(finite, low, self.low))
-        self.high.copy_(torch.where(finite, high, self.high))
+        low, high = low.to(dtype), high.to(dtype)
+        finite = (high - low).max() < math.inf
+        if bounds != UNBOUNDED:
+            low, high = low.clamp(*bounds), high.clamp(*bounds)
+        low, high = self._blend(*self._narrow(x, low, high, bits, symmetric))
+        self.low.copy_(low.where(finite, self.low))
+        self.high.copy_(high.where(finite, self.high))
         self.batches += finite
 
     def _narrow(
@@ -95,7 +97,7 @@ class _Averaging(Observer):
     def _blend(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
         if self.momentum == 1:
             return low, high
-        weight = (self.batches + 1).to(low.dtype).reciprocal().clamp(min=self.momentum)
+        weight = self.batches.to(low.dtype).add_(1).reciprocal_().clamp_(min=self.momentum)
         return self.low.to(low).lerp(low, weight), self.high.to(high).lerp(high, weight)
 
     def extra_repr(self) -> str:

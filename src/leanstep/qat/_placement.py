@@ -198,12 +198,19 @@ class Placement:
             span = "channel" if site.weight.per_channel else "tensor"
             parts = [f"{site.source.bits}-bit input", f"{site.weight.bits}-bit weights by {span}"]
         if ends[0] not in self._results:
-            return ", ".join([*parts, "float output (no integer kernel takes it)"])
+            # A convolution has no integer kernel with a float result.
+            how = (
+                "logits, so it runs in float"
+                if node.kind is Kind.CONV
+                else "nothing needs it rounded"
+            )
+            return ", ".join([*parts, f"float output ({how})"])
         after = " after its ReLU" if ends[0].kind is Kind.RELU else ""
         return ", ".join([*parts, f"{self._results[ends[0]].bits}-bit output{after}"])
 
     def _why_float(self, node: Node, offered: bool) -> str | None:
-        if node.kind is Kind.MOVE or (node.kind is Kind.OTHER and not node.computes):
+        on_weights = isinstance(node.module, nn.utils.parametrize.ParametrizationList)
+        if on_weights or node.kind is Kind.MOVE or (node.kind is Kind.OTHER and not node.computes):
             return None
         if self._config(node) is None:
             return OVERRIDDEN

@@ -9,7 +9,7 @@ from torch import nn
 from ._config import QConfig, check_config, check_overrides, config_for, default_qat_qconfig
 from ._fake_quant import FakeQuantize
 from ._fused import FusedConv
-from ._placement import FLOAT, FOLDED, QUANTIZED, Placement
+from ._placement import FLOAT, FOLDED, OVERRIDDEN, QUANTIZED, Placement
 from ._plan import Note, Plan
 from ._simulate import Forward, plan_of
 from ._state import AddedState, NormSwitch
@@ -126,7 +126,7 @@ def _note_unreached(
         if name in seen or isinstance(module, AddedState) or not _has_own_weights(module):
             continue
         if config_for(qconfig, name) is None:
-            reason = "its override is None"
+            reason = OVERRIDDEN
         elif name in plan.calls:
             reason = "its own parameters belong to no layer that can be quantized"
         else:
@@ -150,7 +150,7 @@ def summary(model: nn.Module, *, file: TextIO | None = None) -> None:
     >>> model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.GELU())
     >>> summary(prepare(model, (torch.randn(8, 4),)))
     Quantized
-      0  8-bit input, 8-bit weights by channel, float output (no integer kernel takes it)
+      0  8-bit input, 8-bit weights by channel, float output (nothing needs it rounded)
     Folded
       1  into 0
     In float

@@ -6,7 +6,6 @@ from types import MethodType
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -16,10 +15,11 @@ from ._fused import running_statistics
 from ._grid import UNBOUNDED
 from ._ops import Call, Kind
 from ._plan import Key, Plan, Site
+from ._ranges import Ranges, share_ranges
 from ._session import Position, Session, active_session
 from ._state import NormSwitch
 from ._tables import RowFakeQuantize
-from ._torch import BatchNorm, checkpointed_functions, in_backward, synchronising_group
+from ._torch import BatchNorm, checkpointed_functions, in_backward
 
 
 class Forward:
@@ -57,8 +57,10 @@ class Forward:
         adopt_norms(self.plan, self.module)
         with (session := Simulation(self.plan)).running():
             output = session.visit(self.name, self.module, forward)
+        if session.ranges is not None:
+            session.ranges.record()
         if self.module.training and not in_backward():
-            _share_ranges(self.plan)
+            share_ranges(self.plan)
         return output
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -101,8 +103,11 @@ def _switch_of(module: nn.Module) -> NormSwitch | None:
 class Simulation(Session):
     """Applies the plan's fake quantizers."""
 
-    def __init__(self, plan: Plan, position: Position | None = None) -> None:
+    def __init__(
+        self, plan: Plan, position: Position | None = None, ranges: Ranges | None = None
+    ) -> None:
         super().__init__(plan, position)
+        self.ranges = ranges  # Only a pass with checkpoints keeps them.
         self._bias_errors: dict[str, Tensor] = {}
         self._last_norm: Key | None = None
 
@@ -112,7 +117,7 @@ class Simulation(Session):
         for owner, attribute in checkpointed_functions(1, until=frames):
             function = getattr(owner, attribute)
             if not isinstance(function, _Replay):
-                setattr(owner, attribute, _Replay(function, self.plan, self.position.copy()))
+                setattr(owner, attribute, _Replay(function, self))
 
     def visit(self, name: str, module: nn.Module, forward: Callable[[], Any]) -> Any:
         if not isinstance(module, nn.SyncBatchNorm):
@@ -122,11 +127,10 @@ class Simulation(Session):
         output = super().visit(name, module, forward)
         key = self.plan.norm_keys.get((name, self.position.anchor.call))
         quantize = None if key is None or self._last_norm else self.plan.sites[key].output
-        return output if quantize is None else self.unwatched(quantize, output)
-
-    def unwatched(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        with Simulation(Plan()).running():
-            return function(x)
+        if quantize is None:
+            return output
+        with Simulation(Plan()).running():  # The quantizer's own calls have no place in the plan.
+            return quantize(output)
 
     def handle(self, call: Call, kind: Kind, key: Key | None) -> Any:
         site = None if key is None else self.plan.sites.get(key)
@@ -188,31 +192,15 @@ def _look_up(call: Call, quantize: RowFakeQuantize) -> Tensor:
 
 
 class _Replay:
-    """A checkpointed function, run again in a simulation that resumes where it first began."""
+    """A checkpointed function, run again from the same position and with the same ranges."""
 
-    def __init__(self, function: Callable[..., Any], plan: Plan, position: Position) -> None:
-        self.function, self.plan, self.position = function, plan, position
+    def __init__(self, function: Callable[..., Any], first: Simulation) -> None:
+        self.function, self.plan, self.position = function, first.plan, first.position.copy()
+        self.ranges = first.ranges = first.ranges or Ranges(first.plan)
 
     def __call__(self, *args: Any) -> Any:
-        with Simulation(self.plan, self.position.copy()).running():
-            return self.function(*args)
-
-
-@torch.no_grad()
-def _share_ranges(plan: Plan) -> None:
-    """Under DDP, give every rank the union of the ranks' ranges.
-
-    It is one collective for the whole model, so ranks may take different branches.
-    """
-    group = synchronising_group()
-    quantizers = [q for q in plan.quantizers.values() if isinstance(q, FakeQuantize)]
-    if group is None or not any(q.training and q.observer_enabled for q in quantizers):
-        return
-    observers = [quantize.observer for quantize in quantizers]
-    parts = [part for o in observers for part in (-o.low, o.high, o.batches)]
-    merged = torch.cat([part.double().flatten() for part in parts])
-    dist.all_reduce(merged, dist.ReduceOp.MAX, group)
-    pieces = iter(merged.split([part.numel() for part in parts]))
-    for observer in observers:
-        for buffer, sign in ((observer.low, -1), (observer.high, 1), (observer.batches, 1)):
-            buffer.copy_(sign * next(pieces).view(buffer.shape))
+        with self.ranges.restored():
+            if not self.position.stack:  # The checkpoint is around the model, not inside it.
+                return self.function(*args)
+            with Simulation(self.plan, self.position.copy(), self.ranges).running():
+                return self.function(*args)

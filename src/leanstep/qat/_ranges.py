@@ -1,0 +1,61 @@
+"""A model's ranges taken together: kept for a checkpoint's second pass, and shared among ranks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ._fake_quant import FakeQuantize
+from ._observers import Observer
+from ._plan import Plan
+from ._torch import synchronising_group
+
+
+def _quantizers(plan: Plan) -> list[FakeQuantize]:
+    return [q for q in plan.quantizers.values() if isinstance(q, FakeQuantize)]
+
+
+class Ranges:
+    """The ranges that one forward pass used. Another pass or rank may move them before backward."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._kept: dict[Observer, tuple[Tensor, Tensor]] = {}
+
+    def record(self) -> None:
+        observers = (quantize.observer for quantize in _quantizers(self._plan))
+        self._kept = {o: (o.low.clone(), o.high.clone()) for o in observers}
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        current = {o: (o.low, o.high) for o in self._kept}
+        try:
+            for observer, kept in self._kept.items():
+                observer.low, observer.high = kept
+            yield
+        finally:
+            for observer, ends in current.items():
+                observer.low, observer.high = ends
+
+
+@torch.no_grad()
+def share_ranges(plan: Plan) -> None:
+    """Under DDP, give every rank the union of the ranks' ranges.
+
+    It is one collective for the whole model, so ranks may take different branches.
+    """
+    if (group := synchronising_group()) is None:
+        return
+    quantizers = _quantizers(plan)
+    if not any(q.training and q.observer_enabled for q in quantizers):
+        return
+    observers = [quantize.observer for quantize in quantizers]
+    parts = [part for o in observers for part in (-o.low, o.high, o.batches)]
+    merged = torch.cat([part.double().flatten() for part in parts])
+    dist.all_reduce(merged, dist.ReduceOp.MAX, group)
+    pieces = iter(merged.split([part.numel() for part in parts]))
+    for observer in observers:
+        for buffer, sign in ((observer.low, -1), (observer.high, 1), (observer.batches, 1)):
+            buffer.copy_(sign * next(pieces).view(buffer.shape))
