@@ -1,0 +1,126 @@
+"""What quantization-aware training costs a ResNet-18, and what its file gains in ONNX Runtime."""
+
+import copy
+import itertools
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import onnxruntime
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from benchmarks.harness import Step, machine, print_table, race
+from examples.vision_models import ResNet18
+from leanstep import qat
+
+
+def with_torch_ao(model: nn.Module, x: Tensor) -> nn.Module:
+    from torch.ao.quantization import get_default_qat_qconfig_mapping
+    from torch.ao.quantization.quantize_fx import prepare_qat_fx
+
+    return prepare_qat_fx(model, get_default_qat_qconfig_mapping("x86"), (x,))
+
+
+def with_torchao(model: nn.Module, x: Tensor) -> nn.Module:
+    from torchao.quantization.pt2e.quantize_pt2e import prepare_qat_pt2e
+    from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
+
+    config = x86.get_default_x86_inductor_quantization_config(is_qat=True)
+    quantizer = x86.X86InductorQuantizer().set_global(config)
+    return prepare_qat_pt2e(torch.export.export(model, (x,)).module(), quantizer)
+
+
+CONTENDERS: dict[str, Callable[[nn.Module, Tensor], nn.Module]] = {
+    "float": lambda model, x: model,
+    "leanstep": lambda model, x: qat.prepare(model, (x,)),
+    "leanstep, 4-bit weights": lambda model, x: qat.prepare(model, (x,), qat.qconfig(4)),
+    "torch.ao (FX)": with_torch_ao,
+    "torchao (PT2E)": with_torchao,
+}
+
+
+def training_step(model: nn.Module, x: Tensor) -> Step:
+    labels = torch.arange(len(x))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+
+    def step() -> None:
+        F.cross_entropy(model(x), labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def peak_megabytes(step: Step) -> float:
+    """Return the most that a step's tensors take at once, beyond weights and optimizer state."""
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        step()
+    assert profile.kineto_results is not None
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events)) / 1e6
+
+
+def training(floating: nn.Module) -> Iterator[tuple[str, ...]]:
+    x, steps = torch.randn(32, 3, 64, 64), {}
+    for name, prepare in CONTENDERS.items():
+        try:
+            steps[name] = training_step(prepare(copy.deepcopy(floating), x), x)
+        except ImportError:
+            yield name, "not installed: see requirements/qat-bench.txt", "", ""
+    times = race(steps, rounds=7, seconds=0.5, warmup=2)
+    for name, ms in times.items():
+        yield name, f"{ms:.0f}", f"{ms / times['float']:.2f}", f"{peak_megabytes(steps[name]):.0f}"
+
+
+def runner(file: Path, x: Tensor) -> Step:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # An idle session's spinning threads would slow the one whose turn it is.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(file, options)
+    feed = {session.get_inputs()[0].name: x.numpy()}
+    return lambda: session.run(None, feed)
+
+
+def inference(floating: nn.Module, folder: Path) -> Iterator[tuple[str, ...]]:
+    x = torch.randn(2, 3, 224, 224)
+    files, errors = {"float": folder / "float.onnx"}, {"float": ""}
+    torch.onnx.export(floating.eval(), (x[:1],), files["float"], external_data=False, verbose=False)
+    for bits in (8, 7):
+        name = f"{bits}-bit weights"
+        model = qat.prepare(copy.deepcopy(floating), (x,), qat.qconfig(bits))
+        with torch.no_grad():
+            model.train().apply(qat.freeze_bn_stats)(x)
+        report = qat.export_onnx(model, (x,), folder / f"{bits}.onnx")
+        files[name], errors[name] = report.path, f"{report.error:.2%}"
+    times = race({name: runner(file, x[:1]) for name, file in files.items()})
+    for name, ms in times.items():
+        megabytes = files[name].stat().st_size / 1e6
+        yield name, f"{ms:.1f}", f"{times['float'] / ms:.2f}", f"{megabytes:.1f}", errors[name]
+
+
+def main() -> None:
+    warnings.filterwarnings("ignore", module=r"torch\b|torchao|copyreg")  # The peers' notices.
+    warnings.filterwarnings("ignore", r"torch\.ao\.quantization is deprecated")
+    print(f"{machine()}, ONNX Runtime {onnxruntime.__version__}")
+    torch.manual_seed(0)
+    floating = ResNet18()
+    print_table(
+        "ResNet-18 training step: batch 32, 64 x 64, SGD with momentum",
+        ("", "ms", "times float", "peak MB of a step"),
+        training(floating),
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        print_table(
+            "ResNet-18 in ONNX Runtime: batch 1, 224 x 224",
+            ("", "ms", "speed-up", "file MB", "error against the simulation"),
+            inference(floating, Path(folder)),
+        )
+
+
+if __name__ == "__main__":
+    main()
