@@ -1,0 +1,190 @@
+"""What a checkpoint holds of a model and an optimizer, and whether it fits another pair.
+
+Format 1 has these tensors, each with the shape that it would have in a single process:
+
+    model.<key of the state dict>
+    optimizer.<parameter's name>.<name of the state>     all but single numbers
+
+The rest is one dict of *notes*, as `torch.save` writes it:
+
+    model       the entries of the state dict that aren't dense tensors
+    optimizer   None, or a dict of `kind` (its class's name), `groups` (with parameters by name),
+                `state` (by name, without the tensors above) and `stored` (the names of those)
+    extra       the caller's own
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from torch.nn.parameter import is_lazy
+
+from leanstep._backends import memory
+from leanstep._torch import is_ordinary
+from leanstep.distributed._parallelize import unwrap
+from leanstep.distributed._sharded import OWNER_KEY, sharded_tables
+from leanstep.distributed._storage import Entry
+
+Stored = Mapping[str, TensorStorageMetadata]
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout is torch.strided and not value.is_quantized
+
+
+def _misfit(fault: str, repair: str) -> ValueError:
+    return ValueError(f"load: {fault}. {repair}. Nothing was changed.")
+
+
+def _require_same_names(what: str, saved: Iterable[str], ours: Iterable[str], repair: str) -> None:
+    missing, unexpected = sorted({*ours} - {*saved}), sorted({*saved} - {*ours})
+    faults = [f"the checkpoint lacks {missing[:5]} of {what}"] if missing else []
+    faults += [f"{what} lacks {unexpected[:5]} of the checkpoint"] if unexpected else []
+    if faults:
+        raise _misfit(", and ".join(faults), repair)
+
+
+class ModelContents:
+    """A model's state dict, up to date and sorted out.
+
+    Attributes:
+        entries: Its dense tensors, which share memory with the model.
+        notes: Its other values.
+    """
+
+    def __init__(self, caller: str, model: nn.Module) -> None:
+        self.module = unwrap(model)
+        tables = sharded_tables(self.module)
+        for table in tables.values():
+            table._layout.check(caller)
+        self.layouts = {table.weight: table._layout for table in tables.values()}
+        self.names: dict[Tensor, str] = {p: name for name, p in self.module.named_parameters()}
+        params = dict(self.module.named_parameters(remove_duplicate=False))
+        owners = {prefix + OWNER_KEY for prefix in tables}
+        self._state = self.module.state_dict()
+        self.entries: dict[str, Entry] = {}
+        self.notes: dict[str, Any] = {}
+        for key, value in self._state.items():
+            if key in owners:
+                continue
+            # Extra state has whatever shape its module likes, so it can't be filled in place.
+            if not _is_dense(value) or key.endswith(OWNER_KEY):
+                self.notes[key] = value
+                continue
+            if is_lazy(value) or value.is_meta or not is_ordinary(value):
+                raise ValueError(
+                    f"{caller}: {key!r} has no memory of its own: it is lazy, on the meta device, "
+                    "or a DTensor. Materialise the model first. Nothing was changed."
+                )
+            layout = self.layouts.get(params[key]) if key in params else None
+            self.entries[f"model.{key}"] = Entry(value, layout, drifts=key not in params)
+
+    def check(self, stored: Stored, notes: Mapping[str, Any]) -> None:
+        """Raise `ValueError` unless a checkpoint holds just this model's state."""
+        saved, ours = (
+            [key.removeprefix("model.") for key in keys if key.startswith("model.")]
+            for keys in (stored, self.entries)
+        )
+        repair = "Build the model as it was when it was saved"
+        _require_same_names("the model", saved, ours, repair)
+        _require_same_names("the model", notes, self.notes, repair)
+        for key, entry in self.entries.items():
+            shape, dtype = stored[key].size, stored[key].properties.dtype
+            if (shape, dtype) != (entry.shape, entry.tensor.dtype):
+                raise _misfit(
+                    f"{key} was saved with shape {tuple(shape)} and {dtype}, but here has shape "
+                    f"{tuple(entry.shape)} and {entry.tensor.dtype}",
+                    repair,
+                )
+
+    def finish(self, notes: Mapping[str, Any]) -> None:
+        """Once the entries have been filled, load the rest, and let the model's hooks run."""
+        self._state.update(notes)
+        self.module.load_state_dict(self._state)
+
+
+class OptimizerContents:
+    """An optimizer's state, keyed by the names that its parameters have in the model."""
+
+    def __init__(self, caller: str, optimizer: torch.optim.Optimizer, model: ModelContents) -> None:
+        self._optimizer, self._model = optimizer, model
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        for param in params:
+            if param not in model.names:
+                raise ValueError(
+                    f"{caller}: the optimizer has a parameter of shape {tuple(param.shape)} that "
+                    "is not in the model. Pass a module that holds them all, such as an "
+                    "nn.ModuleDict. Nothing was changed."
+                )
+        self._params = {model.names[param]: param for param in params}
+
+    def export(self) -> tuple[dict[str, Entry], dict[str, Any]]:
+        """Return the entries and the notes to save."""
+        packed, names = self._optimizer.state_dict(), list(self._params)
+        entries, state, stored = {}, {}, {}
+        for index, values in packed["state"].items():
+            name = names[index]
+            param = self._params[name]
+            layout = self._model.layouts.get(param)
+            stored[name] = [slot for slot, v in values.items() if _is_dense(v) and v.dim()]
+            state[name] = {slot: v for slot, v in values.items() if slot not in stored[name]}
+            for slot, value in values.items():
+                if slot in stored[name]:
+                    entries[f"optimizer.{name}.{slot}"] = Entry(value, layout)
+                is_number = not isinstance(value, Tensor | list) or getattr(value, "ndim", 1) == 0
+                by_row = slot in stored[name] and len(value) == len(param)
+                if layout is not None and not is_number and not by_row:
+                    raise ValueError(
+                        f"save: the state {slot!r} of the sharded {name} is neither a number nor a "
+                        "dense tensor with the table's rows, so it can't be put together from its "
+                        "shards. Use an optimizer from leanstep.optim."
+                    )
+        groups = [
+            {**group, "params": [names[index] for index in group["params"]]}
+            for group in packed["param_groups"]
+        ]
+        kind = type(self._optimizer).__name__
+        return entries, {"kind": kind, "groups": groups, "state": state, "stored": stored}
+
+    def prepare(self, stored: Stored, notes: Mapping[str, Any] | None) -> dict[str, Any]:
+        """Check a checkpoint, and return its state dict with zeros for the stored tensors."""
+        model_only = "To load the model alone, pass no optimizer"
+        if notes is None:
+            raise _misfit("the checkpoint was saved without an optimizer", model_only)
+        if notes["kind"] != (kind := type(self._optimizer).__name__):
+            raise _misfit(
+                f"the checkpoint has the state of {notes['kind']}, not {kind}", model_only
+            )
+        ours, repair = self._optimizer.param_groups, "Group the parameters as they were"
+        if len(notes["groups"]) != len(ours):
+            counts = f"{len(notes['groups'])} parameter groups, and the optimizer {len(ours)}"
+            raise _misfit(f"the checkpoint has {counts}", repair)
+        indices, groups = {name: i for i, name in enumerate(self._params)}, []
+        for i, (saved, group) in enumerate(zip(notes["groups"], ours, strict=True)):
+            names = [self._model.names[param] for param in group["params"]]
+            _require_same_names(f"the optimizer's group {i}", saved["params"], names, repair)
+            options = {key: value for key, value in saved.items() if key != "param_names"}
+            groups.append(options | {"params": [indices[name] for name in names]})
+
+        state = {indices[name]: dict(values) for name, values in notes["state"].items()}
+        for name, slots in notes["stored"].items():
+            param = self._params[name]
+            for slot in slots:
+                tensor = stored[f"optimizer.{name}.{slot}"]
+                rows = len(param) if param in self._model.layouts else tensor.size[0]
+                shape, dtype = (rows, *tensor.size[1:]), tensor.properties.dtype
+                state[indices[name]][slot] = memory.zeros(shape, dtype, param.device)
+        return {"state": state, "param_groups": groups}
+
+    def entries(self, notes: Mapping[str, Any]) -> dict[str, Entry]:
+        """Return the optimizer's own tensors, to be filled once it has loaded the zeros."""
+        return {
+            f"optimizer.{name}.{slot}": Entry(
+                self._optimizer.state[self._params[name]][slot].detach(),
+                self._model.layouts.get(self._params[name]),
+            )
+            for name, slots in notes["stored"].items()
+            for slot in slots
+        }

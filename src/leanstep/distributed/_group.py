@@ -1,0 +1,91 @@
+"""Collectives on the default process group: only those that both gloo and NCCL have."""
+
+import builtins
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch import Tensor
+
+_T = TypeVar("_T")
+
+
+def has_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def position() -> tuple[int, int]:
+    """Return this process's rank and the number of ranks."""
+    return (dist.get_rank(), dist.get_world_size()) if has_group() else (0, 1)
+
+
+def run(caller: str, collective: Callable[..., object], *arguments: Any) -> None:
+    """Call a collective, and say what it means if it fails."""
+    try:
+        collective(*arguments)
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"{caller}: rank {dist.get_rank()} lost touch with another rank, which has died or "
+            "didn't make the same call within the process group's timeout. Look for that rank's "
+            f"own error, and restart from the last checkpoint. torch.distributed says: {error}"
+        ) from error
+
+
+def all_to_all(caller: str, rows: Tensor, give: Sequence[int], take: Sequence[int]) -> Tensor:
+    """Send the next `give[r]` rows to each rank `r`, and return `take[r]` from each, in order."""
+    taken = rows.new_empty((sum(take), *rows.shape[1:]))
+    run(caller, dist.all_to_all_single, taken, rows.contiguous(), list(take), list(give))
+    return taken
+
+
+def all_gather(caller: str, value: Tensor) -> Tensor:
+    """Stack every rank's tensor, on the device that this rank's is on."""
+    sent = value.cuda() if value.is_cpu and dist.get_backend() == "nccl" else value
+    stacked = sent.new_empty((dist.get_world_size(), *sent.shape))
+    run(caller, dist.all_gather, list(stacked), sent.contiguous())
+    return stacked.to(value.device)
+
+
+def gather_objects(caller: str, value: _T) -> list[_T]:
+    """Return every rank's picklable `value`."""
+    values = [value] * position()[1]
+    if len(values) > 1:
+        run(caller, dist.all_gather_object, values, value)
+    return values
+
+
+def raise_together(caller: str, error: Exception | None) -> None:
+    """If any rank has an error, raise it on them all, so that none is left waiting."""
+    summary = None
+    if error is not None:
+        # Subclasses may not pickle, so the others raise the nearest built-in class.
+        kind = next(cls for cls in type(error).__mro__ if cls.__module__ == "builtins")
+        summary = ("ValueError" if isinstance(error, ValueError) else kind.__name__, str(error))
+    summaries = gather_objects(caller, summary)
+    if error is not None:
+        raise error
+    for rank, summary in enumerate(summaries):
+        if summary is not None:
+            raise getattr(builtins, summary[0])(f"On rank {rank}: {summary[1]}")
+
+
+def together(caller: str, work: Callable[..., _T], *arguments: Any) -> _T:
+    """Return `work(*arguments)` once it has succeeded on every rank. It must not communicate."""
+    try:
+        result = work(*arguments)
+    except Exception as error:
+        raise_together(caller, error)
+        raise
+    raise_together(caller, None)
+    return result
+
+
+def require_same(caller: str, facts: Sequence[str], repair: str) -> None:
+    """Raise `ValueError` on every rank unless they all state the same facts, in the same order."""
+    first, *others = gather_objects(caller, [*facts, "nothing more"])
+    for rank, theirs in enumerate(others, 1):
+        for ours, other in zip(first, theirs, strict=False):
+            if ours != other:
+                raise ValueError(
+                    f"{caller}: rank 0 has {ours}, where rank {rank} has {other}. {repair}"
+                )

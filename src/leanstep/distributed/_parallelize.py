@@ -1,0 +1,190 @@
+"""Data parallelism for a model with any mix of sharded tables, replicated tables and layers."""
+
+import contextlib
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from leanstep._torch import eager
+from leanstep.distributed import _group, _replicas, _torch
+from leanstep.distributed._sharded import ShardedTable, sharded_tables
+
+_CALLER = "parallelize"
+_ROWS_COMPARED = 4
+
+
+class WithoutDDP(nn.Module):
+    """Stands in for DDP where it would refuse: with no process group, or nothing but tables."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+        self.require_backward_grad_sync = True
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Accumulate gradients without averaging them, as `DistributedDataParallel.no_sync`."""
+        before, self.require_backward_grad_sync = self.require_backward_grad_sync, False
+        try:
+            yield
+        finally:
+            self.require_backward_grad_sync = before
+
+
+Parallel = DistributedDataParallel | WithoutDDP
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """Return the user's own module, from inside `parallelize`, DDP and `torch.compile`."""
+    inner = model.module if isinstance(model, Parallel) else _torch.uncompiled(model)
+    return model if inner is model else unwrap(inner)
+
+
+def parallelize(model: nn.Module, *, sparse: Iterable[Tensor] = (), **options: Any) -> Parallel:
+    """Wrap a model for data-parallel training. Every rank must call this.
+
+    Sharded tables are left as they are. Everything else is copied from rank 0, and its gradients
+    are averaged: by all-gather for `nn.Embedding` and `nn.EmbeddingBag` with `sparse=True`, and by
+    `DistributedDataParallel` for the rest.
+
+    Args:
+        model: The model, already on its device.
+        sparse: Any other parameters whose gradients are sparse, as `leanstep.gather` makes them.
+        **options: For `DistributedDataParallel`, such as `find_unused_parameters`.
+
+    Returns:
+        A module to call in place of `model`, with `.module` and `.no_sync()`. It is a
+        `DistributedDataParallel` if there is a process group and a dense parameter to train.
+
+    Example:
+        >>> import torch
+        >>> from leanstep.distributed import ShardedEmbeddingBag, parallelize
+        >>> model = torch.nn.Sequential(ShardedEmbeddingBag(100, 8), torch.nn.Linear(8, 3))
+        >>> parallelize(model)(torch.tensor([[1, 2], [98, 99]])).shape
+        torch.Size([2, 3])
+    """
+    tables = sharded_tables(model)
+    shards = {table.weight for table in tables.values()}
+    replicated = _group.together(_CALLER, _replicated_tables, model, tables, list(sparse), options)
+    named = dict(model.named_parameters(remove_duplicate=False))
+    facts = [
+        f"the sharded {k}weight {t.num_embeddings, t.embedding_dim}" for k, t in tables.items()
+    ]
+    facts += [
+        f"the {'sparse ' * (p in replicated)}parameter {name} {tuple(p.shape)} of {p.dtype}"
+        for name, p in named.items()
+        if p not in shards
+    ]
+    _group.require_same(_CALLER, facts, "Build the same model on every rank.")
+    for prefix, table in tables.items():
+        table._name = prefix.removesuffix(".")
+        _warn_of_copies(table)
+
+    ours = {name for name, param in named.items() if param in shards or param in replicated}
+    left = ours.union(_torch.ignored_by_ddp(model))
+    dense = [param for name, param in named.items() if name not in left and param.requires_grad]
+    wrapped: Parallel
+    if dense and _group.has_group():
+        if tables and options.get("find_unused_parameters"):
+            # DDP then starts to reduce at another point of backward on each rank. On one group,
+            # its collectives would cross those of the lookups.
+            options["process_group"] = dist.new_group(timeout=_torch.group_timeout(dense[0].device))
+        wrapped = _torch.ddp_without(model, ours, **options)
+        unsynced: list[Tensor] = list(replicated)
+    else:
+        wrapped = WithoutDDP(model)
+        unsynced = [*(p for p in model.parameters() if p not in shards), *model.buffers()]
+
+    if _group.position()[1] > 1:
+        for tensor in unsynced if options.get("init_sync", True) else ():
+            _group.run(_CALLER, dist.broadcast, tensor.detach(), 0)
+        if replicated:
+            _Averager(wrapped, list(replicated))
+    return wrapped
+
+
+def _replicated_tables(
+    model: nn.Module, tables: dict[str, ShardedTable], listed: list[Tensor], options: dict[str, Any]
+) -> dict[Tensor, None]:
+    """Check the arguments, and return the replicated tables in the model's order."""
+    if any(isinstance(module, Parallel) for module in model.modules()):
+        raise ValueError(
+            f"{_CALLER}: the model is already wrapped, by parallelize or DistributedDataParallel. "
+            "Pass the model itself, once."
+        )
+    for name in ("process_group", "device_mesh"):
+        if options.get(name) is not None:
+            raise ValueError(f"{_CALLER}: only the default process group is served. Drop `{name}`.")
+    for table in tables.values():
+        table._layout.check(_CALLER)
+    shards, sparse = {table.weight for table in tables.values()}, set(listed)
+    if not sparse <= set(model.parameters()):
+        raise ValueError(
+            f"{_CALLER}: `sparse` lists something that is not one of the model's parameters. Pass "
+            "a list of the parameters themselves, as in sparse=[model.bias]."
+        )
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
+            sparse.add(module.weight)
+        if not isinstance(module, ShardedTable) and shards & set(module.parameters(recurse=False)):
+            raise ValueError(
+                f"{_CALLER}: the module {name!r} is tied to a sharded table, of which it would see "
+                "only this rank's rows. Give it a weight of its own, or don't shard that table."
+            )
+    return dict.fromkeys(p for p in model.parameters() if p in sparse and p not in shards)
+
+
+def _warn_of_copies(table: ShardedTable) -> None:
+    """Notice `nn.init` on ranks that were seeded alike, which gives all shards the same rows."""
+    rows, _, ranks = table._layout
+    if ranks == 1 or rows < 2 * _ROWS_COMPARED * ranks:
+        return
+    with torch.no_grad():  # The first rows are skipped: one of them is often the padding.
+        sample = table.weight[_ROWS_COMPARED : 2 * _ROWS_COMPARED]
+    samples = _group.all_gather(_CALLER, sample)
+    if bool((samples == sample).all()) and not bool((sample == sample[0]).all()):
+        warnings.warn(
+            f"{table._caller()}: every rank's shard starts with the same rows, so each run of "
+            f"{ranks} ids has one vector. Was `weight` filled at random on ranks with one seed? "
+            "Scale the default instead (weight.mul_(std)), or seed each rank differently.",
+            stacklevel=3,
+        )
+
+
+class _Averager:
+    """Averages the replicated tables' gradients at the end of each backward pass.
+
+    It listens to every parameter, so that a rank whose batch skipped a table still takes part.
+    """
+
+    def __init__(self, wrapped: Parallel, tables: list[Tensor]) -> None:
+        self._tables = tables
+        self._wanted = self._queued = False
+        wrapped.register_forward_pre_hook(self._before_forward)
+        for param in wrapped.parameters():
+            if param.requires_grad:
+                hook = param.register_post_accumulate_grad_hook(self._on_gradient)
+                weakref.finalize(wrapped, hook.remove)
+
+    @eager
+    def _before_forward(self, wrapped: Any, args: object) -> None:
+        if torch.is_grad_enabled():
+            self._wanted, self._queued = wrapped.require_backward_grad_sync, False
+
+    def _on_gradient(self, param: Tensor) -> None:
+        if self._wanted and not self._queued:
+            self._queued = True
+            _torch.after_backward(self._average)
+
+    def _average(self) -> None:
+        self._queued = False
+        _replicas.average(self._tables)

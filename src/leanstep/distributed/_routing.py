@@ -1,0 +1,123 @@
+"""A lookup's local work: finding the distinct ids and their owners, and summing their gradients.
+
+On the CPU these are two Numba loops, which need no sort. Elsewhere they are torch operations.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from leanstep import _backends
+from leanstep._backends.base import working_dtype
+from leanstep._jit import Kernel, helper, struct, view
+from leanstep._rows import check_ids, out_of_range
+from leanstep.distributed._layout import Layout
+
+_Routing, _ROUTING = struct("ids count rows ranks wanted places shares bad")
+_Summing, _SUMMING = struct("places values count width sums double", "scale")
+
+
+class Route(NamedTuple):
+    """What a rank needs from the others, for one list of ids."""
+
+    wanted: Tensor  # the distinct rows, owner by owner, as indices into the owners' shards
+    shares: list[int]  # how many of them each rank owns
+    places: Tensor  # for each id, the position of its row in `wanted`
+
+
+def _is_native(tensor: Tensor) -> bool:
+    return tensor.is_cpu and _backends.forced() != "portable"
+
+
+def route(caller: str, ids: Tensor, layout: Layout) -> Route:
+    """Route 1-d ids. Raise `IndexError` if one of them names no row."""
+    ids, count = ids.long().contiguous(), len(ids)
+    if not _is_native(ids):
+        check_ids(caller, ids, layout.rows)
+        longest = max(1, -(-layout.rows // layout.ranks))
+        keys, places = (ids % layout.ranks * longest + ids // layout.ranks).unique(
+            return_inverse=True
+        )
+        shares = torch.bincount(keys // longest, minlength=layout.ranks)
+        return Route(keys % longest, shares.tolist(), places)
+    wanted, places, shares = ids.new_empty(count), ids.new_empty(count), ids.new_zeros(layout.ranks)
+    task = _Routing(ids=ids.data_ptr(), count=count, rows=layout.rows, ranks=layout.ranks, bad=-1)
+    task.wanted, task.places, task.shares = wanted.data_ptr(), places.data_ptr(), shares.data_ptr()
+    _route(task)
+    if task.bad >= 0:
+        raise out_of_range(caller, int(ids[task.bad]), layout.rows)
+    counts = shares.tolist()
+    return Route(wanted[: sum(counts)], counts, places)
+
+
+def sum_by_place(places: Tensor, values: Tensor, length: int, scale: float) -> Tensor:
+    """Return `length` rows, the i-th being `scale` times the sum of the values whose place is i."""
+    terms = values.to(working_dtype(values.dtype)).contiguous()
+    sums = terms.new_zeros((length, terms.shape[1]))
+    if _is_native(terms) and terms.is_floating_point() and terms.data_ptr():
+        places = places.contiguous()
+        task = _Summing(places=places.data_ptr(), values=terms.data_ptr(), sums=sums.data_ptr())
+        task.count, task.width = terms.shape
+        task.double, task.scale = terms.dtype == torch.float64, scale
+        _sum(task)
+    else:
+        sums.index_put_((places,), terms * scale, accumulate=True)
+    return sums.to(values.dtype)
+
+
+@Kernel
+def _route(address: int) -> None:
+    task = view(address, 1, _ROUTING)[0]
+    count, ranks = task.count, task.ranks
+    ids, shares = view(task.ids, count, np.int64), view(task.shares, ranks, np.int64)
+    wanted, places = view(task.wanted, count, np.int64), view(task.places, count, np.int64)
+
+    # Number the distinct ids in order of appearance, through an open-addressed hash table.
+    bits = 2
+    while 1 << bits < 4 * min(count, task.rows):
+        bits += 1
+    numbers, distinct, found = np.full(1 << bits, -1, np.int64), np.empty(count, np.int64), 0
+    for i in range(count):
+        row = ids[i]
+        if row < 0 or row >= task.rows:
+            task.bad = i
+            return
+        slot = np.int64(np.uint64(row) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(64 - bits))
+        while numbers[slot] >= 0 and distinct[numbers[slot]] != row:
+            slot = (slot + 1) & ((1 << bits) - 1)
+        if numbers[slot] < 0:
+            numbers[slot], distinct[found] = found, row
+            shares[row % ranks] += 1
+            found += 1
+        places[i] = numbers[slot]
+
+    # A counting sort by owner, which leaves each id's new position in `distinct`.
+    free = np.cumsum(shares) - shares
+    for k in range(found):
+        index, owner = divmod(distinct[k], ranks)
+        wanted[free[owner]], distinct[k] = index, free[owner]
+        free[owner] += 1
+    for i in range(count):
+        places[i] = distinct[places[i]]
+
+
+@helper
+def _sum_as(task: Any, dtype: Any) -> None:
+    places, width = view(task.places, task.count, np.int64), task.width
+    values, sums = view(task.values, task.count * width, dtype), view(task.sums, 1 << 60, dtype)
+    scale = dtype(task.scale)
+    for i in range(task.count):
+        term, total = values[i * width :], sums[places[i] * width :]
+        for j in range(width):
+            total[j] += scale * term[j]
+
+
+@Kernel
+def _sum(address: int) -> None:
+    task = view(address, 1, _SUMMING)[0]
+    if task.double:
+        _sum_as(task, np.float64)
+    else:
+        _sum_as(task, np.float32)

@@ -1,0 +1,239 @@
+"""What the sharded tables have in common: a shard that knows its place, and fetching rows."""
+
+import zlib
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from leanstep._backends import memory
+from leanstep._rows import ID_DTYPES
+from leanstep._shards import mark_as_shard
+from leanstep._torch import is_recording
+from leanstep.distributed import _exchange, _group, _routing
+from leanstep.distributed._layout import Layout, over_ranks
+from leanstep.distributed._torch import inside_ddp
+
+#: The key under which torch puts `get_extra_state()` in a state dict.
+OWNER_KEY = "_extra_state"
+
+_GATHERED_AT_ONCE = 2**22  # elements
+
+
+class ShardedTable(nn.Module):
+    """A table of which this rank holds the rows `rank::ranks`, as `weight`."""
+
+    weight: nn.Parameter
+
+    def __init__(
+        self,
+        rows: int,
+        width: int,
+        *,
+        padding_idx: int | None,
+        max_norm: float | None,
+        norm_type: float,
+        scale_grad_by_freq: bool,
+        sparse: bool,
+        whole: Tensor | None,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        caller = type(self).__name__
+        if rows < 0 or width < 1:
+            raise ValueError(
+                f"{caller}: a table can't have {rows} rows of {width} elements. num_embeddings "
+                "must be 0 or more, and embedding_dim 1 or more."
+            )
+        if padding_idx is not None and not -rows <= padding_idx < rows:
+            raise ValueError(
+                f"{caller}: padding_idx={padding_idx} names no row of a table of {rows}. It must "
+                f"lie in [{-rows}, {rows})."
+            )
+        if scale_grad_by_freq:
+            raise ValueError(
+                f"{caller}: scale_grad_by_freq=True needs each id's count over all ranks, and only "
+                "distinct ids are sent. Leave it off, as torch requires for sparse gradients."
+            )
+        if whole is not None and whole.shape != (rows, width):
+            raise ValueError(
+                f"{caller}: the given weight has shape {tuple(whole.shape)}. Pass the whole table, "
+                f"of shape {(rows, width)}, on every rank."
+            )
+        self.num_embeddings, self.embedding_dim = rows, width
+        self.padding_idx = None if padding_idx is None else padding_idx % rows
+        self.max_norm, self.norm_type = max_norm, norm_type
+        self.scale_grad_by_freq, self.sparse = scale_grad_by_freq, sparse
+        self._layout = layout = Layout(rows, *_group.position())
+        self._name: str | None = None  # its name in the model, once `parallelize` has seen it
+
+        like = torch.empty(0) if whole is None else whole.new_empty(0)
+        like = like.to(device=device, dtype=dtype)
+        self.weight = nn.Parameter(memory.zeros((layout.own_rows, width), like.dtype, like.device))
+        if whole is None:
+            self.reset_parameters()
+        else:
+            self.weight.detach().copy_(whole.detach()[layout.rank :: layout.ranks])
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draw every row from N(0, 1). Shards differ even if the ranks were seeded alike."""
+        if self.weight.is_meta:
+            return
+        seed = int(torch.randint(2**62, (), device="cpu")) + 0x9E3779B1 * self._layout.rank
+        self.weight.normal_(generator=torch.Generator(self.weight.device).manual_seed(seed))
+        if (place := self._layout.place_of(self.padding_idx)) is not None:
+            self.weight[place] = 0
+
+    @torch.no_grad()
+    def full_weight(self) -> Tensor:
+        """Return a copy of the whole table. Every rank must call this, and have room for it."""
+        layout, caller = self._layout, f"{type(self).__name__}.full_weight"
+        layout.check(caller)
+        shard = self.weight.detach()
+        if layout.ranks == 1:
+            return shard.clone()
+        whole = shard.new_empty((layout.rows, self.embedding_dim))
+        length = max(1, _GATHERED_AT_ONCE // (layout.ranks * self.embedding_dim))
+        for start in range(0, layout.rows, length * layout.ranks):
+            block = whole[start : start + length * layout.ranks]
+            part = shard[start // layout.ranks :][:length]
+            part = F.pad(part, (0, 0, 0, -(-len(block) // layout.ranks) - len(part)))
+            block.copy_(_group.all_gather(caller, part).transpose(0, 1).flatten(0, 1)[: len(block)])
+        return whole
+
+    def _check_ids(self, caller: str, ids: Tensor) -> None:
+        if not isinstance(ids, Tensor) or ids.dtype not in ID_DTYPES or ids.is_nested:
+            found = type(ids).__name__
+            if isinstance(ids, Tensor):
+                found = "a nested tensor" if ids.is_nested else str(ids.dtype)
+            raise TypeError(
+                f"{caller}: ids must be an ordinary int32 or int64 tensor, not {found}. Convert "
+                "them with torch.as_tensor(ids, dtype=torch.int64), even if there are none."
+            )
+        if ids.device != self.weight.device:
+            raise ValueError(
+                f"{caller}: the ids are on {ids.device}, but the table is on {self.weight.device}. "
+                "Move them there."
+            )
+
+    def _caller(self) -> str:
+        return f"{type(self).__name__} {self._name!r}" if self._name else type(self).__name__
+
+    def _fetch(
+        self, caller: str, ids: Tensor, check: Callable[[], None] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return the distinct rows that `ids` name, and each id's place among them.
+
+        If the ids are bad on any rank, or `check` raises there, every rank raises.
+        """
+        layout, weight = self._layout, self.weight
+        outcome: _routing.Route | Exception
+        try:
+            self._check_setting(caller)
+            self._check_ids(caller, ids)
+            if check is not None:
+                check()
+            outcome = _routing.route(caller, ids.reshape(-1), layout)
+        except Exception as error:
+            if is_recording():
+                raise
+            outcome = error
+        learning = weight.requires_grad and torch.is_grad_enabled()
+        facts = (self._name, layout.rows, self.embedding_dim, weight.dtype, learning)
+        tag = zlib.crc32(repr(facts).encode())
+        traffic = _exchange.announce(caller, layout, tag, outcome, weight.device)
+        if isinstance(outcome, Exception):
+            raise outcome
+        served = F.embedding(
+            _exchange.request(traffic, layout, outcome),
+            weight,
+            layout.place_of(self.padding_idx),
+            self.max_norm,
+            self.norm_type,
+            sparse=self.sparse,
+        )
+        return _exchange.Deliver.apply(served, traffic), outcome.places.view(ids.shape)
+
+    def _check_setting(self, caller: str) -> None:
+        if is_recording():
+            raise RuntimeError(
+                f"{caller}: a sharded lookup can't be traced, since what it sends depends on the "
+                "ids. Call it outside the traced function. torch.compile does that by itself."
+            )
+        if self._name is None and inside_ddp():
+            raise RuntimeError(
+                f"{caller}: DistributedDataParallel takes shards for replicas, and has copied "
+                "rank 0's over the others. Wrap the model with leanstep.distributed.parallelize."
+            )
+
+    # Clipping and Storm look for a mark on the parameter, and each of these can replace it.
+
+    def _mark(self) -> None:
+        weight = self._parameters.get("weight")
+        if weight is not None and self._layout.ranks > 1:
+            mark_as_shard(weight, over_ranks)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        shape = (self._layout.own_rows, self.embedding_dim)
+        if name == "weight" and param is not None and param.shape != shape:
+            raise ValueError(
+                f"{type(self).__name__}: `weight` is this rank's shard, of shape {shape}, and "
+                f"can't become a tensor of shape {tuple(param.shape)}. To start from a whole "
+                "table, use from_pretrained or load_state_dict."
+            )
+        super().register_parameter(name, param)
+        self._mark()
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._mark()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._mark()
+
+    # A state dict says whose shard it holds, since the shape alone doesn't.
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor([self._layout.rank, self._layout.ranks], device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Do nothing: `_load_from_state_dict` has checked it before the weight was written."""
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        layout, weight = self._layout, state_dict.get(f"{prefix}weight")
+        owner = state_dict.get(prefix + OWNER_KEY)
+        rank, ranks = (0, 1) if owner is None else owner.tolist()
+        if weight is not None and (rank, ranks) != (layout.rank, layout.ranks):
+            if ranks != 1 or len(weight) != layout.rows:
+                raise ValueError(
+                    f"{type(self).__name__}: '{prefix}weight' holds {len(weight)} rows, saved by "
+                    f"rank {rank} of {ranks}. Rank {layout.rank} of {layout.ranks} needs its own "
+                    f"shard, or all {layout.rows} rows. Use leanstep.distributed.save and load, "
+                    "which work at any number of ranks. The table was not changed."
+                )
+            own = weight[layout.rank :: layout.ranks]
+            state_dict[f"{prefix}weight"] = own.clone(memory_format=torch.contiguous_format)
+        state_dict[prefix + OWNER_KEY] = self.get_extra_state()
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+        self._mark()
+
+    def extra_repr(self) -> str:
+        defaults = {"padding_idx": None, "max_norm": None, "sparse": True}
+        options = [f"{k}={getattr(self, k)}" for k, v in defaults.items() if getattr(self, k) != v]
+        place = f"rank {self._layout.rank} of {self._layout.ranks}"
+        return ", ".join([str(self.num_embeddings), str(self.embedding_dim), *options, place])
+
+
+def sharded_tables(model: nn.Module) -> dict[str, ShardedTable]:
+    """Find a model's sharded tables, under every prefix that they have in its state dict."""
+    return {
+        f"{name}." if name else "": module
+        for name, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, ShardedTable)
+    }

@@ -1,0 +1,274 @@
+"""The sharded counterparts of `nn.Embedding` and `nn.EmbeddingBag`."""
+
+import functools
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from leanstep._rows import ID_DTYPES, check_ids
+from leanstep._torch import eager
+from leanstep.distributed._sharded import ShardedTable
+
+_MODES = ("sum", "mean", "max")
+
+
+def _shape_of(caller: str, embeddings: Tensor) -> tuple[int, int]:
+    if embeddings.dim() != 2:
+        raise ValueError(
+            f"{caller}.from_pretrained: the embeddings have shape {tuple(embeddings.shape)}. "
+            "Pass a matrix, with one row for each id."
+        )
+    return embeddings.shape[0], embeddings.shape[1]
+
+
+class ShardedEmbedding(ShardedTable):
+    """`nn.Embedding` with its rows spread over the ranks: `weight` is the rows `rank::ranks`.
+
+    Each rank looks up its own ids. Every rank must make the call, if only with empty ids, and
+    run backward through it. Gradients are averaged over the ranks, as DDP's are.
+
+    Args:
+        num_embeddings: The number of rows in the whole table.
+        embedding_dim: The length of a row.
+        padding_idx: A row that starts at zero and gets no gradient.
+        max_norm: Rows that are looked up are first scaled, in place, to at most this norm.
+        norm_type: The order of that norm.
+        scale_grad_by_freq: Must be false.
+        sparse: Whether the shard's gradient is sparse. Unlike torch's, it is by default.
+        device: Where this rank's shard lives.
+        dtype: The dtype of the rows.
+
+    Example:
+        >>> import torch
+        >>> from leanstep.distributed import ShardedEmbedding
+        >>> table = ShardedEmbedding.from_pretrained(torch.arange(8.0).view(4, 2))
+        >>> table(torch.tensor([3, 0]))
+        tensor([[6., 7.],
+                [0., 1.]])
+        >>> table.full_weight().shape
+        torch.Size([4, 2])
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = True,
+        _weight: Tensor | None = None,
+        _freeze: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(
+            num_embeddings,
+            embedding_dim,
+            padding_idx=padding_idx,
+            max_norm=max_norm,
+            norm_type=norm_type,
+            scale_grad_by_freq=scale_grad_by_freq,
+            sparse=sparse,
+            whole=_weight,
+            device=device,
+            dtype=dtype,
+        )
+        self.weight.requires_grad_(not _freeze)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        embeddings: Tensor,
+        freeze: bool = True,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = True,
+    ) -> Self:
+        """Copy this rank's rows out of a whole table, which may be memory-mapped.
+
+        Every rank passes the same `embeddings`. As in torch, the table learns only if `freeze`
+        is false. The other arguments are the constructor's.
+        """
+        rows, width = _shape_of(cls.__name__, embeddings)
+        options = (padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
+        return cls(rows, width, *options, embeddings, freeze)
+
+    @eager
+    def forward(self, input: Tensor) -> Tensor:
+        """Return the rows that `input` names, shaped `input.shape + (embedding_dim,)`."""
+        caller = self._caller()
+        self._layout.check(caller)
+        if self._layout.ranks > 1:
+            rows, places = self._fetch(caller, input)
+            return F.embedding(places, rows, sparse=True)
+        self._check_ids(caller, input)
+        check_ids(caller, input, self.num_embeddings)
+        return F.embedding(
+            input, self.weight, self.padding_idx, self.max_norm, self.norm_type, sparse=self.sparse
+        )
+
+
+class ShardedEmbeddingBag(ShardedTable):
+    """`nn.EmbeddingBag` with its rows spread over the ranks: `weight` is the rows `rank::ranks`.
+
+    Each rank pools its own bags. Every rank must make the call, if only with no bags, and run
+    backward through it. Gradients are averaged over the ranks, as DDP's are.
+
+    Args:
+        num_embeddings: The number of rows in the whole table.
+        embedding_dim: The length of a row.
+        max_norm: Rows that are looked up are first scaled, in place, to at most this norm.
+        norm_type: The order of that norm.
+        scale_grad_by_freq: Must be false.
+        mode: How a bag's rows are pooled: "sum", "mean" or "max".
+        sparse: Whether the shard's gradient is sparse. Unlike torch's, it is by default, and it
+            can be with any mode.
+        include_last_offset: Whether `offsets` ends with the number of ids.
+        padding_idx: A row that starts at zero, counts in no bag and gets no gradient.
+        device: Where this rank's shard lives.
+        dtype: The dtype of the rows.
+
+    Example:
+        >>> import torch
+        >>> from leanstep.distributed import ShardedEmbeddingBag
+        >>> table = ShardedEmbeddingBag.from_pretrained(torch.arange(8.0).view(4, 2), mode="sum")
+        >>> table(torch.tensor([3, 1, 1]), offsets=torch.tensor([0, 2]))
+        tensor([[ 8., 10.],
+                [ 2.,  3.]])
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = True,
+        _weight: Tensor | None = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        if mode not in _MODES:
+            raise ValueError(f"{type(self).__name__}: mode={mode!r} is not one of {_MODES}.")
+        super().__init__(
+            num_embeddings,
+            embedding_dim,
+            padding_idx=padding_idx,
+            max_norm=max_norm,
+            norm_type=norm_type,
+            scale_grad_by_freq=scale_grad_by_freq,
+            sparse=sparse,
+            whole=_weight,
+            device=device,
+            dtype=dtype,
+        )
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        embeddings: Tensor,
+        freeze: bool = True,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = True,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+    ) -> Self:
+        """Copy this rank's rows out of a whole table, which may be memory-mapped.
+
+        Every rank passes the same `embeddings`. As in torch, the table learns only if `freeze`
+        is false. The other arguments are the constructor's.
+        """
+        rows, width = _shape_of(cls.__name__, embeddings)
+        options = (max_norm, norm_type, scale_grad_by_freq, mode, sparse)
+        table = cls(rows, width, *options, embeddings, include_last_offset, padding_idx)
+        table.weight.requires_grad_(not freeze)
+        return table
+
+    @eager
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        """Pool each bag: each row of a 2-d `input`, or each run of a 1-d one from its offset on."""
+        caller, padding = self._caller(), self.padding_idx
+        self._layout.check(caller)
+        check = functools.partial(self._check_bags, caller, input, offsets, per_sample_weights)
+        pool = functools.partial(
+            F.embedding_bag,
+            offsets=offsets,
+            mode=self.mode,
+            per_sample_weights=per_sample_weights,
+            include_last_offset=self.include_last_offset,
+        )
+        if self._layout.ranks > 1:
+            rows, places = self._fetch(caller, input, check)
+        else:
+            self._check_ids(caller, input)
+            check()
+            check_ids(caller, input, self.num_embeddings)
+            options: dict[str, Any] = {"max_norm": self.max_norm, "norm_type": self.norm_type}
+            if self.mode != "max":
+                return pool(input, self.weight, padding_idx=padding, sparse=self.sparse, **options)
+            # Torch has no sparse gradient for a maximum, so it is taken over a copy of the rows.
+            distinct, places = input.unique(return_inverse=True)
+            rows = F.embedding(distinct, self.weight, padding, sparse=self.sparse, **options)
+        if padding is not None:
+            found = places[input == padding]
+            padding = int(found[0]) if len(found) else None
+        return pool(places, rows, padding_idx=padding, sparse=self.mode != "max")
+
+    def _check_bags(
+        self, caller: str, ids: Tensor, offsets: Tensor | None, weights: Tensor | None
+    ) -> None:
+        """Find now what torch would refuse on this rank alone, once the others had moved on."""
+        if ids.dim() != (2 if offsets is None else 1) or (offsets is None and not ids.shape[1]):
+            raise ValueError(
+                f"{caller}: got ids of shape {tuple(ids.shape)} "
+                f"{'without' if offsets is None else 'with'} offsets. Pass 1-d ids with offsets, "
+                "or 2-d ids, a bag of one or more to a row, without."
+            )
+        if offsets is not None:
+            if offsets.dim() != 1 or offsets.dtype not in ID_DTYPES or offsets.device != ids.device:
+                raise ValueError(
+                    f"{caller}: offsets must be 1-d, int32 or int64, and on {ids.device}, but are "
+                    f"{offsets.dim()}-d, {offsets.dtype} and on {offsets.device}."
+                )
+            if len(offsets):
+                end = (
+                    offsets[-1] == len(ids) if self.include_last_offset else offsets[-1] <= len(ids)
+                )
+                sound = bool((offsets[0] == 0) & end & (offsets.diff() >= 0).all())
+            else:
+                sound = not len(ids) and not self.include_last_offset
+            if not sound:
+                raise ValueError(
+                    f"{caller}: offsets must start at 0, never fall, and end "
+                    f"{'at' if self.include_last_offset else 'within'} the {len(ids)} ids, but are "
+                    f"{offsets}."
+                )
+        if weights is not None and (
+            self.mode != "sum"
+            or (weights.shape, weights.device) != (ids.shape, ids.device)
+            or weights.dtype != self.weight.dtype
+        ):
+            raise ValueError(
+                f"{caller}: per_sample_weights need mode='sum', the ids' shape {tuple(ids.shape)} "
+                f"and the table's dtype and device, but the mode is {self.mode!r} and they are "
+                f"{tuple(weights.shape)}, {weights.dtype} and on {weights.device}."
+            )
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, mode={self.mode!r}"

@@ -1,0 +1,53 @@
+"""The private names of PyTorch's that only this package needs.
+
+tests/distributed/test_torch_internals.py fails when a new torch changes one of them.
+"""
+
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+_IGNORED = "_ddp_params_and_buffers_to_ignore"
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From within a backward pass, have `callback` run when all of its gradients are in."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def inside_ddp() -> bool:
+    """Tell whether a DistributedDataParallel module is running its forward pass."""
+    return DistributedDataParallel._get_active_ddp_module() is not None
+
+
+def ddp_without(model: nn.Module, names: Iterable[str], **options: Any) -> DistributedDataParallel:
+    """Wrap a model in DDP, which is to leave the named parameters alone."""
+    earlier = ignored_by_ddp(model)
+    # DDP's reducer spells the name of a top-level parameter with a leading dot.
+    setattr(model, _IGNORED, [*earlier, *(dot + name for name in names for dot in ("", "."))])
+    try:
+        return DistributedDataParallel(model, **options)
+    finally:
+        setattr(model, _IGNORED, earlier)
+
+
+def ignored_by_ddp(model: nn.Module) -> list[str]:
+    """Return the names that the user has told DDP to leave alone."""
+    return list(getattr(model, _IGNORED, ()))
+
+
+def group_timeout(device: torch.device) -> timedelta:
+    """Return how long the default process group waits for a collective."""
+    group: Any = dist.group.WORLD
+    return group._get_backend(device).options._timeout
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """Return the module that was given to `torch.compile`, or else `model` itself."""
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else inner
