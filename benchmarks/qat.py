@@ -26,10 +26,11 @@ def with_torch_ao(model: nn.Module, x: Tensor) -> nn.Module:
 
 def with_torchao(model: nn.Module, x: Tensor) -> nn.Module:
     from torchao.quantization.pt2e.quantize_pt2e import prepare_qat_pt2e
-    from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
+    from torchao.testing.pt2e import _xnnpack_quantizer as xnnpack
 
-    config = x86.get_default_x86_inductor_quantization_config(is_qat=True)
-    quantizer = x86.X86InductorQuantizer().set_global(config)
+    # Its x86 quantizer fails on a block that calls one ReLU module twice.
+    config = xnnpack.get_symmetric_quantization_config(is_per_channel=True, is_qat=True)
+    quantizer = xnnpack.XNNPACKQuantizer().set_global(config)
     return prepare_qat_pt2e(torch.export.export(model, (x,)).module(), quantizer)
 
 
@@ -71,7 +72,7 @@ def training(floating: nn.Module) -> Iterator[tuple[str, ...]]:
             steps[name] = training_step(prepare(copy.deepcopy(floating), x), x)
         except ImportError:
             yield name, "not installed: see requirements/qat-bench.txt", "", ""
-    times = race(steps, rounds=7, seconds=0.5, warmup=2)
+    times = race(steps, rounds=5, seconds=0.5, warmup=1)
     for name, ms in times.items():
         yield name, f"{ms:.0f}", f"{ms / times['float']:.2f}", f"{peak_megabytes(steps[name]):.0f}"
 
@@ -112,13 +113,13 @@ def main() -> None:
     print_table(
         "ResNet-18 training step: batch 32, 64 x 64, SGD with momentum",
         ("", "ms", "times float", "peak MB of a step"),
-        training(floating),
+        list(training(floating)),
     )
     with tempfile.TemporaryDirectory() as folder:
         print_table(
             "ResNet-18 in ONNX Runtime: batch 1, 224 x 224",
             ("", "ms", "speed-up", "file MB", "error against the simulation"),
-            inference(floating, Path(folder)),
+            list(inference(floating, Path(folder))),
         )
 
 
