@@ -1,11 +1,15 @@
 """Loops that play a rule's tape over memory. No optimizer's maths is here."""
 
+import importlib.util
 import os
+import warnings
+
+import torch
 
 from leanstep._backends import cpu, portable
 from leanstep._backends.base import Backend, Table
 
-_NAMES = ("cpu", "portable")
+_NAMES = ("cpu", "triton", "portable")
 
 
 def forced() -> str:
@@ -23,7 +27,47 @@ def select(table: Table, *, by_row: bool) -> Backend:
     device = table.weights.device
     if name == "cpu" and device.type != "cpu":
         raise ValueError(f"LEANSTEP_BACKEND=cpu can't serve a tensor on {device}. Unset it.")
+    fused: Backend | None = None
+    if name == "triton":
+        fused = _triton_or_error(device)
+    elif name != "portable" and device.type == "cuda":
+        fused = _triton_if_usable(device)
+    elif name != "portable" and device.type == "cpu" and cpu.supports(table.dtype):
+        fused = cpu
     fits = table.ordinary and (table.contiguous if by_row else table.flat)
-    if fits and name != "portable" and device.type == "cpu" and cpu.supports(table.dtype):
-        return cpu
-    return portable
+    return fused if fits and fused is not None else portable
+
+
+def _triton_or_error(device: torch.device) -> Backend:
+    if importlib.util.find_spec("triton") is None:
+        raise ModuleNotFoundError(
+            "LEANSTEP_BACKEND=triton, but Triton isn't installed. Install the version that your "
+            "torch asks for, or unset the variable.",
+            name="triton",
+        )
+    from leanstep._backends import gpu
+
+    if not gpu.serves(device):
+        raise ValueError(
+            f"LEANSTEP_BACKEND=triton can't serve a tensor on {device}. Its kernels run on CUDA, "
+            "or on the CPU if TRITON_INTERPRET=1 is set before Triton is first imported. Unset "
+            "LEANSTEP_BACKEND to let each tensor's device choose."
+        )
+    return gpu
+
+
+def _triton_if_usable(device: torch.device) -> Backend | None:
+    if importlib.util.find_spec("triton") is None:
+        return None
+    try:
+        from leanstep._backends import gpu
+    except Exception as error:  # A broken installation, or a version with another interface.
+        warnings.warn(
+            f"leanstep: importing the Triton back end raised {error!r}. The portable back end "
+            "takes its place, so results are right but slower. Install the Triton that your torch "
+            "asks for, or set LEANSTEP_BACKEND=portable.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return None
+    return gpu if gpu.serves(device) else None

@@ -1,0 +1,132 @@
+"""Checks each kernel, before its first use on a device, against the portable back end.
+
+A tiny copy of the task at hand, with the same rule, options, dtype and width, is run both ways.
+Nothing of the user's is touched, the random number generators included.
+"""
+
+import math
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from leanstep._backends.base import HALF, Backlog, Table, working_dtype
+from leanstep._backends.gpu import grouping
+from leanstep._backends.gpu.program import Variant, lower
+from leanstep._backends.gpu.tasks import Elements, Rows
+from leanstep._history import History, layout
+from leanstep._rules.rule import Drift, Idle, Kind, Span
+
+_HOST = torch.device("cpu")
+_STEPS = layout.BLOCK * 2 + 3  # of the made-up history
+
+_verdicts: dict[tuple[Variant, torch.device], bool] = {}
+
+
+def passes(task: Elements | Rows) -> bool:
+    """Tell whether the task's kernel can be trusted. Warn the first time that it can't."""
+    key = (task.variant, task.device)
+    if key not in _verdicts:
+        fault = _find_fault(task)
+        _verdicts[key] = fault is None
+        if fault is not None:
+            warnings.warn(
+                f"leanstep: the Triton kernel {key[0].mode!r} for {key[0].dtype} on {task.device} "
+                f"failed its self-check: {fault}. The portable back end takes its place, so "
+                "results are right but slower. LEANSTEP_BACKEND=portable skips the attempt.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+    return _verdicts[key]
+
+
+def _find_fault(task: Elements | Rows) -> str | None:
+    reference, expected = _miniature(task, _HOST)
+    reference.run_portably()
+    trial, found = _miniature(task, task.device)
+    try:
+        trial.launch()
+        found = [tensor.cpu() for tensor in found]
+    except Exception as error:  # No C compiler, an old driver or GPU, another Triton, ...
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        return f"it raised {cause!r}"
+    if not all(map(_agree, found, expected)):
+        return "its results differ from the portable back end's"
+    return None
+
+
+def _agree(found: Tensor, expected: Tensor) -> bool:
+    if not expected.is_floating_point():
+        return torch.equal(found, expected)
+    largest = float(expected.nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0.0
+    slack = (1e-11 if expected.dtype == torch.float64 else 4e-6) * largest
+    ulp = 0.0
+    if expected.dtype in HALF:  # A last bit in float32 can tip the rounding.
+        ulp = torch.finfo(expected.dtype).eps
+        slack += ulp * torch.finfo(expected.dtype).smallest_normal
+    return torch.allclose(found.double(), expected.double(), ulp, slack, equal_nan=True)
+
+
+def _miniature(task: Elements | Rows, device: torch.device) -> tuple[Elements | Rows, list[Tensor]]:
+    """Make a tiny task of the same variant, always with the same numbers. List its tensors too."""
+    variant, program = task.variant, lower(task.variant)
+    generator = torch.Generator(_HOST).manual_seed(0)
+    made: list[Tensor] = []
+
+    def uniform(shape: tuple[int, ...], dtype: torch.dtype, low: float, high: float) -> Tensor:
+        numbers = torch.empty(math.prod(shape) + 1, dtype=torch.float64, device=_HOST)
+        numbers = numbers.uniform_(low, high, generator=generator).to(device, dtype)
+        made.append(numbers)
+        return (numbers[:-1] if variant.aligned else numbers[1:]).view(shape)
+
+    if isinstance(task, Elements):
+        sizes = (program.columns + 37, 5, program.columns)  # Whole tiles, and parts of them.
+        work = [
+            (_table(variant, (size,), uniform), uniform((size,), variant.dtype, -1, 1))
+            for size in sizes
+        ]
+        return task._replace(work=work), made
+
+    count = program.rows + 2  # Enough for two programs.
+    table = _table(variant, (count + 1, variant.width), uniform)
+    rows: Tensor | range = torch.arange(count, 0, -1, device=device)
+    runs, backlog, listed = None, None, count
+    if task.mode in ("whole", "sum"):
+        rows, listed = range(table.rows), table.rows
+    if task.runs is not None:
+        ids = torch.arange(len(rows) + 3, device=device) % len(rows)
+        runs, listed = grouping.group("self-check", ids, len(rows)).plan, len(ids)
+    if task.backlog is not None:
+        stamps = _STEPS - torch.arange(table.rows, dtype=torch.int32, device=device) ** 3 % _STEPS
+        backlog = Backlog(stamps, _history(variant.dtype), task.backlog.catch_up)
+        made.append(stamps)
+    values = uniform((listed, variant.width), variant.values, -1, 1)
+    min_age = min(task.min_age, 2)
+    return Rows(task.mode, task.update, table, rows, values, runs, backlog, min_age), made
+
+
+def _table(variant: Variant, shape: tuple[int, ...], uniform: Callable[..., Tensor]) -> Table:
+    """Weights so small that an update shows, and state for which no rule is ill-conditioned."""
+    state = [
+        uniform(
+            shape if kind is Kind.ELEMENT else shape[:1],
+            torch.int64 if kind is Kind.CLOCK else working_dtype(variant.dtype),
+            0.25,
+            0.5,
+        )
+        for kind in variant.tape.kinds[1:]
+    ]
+    table = Table(uniform(shape, variant.dtype, -0.01, 0.01), state)
+    table.noise = 2**32 - 7
+    return table
+
+
+def _history(dtype: torch.dtype) -> History:
+    history = History(layout.LONGEST_PANEL, double=dtype == torch.float64)
+    for step in range(_STEPS):
+        span = Span(0.999, -1e-3, 1e-3, 0.9, 0.99, 0.98)
+        history.advance(Idle(span, Drift(1e-3, 0.995, 10.0 ** -(step // 50))))
+    return history
