@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.utils._python_dispatch import _disable_current_modes
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -24,7 +25,7 @@ untraced = _disable_current_modes
 
 def eager(function: _F) -> _F:
     """Like `torch.compiler.disable`, but it puts off the slow import of Dynamo until a call."""
-    return cast(_F, torch._disable_dynamo(function))
+    return cast(_F, _disable_dynamo(function))
 
 
 def is_recording() -> bool:

@@ -26,6 +26,15 @@ def as_table(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
+def refuse_capture(caller: str) -> None:
+    """Raise `RuntimeError` if a CUDA graph is being captured: it would replay one step for ever."""
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            f"{caller}: an update can't be captured in a CUDA graph, since its step count and "
+            "options live on the host. Call it outside the graph. Nothing was updated."
+        )
+
+
 def plain(tensor: Tensor) -> Tensor:
     """Return a tensor whose memory holds its values in row-major order."""
     if tensor.is_neg() or not tensor.data_ptr():  # Negations and zeros can be implicit.

@@ -43,6 +43,8 @@ def is_shared(tensor: Tensor) -> bool:
         return False
     if tensor.is_shared():
         return True
+    if torch.cuda.is_initialized() and tensor.is_pinned():  # It's shared with the driver only.
+        return False
     maps = Path("/proc/self/maps")
     if tensor.untyped_storage().resizable() or not maps.exists():
         return False

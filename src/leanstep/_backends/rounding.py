@@ -1,8 +1,8 @@
 """Stochastic rounding from float32 to half precision, as every back end does it.
 
-An element's noise is a hash of its row-major position plus the table's key. So it needs no
-generator, doesn't depend on the order of the work, and is the same when a row is only read as
-when it is written.
+An element's noise is a hash of its position plus the table's key. So it needs no generator,
+doesn't depend on the order of the work, and is the same when a row is only read as when it is
+written. In a row-major tensor, all back ends agree on an element's position.
 
 The noise is added to the bits that the narrow format drops, which are then cut off. float16's
 subnormal numbers have a fixed spacing, so they are first lifted into the lowest normal binade.

@@ -11,7 +11,7 @@ from torch import Tensor
 from leanstep._deferred.ledger import LEDGERS
 
 _library = torch.library.Library("leanstep", "FRAGMENT")
-_library.define("settle(Tensor key, Tensor ids) -> Tensor")
+_library.define("settle(Tensor key, Tensor ids) -> Tensor", tags=(torch.Tag.cudagraph_unsafe,))
 
 
 def _settle(key: Tensor, ids: Tensor) -> Tensor:

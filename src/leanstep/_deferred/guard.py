@@ -8,7 +8,8 @@ first brings the whole table up to date and takes the guard off, until the next 
 import functools
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -24,12 +25,13 @@ from leanstep._torch import eager, is_recording, unguarded
 _BACKWARD = (torch.autograd.backward, Tensor.backward, torch.autograd.grad)
 
 
-class _Watch(NamedTuple):
+@dataclass
+class _Watch:
     """What a guarded tensor keeps in its `__dict__`."""
 
     ledger: Ledger
     key: Tensor
-    hook: RemovableHandle | None
+    hook: RemovableHandle | None = None
 
 
 class _Guarded:
@@ -50,25 +52,21 @@ class _Guarded:
         if func in metadata.FREE:
             with unguarded():
                 return func(*args, **kwargs)
-        if (
-            torch.compiler.is_dynamo_compiling()
-            and func in (F.embedding, F.embedding_bag)
-            and len(types) == 1
-            and kwargs.get("per_sample_weights") is not args[1]
-            and isinstance(args[1], _Guarded)
-        ):
+        if torch.compiler.is_dynamo_compiling() and _is_simple_lookup(func, args, kwargs):
             ids = compiled.settled(args[1]._leanstep_watch.key, args[0])
             with unguarded():
                 return func(ids, *args[1:], **kwargs)
         return _intercept(func, args, kwargs)
 
     def detach(self: Any) -> Tensor:
-        caller = sys._getframe(1).f_code
-        release(self, metadata.name_of(Tensor.detach))
-        if caller is Parameter.__new__.__code__ and type(self) is Parameter:
+        if (
+            not torch.compiler.is_dynamo_compiling()
+            and sys._getframe(1).f_code is Parameter.__new__.__code__
+            and self._plain_class is Parameter
+        ):
             # `Parameter(weight)` has seen a subclass, and insists that detaching keeps the type.
-            return Parameter(self.data, requires_grad=False)
-        return self.detach()
+            return Parameter(Tensor.detach(self), requires_grad=False)
+        return Tensor.detach(self)
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
         release(self, "pickle or torch.save")
@@ -84,7 +82,7 @@ class _Guarded:
 
 
 @functools.cache
-def _guarded_class(plain: type[Tensor]) -> type[Tensor]:
+def _guarded_class(plain: Any) -> type[Tensor]:
     members = {"_plain_class": plain, "__slots__": (), "__module__": __name__}
     return type(f"Guarded{plain.__name__}", (_Guarded, plain), members)
 
@@ -109,27 +107,37 @@ def protect(tensor: Any, ledger: Ledger) -> None:
     """Put the guard on a tensor, unless it is on already."""
     if ledger_of(tensor) is not ledger:
         release(tensor)
-        hook = tensor.register_hook(ledger.audit) if tensor.requires_grad else None
-        tensor._leanstep_watch = _Watch(ledger, ledger.key, hook)
-        tensor.__class__ = _guarded_class(type(tensor))
+        tensor._leanstep_watch = watch = _Watch(ledger, ledger.key)
+        tensor.__class__ = _guarded_class(tensor.__class__)
+        if tensor.requires_grad:  # The hook must never be on without the guard.
+            watch.hook = tensor.register_hook(ledger.audit)
 
 
 def release(tensor: Any, cause: str | None = None) -> None:
     """Bring a tensor up to date and take its guard off. `cause` is as in `Ledger.flush`."""
     watch = _watch_of(tensor)
     if watch is None:
-        if isinstance(tensor, _Guarded):
-            tensor.__class__ = tensor._plain_class
+        if plain_class(tensor) is not type(tensor):
+            tensor.__class__ = plain_class(tensor)
         return
     with watch.ledger.lock:
         try:
             watch.ledger.flush(cause)
         finally:  # A warning may have been raised as an error, after the work was done.
             if not watch.ledger.behind:
-                tensor.__class__ = plain_class(tensor)
-                tensor.__dict__.pop("_leanstep_watch", None)
                 if watch.hook is not None:
                     watch.hook.remove()
+                tensor.__class__ = plain_class(tensor)
+                tensor.__dict__.pop("_leanstep_watch", None)
+
+
+def _is_simple_lookup(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Tell whether a call does nothing to a guarded tensor but read the rows that it lists."""
+    if func not in (F.embedding, F.embedding_bag) or len(args) < 2:
+        return False
+    max_norm = args[3] if len(args) > 3 else kwargs.get("max_norm")
+    others = (args[0], *args[2:], *kwargs.values())
+    return max_norm is None and not any(isinstance(other, _Guarded) for other in others)
 
 
 def _guarded_in(value: Any) -> Iterator[Any]:

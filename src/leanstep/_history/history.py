@@ -107,7 +107,7 @@ class History:
         """Record a step. An interrupt comes either before it or after it."""
         if _revives_momentum(idle):
             self._header.cautious = 1
-        self._step[:] = (*idle.span, *(idle.drift or (0.0, 0.0, 0.0)))
+        self._step[:] = [*idle.span, *(idle.drift or (0.0, 0.0, 0.0))]
         _advance(self._header)
 
     def coefficients(self, stamps: NDArray[np.int64]) -> NDArray[np.float64]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from leanstep import _backends
 from leanstep._backends import rounding
-from leanstep._backends.base import HALF, Table, as_table, working_dtype
+from leanstep._backends.base import HALF, Table, as_table, refuse_capture, working_dtype
 from leanstep._interrupts import Uninterrupted
 from leanstep._rows import ID_DTYPES, sum_of_squares
 from leanstep._rules.rule import Hyper, Rule
@@ -26,6 +26,7 @@ class Call(Operands):
 
     def __init__(self, caller: str, param: Array, grad: Array, indices: Array) -> None:
         super().__init__(caller)
+        refuse_capture(caller)
         self.param = self.take("param", param, FLOATS, written=True)
         self.ids: Tensor | None = None
         shape = self.param.shape

@@ -179,7 +179,7 @@ def smart_decay_sparse_adam(
     m, v = call.state("moment1", moment1), call.state("moment2", moment2)
     seen = call.take("last_seen", last_seen, [torch.int64], [shape[:1], shape], written=True)
     clock = (
-        seen[(slice(None), *[0] * (seen.dim() - 1))] if seen.numel() else seen.new_zeros(len(seen))
+        seen.as_strided(shape[:1], seen.stride()[:1]) if seen.numel() else seen.new_zeros(shape[0])
     )
     call.prepare(m, v, clock)
     latest: Tensor = clock[call.ids]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from leanstep import _backends
 from leanstep._backends import memory
-from leanstep._backends.base import Table
+from leanstep._backends.base import HALF, Table
 from leanstep._deferred import guard
 from leanstep._deferred.ledger import Ledger
 from leanstep._rules.rule import Hyper, Rule
@@ -49,7 +49,7 @@ class Binding:
         self.tensors = (param, *(state[slot.name] for slot in self.slots))
         self.table = Table(param, self.tensors[1:])
         self.count = ctypes.c_int64.from_address(state[_state.STEP].data_ptr())
-        self.seed: Tensor | None = state.get(_state.SEED)
+        self.seed: Tensor | None = state.get(_state.SEED) if param.dtype in HALF else None
         self.by_row = _backends.select(self.table, by_row=True)
         self.elementwise = _backends.select(self.table, by_row=False)
         self.ledger: Ledger | None = None
@@ -67,7 +67,7 @@ class Binding:
     def is_current(self, state: dict[str, Any], setup: tuple[Any, ...]) -> bool:
         """Tell whether this still describes the parameter, given its slots and forced back end."""
         for name, tensor, address in self._held:
-            if state.get(name) is not tensor or tensor.data_ptr() != address:
+            if tensor.data_ptr() != address or state.get(name) is not tensor:
                 return False
         param = self.param
         layout = (param.data_ptr(), param.dtype, param.shape, param.stride())

@@ -236,6 +236,7 @@ class RMSprop(Optimizer):
         foreach: bool | None = None,
         maximize: bool = False,
         differentiable: bool = False,
+        *,
         lazy: bool = False,
     ) -> None:
         super().__init__(params, options(locals()))

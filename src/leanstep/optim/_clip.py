@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from leanstep import _backends
 from leanstep._backends.base import Table, as_table
@@ -97,6 +98,10 @@ def clip_grad_norm_(
         >>> leanstep.optim.clip_grad_norm_([p], max_norm=1.0), p.grad.to_dense()
         (tensor(5.), tensor([0.6000, 0.0000, 0.8000]))
     """
+    if has_torch_function_unary(None):  # A mode is active. It may be `trace`, recording.
+        return handle_torch_function(
+            clip_grad_norm_, (), parameters, max_norm, norm_type, error_if_nonfinite, foreach
+        )
     max_norm = number("clip_grad_norm_", "max_norm", max_norm, _BOUND)
     order = float(norm_type) if isinstance(norm_type, str) else norm_type
     order = number("clip_grad_norm_", "norm_type", order, _ORDER)
@@ -135,6 +140,8 @@ def clip_grad_value_(
         >>> p.grad.to_dense()
         tensor([2., 0., 1.])
     """
+    if has_torch_function_unary(None):
+        return handle_torch_function(clip_grad_value_, (), parameters, clip_value, foreach)
     bound = number("clip_grad_value_", "clip_value", clip_value, _BOUND)
     gradients = _gradients("clip_grad_value_", parameters)
     if any(gradient.values.is_complex() for gradient in gradients):

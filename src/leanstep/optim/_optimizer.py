@@ -87,7 +87,7 @@ class Optimizer(torch.optim.Optimizer):
             for index, param, h in self._parameters():
                 wanted = param.requires_grad or (frozen_too and param.is_floating_point())
                 if wanted and not self.state.get(param):
-                    self.state[param] = state = {}
+                    state = self.state[param]
                     _state.conform(type(self).__name__, self._rule, h, param, index, state)
 
     @eager

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from leanstep._backends import rounding
-from leanstep._backends.base import Backend, Groups, Table, as_table
+from leanstep._backends.base import Backend, Groups, Table, as_table, refuse_capture
 from leanstep._deferred import guard
 from leanstep._rows import as_rows, check_ids, sum_of_squares
 from leanstep._rules.rule import Hyper, Idle, NoClosedFormError
@@ -42,6 +42,7 @@ class Step:
     """
 
     def __init__(self, caller: str, *, by_entry: bool) -> None:
+        refuse_capture(caller)
         self._caller, self._by_entry = caller, by_entry
         self._bindings: list[Binding] = []
         self._batches: list[_Batch] = []

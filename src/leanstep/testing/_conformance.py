@@ -117,7 +117,7 @@ def _index_dtypes(subject: _Subject) -> None:
             gather(param, ids).square().sum().backward()
             optimizer.step()
         results.append(param)
-    assert_close(*results, atol=0, rtol=0, msg="with int32 and with int64 indices")
+    assert_close(results[0], results[1], atol=0, rtol=0, msg="with int32 and with int64 indices")
     _require(not torch.equal(results[0], subject.random(_SHAPE, 0)), "the weights never moved")
 
 

@@ -103,7 +103,7 @@ def over_rows(address: int) -> None:
                 call(task.fresh, task.job, row, place, 0)
             else:
                 if stamps[row] != described:
-                    described = np.int64(stamps[row])
+                    described = stamps[row]
                     coefficients = _describe(header, described, coefficients)
                 call(task.behind, task.job, row, place, np.int64(coefficients.ctypes.data))
             if new_stamp >= 0:
