@@ -1,0 +1,124 @@
+"""Everything that a user can do to a table, in any order, beside a dense twin."""
+
+import copy
+import io
+import os
+import warnings
+
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+import leanstep
+from leanstep import optim, testing
+from tests.optimizers import Config
+from tests.test_guard import EDITS, ROW_READS, WHOLE_READS
+from tests.twins import ADAMW, Twins
+
+CONFIGS = st.sampled_from(
+    [
+        ADAMW,
+        Config(optim.AdamW, {"lr": 0.02, "amsgrad": True}),
+        Config(optim.Adam, {"lr": 0.02, "eps": 1e-4}),
+        Config(optim.SGD, {"lr": 0.01, "momentum": 0.9, "weight_decay": 0.1}),
+        Config(optim.RMSprop, {"lr": 0.002, "momentum": 0.5, "centered": True, "eps": 1e-4}),
+        Config(optim.Adadelta),
+        Config(optim.Adagrad),
+    ]
+)
+
+
+def assert_close(actual, expected):
+    testing.assert_close(actual, expected, atol=1e-8, rtol=0)
+
+
+class Training(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.warnings = warnings.catch_warnings()
+        self.warnings.__enter__()
+        # Some sequences do sweep on every step. None may be taken for an unseen read.
+        warnings.filterwarnings("ignore", ".*(sweep|closed form)", leanstep.DenseCostWarning)
+
+    def teardown(self):
+        self.warnings.__exit__()
+
+    @initialize(config=CONFIGS)
+    def start(self, config):
+        self.config, self.twins = config, Twins(config)
+
+    @property
+    def sides(self):
+        return (self.twins.ours, self.twins.opt), (self.twins.dense, self.twins.dense_opt)
+
+    @rule(ids=testing.indices(30, max_size=5), repeats=st.integers(1, 6))
+    def step(self, ids, repeats):
+        for _ in range(repeats):
+            self.twins.step(ids)
+
+    @rule(steps=st.integers(2, 15))
+    def train(self, steps):
+        self.twins.train(steps)
+
+    @rule()
+    def step_with_tied_weights(self):
+        for module, opt in self.sides:
+            opt.zero_grad()
+            (module(torch.tensor([3, 4])) @ module.weight.T).sin().mean().backward()
+            opt.step()
+
+    @rule(name=st.sampled_from(sorted(ROW_READS)))
+    def read_rows(self, name):
+        assert_close(*(ROW_READS[name](module.weight) for module, _ in self.sides))
+
+    @rule(name=st.sampled_from(sorted(set(WHOLE_READS) - {"cast", "copy into"})))
+    def read_everything(self, name):
+        assert_close(*(WHOLE_READS[name](module) for module, _ in self.sides))
+
+    @rule(name=st.sampled_from(sorted(EDITS)))
+    def edit(self, name):
+        with torch.no_grad():
+            for module, _ in self.sides:
+                EDITS[name](module)
+
+    @rule(
+        factor=st.sampled_from([0.0, 0.3, 1.0]),
+        decay=st.sampled_from([0.0, 0.05]),
+        beta=st.sampled_from([0.5, 0.9]),
+    )
+    def reschedule(self, factor, decay, beta):
+        for _, opt in self.sides:
+            group = opt.param_groups[0]
+            group.update(lr=factor * opt.defaults["lr"], weight_decay=decay)
+            group.update({"betas": (beta, 0.999)} if "betas" in group else {})
+
+    @rule(from_torch=st.booleans())
+    def save_and_load(self, from_torch):
+        file = io.BytesIO()
+        torch.save((self.twins.dense_opt if from_torch else self.twins.opt).state_dict(), file)
+        file.seek(0)
+        self.twins.opt = self.config(self.twins.ours.parameters())
+        self.twins.opt.load_state_dict(torch.load(file, weights_only=True))
+
+    @rule()
+    def carry_on_with_a_copy(self):
+        self.twins.ours, self.twins.opt = copy.deepcopy((self.twins.ours, self.twins.opt))
+
+    @rule(config=CONFIGS)
+    def swap_optimizers(self, config):
+        self.config = config
+        self.twins.opt = config(self.twins.ours.parameters())
+        self.twins.dense_opt = config.twin(self.twins.dense.parameters())
+
+    @invariant()
+    def lookups_agree(self):
+        with torch.no_grad():
+            assert_close(self.twins.ours(torch.arange(30)), self.twins.dense.weight)
+
+
+TestTraining = Training.TestCase
+TestTraining.settings = settings(
+    max_examples=int(os.environ.get("LEANSTEP_STRESS_RUNS", 40)), stateful_step_count=30
+)
