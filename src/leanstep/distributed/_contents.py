@@ -34,6 +34,13 @@ def _is_dense(value: Any) -> bool:
     return isinstance(value, Tensor) and value.layout is torch.strided and not value.is_quantized
 
 
+def _can_be_joined(state: Any, shard: Tensor) -> bool:
+    """Tell whether a piece of a shard's state is a single number, or has the shard's rows."""
+    if isinstance(state, Tensor):
+        return _is_dense(state) and state.shape[:1] in ((), shard.shape[:1])
+    return state is None or isinstance(state, int | float)
+
+
 def _misfit(fault: str, repair: str) -> ValueError:
     return ValueError(f"load: {fault}. {repair}. Nothing was changed.")
 
@@ -133,9 +140,7 @@ class OptimizerContents:
             for slot, value in values.items():
                 if slot in stored[name]:
                     entries[f"optimizer.{name}.{slot}"] = Entry(value, layout)
-                is_number = not isinstance(value, Tensor | list) or getattr(value, "ndim", 1) == 0
-                by_row = slot in stored[name] and len(value) == len(param)
-                if layout is not None and not is_number and not by_row:
+                if layout is not None and not _can_be_joined(value, param):
                     raise ValueError(
                         f"save: the state {slot!r} of the sharded {name} is neither a number nor a "
                         "dense tensor with the table's rows, so it can't be put together from its "

@@ -1,4 +1,9 @@
-"""A lookup's traffic: counts and ids go to the owners, rows come back, and gradients go out."""
+"""A lookup's traffic: requests go to the owners, rows come back, and gradients go out.
+
+The first message has one size, whatever the table and the input. So ranks that disagree, or one
+whose input is bad, are found out before a longer message can be misread or waited for. Small
+requests, for which latency is most of the cost, ride along in it.
+"""
 
 from typing import Any, NamedTuple
 
@@ -9,9 +14,11 @@ from torch.autograd.function import once_differentiable
 from leanstep._torch import sparse_parts
 from leanstep.distributed import _group
 from leanstep.distributed._layout import Layout
-from leanstep.distributed._routing import Route, sum_by_place
+from leanstep.distributed._routing import Request, sum_by_place
 
-_FAILED = -1  # in place of a count
+_FIELDS = 4  # The first message starts with: tag, count, the sender's longest count, bags.
+_ROOM = 2048  # for riding along, in int32s, to all ranks together
+_FAILED = -1  # in place of the tag
 
 
 class Traffic(NamedTuple):
@@ -22,21 +29,38 @@ class Traffic(NamedTuple):
     served: list[int]
 
 
-def announce(
-    caller: str, layout: Layout, tag: int, outcome: Route | Exception, device: torch.device
-) -> Traffic:
-    """Tell each owner how many rows are wanted from it, or else have every rank raise.
+class Orders(NamedTuple):
+    """What the ranks want from this rank's shard."""
 
-    `tag` stands for all that the ranks must agree on. This message has the same size whatever the
-    table and the input, so a disagreement is found here, before it can scramble a longer one.
-    """
-    error = outcome if isinstance(outcome, Exception) else None
-    shares = [_FAILED] * layout.ranks if isinstance(outcome, Exception) else outcome.shares
-    one_each = [1] * layout.ranks
-    header = torch.tensor([(share, tag) for share in shares], device=device)
-    served, tags = _group.all_to_all(caller, header, one_each, one_each).T.tolist()
-    if _FAILED in served:
-        _group.raise_together(caller, error)
+    traffic: Traffic
+    ids: Tensor
+    offsets: Tensor | None  # If given, each run of ids is served as the one row that is their sum.
+
+
+def refuse(caller: str, layout: Layout, error: Exception, device: torch.device) -> None:
+    """In place of `send`, have every rank raise."""
+    message = _first_message(layout, device)
+    message[:, 0] = _FAILED
+    _group.all_to_all(caller, message, [1] * layout.ranks, [1] * layout.ranks)
+    _group.raise_together(caller, error)
+
+
+def send(caller: str, layout: Layout, tag: int, request: Request) -> Orders:
+    """Exchange requests. The 31-bit `tag` stands for all that the ranks must agree on."""
+    words, counts, bags = request
+    narrow = layout.rows <= layout.ranks << 31
+    words = words.int() if narrow else words
+    message, longest = _first_message(layout, words.device), max(counts)
+    room = message.shape[1] - _FIELDS if narrow else 0
+    message[:, :_FIELDS] = torch.tensor([(tag, count, longest, bags) for count in counts])
+    if longest <= room:
+        for slot, part in zip(message, words.split(counts), strict=True):
+            slot[_FIELDS : _FIELDS + len(part)] = part
+    message = _group.all_to_all(caller, message, [1] * layout.ranks, [1] * layout.ranks)
+
+    tags, their_counts, their_longest, their_bags = message[:, :_FIELDS].T.tolist()
+    if _FAILED in tags:
+        _group.raise_together(caller, None)
     if tags.count(tag) != layout.ranks:
         other = next(rank for rank, theirs in enumerate(tags) if theirs != tag)
         raise RuntimeError(
@@ -44,13 +68,23 @@ def announce(
             "must call the same sharded tables, of the same size and dtype, in the same order, and "
             "either all or none under no_grad(). A rank with nothing to look up passes empty ids."
         )
-    return Traffic(caller, shares, served)
+    if max(their_longest) <= room:
+        words = torch.cat([message[r, _FIELDS : _FIELDS + n] for r, n in enumerate(their_counts)])
+    else:
+        words = _group.all_to_all(caller, words, counts, their_counts)
+
+    served = [theirs or count for theirs, count in zip(their_bags, their_counts, strict=True)]
+    traffic = Traffic(caller, [bags or count for count in counts], served)
+    if not any(their_bags):
+        return Orders(traffic, words.long(), None)
+    parts = list(zip(words.long().split(their_counts), their_bags, strict=True))
+    lengths = torch.cat([part[:n] if n else torch.ones_like(part) for part, n in parts])
+    return Orders(traffic, torch.cat([part[n:] for part, n in parts]), lengths.cumsum(0) - lengths)
 
 
-def request(traffic: Traffic, layout: Layout, route: Route) -> Tensor:
-    """Send the wanted rows' numbers, and return those that this rank is to serve."""
-    wanted = route.wanted.int() if layout.rows <= layout.ranks << 31 else route.wanted
-    return _group.all_to_all(traffic.caller, wanted, traffic.fetched, traffic.served)
+def _first_message(layout: Layout, device: torch.device) -> Tensor:
+    shape = (layout.ranks, _FIELDS + _ROOM // layout.ranks)
+    return torch.zeros(shape, dtype=torch.int32, device=device)
 
 
 class Deliver(torch.autograd.Function):

@@ -133,13 +133,22 @@ def _replicated_tables(
             "a list of the parameters themselves, as in sparse=[model.bias]."
         )
     for name, module in model.named_modules():
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
-            sparse.add(module.weight)
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            if module.max_norm is not None and _group.position()[1] > 1:
+                raise ValueError(
+                    f"{_CALLER}: the table {name!r} has max_norm={module.max_norm}, so each rank "
+                    "would rescale the rows that it looks up, and the replicas would drift apart. "
+                    "Shard that table, or drop max_norm."
+                )
+            if module.sparse:
+                sparse.add(module.weight)
         if not isinstance(module, ShardedTable) and shards & set(module.parameters(recurse=False)):
             raise ValueError(
                 f"{_CALLER}: the module {name!r} is tied to a sharded table, of which it would see "
                 "only this rank's rows. Give it a weight of its own, or don't shard that table."
             )
+    ignored = _torch.ignored_by_ddp(model)
+    sparse -= {param for name, param in model.named_parameters() if name in ignored}
     return dict.fromkeys(p for p in model.parameters() if p in sparse and p not in shards)
 
 

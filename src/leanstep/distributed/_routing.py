@@ -1,6 +1,6 @@
 """A lookup's local work: finding the distinct ids and their owners, and summing their gradients.
 
-On the CPU these are two Numba loops, which need no sort. Elsewhere they are torch operations.
+On the CPU these are Numba loops, which need no sort. Elsewhere they are torch operations.
 """
 
 from typing import Any, NamedTuple
@@ -16,24 +16,32 @@ from leanstep._rows import check_ids, out_of_range
 from leanstep.distributed._layout import Layout
 
 _Routing, _ROUTING = struct("ids count rows ranks wanted places shares bad")
+_Dealing, _DEALING = struct("ids count lengths bags ranks words counts")
 _Summing, _SUMMING = struct("places values count width sums double", "scale")
 
 
-class Route(NamedTuple):
-    """What a rank needs from the others, for one list of ids."""
+class Request(NamedTuple):
+    """What a rank wants from each owner. Rows are named by their index in the owner's shard.
 
-    wanted: Tensor  # the distinct rows, owner by owner, as indices into the owners' shards
-    shares: list[int]  # how many of them each rank owns
-    places: Tensor  # for each id, the position of its row in `wanted`
+    If `bags` is 0, an owner's part is a list of distinct rows. Otherwise it is the lengths of that
+    many bags and then their rows, and the owner is to sum each bag.
+    """
+
+    words: Tensor  # the owners' parts, end to end
+    counts: list[int]  # the length of each part
+    bags: int = 0
 
 
 def _is_native(tensor: Tensor) -> bool:
     return tensor.is_cpu and _backends.forced() != "portable"
 
 
-def route(caller: str, ids: Tensor, layout: Layout) -> Route:
-    """Route 1-d ids. Raise `IndexError` if one of them names no row."""
-    ids, count = ids.long().contiguous(), len(ids)
+def ask_for_rows(caller: str, ids: Tensor, layout: Layout) -> tuple[Request, Tensor]:
+    """Return a request for the distinct rows, and each id's place in the answer.
+
+    Raise `IndexError` if an id names no row.
+    """
+    ids, count = ids.long().contiguous(), ids.numel()
     if not _is_native(ids):
         check_ids(caller, ids, layout.rows)
         longest = max(1, -(-layout.rows // layout.ranks))
@@ -41,15 +49,35 @@ def route(caller: str, ids: Tensor, layout: Layout) -> Route:
             return_inverse=True
         )
         shares = torch.bincount(keys // longest, minlength=layout.ranks)
-        return Route(keys % longest, shares.tolist(), places)
-    wanted, places, shares = ids.new_empty(count), ids.new_empty(count), ids.new_zeros(layout.ranks)
+        return Request(keys % longest, shares.tolist()), places
+    wanted, places = ids.new_empty(count), ids.new_empty(ids.shape)
+    shares = ids.new_zeros(layout.ranks)
     task = _Routing(ids=ids.data_ptr(), count=count, rows=layout.rows, ranks=layout.ranks, bad=-1)
     task.wanted, task.places, task.shares = wanted.data_ptr(), places.data_ptr(), shares.data_ptr()
     _route(task)
     if task.bad >= 0:
-        raise out_of_range(caller, int(ids[task.bad]), layout.rows)
+        raise out_of_range(caller, int(ids.view(-1)[task.bad]), layout.rows)
     counts = shares.tolist()
-    return Route(wanted[: sum(counts)], counts, places)
+    return Request(wanted[: sum(counts)], counts), places
+
+
+def ask_for_sums(ids: Tensor, lengths: Tensor, layout: Layout) -> Request:
+    """Return a request for each owner's share of each bag's sum. The ids are 1-d, and checked."""
+    ids, bags, ranks = ids.long().contiguous(), len(lengths), layout.ranks
+    if _is_native(ids):
+        lengths = lengths.long().contiguous()
+        words, counts = ids.new_zeros(ranks * bags + len(ids)), ids.new_full((ranks,), bags)
+        task = _Dealing(ids=ids.data_ptr(), count=len(ids), bags=bags, ranks=ranks)
+        task.lengths, task.words = lengths.data_ptr(), words.data_ptr()
+        task.counts = counts.data_ptr()
+        _deal(task)
+        return Request(words, counts.tolist(), bags)
+    owners, bag_of = ids % ranks, torch.repeat_interleave(lengths, output_size=len(ids))
+    shares = torch.bincount(owners * bags + bag_of, minlength=ranks * bags).view(ranks, bags)
+    sizes = shares.sum(1).tolist()
+    rows = (ids // ranks)[owners.argsort(stable=True)].split(sizes)
+    words = torch.cat([part for pair in zip(shares, rows, strict=True) for part in pair])
+    return Request(words, [bags + size for size in sizes], bags)
 
 
 def sum_by_place(places: Tensor, values: Tensor, length: int, scale: float) -> Tensor:
@@ -101,6 +129,26 @@ def _route(address: int) -> None:
         free[owner] += 1
     for i in range(count):
         places[i] = distinct[places[i]]
+
+
+@Kernel
+def _deal(address: int) -> None:
+    task = view(address, 1, _DEALING)[0]
+    ranks, bags = task.ranks, task.bags
+    ids, lengths = view(task.ids, task.count, np.int64), view(task.lengths, bags, np.int64)
+    words = view(task.words, ranks * bags + task.count, np.int64)
+    counts = view(task.counts, ranks, np.int64)
+    for row in ids:
+        counts[row % ranks] += 1
+    starts = np.cumsum(counts) - counts
+    free, i = starts + bags, 0
+    for bag in range(bags):
+        for row in ids[i : i + lengths[bag]]:
+            index, owner = divmod(row, ranks)
+            words[starts[owner] + bag] += 1
+            words[free[owner]] = index
+            free[owner] += 1
+        i += lengths[bag]
 
 
 @helper

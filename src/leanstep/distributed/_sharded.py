@@ -123,52 +123,54 @@ class ShardedTable(nn.Module):
     def _caller(self) -> str:
         return f"{type(self).__name__} {self._name!r}" if self._name else type(self).__name__
 
-    def _fetch(
+    def _route(
         self, caller: str, ids: Tensor, check: Callable[[], None] | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """Return the distinct rows that `ids` name, and each id's place among them.
+    ) -> tuple[_routing.Request, Tensor]:
+        """Return a request for the rows that `ids` name, and each id's place in the answer.
 
-        If the ids are bad on any rank, or `check` raises there, every rank raises.
+        If the ids are bad, or `check` raises, the other ranks raise too, in `_fetch`.
         """
-        layout, weight = self._layout, self.weight
-        outcome: _routing.Route | Exception
-        try:
-            self._check_setting(caller)
-            self._check_ids(caller, ids)
-            if check is not None:
-                check()
-            outcome = _routing.route(caller, ids.reshape(-1), layout)
-        except Exception as error:
-            if is_recording():
-                raise
-            outcome = error
-        learning = weight.requires_grad and torch.is_grad_enabled()
-        facts = (self._name, layout.rows, self.embedding_dim, weight.dtype, learning)
-        tag = zlib.crc32(repr(facts).encode())
-        traffic = _exchange.announce(caller, layout, tag, outcome, weight.device)
-        if isinstance(outcome, Exception):
-            raise outcome
-        served = F.embedding(
-            _exchange.request(traffic, layout, outcome),
-            weight,
-            layout.place_of(self.padding_idx),
-            self.max_norm,
-            self.norm_type,
-            sparse=self.sparse,
-        )
-        return _exchange.Deliver.apply(served, traffic), outcome.places.view(ids.shape)
-
-    def _check_setting(self, caller: str) -> None:
         if is_recording():
             raise RuntimeError(
                 f"{caller}: a sharded lookup can't be traced, since what it sends depends on the "
                 "ids. Call it outside the traced function. torch.compile does that by itself."
             )
-        if self._name is None and inside_ddp():
-            raise RuntimeError(
-                f"{caller}: DistributedDataParallel takes shards for replicas, and has copied "
-                "rank 0's over the others. Wrap the model with leanstep.distributed.parallelize."
-            )
+        try:
+            if self._name is None and inside_ddp():
+                raise RuntimeError(
+                    f"{caller}: DistributedDataParallel takes shards for replicas, and has copied "
+                    "rank 0's over the others. Use leanstep.distributed.parallelize in its place."
+                )
+            self._check_ids(caller, ids)
+            if check is not None:
+                check()
+            return _routing.ask_for_rows(caller, ids, self._layout)
+        except Exception as error:
+            _exchange.refuse(caller, self._layout, error, self.weight.device)
+            raise
+
+    def _fetch(self, caller: str, request: _routing.Request) -> Tensor:
+        """Serve every rank's request, and return the answer to this rank's."""
+        layout, weight = self._layout, self.weight
+        learning = weight.requires_grad and torch.is_grad_enabled()
+        facts = (self._name, layout.rows, self.embedding_dim, weight.dtype, learning)
+        tag = zlib.crc32(repr(facts).encode()) >> 1
+        traffic, ids, offsets = _exchange.send(caller, layout, tag, request)
+        options = self._options(layout.place_of(self.padding_idx))
+        if offsets is None:
+            served = F.embedding(ids, weight, **options)
+        else:
+            served = F.embedding_bag(ids, weight, offsets, mode="sum", **options)
+        return _exchange.Deliver.apply(served, traffic)
+
+    def _options(self, padding_idx: int | None) -> dict[str, Any]:
+        """Return the options for torch's lookups in the shard."""
+        return {
+            "padding_idx": padding_idx,
+            "max_norm": self.max_norm,
+            "norm_type": self.norm_type,
+            "sparse": self.sparse,
+        }
 
     # Clipping and Storm look for a mark on the parameter, and each of these can replace it.
 

@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from leanstep._backends.base import HALF
 from leanstep._rows import ID_DTYPES, check_ids
 from leanstep._torch import eager
+from leanstep.distributed._routing import ask_for_sums
 from leanstep.distributed._sharded import ShardedTable
 
 _MODES = ("sum", "mean", "max")
@@ -105,19 +107,19 @@ class ShardedEmbedding(ShardedTable):
         caller = self._caller()
         self._layout.check(caller)
         if self._layout.ranks > 1:
-            rows, places = self._fetch(caller, input)
-            return F.embedding(places, rows, sparse=True)
+            request, places = self._route(caller, input)
+            return F.embedding(places, self._fetch(caller, request), sparse=True)
         self._check_ids(caller, input)
         check_ids(caller, input, self.num_embeddings)
-        return F.embedding(
-            input, self.weight, self.padding_idx, self.max_norm, self.norm_type, sparse=self.sparse
-        )
+        # Torch's sparse backward pass fails on a 0-d id if there is a padding row.
+        rows = F.embedding(input.reshape(-1), self.weight, **self._options(self.padding_idx))
+        return rows.view(*input.shape, self.embedding_dim)
 
 
 class ShardedEmbeddingBag(ShardedTable):
     """`nn.EmbeddingBag` with its rows spread over the ranks: `weight` is the rows `rank::ranks`.
 
-    Each rank pools its own bags. Every rank must make the call, if only with no bags, and run
+    Each rank passes its own bags. Every rank must make the call, if only with no bags, and run
     backward through it. Gradients are averaged over the ranks, as DDP's are.
 
     Args:
@@ -206,29 +208,68 @@ class ShardedEmbeddingBag(ShardedTable):
         caller, padding = self._caller(), self.padding_idx
         self._layout.check(caller)
         check = functools.partial(self._check_bags, caller, input, offsets, per_sample_weights)
-        pool = functools.partial(
-            F.embedding_bag,
-            offsets=offsets,
-            mode=self.mode,
-            per_sample_weights=per_sample_weights,
-            include_last_offset=self.include_last_offset,
-        )
         if self._layout.ranks > 1:
-            rows, places = self._fetch(caller, input, check)
+            request, places = self._route(caller, input, check)
+            bags = len(input) if offsets is None else len(offsets) - self.include_last_offset
+            if per_sample_weights is None and self._owners_should_pool(bags, len(request.words)):
+                return self._pool_at_owners(caller, input, offsets, bags)
+            rows = self._fetch(caller, request)
         else:
             self._check_ids(caller, input)
             check()
             check_ids(caller, input, self.num_embeddings)
-            options: dict[str, Any] = {"max_norm": self.max_norm, "norm_type": self.norm_type}
             if self.mode != "max":
-                return pool(input, self.weight, padding_idx=padding, sparse=self.sparse, **options)
+                options = self._options(padding)
+                return self._pool(input, self.weight, offsets, per_sample_weights, options)
             # Torch has no sparse gradient for a maximum, so it is taken over a copy of the rows.
             distinct, places = input.unique(return_inverse=True)
-            rows = F.embedding(distinct, self.weight, padding, sparse=self.sparse, **options)
+            rows = F.embedding(distinct, self.weight, **self._options(padding))
         if padding is not None:
             found = places[input == padding]
             padding = int(found[0]) if len(found) else None
-        return pool(places, rows, padding_idx=padding, sparse=self.mode != "max")
+        options = {"padding_idx": padding, "sparse": self.mode != "max"}
+        return self._pool(places, rows, offsets, per_sample_weights, options)
+
+    def _pool(
+        self,
+        ids: Tensor,
+        rows: Tensor,
+        offsets: Tensor | None,
+        weights: Tensor | None,
+        options: dict[str, Any],
+    ) -> Tensor:
+        if offsets is None and ids.shape[1] == 1 and weights is None and self.padding_idx is None:
+            return F.embedding(ids[:, 0], rows, **options)  # Its backward pass copies nothing.
+        return F.embedding_bag(
+            ids,
+            rows,
+            offsets,
+            mode=self.mode,
+            per_sample_weights=weights,
+            include_last_offset=self.include_last_offset,
+            **options,
+        )
+
+    def _owners_should_pool(self, bags: int, distinct: int) -> bool:
+        """Tell whether a sum of each bag from each owner is less to send than the distinct rows."""
+        # Half-precision sums would be rounded once for each owner.
+        exact = self.mode != "max" and self.weight.dtype not in HALF
+        return exact and 0 < bags * self._layout.ranks < distinct
+
+    def _pool_at_owners(
+        self, caller: str, ids: Tensor, offsets: Tensor | None, bags: int
+    ) -> Tensor:
+        if offsets is None:
+            offsets = torch.arange(0, ids.numel(), ids.shape[1], device=ids.device)
+        ids = ids.reshape(-1)
+        edges = F.pad(offsets[:bags], (0, 1), value=len(ids))
+        shares = self._fetch(caller, ask_for_sums(ids, edges.diff(), self._layout))
+        sums = shares.view(self._layout.ranks, bags, self.embedding_dim).sum(0)
+        if self.mode == "sum":
+            return sums
+        if self.padding_idx is not None:  # The owners have left it out of the sums.
+            edges = F.pad((ids != self.padding_idx).cumsum(0), (1, 0))[edges]
+        return sums / edges.diff().clamp(min=1)[:, None]
 
     def _check_bags(
         self, caller: str, ids: Tensor, offsets: Tensor | None, weights: Tensor | None

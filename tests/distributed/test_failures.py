@@ -1,0 +1,131 @@
+"""Trouble on one rank becomes a clear error on every rank, and never a hang."""
+
+import os
+import signal
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.parallel import DistributedDataParallel
+
+from leanstep.distributed import ShardedEmbedding, ShardedEmbeddingBag, parallelize
+from tests.distributed import models
+from tests.distributed.models import Model
+
+IDS, OFFSETS = torch.tensor([1, 2, 3]), torch.tensor([0, 2])
+
+BAD_BAGS = {
+    "high id": ((torch.tensor([1, 10, 2]), OFFSETS), IndexError, "index 10 is out of range"),
+    "negative id": ((torch.tensor([[-1]]),), IndexError, "index -1 is out of range"),
+    "float ids": ((torch.tensor([]), OFFSETS), TypeError, "not torch.float32"),
+    "list": (([1, 2], OFFSETS), TypeError, "not list"),
+    "device": ((IDS.to("meta"), OFFSETS), ValueError, "ids are on meta"),
+    "no offsets": ((IDS,), ValueError, "without offsets"),
+    "float offsets": ((IDS, OFFSETS.float()), ValueError, "offsets must be 1-d"),
+    "late start": ((IDS, torch.tensor([1, 2])), ValueError, "must start at 0"),
+    "falling": ((IDS, torch.tensor([0, 2, 1])), ValueError, "never fall"),
+    "beyond": ((IDS, torch.tensor([0, 4])), ValueError, "within the 3 ids"),
+    "weights": ((IDS, OFFSETS, torch.ones(3)), ValueError, "need mode='sum'"),
+}
+
+
+def pass_bad_input(case):
+    arguments, kind, message = BAD_BAGS[case]
+    rank, ranks = models.position()
+    table, guilty = ShardedEmbeddingBag(10, 2), rank == ranks - 1
+    with pytest.raises(kind, match=message if guilty else f"On rank {ranks - 1}: .*{message}"):
+        table(*(arguments if guilty else (IDS, OFFSETS)))
+    table(IDS, OFFSETS).sum().backward()  # The ranks are still in step.
+
+
+@pytest.mark.parametrize("case", BAD_BAGS)
+def test_bad_input_on_one_rank_raises_on_all(ranks, case):
+    pass_bad_input(case)
+    ranks(3, pass_bad_input, case)
+
+
+def disagree():
+    rank, model = dist.get_rank(), nn.ModuleList(ShardedEmbedding(10, 2) for _ in range(2))
+    parallelize(model)
+    with pytest.raises(RuntimeError, match="not making the same lookup"):
+        model[rank](IDS)
+    with pytest.raises(RuntimeError, match="not making the same"), torch.set_grad_enabled(rank > 0):
+        model[0](IDS)
+    with pytest.raises(RuntimeError, match="not making the same lookup"):
+        ShardedEmbedding(10, 2 + rank)(IDS)
+    with pytest.raises(ValueError, match=r"rank 0 has .*\(10, 2\), where rank 1 has .*\(11, 2\)"):
+        parallelize(ShardedEmbedding(10 + rank, 2))
+
+
+def test_ranks_that_disagree_all_raise(ranks):
+    ranks(2, disagree)
+
+
+def lose_a_rank(kind, moment):
+    model = Model(kind)
+    model.head.requires_grad_(False)  # So that the error is ours, and not DDP's.
+    model = parallelize(model)
+    loss = models.loss_of(model, 0)
+    if moment == "forward":
+        loss.backward()
+    if dist.get_rank() == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(RuntimeError, match="lost touch with another rank"):
+        (models.loss_of(model, 1) if moment == "forward" else loss).backward()
+
+
+@pytest.mark.parametrize(
+    ("count", "kind", "moment"),
+    [(3, "sharded", "forward"), (2, "sharded", "backward"), (2, "sparse", "backward")],
+)
+def test_a_rank_that_dies_fails_the_others(ranks, count, kind, moment):
+    ranks(count, lose_a_rank, kind, moment, dying=[1], timeout=30)
+
+
+def skip_a_lookup():
+    if dist.get_rank() == 0:
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
+        with pytest.raises(RuntimeError, match="within the process group's timeout"):
+            ShardedEmbedding(10, 2)(IDS)
+
+
+def test_a_rank_that_never_calls_times_out(ranks):
+    ranks(2, skip_a_lookup)
+
+
+def misuse(early):
+    with pytest.raises(RuntimeError, match=r"made as rank 0 of 1.*after init_process_group"):
+        early(IDS)
+    with pytest.raises(RuntimeError, match="takes shards for replicas"):
+        DistributedDataParallel(ShardedEmbedding(10, 2))(IDS)
+    with pytest.raises(RuntimeError, match="can't be traced"):
+        make_fx(ShardedEmbedding(10, 2))(IDS)
+
+    tied = nn.Sequential(ShardedEmbedding(10, 2), nn.Linear(2, 5))
+    with pytest.raises(ValueError, match="already wrapped"):
+        parallelize(parallelize(tied))
+    with pytest.raises(ValueError, match="not one of the model's parameters"):
+        parallelize(tied, sparse=tied[1].bias)
+    with pytest.raises(ValueError, match="only the default process group"):
+        parallelize(tied, process_group=dist.group.WORLD)
+    with pytest.raises(ValueError, match="replicas would drift apart"):
+        parallelize(nn.Embedding(10, 2, max_norm=1.0, sparse=True))
+    tied[1].weight = tied[0].weight
+    with pytest.raises(ValueError, match="'1' is tied to a sharded table"):
+        parallelize(tied)
+
+    torch.manual_seed(0)
+    table = ShardedEmbedding(100, 2)
+    parallelize(table)
+    nn.init.uniform_(table.weight)
+    with pytest.warns(UserWarning, match="same rows"):
+        parallelize(table)
+    nn.init.zeros_(table.weight)
+    parallelize(table)
+
+
+def test_misuse_is_named(ranks):
+    ranks(2, misuse, ShardedEmbedding(10, 2))

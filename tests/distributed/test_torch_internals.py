@@ -1,0 +1,39 @@
+"""Fails when a new torch changes a private name that leanstep.distributed relies on."""
+
+from datetime import timedelta
+
+import torch
+from torch import nn
+
+from leanstep.distributed import _torch
+
+
+def test_a_callback_runs_once_all_gradients_are_in():
+    first, second, seen = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1)), []
+    product = first * second
+    product.register_hook(lambda _: _torch.after_backward(lambda: seen.append(second.grad)))
+    product.backward()
+    assert seen == [1]
+
+
+def test_a_compiled_module_gives_up_the_original():
+    model = nn.Sequential()
+    assert _torch.uncompiled(torch.compile(model, backend="eager")) is model
+    assert _torch.uncompiled(model) is model
+
+
+def use_ddp():
+    model, seen = nn.Linear(2, 2), []
+    model.register_forward_hook(lambda *_: seen.append(_torch.inside_ddp()))
+    model(torch.ones(2))
+    wrapped = _torch.ddp_without(model, ["weight"])
+    wrapped(torch.rand(2)).sum().backward()
+    assert seen == [False, True]
+    assert not _torch.ignored_by_ddp(model)
+    assert _torch.group_timeout(torch.device("cpu")) == timedelta(seconds=77)
+    return model.weight.detach(), model.weight.grad, model.bias.detach()
+
+
+def test_ddp_leaves_named_parameters_alone(ranks):
+    first, second = ranks(2, use_ddp, timeout=77)
+    assert list(map(torch.equal, first, second)) == [False, False, True]
