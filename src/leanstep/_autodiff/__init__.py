@@ -1,0 +1,24 @@
+"""`GradManager`, and `trace`, which turns a whole training step into a static graph.
+
+A traced call goes through these modules, in this order:
+
+    nest        splits the arguments into tensors and a key
+    capture     rehearses the body once, leaving no mark, with the help of
+      recorder    which writes each operator on a `tape`,
+      lookups     which keeps tables out of the operators' reach,
+      backward    which does the same for `.grad`,
+      objects     which notices modules and optimizers, and
+      watch       which finds the Python state that the tape depends on: its `conditions`
+    schedule    prunes the tape, and finds the stretches that `inductor` can compile
+    program     makes a function of it
+    runtime     is what that function calls besides operators
+    graph       tests whether a program still stands for the function
+    traced      keeps the graphs, and picks one for each call
+"""
+
+from leanstep._autodiff.manager import GradManager
+from leanstep._autodiff.traced import trace
+
+__all__ = ["GradManager", "trace"]
+
+GradManager.__module__ = trace.__module__ = "leanstep"

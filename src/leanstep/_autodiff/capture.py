@@ -1,0 +1,287 @@
+"""Rehearsing a body: it runs once, is written on a tape, and leaves everything as it was.
+
+No step is taken until the whole body has been seen, so a refusal never comes too late.
+"""
+
+import functools
+import inspect
+import random
+import threading
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from leanstep._autodiff import internals, nest
+from leanstep._autodiff.backward import Gradients, user_hooks
+from leanstep._autodiff.conditions import assign
+from leanstep._autodiff.lookups import Lookups
+from leanstep._autodiff.objects import Objects
+from leanstep._autodiff.recorder import Recorder
+from leanstep._autodiff.refusal import refusal, value_read
+from leanstep._autodiff.tape import Kind, Slot
+from leanstep._autodiff.watch import Watch
+from leanstep.optim import clip_grad_norm_, clip_grad_value_
+
+_VALUE_READS = {
+    Tensor.__bool__: "as `if tensor:` does",
+    Tensor.__array__: "by making it a NumPy array",
+    Tensor.__dlpack__: "through DLPack",
+    Tensor.data_ptr: "by taking its address for a kernel of its own",
+    **{getattr(Tensor, name): f"with .{name}()" for name in ("item", "numpy", "tolist", "apply_")},
+    **{getattr(Tensor, f"__{name}__"): f"with {name}()" for name in ("float", "int", "complex")},
+    Tensor.__index__: "by using it as an integer",
+}
+_LITERALS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+_CONVERSIONS = (Tensor.to, Tensor.long, Tensor.int, Tensor.float, Tensor.cpu, Tensor.contiguous)
+_DATA: Any = Tensor.data
+_REQUIRES_GRAD: Any = Tensor.requires_grad
+
+
+class _Active(threading.local):
+    capture: "Capture | None" = None
+
+
+active = _Active()
+
+
+class NeedsValues(BaseException):
+    """Asks for the capture to be made again, on real tensors. The body must not catch it."""
+
+
+class Capture(TorchFunctionMode):
+    """One rehearsal.
+
+    Attributes:
+        fixed: The arguments on whose shapes the tape depends.
+        reusable: Whether the tape is good for more than the present call.
+    """
+
+    def __init__(self, *, values: bool) -> None:
+        super().__init__()
+        self.recorder, self.watch = Recorder(values=values), Watch()
+        self.gradients = Gradients(self.recorder, self)
+        self.fixed: set[Slot | None] = set()
+        self.reusable = True
+        self._objects = Objects(self.recorder, self.gradients, self.watch)
+        self._lookups = Lookups(self.recorder, self.gradients, self._fix).handlers
+        self._handlers: dict[Any, Callable[..., Any]] = {
+            Tensor.backward: self._tensor_backward,
+            torch.autograd.backward: self._backward,
+            clip_grad_norm_: self._clip_norm,
+            clip_grad_value_: self._clip_value,
+            _DATA.__set__: self._set_data,
+            _REQUIRES_GRAD.__set__: self._set_requires_grad,
+            Tensor.requires_grad_: self._set_requires_grad,
+            Tensor.retain_grad: self._retain_grad,
+        }
+        for attribute in internals.GRAD_ATTRIBUTES:
+            self._handlers[attribute.__get__] = self.gradients.get
+            self._handlers[attribute.__set__] = self.gradients.set
+            self._handlers[attribute.__delete__] = self.gradients.set
+
+    def rehearse(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
+        """Fill the tape from one call of `function`."""
+        recorder = self.recorder
+        target = inspect.unwrap(getattr(function, "__func__", function))
+        if isinstance(target, FunctionType):
+            self.watch.function(target)
+        self.watch.follow(function, *nest.leaves((args, kwargs)))
+        args, kwargs = nest.transform((args, kwargs), self._argument)
+        if (iterator := self.watch.advanced_iterator()) is not None:
+            raise refusal(
+                f"the function calls next() and can reach an iterator (`{iterator}`), whose first "
+                "item a graph would keep for ever",
+                "Fetch the batch outside the function, and pass it in",
+            )
+        draws = _python_draws()
+        active.capture = self
+        torch.clear_autocast_cache()  # A cast made earlier would pass for a constant.
+        try:
+            with (
+                torch.autograd.set_multithreading_enabled(False),
+                self._objects.reporting(),
+                recorder.rehearsing(),
+                self,
+            ):
+                result = function(*args, **kwargs)
+            if recorder.refused is not None:
+                raise recorder.refused
+            recorder.tape.result = nest.transform(result, self._result)
+            self._check_aftermath(draws)
+        except BaseException:
+            assign(self.watch.changes())
+            self._objects.restore_options()
+            raise
+        finally:
+            active.capture = None
+            torch.clear_autocast_cache()
+
+    def _argument(self, value: Any) -> Any:
+        is_data = type(value) is Tensor and not value.requires_grad
+        return self.recorder.argument(value) if is_data else value
+
+    def _result(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self.recorder.slot(value)
+        if not isinstance(value, nest.PLAIN):
+            raise refusal(
+                f"the function returns a {type(value).__name__}, which a graph can't make anew",
+                "Return tensors, in tuples, lists, dicts, named tuples or dataclasses",
+            )
+        return value
+
+    def _is_from_tape(self, value: Any) -> bool:
+        slots = map(self.recorder.known, nest.tensors_in(value))
+        return any(slot is not None and slot.state is None for slot in slots)
+
+    def _check_aftermath(self, draws: object) -> None:
+        self._objects.check_options()
+        self.watch.follow(*map(user_hooks, self.gradients.targets.values()))
+        for entry in self.watch.changes():
+            if self._is_from_tape(entry.now):
+                raise refusal(
+                    f"the function keeps a new tensor in `{entry.name}`, and that assignment would "
+                    "happen on the first call only",
+                    "Return the tensor, or write it into an existing one with copy_. If it is a "
+                    "cache, fill it by one call beforehand",
+                )
+        if _python_draws() != draws:
+            raise refusal(
+                "the function draws from Python's or NumPy's random generator, and a graph would "
+                "keep this call's numbers for ever",
+                "Draw with torch, or draw outside the function and pass a tensor",
+            )
+        with internals.no_torch_function():
+            computed = [
+                s for s in self.recorder.tape.state if s.state is not None and s.state.grad_fn
+            ]
+        if computed and self.gradients.targets:
+            raise refusal(
+                f"a {computed[0].layout} tensor was computed from parameters outside the function, "
+                "where a graph can't send gradients",
+                "Compute it inside the function, or detach it",
+            )
+
+    def _fix(self, value: Any) -> None:
+        self.fixed.update(map(self.recorder.known, nest.tensors_in(value)))
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not internals.is_dispatch_watched():  # Our own work, or printing.
+            return func(*args, **kwargs)
+        if func in self._handlers:
+            return self._handlers[func](*args, **kwargs)
+        if func in self._lookups:
+            result = self._lookups[func](*args, **kwargs)
+            return func(*args, **kwargs) if result is None else result
+        if func in _VALUE_READS:
+            return self._read_value(func, args[0])
+        if func is Tensor.__format__:  # A message is no part of the graph, but its text could be.
+            self.recorder.refuse(value_read("by formatting it"))
+        if func in _LITERALS and any(
+            isinstance(arg, list | tuple) and any(True for _ in nest.tensors_in(arg))
+            for arg in args
+        ):
+            self.recorder.refuse(value_read("by listing it in torch.tensor; torch.stack doesn't"))
+        result = func(*args, **kwargs)
+        if func not in _CONVERSIONS or result is not args[0]:
+            self._fix((args, kwargs))
+        return result
+
+    def _read_value(self, func: Any, tensor: Tensor) -> bool:
+        quantizer = _asking_if_calibrated() if func is Tensor.__bool__ else None
+        if quantizer is None:
+            self.recorder.refuse(value_read(_VALUE_READS[func]))
+        if self.recorder.fake is not None:
+            raise NeedsValues
+        with self.recorder.aside():
+            answer = bool(tensor)
+        self.reusable &= answer
+        self.watch.settle(vars(quantizer))
+        return answer
+
+    def _tensor_backward(self, tensor: Tensor, gradient: Any = None, **options: Any) -> None:
+        self._backward(tensor, gradient, **options)
+
+    def _backward(
+        self,
+        tensors: Any,
+        grad_tensors: Any = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Any = None,
+    ) -> None:
+        if create_graph:
+            self.recorder.refuse(
+                refusal(
+                    "backward(create_graph=True) would leave a graph in .grad",
+                    "Use torch.autograd.grad(..., create_graph=True)",
+                )
+            )
+        roots = nest.leaves(tensors)
+        seeds = [None] * len(roots) if grad_tensors is None else nest.leaves(grad_tensors)
+        leaves = None if inputs is None else _listed(inputs)
+        self.gradients.backward(roots, seeds, leaves, {}, retain_graph=bool(retain_graph))
+
+    def _clip_norm(self, parameters: Any, *options: Any) -> Tensor:
+        params = _listed(parameters)
+        real = [p.dtype.to_real() for p in params if p.requires_grad] or [torch.get_default_dtype()]
+        dtype = max(real, key=lambda dtype: dtype.itemsize)
+        device = params[0].device if params else torch.device("cpu")
+
+        def clip_norm(*args: Any) -> Tensor:
+            return clip_grad_norm_(*args).to(device, dtype)
+
+        with self.recorder.aside():
+            norm = torch.full((), torch.nan, dtype=dtype, device=device)
+        return self.recorder.call(Kind.EFFECT, clip_norm, params, *options, gives=norm)
+
+    def _clip_value(self, parameters: Any, *options: Any) -> None:
+        self.recorder.call(Kind.EFFECT, clip_grad_value_, _listed(parameters), *options)
+
+    def _set_requires_grad(self, tensor: Tensor, requires_grad: bool = True) -> Tensor:
+        recorder = self.recorder
+        if recorder.slot(tensor).state is not None:  # It is frozen or thawed for later calls too.
+            recorder.afterwards(functools.partial(tensor.requires_grad_, tensor.requires_grad))
+            recorder.call(Kind.EFFECT, Tensor.requires_grad_, tensor, requires_grad)
+        return tensor.requires_grad_(requires_grad)
+
+    def _set_data(self, *_: Any) -> None:
+        self.recorder.refuse(
+            refusal("the function assigns to a tensor's .data", "Use tensor.data.copy_(new)")
+        )
+
+    def _retain_grad(self, *_: Any) -> None:
+        self.recorder.refuse(
+            refusal("the function calls retain_grad", "Ask torch.autograd.grad for that gradient")
+        )
+
+
+def _listed(tensors: Any) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+
+
+def _python_draws() -> object:
+    state: Any = np.random.get_state()  # noqa: NPY002
+    return random.getstate(), state[1].tobytes(), state[2:]
+
+
+def _asking_if_calibrated() -> object:
+    """Return the quantizer of ours that is asking whether it has a range yet, if one is.
+
+    That is the one read of a value that is allowed. A quantizer remembers a yes in a flag, which
+    the graph's conditions include, and asks no more.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_qualname == "FakeQuantize.calibrated":
+            return frame.f_locals["self"] if "leanstep" in frame.f_globals["__name__"] else None
+        frame = frame.f_back
+    return None

@@ -1,0 +1,90 @@
+"""Places where Python keeps a value, and a quick test that they still hold the same ones."""
+
+from operator import getitem, is_
+from types import CellType
+from typing import Any, NamedTuple
+
+from leanstep._autodiff.nest import PLAIN
+
+MISSING = object()
+_ABSENT = (LookupError, ValueError, AttributeError)
+
+
+class Cell:
+    """A closure's variable, as a container."""
+
+    def __init__(self, cell: CellType) -> None:
+        self._cell = cell
+
+    def __getitem__(self, _: str) -> Any:
+        return self._cell.cell_contents
+
+    def __setitem__(self, _: str, value: Any) -> None:
+        self._cell.cell_contents = value
+
+
+class Attributes:
+    """The attributes of a class, or of an object with `__slots__`, as a container."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self._owner, name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        setattr(self._owner, name, value)
+
+
+class Entry(NamedTuple):
+    """`container[key]` was `value`. `name` is what the code calls it, or the container."""
+
+    container: Any
+    key: Any
+    value: Any
+    name: str
+
+    @property
+    def now(self) -> Any:
+        try:
+            return self.container[self.key]
+        except _ABSENT:
+            return MISSING
+
+    @property
+    def has_changed(self) -> bool:
+        now, then = self.now, self.value
+        return now is not then and not (
+            isinstance(then, PLAIN) and type(now) is type(then) and now == then
+        )
+
+
+def assign(entries: list[Entry]) -> None:
+    for entry in entries:
+        if entry.value is not MISSING:
+            entry.container[entry.key] = entry.value
+        elif entry.now is not MISSING:
+            del entry.container[entry.key]
+
+
+class Conditions:
+    """Entries that must keep their values, and containers that must keep their lengths."""
+
+    def __init__(self, entries: list[Entry], sized: list[Any]) -> None:
+        self._entries, self._sized, self._lengths = entries, sized, list(map(len, sized))
+        self._containers, self._keys, self._values = ([e[i] for e in entries] for i in range(3))
+
+    def broken(self) -> str | None:
+        """Name something that has changed, if anything has."""
+        if list(map(len, self._sized)) != self._lengths:
+            return "a list, a dict or a module's members"
+        try:
+            if all(map(is_, map(getitem, self._containers, self._keys), self._values)):
+                return None
+        except _ABSENT:
+            pass
+        for entry in self._entries:
+            if entry.has_changed:
+                return f"`{entry.name}`"
+        self._values = [entry.now for entry in self._entries]  # equal, but not the same objects
+        return None

@@ -1,0 +1,188 @@
+"""Compiling a stretch of operators with Inductor."""
+
+import math
+import operator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from leanstep._autodiff import internals, nest
+from leanstep._autodiff.schedule import Stretch
+from leanstep._autodiff.tape import Call, Slot
+from leanstep._rows import ID_DTYPES, out_of_range
+
+aten = torch.ops.aten
+
+Compiled = Callable[..., Sequence[Tensor]]
+
+# Calling compiled code costs about as much as this many operators do.
+_FEWEST_OPERATORS = 4
+
+_OPTIONS = {
+    "fallback_random": True,  # Draw the numbers that eager would.
+    "emulate_precision_casts": True,  # Round to 16 bits where eager would.
+}
+
+# These take ids in ways that `_ids_of` doesn't describe.
+_UNCHECKED = ("max_unpool", "margin_loss", "_embedding_bag", "embedding_renorm")
+
+
+class _Ids(NamedTuple):
+    """An argument that must lie in `[low, size)`, unless it is `ignored`."""
+
+    slot: Slot
+    low: int
+    size: int
+    ignored: int | None = None
+
+
+def _shape(slot: Any) -> tuple[int, ...]:
+    return slot.layout.shape
+
+
+def _ids_of(call: Call) -> Iterator[_Ids]:
+    """Find the arguments with which an operator indexes memory."""
+    function: Any = call.function
+    name, named = function.name(), internals.named_arguments(function, call.args, call.kwargs)
+    if name.startswith("aten::embedding"):
+        size = _shape(named["weight"])[0] if "weight" in named else named["num_weights"]
+        yield _Ids(named["indices"], 0, size)
+    elif "nll_loss" in name:
+        yield _Ids(named["target"], 0, _shape(named["self"])[:2][-1], named["ignore_index"])
+    elif isinstance(named.get("index"), Slot) and "self" in named:
+        shape = _shape(named["self"]) or (1,)
+        size = shape[named["dim"]] if "dim" in named else math.prod(shape)
+        wraps = "dim" not in named or "index_fill" in name
+        yield _Ids(named["index"], -size if wraps else 0, size)
+    elif isinstance(named.get("indices"), list | tuple) and "self" in named:
+        dim = 0
+        for index in named["indices"]:
+            if isinstance(index, Slot) and index.layout and index.layout.dtype not in ID_DTYPES:
+                dim += len(_shape(index))
+                continue
+            if isinstance(index, Slot):
+                size = _shape(named["self"])[dim]
+                yield _Ids(index, -size, size)
+            dim += 1
+
+
+def is_compilable(call: Call, state: set[int]) -> bool:
+    """Tell whether an operator can be compiled. `state` has the storages that outlive a call."""
+    function: Any = call.function
+    if function.namespace != "aten" or any(part in function.name() for part in _UNCHECKED):
+        return False
+    # A bad id is reported only after the stretch has run, too late for a write to state.
+    return all(ids.size and not call.writes & state for ids in _ids_of(call))
+
+
+def is_worth_compiling(stretch: Stretch) -> bool:
+    storages = [slot.layout.storage for slot in stretch.inputs if slot.layout is not None]
+    if any(storages.count(storage) > 1 for storage in stretch.writes):
+        return False  # The compiler takes its inputs not to overlap.
+    working = [call for call in stretch.calls if not getattr(call.function, "is_view", False)]
+    return len(working) >= _FEWEST_OPERATORS
+
+
+class _Builder:
+    """Makes an FX graph of a stretch.
+
+    Compiled code aborts the process on a bad id. So ids are clamped, and their extremes are
+    returned for Python to check.
+    """
+
+    def __init__(self, stretch: Stretch) -> None:
+        self.graph = fx.Graph()
+        self.checks: list[_Ids] = []
+        self._nodes = {slot: self.graph.placeholder(slot.name) for slot in stretch.inputs}
+        self._clamped: dict[_Ids, fx.Node] = {}
+        self._extremes: list[fx.Node] = []
+        for call in stretch.calls:
+            self._add(call)
+        self.graph.output((*(self._nodes[slot] for slot in stretch.outputs), *self._extremes))
+
+    def _node(self, function: Any, *args: Any) -> fx.Node:
+        return self.graph.call_function(function, args)
+
+    def _add(self, call: Call) -> None:
+        safe = {ids.slot: self._clamp(ids) for ids in _ids_of(call) if all(_shape(ids.slot))}
+        args, kwargs = nest.transform(
+            (call.args, call.kwargs),
+            lambda x: safe.get(x) or self._nodes[x] if isinstance(x, Slot) else x,
+        )
+        self._name(call.results, self.graph.call_function(call.function, args, kwargs))
+
+    def _name(self, results: Any, node: fx.Node) -> None:
+        if isinstance(results, Slot):
+            self._nodes[results] = node
+        elif results is not None:
+            for i, result in enumerate(results):
+                if result is not None:
+                    self._name(result, self._node(operator.getitem, node, i))
+
+    def _clamp(self, ids: _Ids) -> fx.Node:
+        if ids not in self._clamped:
+            given = counted = self._nodes[ids.slot]
+            clamped = self._node(aten.clamp.default, given, ids.low, ids.size - 1)
+            if ids.ignored is not None:
+                ignored = self._node(aten.eq.Scalar, given, ids.ignored)
+                counted = self._node(aten.masked_fill.Scalar, given, ignored, 0)
+                clamped = self._node(aten.where.self, ignored, given, clamped)
+            self._extremes += (self._node(f.default, counted) for f in (aten.min, aten.max))
+            self.checks.append(ids)
+            self._clamped[ids] = clamped
+        return self._clamped[ids]
+
+
+def _checking(compiled: Compiled, count: int, checks: list[_Ids]) -> Compiled:
+    def run(*inputs: Tensor) -> Sequence[Tensor]:
+        outputs = compiled(*inputs)
+        extremes = iter(outputs[count:])
+        for ids in checks:
+            for extreme in (int(next(extremes)), int(next(extremes))):
+                if not ids.low <= extreme < ids.size:
+                    raise out_of_range("trace", extreme, ids.size)
+        return outputs[:count]
+
+    return run
+
+
+class _Told:
+    of_no_compiler = False
+
+
+def compile_stretch(stretch: Stretch) -> Compiled | None:
+    """Return a function from a stretch's inputs to its outputs, or warn and return None."""
+    layouts = [slot.layout for slot in stretch.inputs if slot.layout is not None]
+    on_cpu = all(layout.device.type == "cpu" for layout in layouts)
+    if on_cpu and not internals.has_cpp_compiler():
+        if not _Told.of_no_compiler:
+            _Told.of_no_compiler = True
+            warnings.warn(
+                "trace: symbolic=True needs a C++ compiler and none was found, so steps are "
+                "replayed uncompiled, with the same results. Install g++ or clang++, name one in "
+                "CXX, or pass symbolic=False.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return None
+    builder = _Builder(stretch)
+    with internals.fake_mode_for_compiling():
+        examples = [layout.empty() for layout in layouts]
+    try:
+        with torch.no_grad(), internals.no_autocast(), warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # torch's own, about itself
+            module = fx.GraphModule(torch.nn.Module(), builder.graph)
+            compiled = internals.compile_graph(module, examples, _OPTIONS)
+    except Exception as error:
+        summary = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
+        warnings.warn(
+            f"trace: Inductor could not compile a part of the step ({summary}), so that part is "
+            "replayed uncompiled, with the same results. Pass symbolic=False to skip the attempt.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return None
+    return _checking(compiled, len(stretch.outputs), builder.checks) if builder.checks else compiled

@@ -1,0 +1,209 @@
+"""Lookups in a traced body.
+
+A table never enters the compiled graph, which could read stale rows, copy the table, or abort on
+a bad id. Python fetches the rows before the graph, and makes their gradient sparse after it.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from leanstep._autodiff import runtime
+from leanstep._autodiff.backward import Gradients
+from leanstep._autodiff.recorder import Recorder
+from leanstep._autodiff.refusal import refusal
+from leanstep._autodiff.tape import Kind, Slot
+from leanstep._rows import ID_DTYPES, gather
+from leanstep._torch import untraced
+
+_Pullback = Callable[[Tensor], tuple[Tensor | None, Tensor | None]]
+
+
+class _Recorded(torch.autograd.Function):
+    """Ties a lookup's result to its table and its per-sample weights."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        table: Tensor,
+        weights: Tensor | None,
+        ids: Tensor,
+        result: list[Tensor],
+        pullback: _Pullback,
+    ) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.pullback = pullback
+        return result[0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _ = ctx.saved_tensors  # Autograd checks here that the ids have not been written to.
+        return *ctx.pullback(grad), None, None, None
+
+
+def _needs_grad(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+
+
+def _are_ids(ids: Any) -> bool:
+    return isinstance(ids, Tensor) and ids.dtype in ID_DTYPES
+
+
+def _bind(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return dict(bound.arguments)
+
+
+def _embed(ids: Tensor, table: Tensor, _offsets: None, _weights: None, **options: Any) -> Tensor:
+    return F.embedding(ids, table, **options)
+
+
+def _pool(ids: Tensor, table: Tensor, offsets: Any, weights: Any, **options: Any) -> Tensor:
+    return F.embedding_bag(ids, table, offsets, per_sample_weights=weights, **options)
+
+
+class Lookups:
+    """Records lookups. Each handler returns None for a call that operators can serve."""
+
+    def __init__(
+        self, recorder: Recorder, gradients: Gradients, fix: Callable[[Any], None]
+    ) -> None:
+        """`fix` is given the tensors on whose shapes the graph comes to depend."""
+        self._recorder, self._gradients, self._fix = recorder, gradients, fix
+        self.handlers: dict[Any, Callable[..., Tensor | None]] = {
+            F.embedding: self._embedding,
+            F.embedding_bag: self._embedding_bag,
+            F.one_hot: self._one_hot,
+            gather: self._gather,
+            Tensor.__getitem__: self._index,
+        }
+
+    def _is_state(self, table: Tensor) -> bool:
+        return self._recorder.slot(table).state is not None
+
+    def _check_sparse(self, table: Tensor) -> None:
+        if not table.is_leaf or not self._is_state(table):
+            self._recorder.refuse(
+                refusal(
+                    "a sparse lookup reads a table that the function has computed",
+                    "Look the rows up in the parameter itself, and transform those",
+                )
+            )
+
+    def _embedding(self, *args: Any, **kwargs: Any) -> Tensor | None:
+        options = _bind(F.embedding, args, kwargs)
+        ids, table, padding = options.pop("input"), options.pop("weight"), options["padding_idx"]
+        self._fix((ids, table))
+        if not _are_ids(ids) or table.dim() != 2:
+            return None
+        if options["max_norm"] is not None or options["scale_grad_by_freq"]:
+            return self._eager(_embed, (ids, table, None, None), options)
+        if padding is not None and not -len(table) <= padding < len(table):
+            return None  # Torch has the message for that.
+        if options["sparse"] if _needs_grad(table) else self._is_state(table):
+            return self._rows(table, ids, None if padding is None else padding % len(table))
+        return None
+
+    def _gather(self, table: Tensor, ids: Tensor) -> Tensor | None:
+        self._fix((ids, table))
+        return self._rows(table, ids.to(table.device), None) if table.dim() else None
+
+    def _index(self, table: Tensor, ids: Any) -> Tensor | None:
+        """Serve `parameter[ids]` without a gradient, which eager does without a sweep too."""
+        self._fix((table, ids))
+        if not (table.requires_grad and _are_ids(ids) and ids.dim() and table.dim()):
+            return None
+        if _needs_grad(table) or not self._is_state(table):
+            return None
+        return self._rows(table, ids.where(ids >= 0, ids + len(table)).to(table.device), None)
+
+    def _one_hot(self, tensor: Tensor, num_classes: int = -1) -> Tensor | None:
+        """Torch's own checks read values, so they have to run on every call."""
+        self._fix(tensor)
+        if num_classes < 0:
+            return None
+        result = self._example(F.one_hot, tensor, num_classes)
+        return self._recorder.call(Kind.LOOKUP, F.one_hot, tensor, num_classes, gives=result)
+
+    def _example(self, function: Callable[..., Tensor], *args: Any) -> Tensor:
+        recorder = self._recorder
+        recorder.to_slots(args)
+        with untraced() if recorder.fake is None else recorder.aside(), torch.no_grad():
+            result = function(*map(recorder.example, args))
+            return result.clone(memory_format=torch.contiguous_format)  # never a view
+
+    def _rows(self, table: Tensor, ids: Tensor, padding: int | None) -> Tensor:
+        recorder, shape = self._recorder, table.shape
+        if _needs_grad(table):
+            self._check_sparse(table)
+        result = self._example(runtime.rows, table, ids)
+        recorder.keep_from_compiler(table)
+        recorder.call(Kind.LOOKUP, runtime.rows, table, ids, gives=result)
+
+        def pullback(grad: Tensor) -> tuple[None, None]:
+            values = self._gradients.claim(grad, result)
+            args = (runtime.row_gradient, shape, ids, values, padding)
+            self._gradients.defer(
+                table, lambda: recorder.call(Kind.EFFECT, *args, gives=recorder.opaque())
+            )
+            return None, None
+
+        return _Recorded.apply(table, None, ids, [result], pullback)
+
+    def _embedding_bag(self, *args: Any, **kwargs: Any) -> Tensor | None:
+        options = _bind(F.embedding_bag, args, kwargs)
+        inputs = tuple(map(options.pop, ("input", "weight", "offsets", "per_sample_weights")))
+        ids, table, offsets, weights = inputs
+        # With offsets, the number of ids is no concern of the graph's.
+        self._fix(inputs if offsets is None or _needs_grad(weights) else (table, offsets))
+        return self._eager(_pool, inputs, options) if _are_ids(ids) else None
+
+    def _eager(
+        self, function: Callable[..., Tensor], inputs: tuple[Any, ...], options: dict[str, Any]
+    ) -> Tensor:
+        recorder = self._recorder
+        ids, table, _, weights = inputs
+        wanted = [i for i in (1, 3) if _needs_grad(inputs[i])]
+        sparse = options["sparse"] and 1 in wanted
+        if sparse:
+            self._check_sparse(table)
+        # Renormalising writes to the table, which a rehearsal must not.
+        harmless = functools.partial(function, **options | {"max_norm": None})
+        if recorder.fake is None:
+            self._example(runtime.rows, table, ids)  # for its IndexError
+        result, saved = self._example(harmless, *inputs), recorder.opaque()
+        eager = runtime.Eager(functools.partial(function, **options), len(table), wanted, sparse)
+        recorder.keep_from_compiler(table)
+        kind = Kind.LOOKUP if options["max_norm"] is None else Kind.EFFECT
+        recorder.call(kind, eager.look_up, *inputs, gives=(result, saved))
+
+        def pull(grad: Tensor) -> dict[int, Any]:
+            with recorder.aside():
+                grads: list[Tensor | Slot] = [
+                    recorder.opaque()
+                    if sparse and i == 1
+                    else recorder.example(inputs[i]).new_zeros(inputs[i].shape)
+                    for i in wanted
+                ]
+            recorder.call(Kind.EFFECT, eager.pull_back, saved, grad, gives=grads)
+            return dict(zip(wanted, grads, strict=True))
+
+        def pullback(grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+            if sparse and len(wanted) == 1:  # Nothing waits for it, so the graph needn't break.
+                self._gradients.defer(table, lambda: pull(grad)[1])
+                return None, None
+            grads = pull(grad)
+            if sparse:
+                part = grads.pop(1)
+                self._gradients.defer(table, lambda: part)
+            return grads.get(1), grads.get(3)
+
+        return _Recorded.apply(table, weights, ids, [result], pullback)

@@ -1,0 +1,203 @@
+"""Modules, optimizers and schedulers in a traced body.
+
+Operators don't say whose they are. So, for the length of a capture, these classes report their
+attributes' reads: however the body came by a module, we learn which of its settings mattered.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from leanstep._autodiff import internals, runtime
+from leanstep._autodiff.backward import Gradients
+from leanstep._autodiff.recorder import Recorder
+from leanstep._autodiff.refusal import refusal
+from leanstep._autodiff.tape import Kind
+from leanstep._autodiff.watch import Watch
+from leanstep._torch import unguarded
+from leanstep.optim import Optimizer
+
+_PARALLEL = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "FSDPModule")
+_BETWEEN_STEPS = ("state", "state_dict", "load_state_dict", "add_param_group")
+_one_at_a_time = threading.Lock()
+
+
+class Objects:
+    """Watches modules, stands in for optimizers' methods, and refuses what can't be replayed."""
+
+    def __init__(self, recorder: Recorder, gradients: Gradients, watch: Watch) -> None:
+        self._recorder, self._gradients, self._watch = recorder, gradients, watch
+        self._thread: int | None = threading.get_ident()
+        self._seen: dict[int, Any] = {}
+        self._groups: list[tuple[dict[str, Any], dict[str, Any]]] = []
+
+    @contextlib.contextmanager
+    def reporting(self) -> Iterator[None]:
+        readers: dict[Any, Callable[[Any, str], Any]] = {
+            nn.Module: self._module,
+            torch.optim.Optimizer: self._optimizer,
+            LRScheduler: self._scheduler,
+            torch.amp.GradScaler: self._scaler,
+        }
+        with _one_at_a_time, contextlib.ExitStack() as stack:
+            for kind, reader in readers.items():
+                kind.__getattribute__ = self._reporter(reader)
+                stack.callback(delattr, kind, "__getattribute__")
+            stack.enter_context(register_optimizer_step_pre_hook(self._unseen_step))
+            for hooks in internals.global_module_hooks():
+                self._watch.items(hooks)
+            yield
+
+    def _reporter(self, reader: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
+        def get(owner: Any, name: str) -> Any:
+            stand_in = None
+            if threading.get_ident() == self._thread:
+                with self._unreported():
+                    stand_in = reader(owner, name)
+            return object.__getattribute__(owner, name) if stand_in is None else stand_in
+
+        return get
+
+    @contextlib.contextmanager
+    def _unreported(self) -> Iterator[None]:
+        thread, self._thread = self._thread, None
+        try:
+            yield
+        finally:
+            self._thread = thread
+
+    def _is_new(self, owner: Any) -> bool:
+        new = id(owner) not in self._seen
+        self._seen[id(owner)] = owner
+        return new
+
+    def _module(self, module: nn.Module, name: str) -> Any:
+        own, watch = vars(module), self._watch
+        if self._is_new(module):
+            if any(kind.__name__ in _PARALLEL for kind in type(module).__mro__):
+                self._recorder.refuse(
+                    refusal(
+                        f"the model is wrapped in {type(module).__name__}, whose hooks a graph "
+                        "would skip, leaving each process with its own gradients",
+                        "Trace the unwrapped model and all-reduce in a GradManager callback, or "
+                        "leave this step untraced",
+                    )
+                )
+            watch.writes(own)
+            for member in internals.MODULE_MEMBERS:
+                watch.items(own.get(member, {}))
+        if name in own:
+            watch.item(own, name)
+        else:
+            watch.class_attribute(module, name)
+        watch.follow()
+        if name == "zero_grad" and type(module).zero_grad is nn.Module.zero_grad:
+            return lambda set_to_none=True: self._gradients.clear(
+                list(module.parameters()), set_to_none=set_to_none
+            )
+        return None
+
+    def _optimizer(self, optimizer: torch.optim.Optimizer, name: str) -> Any:
+        if name == "__class__":
+            return None
+        if not isinstance(optimizer, Optimizer):
+            kind = type(optimizer)
+            self._recorder.refuse(
+                refusal(
+                    f"{kind.__module__}.{kind.__name__} is not one of leanstep's optimizers",
+                    "Use one from leanstep.optim, or call this one outside the function",
+                )
+            )
+        if name in (*_BETWEEN_STEPS, "auxiliary_parameters") or not vars(optimizer):
+            self._recorder.refuse(
+                refusal(
+                    f"the function makes an optimizer or uses its `{name}`",
+                    "Do that outside the function, between calls",
+                )
+            )
+        groups = optimizer.param_groups
+        if self._is_new(optimizer):
+            self._groups += [(group, dict(group)) for group in groups]
+        if name == "param_groups":  # The body may compute with an option.
+            self._watch.item(vars(optimizer), name)
+            self._watch.follow()
+        elif name == "step":
+            return functools.partial(self._step, optimizer, groups)
+        elif name == "flush":
+            return functools.partial(self._recorder.call, Kind.EFFECT, optimizer.flush)
+        elif name in ("zero_grad", "clear_grad"):
+            return functools.partial(self._clear, optimizer, groups)
+        return None
+
+    def _step(self, optimizer: Optimizer, groups: Any, closure: Any = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._recorder.call(Kind.EFFECT, runtime.step, optimizer)
+        with unguarded():  # Autograd must refuse a backward pass through the old weights.
+            known = [p for p in _parameters(groups) if id(p) in self._gradients.targets]
+            torch.autograd.graph.increment_version(known)
+        return loss
+
+    def _clear(self, optimizer: Optimizer, groups: Any, set_to_none: bool = True) -> None:
+        if set_to_none:
+            self._recorder.call(Kind.EFFECT, runtime.clear_grad, optimizer)
+            self._gradients.forget(_parameters(groups))
+        else:
+            self._recorder.call(Kind.EFFECT, runtime.zero_grad, optimizer)
+
+    def _unseen_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if threading.get_ident() == self._thread:
+            self._optimizer(optimizer, "defaults")
+            self._recorder.refuse(
+                refusal(
+                    "an optimizer is stepped through a method that was looked up beforehand",
+                    "Write `optimizer.step()` in the function",
+                )
+            )
+
+    def _scheduler(self, scheduler: LRScheduler, name: str) -> None:
+        if name != "__class__":
+            self._recorder.refuse(
+                refusal(
+                    f"the function uses a learning-rate scheduler ({type(scheduler).__name__}), "
+                    "which is Python and would run on the first call only",
+                    "Call scheduler.step() after the function: the new rate takes effect at once",
+                )
+            )
+
+    def _scaler(self, scaler: torch.amp.GradScaler, name: str) -> None:
+        if name != "__class__" and scaler.is_enabled():
+            self._recorder.refuse(
+                refusal(
+                    "GradScaler decides from the gradients' values whether to step",
+                    "Use autocast with bfloat16, which needs no scaler",
+                )
+            )
+
+    def check_options(self) -> None:
+        for group, before in self._groups:
+            for name, value in group.items():
+                if before.get(name) is not value:
+                    self._recorder.refuse(
+                        refusal(
+                            f"the function sets {name!r} in an optimizer's param_groups, as a "
+                            "scheduler does, and that would happen on the first call only",
+                            "Set it outside the function: the new value takes effect at once",
+                        )
+                    )
+
+    def restore_options(self) -> None:
+        for group, before in self._groups:
+            group.clear()
+            group.update(before)
+
+
+def _parameters(groups: list[dict[str, Any]]) -> list[Tensor]:
+    return [param for group in groups for param in group["params"]]

@@ -1,0 +1,297 @@
+"""Writing down the operators that a body runs, and undoing what they did."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tag, Tensor
+from torch.nn.parameter import is_lazy
+
+from leanstep._autodiff import internals, nest
+from leanstep._autodiff.internals import FakeTensor, FakeTensorMode, Operator
+from leanstep._autodiff.refusal import TraceError, refusal, value_read
+from leanstep._autodiff.tape import Call, Kind, Layout, Slot, Tape
+from leanstep._deferred import guard
+from leanstep._torch import is_ordinary, overrides_functions, untraced
+
+aten = torch.ops.aten
+
+# The default generator is seeded with a count of the draws, from here up, to notice tampering.
+_FIRST_MARK = 0x5EED_0F_7A9E
+
+
+class Recorder(internals.TorchDispatchMode):
+    """Fills a tape, on real tensors or on fake ones, which have no values.
+
+    Attributes:
+        refused: The first refusal, kept in case the body catches it.
+    """
+
+    def __init__(self, *, values: bool) -> None:
+        super().__init__()
+        self.tape = Tape()
+        self.refused: TraceError | None = None
+        self.fake = None if values else FakeTensorMode()
+        self._slots: dict[int, tuple[Slot, Tensor]] = {}  # The tensor is kept, to keep its id.
+        self._twins: dict[int, tuple[Tensor, Tensor]] = {}
+        self._storages: dict[int, int] = {}  # from a twin's to its real tensor's
+        self._lasting: set[int] = set()  # the storages of arguments and of state
+        self._uncompiled: set[int] = set()  # those to which compiled code must not write
+        self._made: set[int] = set()
+        self._undo: list[Callable[[], object]] = []
+        self._count = 0
+        self._mark = _FIRST_MARK
+        self._random_state = torch.get_rng_state()
+
+    def refuse(self, error: TraceError) -> NoReturn:
+        self.refused = self.refused or error
+        raise error
+
+    @contextlib.contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """Record operators. Afterwards, tensors and generators are as they were before."""
+        devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+        with torch.random.fork_rng(devices):
+            torch.default_generator.manual_seed(self._mark)
+            try:
+                with self:
+                    yield
+                self._check_generator()
+            finally:
+                with torch.no_grad(), internals.no_torch_function():
+                    while self._undo:
+                        self._undo.pop()()
+
+    def afterwards(self, undo: Callable[[], object]) -> None:
+        """Have `undo` called when the rehearsal ends."""
+        self._undo.append(undo)
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """Make example tensors, real or fake as the body's are, without recording that."""
+        with (
+            untraced(),
+            internals.no_torch_function(),
+            torch.no_grad(),
+            self.fake or contextlib.nullcontext(),
+        ):
+            yield
+
+    def argument(self, tensor: Tensor) -> Tensor:
+        """Return what the body gets in place of an argument, which it may also reach as state."""
+        self._check_tensor(tensor)
+        alias = tensor.detach()
+        slot = Slot(f"x{len(self.tape.arguments)}", self._outside(alias))
+        self.tape.arguments.append(slot)
+        self._uncompiled.add(self.storage(alias))  # On another call, arguments may overlap.
+        alias = self.example(alias)
+        self._slots[id(alias)] = slot, alias
+        return alias
+
+    def slot(self, tensor: Tensor) -> Slot:
+        """Return a tensor's slot. One that the tape didn't make is taken to outlive the call."""
+        if id(tensor) not in self._slots:
+            with untraced(), internals.no_torch_function():
+                self._check_tensor(tensor)
+                if isinstance(tensor, FakeTensor) or self.storage(tensor) in self._made:
+                    self.refuse(
+                        refusal(
+                            "the function uses a tensor whose making was not seen (by "
+                            "nn.Parameter(x), say, or kept from an earlier capture)",
+                            "Make parameters outside the function, and results with operators",
+                        )
+                    )
+                slot = Slot(f"s{len(self.tape.state)}", self._outside(tensor), tensor)
+            self.tape.state.append(slot)
+            self._slots[id(tensor)] = slot, tensor
+        return self._slots[id(tensor)][0]
+
+    def known(self, tensor: Tensor) -> Slot | None:
+        entry = self._slots.get(id(tensor))
+        return None if entry is None else entry[0]
+
+    def example(self, tensor: Tensor) -> Tensor:
+        """Return the tensor to compute with: without values, a real tensor has a fake twin."""
+        return self._twins.get(id(tensor), (tensor,))[0]
+
+    def storage(self, tensor: Tensor) -> int:
+        with internals.no_torch_function():
+            key = internals.storage_key(tensor)
+        return self._storages.get(key, key)
+
+    def storages_so_far(self) -> set[int]:
+        return self._lasting | self._made
+
+    def keep_from_compiler(self, tensor: Tensor) -> None:
+        """Run writes to this tensor uncompiled, since the compiler may copy all of it for one."""
+        self._uncompiled.add(self.storage(tensor))
+
+    def call(self, kind: Kind, function: Callable[..., Any], *args: Any, gives: Any = None) -> Any:
+        """Record a call of Python without making it. `gives` has examples of its results."""
+        call = Call(kind, function, self.to_slots(args), results=self._bind(gives))
+        self.tape.calls.append(call)
+        return gives
+
+    def opaque(self) -> Slot:
+        """Return a slot for a result that operators never see."""
+        self._count += 1
+        return Slot(f"v{self._count}", None)
+
+    def to_slots(self, value: Any) -> Any:
+        return nest.transform(value, lambda x: self.slot(x) if isinstance(x, Tensor) else x)
+
+    def _outside(self, tensor: Tensor) -> Layout:
+        layout = Layout(tensor, self.storage(tensor))
+        self._lasting.add(layout.storage)
+        if self.fake is not None:
+            with self.aside():
+                twin = layout.empty()
+            self._twins[id(tensor)] = twin, tensor
+            self._storages[internals.storage_key(twin)] = layout.storage
+        return layout
+
+    def _bind(self, results: Any) -> Any:
+        def bind(result: Any) -> Slot | None:
+            if not isinstance(result, Tensor):
+                return result if isinstance(result, Slot) else None
+            if id(result) in self._slots:  # An operator in place returns its argument.
+                return None
+            self._check_tensor(result)
+            slot = self.opaque()
+            slot.layout = Layout(result, self.storage(result))
+            if slot.layout.storage not in self._lasting:
+                self._made.add(slot.layout.storage)
+            self._slots[id(result)] = slot, result
+            return slot
+
+        with untraced(), internals.no_torch_function():
+            return nest.transform(results, bind)
+
+    def _check_tensor(self, tensor: Tensor) -> None:
+        if is_lazy(tensor):
+            self.refuse(refusal("a lazy module has no parameters yet", "Call it once beforehand"))
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            self.refuse(
+                refusal(
+                    "the function computes with a sparse or nested tensor, whose size varies",
+                    "Look rows up with Embedding, EmbeddingBag or leanstep.gather, straight from "
+                    "the parameter. Change their gradients with leanstep.optim's clipping or in a "
+                    "GradManager callback",
+                )
+            )
+        kind = guard.plain_class(tensor)
+        if kind is not FakeTensor and (not is_ordinary(tensor) or overrides_functions(kind)):
+            self.refuse(
+                refusal(
+                    f"the function uses a {kind.__name__}, which has operators of its own",
+                    "Use plain tensors, or leave this step untraced",
+                )
+            )
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        with internals.no_torch_function():
+            if func.namespace in ("prim", "profiler"):
+                return func(*args, **(kwargs or {}))
+            if func is aten.lift_fresh.default:  # A literal: each call gets a copy to write to.
+                func = aten.clone.default
+            return self._record(func, tuple(args), kwargs or {})
+
+    def _record(self, func: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        named = internals.named_arguments(func, args, kwargs)
+        self._check_operator(func, named)
+        call = Call(Kind.OPERATOR, func, self.to_slots(args), self.to_slots(kwargs))
+        written = list(nest.tensors_in(list(internals.written_arguments(func, named))))
+        call.writes = frozenset(map(self.storage, written))
+        for tensor in written:
+            self._before_write(func, tensor)
+        random = Tag.nondeterministic_seeded in func.tags
+        generator = named.get("generator")
+        with self._drawing(generator) if random else contextlib.nullcontext():
+            result = self._run(func, args, kwargs)
+        call.results = self._bind(result)
+        call.pinned = random or bool(written) or not call.outputs or func.namespace != "aten"
+        if generator is not None or call.writes & self._uncompiled or not (call.outputs or written):
+            call.kind = Kind.EFFECT
+        if Tag.inplace_view in func.tags:
+            self._reshaped(call, written[0])
+        self.tape.calls.append(call)
+        return result
+
+    def _run(self, func: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.fake is None:
+            return func(*args, **kwargs)
+        originals = {id(self.example(x)): x for x in nest.tensors_in((args, kwargs))}
+        args, kwargs = nest.transform((args, kwargs), self.example)
+        with self.fake:
+            result = func(*args, **kwargs)
+        return nest.transform(result, lambda x: originals.get(id(x), x))
+
+    def _reshaped(self, call: Call, tensor: Tensor) -> None:
+        """Give a tensor whose shape was changed in place a new slot, with its new layout."""
+        del self._slots[id(tensor)]
+        call.results = self._bind(tensor)
+
+    def _before_write(self, func: Operator, tensor: Tensor) -> None:
+        slot = self.slot(tensor)
+        if Tag.inplace_view in func.tags:
+            if slot.state is not None or slot in self.tape.arguments:
+                self.refuse(
+                    refusal(
+                        f"{func} changes the shape of an argument or of state in place",
+                        "Use the form without the underscore",
+                    )
+                )
+        elif self.fake is None and self.storage(tensor) in self._lasting:
+            target, saved = tensor.detach(), tensor.detach().clone()
+            self._undo.append(lambda: target.copy_(saved))
+
+    def _check_operator(self, func: Operator, named: dict[str, Any]) -> None:
+        if "c10d" in func.namespace:
+            self.refuse(
+                refusal(
+                    f"the function communicates between processes ({func})",
+                    "Do that in a GradManager callback, which runs on every call, or outside",
+                )
+            )
+        if Tag.data_dependent_output in func.tags:
+            self.refuse(value_read(f"in {func}"))
+        if func is aten.index.Tensor:
+            varies = any(
+                i.dtype in (torch.bool, torch.uint8) for i in nest.tensors_in(named["indices"])
+            )
+        else:
+            varies = Tag.dynamic_output_shape in func.tags and named.get("output_size") is None
+        if varies:
+            self.refuse(
+                refusal(
+                    f"the shape of the result of {func} depends on a tensor's values",
+                    "Keep the shape and mask with torch.where, or select outside the function",
+                )
+            )
+
+    @contextlib.contextmanager
+    def _drawing(self, generator: torch.Generator | None) -> Iterator[None]:
+        self._check_generator()
+        if generator is not None and self.fake is None:
+            state = generator.get_state()
+            self._undo.append(lambda: generator.set_state(state))
+        torch.set_rng_state(self._random_state)
+        try:
+            yield
+        finally:
+            self._random_state = torch.get_rng_state()
+            self._mark += 1
+            torch.default_generator.manual_seed(self._mark)
+
+    def _check_generator(self) -> None:
+        if torch.initial_seed() != self._mark:
+            self.refuse(
+                refusal(
+                    "the function seeds or rewinds torch's random generator (manual_seed, "
+                    "fork_rng, or a checkpoint around dropout), which a graph would not repeat",
+                    "Seed outside the function, and keep random layers out of checkpoints",
+                )
+            )

@@ -1,0 +1,17 @@
+"""The error for a body that a static graph can't stand for."""
+
+
+class TraceError(RuntimeError):
+    """Its message names what the body did, and what to do instead."""
+
+
+def refusal(cause: str, repair: str) -> TraceError:
+    return TraceError(f"trace: {cause}. {repair}. No step was taken.")
+
+
+def value_read(how: str) -> TraceError:
+    return refusal(
+        f"the function reads a tensor's value into Python ({how}), and a graph would keep this "
+        "call's value, and any branch taken on it, for ever",
+        "Choose with torch.where, or return the tensor and read it outside the function",
+    )

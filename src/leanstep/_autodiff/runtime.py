@@ -1,0 +1,166 @@
+"""What a replay calls besides torch's operators. All of it runs with gradients off."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leanstep._deferred import guard, lookups
+from leanstep._rows import as_sparse, check_ids, gather
+from leanstep._torch import unguarded
+from leanstep.optim import Optimizer
+
+Callback = Callable[[Tensor, Tensor], Tensor]
+
+_read_guarded = lookups.HANDLERS[gather].handle
+
+
+def current(*tensors: Tensor) -> None:
+    """Bring tensors up to date for compiled code, which the guard on reads can't see."""
+    for tensor in tensors:
+        if type(tensor) is not torch.nn.Parameter:
+            guard.release(tensor, "an operator in a traced function")
+
+
+def rows(table: Tensor, ids: Tensor) -> Tensor:
+    """Return `table[ids]`, up to date."""
+    ledger = guard.ledger_of(table)
+    with unguarded():
+        if ledger is not None:
+            found = _read_guarded(ledger, table, ids)
+            if found is not lookups.PROCEED:
+                return found
+        if not table.is_cpu:  # There a bad id would poison the device.
+            check_ids("lookup", ids, len(table))
+        try:
+            return table.index_select(0, ids.reshape(-1)).view(ids.shape + table.shape[1:])
+        except (IndexError, RuntimeError):
+            check_ids("lookup", ids, len(table))
+            raise
+
+
+def row_gradient(shape: torch.Size, ids: Tensor, values: Tensor, padding: int | None) -> Tensor:
+    """Return the sparse gradient of `rows`. The caller may reuse `ids`, so they are copied."""
+    if padding is None:
+        return as_sparse(ids.clone(), values, shape)
+    kept = ids != padding
+    return as_sparse(ids[kept], values[kept], shape)
+
+
+class Eager:
+    """A lookup left to torch and its autograd, so that a graph sees no more than its result.
+
+    Args:
+        function: Takes `(ids, table, offsets, per_sample_weights)`.
+        length: The number of rows in the table.
+        wanted: The positions of the arguments that need gradients.
+        sparse: Whether the table's gradient is sparse.
+    """
+
+    def __init__(
+        self, function: Callable[..., Tensor], length: int, wanted: Sequence[int], sparse: bool
+    ) -> None:
+        self._function, self._length, self._wanted, self._sparse = function, length, wanted, sparse
+
+    def look_up(self, *args: Any) -> tuple[Tensor, Any]:
+        check_ids("lookup", args[0], self._length)
+        if not self._wanted:
+            return self._function(*args).contiguous(), None
+        inputs = list(args)
+        for i in self._wanted:
+            if i != 1 or not self._sparse:  # Detaching a table would bring all of it up to date.
+                inputs[i] = inputs[i].detach().requires_grad_()
+        inputs[0] = inputs[0].clone()
+        with torch.enable_grad():
+            result = self._function(*inputs)
+        return result.detach().contiguous(), (result, [inputs[i] for i in self._wanted])
+
+    def pull_back(self, saved: Any, grad: Tensor) -> list[Tensor]:
+        grads = torch.autograd.grad(saved[0], saved[1], grad, retain_graph=True)
+        return [grad if grad.is_sparse else grad.contiguous() for grad in grads]
+
+
+def add(first: Tensor, second: Tensor) -> Tensor:
+    """Add two gradients, of any layouts."""
+    return second + first if first.is_sparse and not second.is_sparse else first + second
+
+
+def apply_callbacks(tensor: Tensor, grad: Tensor, callbacks: Sequence[Callback]) -> Tensor:
+    """Pass a gradient through a tensor's callbacks, and return a result that nobody else holds."""
+    given = grad
+    for callback in callbacks:
+        new: object = callback(tensor, grad)
+        form = (grad.shape, grad.dtype, grad.device)
+        if not isinstance(new, Tensor) or (new.shape, new.dtype, new.device) != form:
+            name = getattr(callback, "__name__", repr(callback))
+            error = ValueError if isinstance(new, Tensor) else TypeError
+            raise error(
+                f"GradManager: the callback {name} was given {_describe(grad)} and returned "
+                f"{_describe(new)}. Return a gradient like the one given."
+            )
+        grad = new
+    if grad is given:
+        return grad
+    return grad.clone() if grad.is_sparse else torch.empty_like(tensor).copy_(grad)
+
+
+def _describe(value: object) -> str:
+    if not isinstance(value, Tensor):
+        return repr(value)
+    return f"a {value.dtype} tensor of shape {tuple(value.shape)} on {value.device}"
+
+
+def accumulate(tensors: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
+    """Add to each tensor's `.grad`, as autograd does. The gradients are handed over."""
+    with unguarded():
+        for tensor, grad in zip(tensors, grads, strict=True):
+            old = tensor.grad
+            if old is None:
+                tensor.grad = grad
+            elif old.is_sparse and not grad.is_sparse:
+                tensor.grad = grad + old
+            else:
+                old.add_(grad)
+
+
+def clear_grads(tensors: Sequence[Tensor]) -> None:
+    with unguarded():
+        for tensor in tensors:
+            tensor.grad = None
+
+
+def zero_grads(tensors: Sequence[Tensor]) -> None:
+    with unguarded():
+        for tensor in tensors:
+            if tensor.grad is not None:
+                tensor.grad.zero_()
+
+
+def set_grad(tensor: Tensor, grad: Tensor) -> None:
+    tensor.grad = grad
+
+
+def get_grad(tensor: Tensor, stride: tuple[int, ...]) -> Tensor:
+    """Return `.grad`, dense and with the strides that the graph was made for."""
+    grad = tensor.grad
+    if grad is None or grad.is_sparse:
+        raise RuntimeError(
+            f"trace: the function reads the .grad of a tensor of shape {tuple(tensor.shape)}, "
+            "which a callback has made sparse. Do that work in the callback too."
+        )
+    if grad.stride() != stride:
+        grad = tensor.grad = grad.new_empty_strided(grad.shape, stride).copy_(grad)
+    return grad
+
+
+def step(optimizer: Optimizer) -> None:
+    optimizer.step()
+
+
+def clear_grad(optimizer: Optimizer) -> None:
+    optimizer.clear_grad()
+
+
+def zero_grad(optimizer: Optimizer) -> None:
+    optimizer.zero_grad(set_to_none=False)

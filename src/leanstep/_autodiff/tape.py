@@ -1,0 +1,82 @@
+"""A step, as a list of calls on numbered values."""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leanstep._autodiff import nest
+
+
+class Layout:
+    """What is known of a tensor without its values. Those that share memory share `storage`."""
+
+    def __init__(self, tensor: Tensor, storage: int) -> None:
+        self.shape, self.stride = tuple(tensor.shape), tensor.stride()
+        self.dtype, self.device, self.storage = tensor.dtype, tensor.device, storage
+
+    def empty(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=self.device)
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
+
+class Slot:
+    """One value of a step: an argument, a tensor that outlives the call, or a call's result.
+
+    Attributes:
+        layout: None for what only Python handles, such as a sparse gradient.
+        state: The tensor itself, if it outlives the call: a parameter, a buffer or a constant.
+    """
+
+    def __init__(self, name: str, layout: Layout | None, state: Tensor | None = None) -> None:
+        self.name, self.layout, self.state = name, layout, state
+
+
+class Kind(enum.Enum):
+    OPERATOR = enum.auto()  # one of torch's, which may be compiled
+    LOOKUP = enum.auto()  # Python that only reads, and so may run early
+    EFFECT = enum.auto()  # Python, or an operator, that runs as it is and where it is
+
+
+@dataclass(eq=False)
+class Call:
+    """`results = function(*args, **kwargs)`, with slots in place of tensors.
+
+    Attributes:
+        results: A slot, None, or a nest of those.
+        writes: The storages that an operator writes to.
+        pinned: Whether it matters beyond its results, as a random draw or a write does.
+    """
+
+    kind: Kind
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    results: Any = None
+    writes: frozenset[int] = frozenset()
+    pinned: bool = True
+
+    @property
+    def inputs(self) -> list[Slot]:
+        return slots_in((self.args, self.kwargs))
+
+    @property
+    def outputs(self) -> list[Slot]:
+        return slots_in(self.results)
+
+
+@dataclass
+class Tape:
+    arguments: list[Slot] = field(default_factory=list)
+    state: list[Slot] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    result: Any = None
+
+
+def slots_in(value: Any) -> list[Slot]:
+    return [leaf for leaf in nest.leaves(value) if isinstance(leaf, Slot)]

@@ -1,0 +1,241 @@
+"""`trace`: the decorator, and its cache of graphs."""
+
+import functools
+import inspect
+import os
+import warnings
+import weakref
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
+
+import torch
+from torch import Tensor
+
+from leanstep._autodiff import internals, nest
+from leanstep._autodiff.capture import active
+from leanstep._autodiff.graph import Graph
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+_MOST_GRAPHS = 32
+
+# So many graphs are compiled at once. A later one has to show first that it will be used again,
+# or a function whose inputs never repeat would spend seconds on every call.
+_COMPILED_AT_ONCE, _CALLS_BEFORE_COMPILING = 8, 100
+
+_AUTOCAST_DEVICES = ("cpu", "cuda")
+
+
+class _Entry(NamedTuple):
+    key: Any
+    graph: Graph
+    objects: list[Any]  # The key has their ids, which must not pass to other objects.
+
+
+class _Cache:
+    """The graphs of a function, or of one object's method, with the last one used first."""
+
+    def __init__(self) -> None:
+        self.entries: list[_Entry] = []
+        self.captures = 0
+        self.enabled = os.environ.get("LEANSTEP_TRACE") != "0"
+
+
+class Traced(Generic[_P, _R]):
+    """A function that `trace` has wrapped. Its attributes are described there."""
+
+    def __init__(self, function: Callable[_P, _R], symbolic: bool, cache: _Cache) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._symbolic, self._cache = function, symbolic, cache
+        self._caches: dict[int, _Cache] = {}  # by the id of the object whose method this is
+
+    @property
+    def enabled(self) -> bool:
+        return self._cache.enabled
+
+    @enabled.setter
+    def enabled(self, enabled: bool) -> None:
+        for cache in (self._cache, *self._caches.values()):
+            cache.enabled = enabled
+
+    @property
+    def captures(self) -> int:
+        return self._cache.captures
+
+    @property
+    def graph(self) -> str | None:
+        entries = self._cache.entries
+        return entries[0].graph.program.source if entries else None
+
+    def __get__(self, owner: Any, kind: type | None = None) -> "Traced[..., _R]":
+        if owner is None or not inspect.isfunction(inspect.unwrap(self._function)):
+            return self
+        cache = self._caches.get(id(owner))
+        if cache is None:
+            try:
+                weakref.finalize(owner, self._caches.pop, id(owner))
+            except TypeError:
+                raise TypeError(
+                    f"trace: a {type(owner).__name__} can't be referred to weakly, so its methods "
+                    "can't be traced. Add '__weakref__' to its __slots__."
+                ) from None
+            cache = self._caches[id(owner)] = _Cache()
+            cache.enabled = self.enabled
+        bound: Traced[..., _R] = object.__new__(Traced)
+        vars(bound).update(vars(self), _cache=cache, _caches={})
+        bound._function = vars(bound)["__wrapped__"] = MethodType(self._function, owner)
+        return bound
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Pickle by name, as functions and methods are. Graphs are captured anew."""
+        function = self._function
+        if isinstance(function, MethodType):
+            owner, name = function.__self__, function.__name__
+            if isinstance(getattr(type(owner), name, None), Traced):
+                return getattr, (owner, name)
+        elif inspect.isfunction(function) and _named(function) is self:
+            return function.__qualname__
+        return _retrace, (function, self._symbolic)
+
+    def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        cache = self._cache
+        if not cache.enabled or active.capture is not None:
+            return self._function(*args, **kwargs)
+        tensors: list[Tensor] = []
+        objects: list[Any] = []
+        grad_enabled = torch.is_grad_enabled()
+        autocast = internals.is_autocasting() and _autocast_state()
+        key = (
+            nest.describe(args, tensors, objects),
+            kwargs and nest.describe(kwargs, tensors, objects),
+            grad_enabled,
+            autocast,
+            torch.get_default_dtype(),
+        )
+        entries = cache.entries
+        if entries and entries[0].key == key and entries[0].graph.misfit(tensors) is None:
+            graph = entries[0].graph
+        else:
+            graph = self._find(key, tensors) or self._capture(key, objects, tensors, args, kwargs)
+        if self._symbolic and not graph.compiled:
+            graph.calls += 1
+            if graph.calls == _CALLS_BEFORE_COMPILING:
+                graph.compile()
+        internals.set_grad_enabled(False)
+        try:
+            if not autocast:
+                return graph.program.run(*tensors)
+            with internals.no_autocast():  # The casts are on the tape.
+                return graph.program.run(*tensors)
+        finally:
+            internals.set_grad_enabled(grad_enabled)
+
+    def _find(self, key: Any, tensors: list[Tensor]) -> Graph | None:
+        entries = self._cache.entries
+        for i, entry in enumerate(entries):
+            if entry.key == key and entry.graph.misfit(tensors) is None:
+                entries.insert(0, entries.pop(i))
+                return entry.graph
+        return None
+
+    def _capture(
+        self, key: Any, objects: list[Any], tensors: list[Tensor], args: Any, kwargs: Any
+    ) -> Graph:
+        cache, entries = self._cache, self._cache.entries
+        graph = Graph(self._function, args, kwargs, values=not self._symbolic)
+        cache.captures += 1
+        if cache.captures == _MOST_GRAPHS + 1:
+            same = entries and entries[0].key == key and entries[0].graph.misfit(tensors)
+            cause = same or "an argument that is not a plain tensor changed"
+            warnings.warn(
+                f"trace: {getattr(self, '__qualname__', 'the function')} has been captured "
+                f"{cache.captures} times, this time because {cause}, and capturing is slower than "
+                "not tracing. Pad inputs to a few shapes, and keep changing numbers in tensors.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        if graph.reusable:
+            # A graph whose body has just broken its own conditions may never be used again.
+            lasting = graph.misfit(tensors) is None
+            if self._symbolic and lasting and cache.captures <= _COMPILED_AT_ONCE:
+                graph.compile()
+            entries.insert(0, _Entry(key, graph, objects))
+            del entries[_MOST_GRAPHS:]
+        return graph
+
+
+def _autocast_state() -> tuple[Any, ...]:
+    return tuple(
+        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        for device in _AUTOCAST_DEVICES
+    )
+
+
+def _named(function: Callable[..., Any]) -> Any:
+    found: Any = inspect.getmodule(function)
+    for name in function.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found
+
+
+def _retrace(function: Callable[_P, _R], symbolic: bool) -> Traced[_P, _R]:
+    return Traced(function, symbolic, _Cache())
+
+
+@overload
+def trace(function: Callable[_P, _R], /, *, symbolic: bool = False) -> Traced[_P, _R]: ...
+
+
+@overload
+def trace(*, symbolic: bool = False) -> Callable[[Callable[_P, _R]], Traced[_P, _R]]: ...
+
+
+def trace(function: Callable[..., Any] | None = None, /, *, symbolic: bool = False) -> Any:
+    """Run a whole training step (forward, backward, clipping, optimizer) as a static graph.
+
+    The first call captures the function. Later calls skip its Python, and so its side effects,
+    such as printing or counting. Every call takes one step, and the weights are those that the
+    undecorated function gives. A new input shape, `train()` or `eval()`, a frozen parameter or a
+    changed setting gets a graph of its own; a new learning rate needs none. What a graph can't
+    repeat, such as a branch on a tensor's value, raises `RuntimeError` before any step is taken.
+
+    Args:
+        function: A function or a method. Its arguments and results may be nested in tuples,
+            lists, dicts, named tuples and dataclasses. Results are detached.
+        symbolic: If false, the function is recorded on real tensors, and replayed operator by
+            operator. If true, it is captured without values and compiled by Inductor, which takes
+            seconds and needs a C++ compiler; without one it warns, and replays.
+
+    Returns:
+        The function, with three attributes. `graph` is the text of the graph that ran last.
+        `captures` counts the captures so far. Setting `enabled` to False runs the plain function,
+        for debugging, as `LEANSTEP_TRACE=0` in the environment does for all.
+
+    Example:
+        >>> import torch, leanstep
+        >>> table = torch.nn.Embedding(1000, 8, sparse=True)
+        >>> opt = leanstep.optim.AdamW(table.parameters(), lr=0.1)
+        >>> @leanstep.trace
+        ... def train_step(ids):
+        ...     opt.zero_grad()
+        ...     loss = table(ids).square().mean()
+        ...     loss.backward()
+        ...     opt.step()
+        ...     return loss
+        >>> losses = [train_step(torch.tensor([3, 14, 15])) for _ in range(5)]
+        >>> bool(losses[-1] < losses[0]), train_step.captures
+        (True, 1)
+    """
+    if not isinstance(symbolic, bool):
+        raise TypeError(f"trace: symbolic={symbolic!r} is not a bool. Pass True or False.")
+    if function is None:
+        return functools.partial(trace, symbolic=symbolic)
+    lazy = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+    if not callable(function) or any(test(function) for test in lazy):
+        raise TypeError(
+            f"trace: {function!r} is not a plain function. Decorate one, with @trace or with "
+            "@trace(symbolic=True)."
+        )
+    return _retrace(function, symbolic)

@@ -1,0 +1,193 @@
+"""Finding the Python state that a body reads, and what it does to that state."""
+
+import functools
+import inspect
+from collections.abc import Iterator
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from leanstep._autodiff.conditions import MISSING, Attributes, Cell, Conditions, Entry
+from leanstep._autodiff.nest import PLAIN
+from leanstep._autodiff.source import is_library, names_in
+
+# A longer list or dict is data rather than settings, and too slow to compare on every call.
+_LONGEST = 256
+
+
+class Outcome(NamedTuple):
+    """What a replay needs of Python's state, and does to it.
+
+    Attributes:
+        repeatable: False if the body has done something that assignments can't stand for.
+    """
+
+    conditions: Conditions
+    assignments: list[Entry]
+    repeatable: bool
+
+
+class Watch:
+    """Collects the variables, attributes and items that a body can read.
+
+    Python can't tell us what was read, so we follow the names in the code: from a function to its
+    globals and closure, and from each object there to the attributes and methods so named.
+    Libraries' code is not followed. Modules report their own reads: see `objects`.
+    """
+
+    def __init__(self) -> None:
+        self._entries: dict[tuple[int, Any], Entry] = {}
+        self._sized: dict[int, tuple[Any, int]] = {}
+        self._copies: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
+        self._seen: dict[int, Any] = {}
+        self._containers: dict[int, Any] = {}
+        self._owners: list[Any] = []
+        self._counted: set[str] = set()
+        self._used = {"__call__", "__wrapped__"}
+        self._pending: list[tuple[Any, str]] = []
+        self._settled: set[int] = set()
+        self._iterators: list[str] = []
+
+    def item(self, container: Any, key: Any, name: str | None = None) -> None:
+        """Watch `container[key]`, and have `follow` take up what can be read through it."""
+        if (id(container), key) not in self._entries:
+            entry = Entry(container, key, MISSING, name or str(key))
+            copy = self._copies.get(id(container))
+            value = entry.now if copy is None else copy[1].get(key, MISSING)
+            if value is not MISSING:
+                self._entries[id(container), key] = entry._replace(value=value)
+                self._pending.append((value, entry.name))
+
+    def items(self, container: dict[Any, Any] | list[Any], name: str | None = None) -> None:
+        self._sized.setdefault(id(container), (container, len(container)))
+        for key in list(container) if isinstance(container, dict) else range(len(container)):
+            self.item(container, key, name)
+
+    def writes(self, container: dict[str, Any]) -> None:
+        """Notice any assignment in a dictionary, without depending on all that it holds."""
+        self._copies.setdefault(id(container), (container, dict(container)))
+
+    def settle(self, container: dict[str, Any]) -> None:
+        """Make the graph one for the values that the body leaves here, not those it found."""
+        self._settled.add(id(container))
+
+    def follow(self, *values: Any) -> None:
+        """Watch what can be read through these values, and through those of `item`."""
+        self._pending += ((value, "an argument") for value in values)
+        while self._pending:
+            value, name = self._pending.pop()
+            if not issubclass(type(value), (*PLAIN, Tensor)) and id(value) not in self._seen:
+                self._seen[id(value)] = value
+                self._open(value, name)
+
+    def function(self, function: FunctionType) -> None:
+        """Follow a function, even if it is in a library."""
+        code = function.__code__
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            self.item(self._containers.setdefault(id(cell), Cell(cell)), name)
+        counted, used = names_in(code)
+        for name in counted | used:
+            self.item(function.__globals__, name)
+        self._pending.append(((function.__defaults__, function.__kwdefaults__), "a default"))
+        new = (counted | used) - self._counted - self._used
+        self._counted |= counted
+        self._used |= used
+        for owner in self._owners:
+            self._attributes(owner, new)
+
+    def _open(self, value: Any, name: str) -> None:
+        kind = type(value)
+        parts: tuple[Any, ...] = ()
+        if issubclass(kind, nn.Module | torch.optim.Optimizer):
+            return
+        if issubclass(kind, Iterator):
+            self._iterators.append(name)
+        elif kind is FunctionType:
+            parts = (getattr(value, "__wrapped__", None),)
+            if not is_library(value.__globals__.get("__name__")):
+                self.function(value)
+        elif kind is MethodType:
+            parts = (value.__func__, value.__self__)
+        elif kind is functools.partial:
+            parts = (value.func, value.args, value.keywords)
+        elif kind is property:
+            parts = (value.fget,)
+        elif issubclass(kind, tuple):
+            parts = value if len(value) <= _LONGEST else ()
+        elif issubclass(kind, dict | list):
+            if len(value) <= _LONGEST:
+                self.items(value, name)
+        elif not issubclass(kind, ModuleType | type) or not is_library(
+            value.__name__ if issubclass(kind, ModuleType) else value.__module__
+        ):
+            self._owners.append(value)
+            if isinstance(own := getattr(value, "__dict__", None), dict) and kind is not ModuleType:
+                self.writes(own)
+            self._attributes(value, self._counted | self._used)
+        self._pending += ((part, name) for part in parts)
+
+    def _attributes(self, owner: Any, names: set[str]) -> None:
+        own = getattr(owner, "__dict__", None)
+        for name in names:
+            if isinstance(own, dict) and name in own:
+                self.item(own, name)
+            elif not isinstance(owner, ModuleType):
+                self.class_attribute(owner, name)
+
+    def class_attribute(self, owner: Any, name: str) -> None:
+        """Watch a constant, or follow a method, that an object gets from a class of the user's."""
+        for kind in (owner if isinstance(owner, type) else type(owner)).__mro__:
+            if name in vars(kind):
+                found = vars(kind)[name]
+                if is_library(kind.__module__) or name in ("__module__", "__doc__"):
+                    return
+                if isinstance(found, PLAIN) or inspect.ismemberdescriptor(found):
+                    self.item(self._containers.setdefault(id(owner), Attributes(owner)), name)
+                else:
+                    self._pending.append((getattr(found, "__func__", found), name))
+                return
+
+    def advanced_iterator(self) -> str | None:
+        """Name an iterator from outside on which the body may have called `next`."""
+        return self._iterators[0] if self._iterators and "next" in self._used else None
+
+    def changes(self) -> list[Entry]:
+        """Return the entries that the body has changed or added, with their old values."""
+        entries = dict(self._entries)
+        for container, copy in self._copies.values():
+            for key in container.keys() | copy.keys():
+                entries[id(container), key] = Entry(container, key, copy.get(key, MISSING), key)
+        for container, length in self._sized.values():
+            for key in list(container)[length:] if isinstance(container, dict) else ():
+                entries[id(container), key] = Entry(container, key, MISSING, str(key))
+        return [entry for entry in entries.values() if entry.has_changed]
+
+    def outcome(self) -> Outcome:
+        """Work out when the body would do the same again.
+
+        That is when all that it read is as it was on entry. Logs are the exception: a list that
+        it only lengthens, or a number that it only counts up, can't affect the graph.
+        """
+        logs = {
+            key
+            for key, (sized, length) in self._sized.items()
+            if isinstance(sized, list) and len(sized) > length
+        }
+        sized = [pair for key, pair in self._sized.items() if key not in logs]
+        repeatable = all(len(container) == length for container, length in sized)
+        entries = {place: entry for place, entry in self._entries.items() if place[0] not in logs}
+        assignments = []
+        for entry in self.changes():
+            place, after = (id(entry.container), entry.key), entry._replace(value=entry.now)
+            if place[0] in logs or entry.name in self._counted - self._used:
+                entries.pop(place, None)
+            elif place[0] in self._settled:
+                entries[place] = after
+            else:
+                repeatable &= entry.value is not MISSING
+                entries[place] = entry
+                assignments.append(after)
+        conditions = Conditions(list(entries.values()), [container for container, _ in sized])
+        return Outcome(conditions, assignments, repeatable)

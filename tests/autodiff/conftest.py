@@ -1,0 +1,20 @@
+import pytest
+
+from leanstep._autodiff import internals
+
+
+def interpret(module, examples, options):
+    return module.forward
+
+
+@pytest.fixture(params=[False, True], ids=["recorded", "symbolic"])
+def symbolic(request, monkeypatch):
+    """Both modes. Stretches are cut and built as for Inductor, but run by FX, which is quick."""
+    monkeypatch.setattr(internals, "compile_graph", interpret)
+    monkeypatch.setattr(internals, "has_cpp_compiler", lambda: True)
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _tracing_on(monkeypatch):
+    monkeypatch.delenv("LEANSTEP_TRACE", raising=False)

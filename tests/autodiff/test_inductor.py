@@ -1,0 +1,107 @@
+"""The real compiler, and doing without it."""
+
+import shutil
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import leanstep
+from leanstep import optim
+from leanstep._autodiff import inductor, internals
+from tests.autodiff.helpers import Recommender, batch, same_as_undecorated, snapshot, training_step
+
+needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="no C++ compiler")
+
+
+@needs_compiler
+def test_a_compiled_step_is_the_undecorated_one():
+    def scenario(decorate):
+        model = Recommender()
+        model.twins = nn.ParameterList([torch.randn(6, 3), torch.randn(6, 3)])
+        opt = optim.AdamW(model.parameters(), lr=0.05)
+
+        @decorate
+        def step(inputs, labels):
+            opt.zero_grad()
+            # The twins have one gradient, and clipping would scale it twice if they shared it.
+            loss = F.cross_entropy(model(*inputs) + model.twins[0] + model.twins[1], labels)
+            loss.backward()
+            optim.clip_grad_norm_(model.parameters(), 0.1)
+            opt.step()
+            return loss
+
+        return [step(*batch()) for _ in range(10)], snapshot(model)
+
+    step = same_as_undecorated(scenario, True, captures=1, tolerance=1e-9)
+    assert step.graph.count("def compiled") == 1
+
+
+@needs_compiler
+def test_a_bad_id_in_compiled_code_on_two_threads():
+    table, threads = nn.Embedding(10, 64), torch.get_num_threads()
+    step = leanstep.trace(symbolic=True)(lambda ids: table(ids).sin().sum().backward())
+    torch.set_num_threads(2)
+    try:
+        for bad in (10, -1, 2**40):
+            with pytest.raises(IndexError, match=f"index {bad} is out of range"):
+                step(torch.full((4096,), bad))
+    finally:
+        torch.set_num_threads(threads)
+    assert "def compiled" in step.graph
+    assert table.weight.grad is None
+
+
+INDEXING = {
+    "index": lambda x, ids: x[:, ids],
+    "index_select": lambda x, ids: x.index_select(1, ids),
+    "gather": lambda x, ids: x.gather(1, ids[None]),
+    "scatter": lambda x, ids: x.scatter(1, ids[None], 1.0),
+    "index_add": lambda x, ids: x.index_add(1, ids, x[:, :2]),
+    "index_put": lambda x, ids: x.T.index_put([ids], x.sum()),
+    "take": lambda x, ids: x[0].take(ids),
+    "nll_loss": lambda x, ids: F.nll_loss(x, ids),
+}
+
+
+@pytest.mark.parametrize("symbolic", [True], indirect=True)
+@pytest.mark.parametrize("name", INDEXING)
+def test_compiled_code_takes_the_ids_that_eager_takes(name, symbolic):
+    def function(x, ids):
+        return INDEXING[name](x.sin().cos().exp(), ids)
+
+    traced, x = leanstep.trace(symbolic=symbolic)(function), torch.randn(2, 5)
+    for index in (-100, -6, -5, -1, 0, 4, 5):
+        ids = torch.tensor([1, index])
+        try:
+            expected = function(x, ids)
+        except (IndexError, RuntimeError):
+            with pytest.raises(IndexError, match=f"trace: index {index} is out of range"):
+                traced(x, ids)
+        else:
+            torch.testing.assert_close(traced(x, ids), expected)
+
+
+def steps(decorate):
+    model = Recommender()
+    step = decorate(training_step(model, optim.AdamW(model.parameters())))
+    return [step(*batch(size)) for size in (4, 5, 4)], snapshot(model)
+
+
+def test_without_a_compiler_it_replays_and_says_so_once(monkeypatch):
+    from torch._inductor import config
+
+    monkeypatch.setattr(inductor._Told, "of_no_compiler", False)
+    with config.patch({"cpp.cxx": ("no-such-compiler",)}):
+        same_as_undecorated(steps, False)
+        with pytest.warns(RuntimeWarning, match=r"needs a C\+\+ compiler") as caught:
+            same_as_undecorated(steps, True)
+    assert len(caught) == 1
+
+
+def test_a_failure_of_the_compiler_is_a_warning(monkeypatch):
+    monkeypatch.setattr(internals, "has_cpp_compiler", lambda: True)
+    monkeypatch.setattr(internals, "compile_graph", lambda *_: 1 / 0)
+    with pytest.warns(RuntimeWarning, match="could not compile.*ZeroDivisionError"):
+        same_as_undecorated(steps, True)

@@ -1,0 +1,88 @@
+"""Each private name of torch's does what tracing takes it to do."""
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from leanstep._autodiff import inductor, internals
+
+aten = torch.ops.aten
+
+
+class Listener(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.seen.append(func)
+        return func(*args, **(kwargs or {}))
+
+
+def test_switches():
+    x = torch.ones(2, 2)
+    with Listener() as listener, internals.no_torch_function():
+        x.sin()
+    assert not listener.seen
+    assert not internals.is_autocasting()
+    with torch.autocast("cpu"):
+        assert internals.is_autocasting()
+        with internals.no_autocast():
+            assert (x @ x).dtype is torch.float32
+    with torch.enable_grad():
+        internals.set_grad_enabled(False)
+        assert not torch.is_grad_enabled()
+
+
+def test_fake_tensors_and_storages():
+    assert not internals.is_dispatch_watched()
+    with internals.FakeTensorMode():
+        assert internals.is_dispatch_watched()
+        fakes = torch.ones(2), torch.ones(2)
+    assert isinstance(fakes[0], internals.FakeTensor)
+    for a, b in (fakes, (torch.ones(2), torch.ones(2))):
+        assert internals.storage_key(a) == internals.storage_key(a[1:]) != internals.storage_key(b)
+
+
+def test_operators():
+    assert isinstance(aten.neg.default, internals.Operator)
+    assert internals.entry_point(aten.neg.default)(torch.ones(1)) == -1
+    for operator, args, written in [
+        (aten.add.Tensor, "ab", []),
+        (aten.add_.Tensor, "ab", ["a"]),
+        (aten.native_batch_norm.default, (*"xwbmv", True), ["m", "v"]),
+        (aten.native_batch_norm.default, (*"xwbmv", False), []),
+    ]:
+        named = internals.named_arguments(operator, args, {})
+        assert list(internals.written_arguments(operator, named)) == written
+
+
+def test_hooks_and_members():
+    module = nn.Linear(1, 1)
+    assert not internals.has_hooks(module.bias)
+    module.weight.register_hook(abs)
+    module.bias.register_post_accumulate_grad_hook(id)
+    assert all(map(internals.has_hooks, module.parameters()))
+    assert internals.gradient_hooks(module.weight) == [abs]
+    assert internals.accumulation_hooks(module.bias) == [id]
+    assert [len(vars(module)[name]) for name in internals.MODULE_MEMBERS] == [2, 0, 0]
+    with nn.modules.module.register_module_forward_hook(print):
+        assert sum(map(len, internals.global_module_hooks())) == 1
+
+
+def test_the_mode_sees_what_backward_runs_and_every_read_of_grad():
+    x, unused = (torch.ones((), requires_grad=True) for _ in range(2))
+    x.register_hook(torch.neg)
+    listener = Listener()
+    grads = internals.differentiate([x * 3], [None], [x, unused], retain_graph=False, mode=listener)
+    assert (grads, x.grad) == ((-3, None), None)
+    with listener:
+        assert x.grad is None
+    assert torch.neg in listener.seen
+    assert listener.seen[-1] == internals.GRAD_ATTRIBUTES[0].__get__
+
+
+def test_inductor_has_our_options():
+    from torch._inductor import config
+
+    assert all(hasattr(config, name) for name in inductor._OPTIONS)

@@ -1,0 +1,172 @@
+"""What a graph can't repeat is refused, with nothing changed."""
+
+import random
+import types
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import leanstep
+from leanstep import optim
+from tests.autodiff.helpers import ROWS, Recommender, batch, snapshot, training_step
+
+
+def swallowed(s):
+    try:
+        return float(s.loss)
+    except RuntimeError:
+        return 0.0
+
+
+def set_rate(s):
+    s.opt.param_groups[0]["lr"] *= 0.5
+
+
+def dropout_in_checkpoint(s):
+    checkpoint(F.dropout, s.model.head[0].weight, use_reentrant=False).sum().backward()
+
+
+def sparse_autograd(s):
+    torch.autograd.grad(s.model.users(torch.arange(2)).sum(), s.model.users.weight)
+
+
+CASES = {
+    "branch": (lambda s: s.loss if s.loss > 0 else None, "if tensor.*torch.where"),
+    "item": (lambda s: s.loss.item(), r"\.item\(\).*outside"),
+    "numpy": (lambda s: s.loss.detach().numpy(), r"\.numpy\(\)"),
+    "asarray": (lambda s: np.asarray(s.loss.detach()), "NumPy"),
+    "tolist": (lambda s: s.model.bias.tolist(), "tolist"),
+    "format": (lambda s: f"{s.loss:.2f}", "formatting"),
+    "literal": (lambda s: torch.tensor([s.loss, s.loss]), "torch.stack"),
+    "equal": (lambda s: torch.equal(s.loss, s.loss), "aten.equal"),
+    "address": (lambda s: s.loss.data_ptr(), "address"),
+    "swallowed": (swallowed, r"float\(\)"),
+    "mask": (lambda s: s.loss[None][s.loss[None] > 0], "shape.*torch.where"),
+    "unique": (lambda s: s.loss.unique(), "shape"),
+    "scheduler": (lambda s: s.scheduler.step(), "StepLR.*after the function"),
+    "rate": (set_rate, "'lr'.*outside"),
+    "foreign": (lambda s: s.foreign.step(), "torch.optim.sgd.SGD is not one of leanstep's"),
+    "foreign, bound": (lambda s: s.foreign_step(), "not one of leanstep's"),
+    "bound": (lambda s: s.bound_step(), "looked up beforehand"),
+    "state dict": (lambda s: s.opt.state_dict(), "state_dict"),
+    "scaler": (lambda s: s.scaler.scale(s.loss), "GradScaler"),
+    "python random": (lambda s: s.loss * random.random(), "random generator"),
+    "seed": (lambda s: torch.manual_seed(0) and None, "seeds or rewinds"),
+    "checkpoint": (dropout_in_checkpoint, "checkpoint around dropout"),
+    "kept": (lambda s: setattr(s.model, "last", s.loss.detach()), "`last`.*copy_"),
+    "buffer": (lambda s: setattr(s.model.head[1], "running_mean", torch.ones(8)), "running_mean"),
+    "data": (lambda s: setattr(s.model.bias, "data", torch.ones(ROWS)), r"\.data"),
+    "sparse grad": (lambda s: s.model.bias.grad, "sparse .grad.*clip_grad_norm_"),
+    "sparse autograd": (sparse_autograd, "autograd.grad"),
+    "sparse tensor": (lambda s: s.sparse * 2, "sparse or nested"),
+    "computed table": (lambda s: leanstep.gather(s.model.bias * 2, torch.arange(2)), "computed"),
+    "outside": (lambda s: s.computed * 2, "outside the function"),
+    "lazy": (lambda s: s.lazy(torch.ones(2)), "lazy module"),
+    "iterator": (lambda s: next(s.batches), "`batches`"),
+    "object": (lambda s: object(), "returns a object"),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_refused_even_after_the_step(name, symbolic):
+    action, message = CASES[name]
+    model = Recommender()
+    opt, foreign = optim.AdamW(model.parameters()), torch.optim.SGD(model.head.parameters())
+    things = types.SimpleNamespace(
+        scheduler=torch.optim.lr_scheduler.StepLR(opt, 1),
+        foreign=foreign,
+        foreign_step=foreign.step,
+        bound_step=opt.step,
+        scaler=torch.amp.GradScaler("cpu"),
+        sparse=torch.ones(2).to_sparse(),
+        computed=model.bias * 2,
+        lazy=nn.LazyLinear(2),
+        batches=iter([torch.ones(1)]),
+    )
+    train, data = training_step(model, opt), batch()
+
+    @leanstep.trace(symbolic=symbolic)
+    def step(*data):
+        return action(
+            types.SimpleNamespace(model=model, opt=opt, loss=train(*data), **vars(things))
+        )
+
+    def everything():
+        counter = opt.auxiliary_parameters().shared[0].clone()
+        return snapshot(model), counter, opt.param_groups[0]["lr"], torch.get_rng_state()
+
+    before = everything()
+    with pytest.raises(RuntimeError, match=f"trace: .*{message}.*No step was taken"):
+        step(*data)
+    torch.testing.assert_close(everything(), before, rtol=0, atol=0)
+    assert not hasattr(model, "last")
+    assert "__getattribute__" not in vars(nn.Module)
+
+
+def test_distributed_data_parallel_and_collectives(symbolic):
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        model = nn.parallel.DistributedDataParallel(nn.Linear(2, 1))
+        step = leanstep.trace(symbolic=symbolic)(lambda x: model(x).sum().backward())
+        with pytest.raises(RuntimeError, match=r"DistributedDataParallel.*callback"):
+            step(torch.ones(2))
+        with pytest.raises(RuntimeError, match="between processes"):
+            leanstep.trace(symbolic=symbolic)(lambda x: dist.all_reduce(x))(torch.ones(2))
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("hook", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_hooks_that_would_not_run(hook, symbolic):
+    model = Recommender()
+    step = leanstep.trace(symbolic=symbolic)(training_step(model, optim.SGD(model.parameters())))
+    step(*batch())
+    getattr(model.bias, hook)(lambda _: None)
+    with pytest.raises(RuntimeError, match=r"hook.*callback"):
+        step(*batch())
+
+
+@pytest.mark.parametrize("warm", [0, 3])
+@pytest.mark.parametrize("bad", [-1, ROWS])
+@pytest.mark.parametrize("where", ["embedding", "gather", "bag", "label"])
+def test_an_id_out_of_range(where, bad, warm, symbolic):
+    model = Recommender()
+    opt = optim.AdamW(model.parameters())
+    step = leanstep.trace(symbolic=symbolic)(training_step(model, opt))
+    for _ in range(warm):
+        step(*batch())
+    (users, words, _), labels = data = batch()
+    {"embedding": users[0], "gather": users[0, 1:], "bag": words, "label": labels}[where][0] = bad
+    with pytest.raises(IndexError, match=f" {bad} is out of"):
+        step(*data)
+    step(*batch())
+    assert opt.auxiliary_parameters().shared[0] == warm + 1
+
+
+def test_a_backward_pass_through_weights_that_were_stepped(symbolic):
+    weight = nn.Parameter(torch.ones(2))
+    opt = optim.SGD([weight])
+
+    @leanstep.trace(symbolic=symbolic)
+    def step():
+        loss = (weight * weight).sum()
+        loss.backward(retain_graph=True)
+        opt.step()
+        loss.backward()
+
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        step()
+
+
+def test_bad_arguments():
+    with pytest.raises(TypeError, match="not a plain function"):
+        leanstep.trace(True)
+    with pytest.raises(TypeError, match="not a bool"):
+        leanstep.trace(symbolic="yes")
+    with pytest.raises(RuntimeError, match="from_numpy"):
+        leanstep.trace(lambda x: x)(np.ones(2))
