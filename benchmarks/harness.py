@@ -45,7 +45,7 @@ def machine() -> str:
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print a Markdown table, each row as soon as it has been measured."""
     print(f"\n{title}\n")
-    for row in (header, ["---"] * len(header)):
-        print("|", " | ".join(row), "|")
+    for line in (header, ["---"] * len(header)):
+        print("|", " | ".join(line), "|")
     for row in rows:
         print("|", " | ".join(map(str, row)), "|", flush=True)

@@ -1,0 +1,51 @@
+# Each target makes the virtual environment, and installs what it needs, if that is yet to do.
+PYTHON ?= python3
+VENV ?= .venv
+CONSTRAINTS ?= requirements/constraints.txt
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c $(CONSTRAINTS)
+BENCHMARKS ?= adamw footprint optimizers sweep trace qat distributed gpu
+
+.PHONY: test lint demo bench soak api dist
+
+# Two workers of one thread each. Tests that are about threads set their own count.
+test: lint
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: $(VENV)/.examples
+	$(BIN)/python examples/demo.py
+
+bench: $(VENV)/.bench
+	@set -e; for name in $(BENCHMARKS); do echo "\n## $$name"; $(BIN)/python -m benchmarks.$$name; done
+
+soak: $(VENV)/.dev
+	LEANSTEP_STRESS_RUNS=1000 $(BIN)/python -m pytest -s tests/soak.py tests/test_stress.py
+
+api: $(VENV)/.dev
+	$(BIN)/python -m tools.api_reference
+
+dist: $(VENV)/.dev
+	$(BIN)/python -m tools.check_install
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.examples: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
+	$(INSTALL) -e ".[examples]"
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml $(CONSTRAINTS) requirements/dev.txt | $(BIN)/python
+	$(INSTALL) -e ".[examples,onnx,testing]" -r requirements/dev.txt
+	@touch $@
+
+# The peers would pull in another build of torch. They are published for Linux only.
+$(VENV)/.bench: $(VENV)/.dev requirements/bench-no-deps.txt
+	-$(INSTALL) --no-deps -r requirements/bench-no-deps.txt
+	@touch $@

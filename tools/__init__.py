@@ -1,0 +1,1 @@
+"""Maintainers' scripts. Run one from the repository's root with `python -m tools.NAME`."""
