@@ -6,6 +6,7 @@ import pickle
 import types
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -159,6 +160,28 @@ def test_variables_that_the_body_sets(symbolic):
         return [f(torch.ones(1)) for f in functions for _ in range(5)], vars(state)
 
     same_as_undecorated(scenario, symbolic, captures=2 + 2 + 5 + 5)
+
+
+def test_arrays_sets_and_generators_that_the_body_reads(symbolic):
+    def scenario(decorate):
+        weights, terms, generator = np.ones(2), set(), np.random.default_rng(0)
+        weigh = decorate(lambda x: x * torch.tensor(weights) + ("one" in terms))
+        draw, results = decorate(lambda x: x * generator.random()), []
+        for change in (list, list, lambda: weights.fill(2), lambda: terms.add("one")):
+            change()
+            results += (weigh(torch.ones(2)), draw(torch.ones(2)))
+        return results
+
+    same_as_undecorated(scenario, symbolic, captures=3 + 4)
+
+
+def test_modules_that_the_body_makes_are_no_condition(symbolic):
+    def scenario(decorate):
+        model = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 1))
+        function = decorate(lambda x: nn.MSELoss()(model[:2](x), x))
+        return [function(x) for x in torch.randn(3, 2)]
+
+    same_as_undecorated(scenario, symbolic, captures=1)
 
 
 def test_bodies_that_switch_the_mode_themselves(symbolic):

@@ -68,6 +68,7 @@ CASES = {
     "outside": (lambda s: s.computed * 2, "outside the function"),
     "lazy": (lambda s: s.lazy(torch.ones(2)), "lazy module"),
     "iterator": (lambda s: next(s.batches), "`batches`"),
+    "transform": (lambda s: torch.func.grad(torch.sum)(torch.ones(2)), "torch.func"),
     "object": (lambda s: object(), "returns a object"),
 }
 

@@ -89,7 +89,7 @@ class Capture(TorchFunctionMode):
         recorder = self.recorder
         target = inspect.unwrap(getattr(function, "__func__", function))
         if isinstance(target, FunctionType):
-            self.watch.function(target)
+            self.watch.start_from(target)
         self.watch.follow(function, *nest.leaves((args, kwargs)))
         args, kwargs = nest.transform((args, kwargs), self._argument)
         if (iterator := self.watch.advanced_iterator()) is not None:

@@ -1,8 +1,11 @@
 """Places where Python keeps a value, and a quick test that they still hold the same ones."""
 
+import pickle
 from operator import getitem, is_
 from types import CellType
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from leanstep._autodiff.nest import PLAIN
 
@@ -34,6 +37,22 @@ class Attributes:
 
     def __setitem__(self, name: str, value: Any) -> None:
         setattr(self._owner, name, value)
+
+
+class Contents:
+    """The value of a set, an array or a random generator, as a container that can't be written."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def __getitem__(self, _: str) -> Any:
+        owner = self._owner
+        if isinstance(owner, set):
+            return frozenset(owner)
+        return owner.tobytes() if isinstance(owner, np.ndarray) else pickle.dumps(owner)
+
+    def __setitem__(self, _: str, value: Any) -> None:
+        pass
 
 
 class Entry(NamedTuple):

@@ -31,6 +31,10 @@ def is_dispatch_watched() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+def is_transformed(tensor: Tensor) -> bool:
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
 def storage_key(tensor: Tensor) -> int:
     """Return a number that tensors have in common if they share memory, while it lives."""
     return tensor.untyped_storage()._cdata

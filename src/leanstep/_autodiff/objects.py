@@ -36,6 +36,7 @@ class Objects:
         self._recorder, self._gradients, self._watch = recorder, gradients, watch
         self._thread: int | None = threading.get_ident()
         self._seen: dict[int, Any] = {}
+        self._born: dict[int, nn.Module] = {}  # made by the body, as in `nn.MSELoss()(x, y)`
         self._groups: list[tuple[dict[str, Any], dict[str, Any]]] = []
 
     @contextlib.contextmanager
@@ -50,10 +51,20 @@ class Objects:
             for kind, reader in readers.items():
                 kind.__getattribute__ = self._reporter(reader)
                 stack.callback(delattr, kind, "__getattribute__")
+            stack.callback(setattr, nn.Module, "__init__", nn.Module.__init__)
+            nn.Module.__init__ = self._noting(nn.Module.__init__)  # type: ignore[method-assign]
             stack.enter_context(register_optimizer_step_pre_hook(self._unseen_step))
             for hooks in internals.global_module_hooks():
                 self._watch.items(hooks)
             yield
+
+    def _noting(self, initialise: Callable[..., None]) -> Any:
+        def init(module: nn.Module, *args: Any, **kwargs: Any) -> None:
+            if threading.get_ident() == self._thread:
+                self._born[id(module)] = module
+            initialise(module, *args, **kwargs)
+
+        return init
 
     def _reporter(self, reader: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
         def get(owner: Any, name: str) -> Any:
@@ -80,6 +91,10 @@ class Objects:
 
     def _module(self, module: nn.Module, name: str) -> Any:
         own, watch = vars(module), self._watch
+        if id(module) in self._born:
+            watch.class_attribute(type(module), name)
+            watch.follow()
+            return None
         if self._is_new(module):
             if any(kind.__name__ in _PARALLEL for kind in type(module).__mro__):
                 self._recorder.refuse(

@@ -180,6 +180,13 @@ class Recorder(internals.TorchDispatchMode):
                     "GradManager callback",
                 )
             )
+        if internals.is_transformed(tensor):
+            self.refuse(
+                refusal(
+                    "the function uses a transform from torch.func",
+                    "Use torch.autograd.grad, or leave this step untraced",
+                )
+            )
         kind = guard.plain_class(tensor)
         if kind is not FakeTensor and (not is_ordinary(tensor) or overrides_functions(kind)):
             self.refuse(

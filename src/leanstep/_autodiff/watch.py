@@ -2,14 +2,16 @@
 
 import functools
 import inspect
+import random
 from collections.abc import Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from leanstep._autodiff.conditions import MISSING, Attributes, Cell, Conditions, Entry
+from leanstep._autodiff.conditions import MISSING, Attributes, Cell, Conditions, Contents, Entry
 from leanstep._autodiff.nest import PLAIN
 from leanstep._autodiff.source import is_library, names_in
 
@@ -49,6 +51,7 @@ class Watch:
         self._pending: list[tuple[Any, str]] = []
         self._settled: set[int] = set()
         self._iterators: list[str] = []
+        self._package: str | None = None
 
     def item(self, container: Any, key: Any, name: str | None = None) -> None:
         """Watch `container[key]`, and have `follow` take up what can be read through it."""
@@ -82,8 +85,16 @@ class Watch:
                 self._seen[id(value)] = value
                 self._open(value, name)
 
-    def function(self, function: FunctionType) -> None:
-        """Follow a function, even if it is in a library."""
+    def start_from(self, function: FunctionType) -> None:
+        """Follow the traced function. Its package is the user's, even if it is installed."""
+        package = function.__globals__.get("__name__", "").partition(".")[0]
+        self._package = None if package in ("torch", "leanstep") else package
+        self._function(function)
+
+    def _is_foreign(self, module_name: str | None) -> bool:
+        return (module_name or "").partition(".")[0] != self._package and is_library(module_name)
+
+    def _function(self, function: FunctionType) -> None:
         code = function.__code__
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self.item(self._containers.setdefault(id(cell), Cell(cell)), name)
@@ -106,20 +117,25 @@ class Watch:
             self._iterators.append(name)
         elif kind is FunctionType:
             parts = (getattr(value, "__wrapped__", None),)
-            if not is_library(value.__globals__.get("__name__")):
-                self.function(value)
+            if not self._is_foreign(value.__globals__.get("__name__")):
+                self._function(value)
         elif kind is MethodType:
             parts = (value.__func__, value.__self__)
         elif kind is functools.partial:
             parts = (value.func, value.args, value.keywords)
         elif kind is property:
             parts = (value.fget,)
+        elif issubclass(kind, set | np.ndarray):
+            if (len(value) if issubclass(kind, set) else value.size) <= _LONGEST:
+                self.item(Contents(value), name)
+        elif kind in (random.Random, np.random.Generator, np.random.RandomState):
+            self.item(Contents(value), name)
         elif issubclass(kind, tuple):
             parts = value if len(value) <= _LONGEST else ()
         elif issubclass(kind, dict | list):
             if len(value) <= _LONGEST:
                 self.items(value, name)
-        elif not issubclass(kind, ModuleType | type) or not is_library(
+        elif not issubclass(kind, ModuleType | type) or not self._is_foreign(
             value.__name__ if issubclass(kind, ModuleType) else value.__module__
         ):
             self._owners.append(value)
@@ -141,7 +157,7 @@ class Watch:
         for kind in (owner if isinstance(owner, type) else type(owner)).__mro__:
             if name in vars(kind):
                 found = vars(kind)[name]
-                if is_library(kind.__module__) or name in ("__module__", "__doc__"):
+                if self._is_foreign(kind.__module__) or name in ("__module__", "__doc__"):
                     return
                 if isinstance(found, PLAIN) or inspect.ismemberdescriptor(found):
                     self.item(self._containers.setdefault(id(owner), Attributes(owner)), name)
@@ -181,7 +197,9 @@ class Watch:
         assignments = []
         for entry in self.changes():
             place, after = (id(entry.container), entry.key), entry._replace(value=entry.now)
-            if place[0] in logs or entry.name in self._counted - self._used:
+            if isinstance(entry.container, Contents):
+                repeatable = False
+            elif place[0] in logs or entry.name in self._counted - self._used:
                 entries.pop(place, None)
             elif place[0] in self._settled:
                 entries[place] = after
