@@ -89,7 +89,7 @@ def compiled(monkeypatch):
     pytest.importorskip("triton")
     from leanstep._backends import gpu
 
-    monkeypatch.setattr(gpu, "INTERPRETED", False)
+    monkeypatch.setattr(gpu, "DEVICE_TYPE", "cuda")
     return gpu
 
 
@@ -101,7 +101,7 @@ def test_triton_is_the_default_on_cuda_alone(compiled, monkeypatch):
 
 
 def test_the_interpreter_is_not_given_device_memory(compiled, monkeypatch):
-    monkeypatch.setattr(compiled, "INTERPRETED", True)
+    monkeypatch.setattr(compiled, "DEVICE_TYPE", "cpu")
     assert select("cuda") is portable
 
 

@@ -25,6 +25,12 @@ def restless(step):
     return Idle(Span(p=1 - 1e-4 * (step % 5), m=0.93, v=root**2), drift)
 
 
+def reviving(step):
+    """Momentum all but dies, and then the root falls further still, so that it counts again."""
+    m, root, eps = (0.5, 0.999, 1e-3) if 0 < step < 60 else (0.99, 0.3, 1e-18)
+    return Idle(Span(m=m, v=root**2), Drift(1e-3, root, eps))
+
+
 def linear(step):
     return Idle(Span(0.999, -0.01 * (1 + step % 3), 0.02, 0.9))
 
@@ -55,7 +61,7 @@ def advance(history, schedule, steps):
 def check(history, schedule, steps, dtype, min_age=1):
     from leanstep._backends import gpu
 
-    ages = [age for age in (0, 1, 2, 5, 63, 64, 65, 200, 511, 513, 767) if age <= steps]
+    ages = [age for age in (0, 1, 2, 5, 63, 64, 65, 97, 200, 511, 513, 767) if age <= steps]
     rule, count = (sgd.SGD, 1) if schedule is linear else (adam.ADAM, 2)
     p, m = torch.randn(2, len(ages), 7, dtype=dtype)
     v = torch.logspace(-8, 0, 7, dtype=dtype).repeat(len(ages), 1)
@@ -82,10 +88,11 @@ def check(history, schedule, steps, dtype, min_age=1):
         (steady, torch.float32, SIZE + 300),
         (steady, torch.float64, SIZE),
         (restless, torch.float64, 70),
+        (reviving, torch.float64, 100),
         (linear, torch.float64, 2 * SIZE + 1),
     ],
 )
-def test_catch_up_as_the_ring_wraps(schedule, dtype, steps, launches):
+def test_catch_up_at_every_age(schedule, dtype, steps, launches):
     history = History(SIZE, double=dtype == torch.float64)
     advance(history, schedule, steps)
     check(history, schedule, steps, dtype)

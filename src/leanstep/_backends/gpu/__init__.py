@@ -12,7 +12,7 @@ from torch import Tensor
 from leanstep._backends.base import Backlog, Groups, Table, plain, working_dtype
 from leanstep._backends.gpu import grouping, history, selfcheck
 from leanstep._backends.gpu.grouping import LONGEST_RUN, Runs
-from leanstep._backends.gpu.tasks import INTERPRETED, Elements, Rows, is_aligned
+from leanstep._backends.gpu.tasks import DEVICE_TYPE, Elements, Rows, is_aligned
 from leanstep._rows import check_ids
 from leanstep._rules.rule import Kind
 from leanstep._rules.tape import Tape, Update
@@ -22,7 +22,7 @@ _SUM = Update(Tape((("grad", 0),), (0,), (Kind.ELEMENT,)), [])
 
 def serves(device: torch.device) -> bool:
     """Tell whether the kernels can reach a device's memory."""
-    return device.type == ("cpu" if INTERPRETED else "cuda")
+    return device.type == DEVICE_TYPE
 
 
 def group(caller: str, ids: Tensor, rows: int) -> Groups:

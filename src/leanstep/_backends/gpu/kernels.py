@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from leanstep._backends.gpu import history
-from leanstep._backends.gpu.player import load, play, round_stochastically
+from leanstep._backends.gpu.player import constant, load, play, round_stochastically
 
 # A dense job is the number of tables; each one's first program; each one's record; the scalars.
 # A record is the table's size, its key for rounding, and the addresses of its tensors and values.
@@ -55,7 +55,7 @@ def _step_tile(
     mask: tl.tensor,
 ) -> None:
     grad = load(tensors[len(P.stored) - 1] + index, mask, P.working)
-    values = play(P, P.elements, tensors, scalars, index, mask, grad)
+    values = play(P, constant(P.elements), tensors, scalars, index, mask, grad)
     _store(P, values, tensors, index, mask, index + key)
 
 
@@ -85,7 +85,18 @@ def over_rows(job: tl.tensor, P: tl.constexpr) -> None:
             index, mask = row * P.width + column, live & (column < P.width)
             grad = _gradient(P, job, tensors, place, live, column)
             terms = play(
-                P, P.means[k], tensors, scalars, index, mask, grad, row, live, means, past, span
+                P,
+                constant(P.means[k]),
+                tensors,
+                scalars,
+                index,
+                mask,
+                grad,
+                row,
+                live,
+                means,
+                past,
+                span,
             )[P.means[k].results[0]]
             total += tl.where(mask, terms, 0.0)
         means += (tl.sum(total, 1, keep_dims=True).to(tl.float64) / P.width,)
@@ -95,7 +106,18 @@ def over_rows(job: tl.tensor, P: tl.constexpr) -> None:
         index, mask = row * P.width + column, live & (column < P.width)
         grad = _gradient(P, job, tensors, place, live, column)
         values = play(
-            P, P.elements, tensors, scalars, index, mask, grad, row, live, means, past, span
+            P,
+            constant(P.elements),
+            tensors,
+            scalars,
+            index,
+            mask,
+            grad,
+            row,
+            live,
+            means,
+            past,
+            span,
         )
         position = index + tl.load(job + _NOISE)
         if P.mode == "read":
@@ -105,7 +127,9 @@ def over_rows(job: tl.tensor, P: tl.constexpr) -> None:
             _store(P, values, tensors, index, mask, position)
 
     if P.mode != "read" and (P.stamped or len(P.per_row.tensors) > 0):
-        new = play(P, P.per_row, tensors, scalars, None, None, None, row, live, means, past, span)
+        new = play(
+            P, constant(P.per_row), tensors, scalars, None, None, None, row, live, means, past, span
+        )
         tl.debug_barrier()  # Several warps read a row's own numbers. All must have done so.
         for k in tl.static_range(len(P.per_row.tensors)):
             tl.store(tensors[P.per_row.tensors[k]] + row, new[P.per_row.results[k]], live)
@@ -142,11 +166,13 @@ def _gradient(
         order = tl.load(job + _ORDER).to(tl.pointer_type(tl.int64))
         edges = tl.load(job + _EDGES).to(tl.pointer_type(tl.int64)) + place
         first, stop = tl.load(edges, live, other=0), tl.load(edges + 1, live, other=0)
-        for turn in range(tl.max(stop - first)):
+        turn, turns = 0, tl.max(stop - first)
+        while turn < turns:
             going = first + turn < stop
             source = tl.load(order + first + turn, going, other=0)
             term = load(values + source * P.width, going & inside, P.working)
             total = tl.where(going, total + term, total)
+            turn += 1
     return total
 
 

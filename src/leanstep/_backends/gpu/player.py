@@ -16,6 +16,12 @@ _DROPPED_FLOAT16 = tl.constexpr(rounding.DROPPED_BITS_FLOAT16)
 _SMALLEST_NORMAL = tl.constexpr(rounding.SMALLEST_NORMAL_FLOAT16)
 
 
+@triton.constexpr_function
+def constant(value: object) -> object:
+    """Mark part of a program as an argument known at compile time, which Triton 3.6 needs."""
+    return value
+
+
 @triton.jit
 def play(
     P: tl.constexpr,
@@ -74,7 +80,7 @@ def play(
             elif CODE.code[i].name == "drift":
                 x = drift(past, tl.broadcast_to(a, index.shape), live)
             else:
-                x = _apply(CODE.code[i].name, a, b)
+                x = _apply(constant(CODE.code[i].name), a, b)
         v += (x,)
     return v
 

@@ -17,9 +17,12 @@ from leanstep._backends.gpu import grouping, history, kernels, transfer
 from leanstep._backends.gpu.program import WARPS, Mode, Program, Variant, lower
 from leanstep._rules.tape import Update, chain
 
-#: Whether kernels run in Triton's interpreter, on the host. Triton's own functions are built one
-#: way or the other when it is first imported, and ours when they are.
-INTERPRETED = not any(isinstance(f, triton.JITFunction) for f in (tl.sum, kernels.over_rows))
+# Triton's own functions are made for the compiler or for the interpreter when it is first imported,
+# and ours when they are. If TRITON_INTERPRET changed in between, neither will work.
+_COMPILED = {isinstance(function, triton.JITFunction) for function in (tl.sum, kernels.over_rows)}
+
+#: The kind of device whose memory the kernels can reach, if any.
+DEVICE_TYPE = None if len(_COMPILED) > 1 else "cuda" if True in _COMPILED else "cpu"
 
 OPTIONS = {"num_warps": WARPS, "enable_fp_fusion": False, "sanitize_overflow": False}
 
@@ -136,7 +139,7 @@ def _launch(
     kernel: Any, programs: int, job: list[int], program: Program, device: torch.device
 ) -> None:
     words = transfer.upload(job, device)
-    if INTERPRETED:
+    if DEVICE_TYPE == "cpu":
         with _interpreter, np.errstate(all="ignore"):  # Lanes that are masked off still compute.
             kernel[(programs,)](words, program)
     else:
