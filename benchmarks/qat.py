@@ -71,7 +71,7 @@ def training(floating: nn.Module) -> Iterator[tuple[str, ...]]:
         try:
             steps[name] = training_step(prepare(copy.deepcopy(floating), x), x)
         except ImportError:
-            yield name, "not installed: see requirements/qat-bench.txt", "", ""
+            yield name, "not installed: `make bench` installs it", "", ""
     times = race(steps, rounds=5, seconds=0.5, warmup=1)
     for name, ms in times.items():
         yield name, f"{ms:.0f}", f"{ms / times['float']:.2f}", f"{peak_megabytes(steps[name]):.0f}"
