@@ -30,7 +30,8 @@ def compare(cls, plain_cls, rows, options, inputs_of):
     for other in range(ranks):
         inputs = inputs_of(other)
         wanted = plain(*inputs)
-        grad = randn(*wanted.shape, seed=other)
+        grad = randn(*wanted.shape[:-1], 2 * WIDTH, seed=other)
+        grad = grad[..., ::2] if other == 1 else grad[..., :WIDTH]  # Neither is contiguous.
         wanted.backward(grad / ranks)
         if other == rank:
             own = inputs_of(rank)

@@ -17,7 +17,7 @@ from leanstep.distributed._layout import Layout
 
 _Routing, _ROUTING = struct("ids count rows ranks wanted places shares bad")
 _Dealing, _DEALING = struct("ids count lengths bags ranks words counts")
-_Summing, _SUMMING = struct("places values count width sums double", "scale")
+_Summing, _SUMMING = struct("places values count width stride sums double", "scale")
 
 
 class Request(NamedTuple):
@@ -82,12 +82,13 @@ def ask_for_sums(ids: Tensor, lengths: Tensor, layout: Layout) -> Request:
 
 def sum_by_place(places: Tensor, values: Tensor, length: int, scale: float) -> Tensor:
     """Return `length` rows, the i-th being `scale` times the sum of the values whose place is i."""
-    terms = values.to(working_dtype(values.dtype)).contiguous()
+    terms = values.to(working_dtype(values.dtype))
     sums = terms.new_zeros((length, terms.shape[1]))
-    if _is_native(terms) and terms.is_floating_point() and terms.data_ptr():
-        places = places.contiguous()
+    if _is_native(terms) and terms.is_floating_point() and not terms.is_neg() and terms.data_ptr():
+        # Rows may lie apart, as in the gradient of one input of a concatenation.
+        places, terms = places.contiguous(), terms if terms.stride(1) == 1 else terms.contiguous()
         task = _Summing(places=places.data_ptr(), values=terms.data_ptr(), sums=sums.data_ptr())
-        task.count, task.width = terms.shape
+        task.count, task.width, task.stride = *terms.shape, terms.stride(0)
         task.double, task.scale = terms.dtype == torch.float64, scale
         _sum(task)
     else:
@@ -154,10 +155,10 @@ def _deal(address: int) -> None:
 @helper
 def _sum_as(task: Any, dtype: Any) -> None:
     places, width = view(task.places, task.count, np.int64), task.width
-    values, sums = view(task.values, task.count * width, dtype), view(task.sums, 1 << 60, dtype)
+    values, sums = view(task.values, 1 << 60, dtype), view(task.sums, 1 << 60, dtype)
     scale = dtype(task.scale)
     for i in range(task.count):
-        term, total = values[i * width :], sums[places[i] * width :]
+        term, total = values[i * task.stride :], sums[places[i] * width :]
         for j in range(width):
             total[j] += scale * term[j]
 
