@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.multiprocessing.spawn import spawn
 
 import leanstep
 from benchmarks import harness
@@ -71,8 +72,21 @@ class Tables(nn.Module):
         return torch.cat(pooled, 1) if len(pooled) > 1 else pooled[0]
 
 
-def ours(work: Workload, batches: list[Tensor], grad: Tensor) -> Trainer:
-    model = parallelize(Tables(work))
+class StackedTables(nn.Module):
+    """The same rows as one table, which takes one exchange. TorchRec joins its tables too."""
+
+    def __init__(self, work: Workload) -> None:
+        super().__init__()
+        self.table = ShardedEmbeddingBag(work.tables * work.rows, WIDTH, mode="sum")
+        self.starts = work.rows * torch.arange(work.tables)[:, None]
+
+    def forward(self, ids: Tensor) -> Tensor:
+        bags = ids.transpose(0, 1) + self.starts
+        return self.table(bags.flatten(0, 1)).view(len(bags), -1)
+
+
+def ours(cls: type[nn.Module], work: Workload, batches: list[Tensor], grad: Tensor) -> Trainer:
+    model = parallelize(cls(work))
     optimizer = leanstep.optim.RowWiseAdagrad(model.parameters(), lr=LR)
 
     def step(i: int) -> Tensor:
@@ -163,7 +177,9 @@ def prepare(make: Callable[..., Trainer], work: Workload) -> tuple[Trainer, floa
 
 
 def measure(work: Workload, rounds: int) -> list[list[Any]]:
-    makers: dict[str, Callable[..., Trainer]] = {"leanstep": ours}
+    makers: dict[str, Callable[..., Trainer]] = {"leanstep": functools.partial(ours, Tables)}
+    if work.tables > 1:
+        makers["leanstep, stacked"] = functools.partial(ours, StackedTables)
     for sharding in ("table", "column")[: dist.get_world_size()]:  # At one rank they are alike.
         makers[f"TorchRec, by {sharding}"] = functools.partial(torchrec, sharding)
     built = {name: prepare(make, work) for name, make in makers.items()}
@@ -181,7 +197,7 @@ def run_rank(rank: int, ranks: int, store: str, rounds: int) -> None:
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)  # TorchRec has much to say about what the CPU build lacks.
     warnings.filterwarnings("ignore", module="torch|fbgemm")
-    dist.init_process_group("gloo", store=dist.FileStore(store, ranks), rank=rank, world_size=ranks)
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
     rows = itertools.chain.from_iterable(measure(work, rounds) for work in WORKLOADS)
     if rank == 0:
         whole = WORKLOADS[0].rows * (WIDTH + 1) * 4 / 1e6
@@ -203,7 +219,7 @@ def main() -> None:
     for ranks in args.ranks:
         with tempfile.TemporaryDirectory() as directory:
             arguments = (ranks, f"{directory}/store", args.rounds)
-            torch.multiprocessing.start_processes(run_rank, arguments, ranks)
+            spawn(run_rank, arguments, ranks)
 
 
 if __name__ == "__main__":
