@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import leanstep
 from leanstep import optim
 from leanstep.testing import assert_close
+from tests.optimizers import Config
 from tests.twins import ADAMW, Twins
 
 
@@ -52,6 +53,8 @@ WHOLE_READS = {
     "new parameter": lambda m: nn.Parameter(m.weight),
     "from_pretrained": lambda m: nn.Embedding.from_pretrained(m.weight).weight,
     "cast": lambda m: m.float().weight,
+    "subclass": lambda m: m.weight.as_subclass(torch.Tensor),
+    "copying cast": lambda m: m.weight.to(torch.float64, copy=True),
     "repr": lambda m: repr(m.weight),
     "format": lambda m: f"{m.weight}",
     "vmap": lambda m: torch.vmap(m)(ids(1, 2, 29)[:, None]),
@@ -83,6 +86,10 @@ ROW_READS = {
     "list": lambda w: w[[3, 4]],
     "empty list": lambda w: w[[]],
     "array": lambda w: w[np.array([3, 4])],
+    "narrow array": lambda w: w[np.array([3, 4], np.int16)],
+    "range": lambda w: w[range(3)],
+    "take_along_dim": lambda w: w.take_along_dim(ids(3, 4)[:, None], 0),
+    "idle casts": lambda w: (w.type(), w.to(w.device).double().contiguous()[ids(3, 4)]),
     "int": lambda w: w[-2],
     "slice": lambda w: w[2:9:3],
     "mask": lambda w: w[torch.arange(30) < 3],
@@ -113,6 +120,7 @@ EDITS = {
     "rows": lambda m: m.weight.__setitem__(ids(3, 29), 2.0),
     "one row": lambda m: m.weight[7].zero_(),
     "index_add": lambda m: m.weight.index_add_(0, ids(1, 1), torch.ones(2, 5).double()),
+    "index_put": lambda m: m.weight.index_put_((ids(2, 9),), torch.tensor(3.0).double()),
     "out": lambda m: torch.neg(torch.ones(30, 5).double(), out=m.weight),
     "init": lambda m: nn.init.constant_(m.weight, 0.5),
     "new data": lambda m: setattr(m.weight, "data", torch.ones(30, 5).double()),
@@ -145,6 +153,37 @@ def test_state_is_current_even_through_a_kept_reference(backend):
     assert_close(kept[ids(1, 2)], expected[ids(1, 2)])
     assert twins.rows_behind()
     assert_close(kept, expected)
+
+
+def test_state_that_never_falls_behind_is_guarded_if_catching_up_reads_it():
+    twins = Twins(Config(optim.AdamW, {"amsgrad": True})).train()
+    for module, opt in ((twins.ours, twins.opt), (twins.dense, twins.dense_opt)):
+        opt.state[module.weight]["max_exp_avg_sq"].mul_(100)
+    twins.train().check()
+
+
+def test_a_gradient_keeps_its_ids_when_their_buffer_is_refilled():
+    twins, buffer = Twins().train(), ids(0, 0)
+    for module in (twins.ours, twins.dense):
+        module.zero_grad()
+        for batch in (ids(1, 2), ids(8, 9)):
+            module(buffer.copy_(batch)).sum().backward()
+    assert_close(twins.ours.weight.grad, twins.dense.weight.grad)
+
+
+def test_a_forward_pass_from_before_the_guard_is_no_unseen_read():
+    twins, batches = Twins(), torch.randint(30, (14, 3))
+    for module, opt in ((twins.ours, twins.opt), (twins.dense, twins.dense_opt)):
+        pending = module(batches[0])
+        for step, batch in enumerate(batches[1:]):
+            if step == 5:
+                opt.state_dict()
+            rows, pending = pending, module(batch)
+            opt.zero_grad()
+            rows.square().sum().backward()
+            opt.step()
+    assert twins.rows_behind()
+    twins.check()
 
 
 def test_state_can_be_replaced_or_cleared():
@@ -344,6 +383,19 @@ def test_a_sweep_on_every_step_is_named_once():
         train()
     assert [warning.filename for warning in caught] == [__file__]
     twins.check()
+
+
+def test_replacing_the_data_on_every_step_is_a_sweep_too():
+    twins = Twins()
+
+    def train():
+        for _ in range(20):
+            twins.step()
+            twins.ours.weight.data = F.normalize(twins.ours.weight.data)
+
+    with pytest.warns(leanstep.DenseCostWarning, match=r"Tensor\.data") as caught:
+        train()
+    assert len(caught) == 1
 
 
 def test_occasional_and_deliberate_sweeps_pass_in_silence():

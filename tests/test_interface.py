@@ -264,3 +264,14 @@ def test_gather_is_indexing_with_a_sparse_gradient(shape):
     ]
     assert grads[0].is_sparse
     assert_close(*grads)
+
+
+def test_adagrad_starts_where_torchs_does_whatever_a_group_says():
+    results = []
+    for module in (optim, torch.optim):
+        p = nn.Parameter(torch.zeros(1))
+        p.grad = torch.ones(1)
+        group = {"params": [p], "initial_accumulator_value": 3.0}
+        module.Adagrad([group], initial_accumulator_value=1.0).step()
+        results.append(p)
+    assert_close(*results)

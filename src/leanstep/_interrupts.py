@@ -6,9 +6,9 @@ import threading
 from types import FrameType
 from typing import Any
 
-# The `signal` module's wrappers convert to and from enums, at ten times the cost of the call.
-_get_handler = getattr(signal.getsignal, "__wrapped__", signal.getsignal)
-_set_handler = getattr(signal.signal, "__wrapped__", signal.signal)
+# The `signal` module's wrappers convert to and from enums, at several times the cost of the call.
+_native = getattr(signal, "_signal", signal)
+_get_handler, _set_handler = _native.getsignal, _native.signal
 
 
 class Uninterrupted(contextlib.AbstractContextManager[None]):

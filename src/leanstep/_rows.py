@@ -95,7 +95,8 @@ class Lookup(torch.autograd.Function):
             ids, grad = ids[kept], grad[kept]
         if ctx.source is not None:
             ctx.source.vouch(ids.numel())
-        return as_sparse(ids, grad, ctx.shape), None, None, None
+        # `.grad` outlives this call, and the caller may fill the same ids with the next batch.
+        return as_sparse(ids.to(torch.int64, copy=True), grad, ctx.shape), None, None, None
 
 
 def gather(param: Tensor, indices: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
     pages = -(-size // _HUGE_PAGE)
     memory = mmap.mmap(-1, pages * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):  # The kernel was built without them.
-        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory.madvise(mmap.MADV_HUGEPAGE, 0, size - size % _HUGE_PAGE)
     return torch.frombuffer(memory, dtype=dtype, count=count).view(*shape).data
 
 

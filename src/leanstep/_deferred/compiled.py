@@ -18,7 +18,7 @@ def _settle(key: Tensor, ids: Tensor) -> Tensor:
     ledger = LEDGERS.get(int(key))
     if ledger is not None:
         ledger.settle(ids)
-        ledger.expect(ids.numel())
+        ledger.audit.expect(ids.numel())
     return ids.clone()
 
 

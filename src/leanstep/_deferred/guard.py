@@ -68,6 +68,10 @@ class _Guarded:
             return Parameter(Tensor.detach(self), requires_grad=False)
         return Tensor.detach(self)
 
+    def as_subclass(self: Any, cls: type[Tensor]) -> Tensor:
+        release(self, "Tensor.as_subclass")  # Torch doesn't send this one to the guard.
+        return self.as_subclass(cls)
+
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
         release(self, "pickle or torch.save")
         return self.__reduce_ex__(protocol)
@@ -110,7 +114,8 @@ def protect(tensor: Any, ledger: Ledger) -> None:
         tensor._leanstep_watch = watch = _Watch(ledger, ledger.key)
         tensor.__class__ = _guarded_class(tensor.__class__)
         if tensor.requires_grad:  # The hook must never be on without the guard.
-            watch.hook = tensor.register_hook(ledger.audit)
+            ledger.audit.guard_went_on()
+            watch.hook = tensor.register_hook(ledger.audit.check)
 
 
 def release(tensor: Any, cause: str | None = None) -> None:
@@ -152,6 +157,8 @@ def _guarded_in(value: Any) -> Iterator[Any]:
 def _intercept(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     tensors = list(_guarded_in((args, kwargs)))
     handler = lookups.HANDLERS.get(func)
+    if func in metadata.TEMPLATES and not isinstance(args[0], _Guarded):
+        return _pass_through(func, args, kwargs)
     if handler is not None and len(tensors) == 1 and not is_recording():
         table = tensors[0]
         watch = _watch_of(table)
@@ -162,8 +169,6 @@ def _intercept(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
                 return _pass_through(func, args, kwargs)
             if result is not lookups.SWEEP:
                 return result
-    elif func in metadata.TEMPLATES and not isinstance(args[0], _Guarded):
-        return _pass_through(func, args, kwargs)
     elif func in _BACKWARD and not kwargs.get("materialize_grads"):
         # Backward can run the user's code, which must still meet the guard. So it stays on, and
         # tables are named by their place in the graph instead.

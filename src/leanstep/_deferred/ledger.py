@@ -12,11 +12,12 @@ from torch import Tensor
 from leanstep import _backends
 from leanstep._backends import memory
 from leanstep._backends.base import Backlog, Groups, Table, as_table
+from leanstep._deferred.audit import Audit
 from leanstep._history import History
 from leanstep._rows import check_ids
 from leanstep._rules.rule import Idle
 from leanstep._rules.tape import Update
-from leanstep._torch import is_recording, sparse_parts, untraced
+from leanstep._torch import is_recording, untraced
 from leanstep._warnings import warn_dense_cost
 
 # A bigger table gets a longer history, so that few of its rows grow too old in any one step.
@@ -36,12 +37,13 @@ class Ledger:
 
     Attributes:
         behind: Whether any row may be behind.
-        bypassed: Whether a gradient has come from a read that the guard didn't see.
+        sweeps: On how many steps in a row a sweep has been forced, or -1 once we have warned.
     """
 
-    def __init__(self, table: Table, catch_up: Update, like: Tensor) -> None:
+    def __init__(self, table: Table, catch_up: Update, like: Tensor, sweeps: int = 0) -> None:
         self.table = table
-        self.behind = self.bypassed = False
+        self.behind, self.sweeps = False, sweeps
+        self.audit = Audit()
         self.key = torch.tensor(id(self), device="cpu")
         self._backend = _backends.select(table, by_row=True)
         self._row_shape, self._dtype, self._device = like.shape[1:], like.dtype, like.device
@@ -53,9 +55,6 @@ class Ledger:
         self.lock = threading.RLock()
         self._steps = self._cursor = 0  # since the last flush; the next row to be checked for age
         self._unfinished: tuple[Idle, int, Tensor] | None = None
-        self._sweeps = 0  # forced on consecutive steps; -1 once we have warned
-        self._vouched = 0
-        self._expected = [0, 0]
         LEDGERS[id(self)] = self
 
     def step(self, update: Update, idle: Idle, groups: Groups, values: Tensor, noise: int) -> None:
@@ -74,7 +73,7 @@ class Ledger:
             self._history.advance(idle)
             self._unfinished = None
             self._steps += 1
-            self._expected = [0, self._expected[0]]
+            self.audit.next_step()
 
     def _finish_step(self) -> None:
         """If an exception struck between updating rows and recording the step, record it."""
@@ -142,11 +141,11 @@ class Ledger:
                 return
             self._backend.settle_rows(self.table, self._backlog, range(self.table.rows))
             self.behind = False
-            if cause is None or self._sweeps < 0:
+            if cause is None or self.sweeps < 0:
                 return
-            self._sweeps = self._sweeps + 1 if self._steps == 1 else 1
-            if self._sweeps == _SWEEPS_BEFORE_WARNING:
-                self._sweeps = -1
+            self.sweeps = self.sweeps + 1 if self._steps == 1 else 1
+            if self.sweeps == _SWEEPS_BEFORE_WARNING:
+                self.sweeps = -1
                 warn_dense_cost(
                     f"`{cause}` needs every row of a table of shape "
                     f"{(self.table.rows, *self._row_shape)} after every step, so each step costs "
@@ -155,18 +154,8 @@ class Ledger:
                 )
 
     def vouch(self, count: int) -> None:
-        """Note that `count` rows of the gradient now being computed come from `read`."""
-        self._vouched += count
-
-    def expect(self, count: int) -> None:
-        """Note that a gradient may come back from torch's own read of `count` settled rows."""
-        self._expected[0] += max(count, 1)
-
-    def audit(self, grad: Tensor | None) -> None:
-        """As a hook on the parameter: check that reads which we saw account for a gradient."""
-        known, self._vouched = self._vouched + sum(self._expected), 0
-        if grad is not None and known < (sparse_parts(grad)[0].shape[1] if grad.is_sparse else 1):
-            self.bypassed = True
+        """As a lookup's `RowSource`: see `Audit.vouch`."""
+        self.audit.vouch(count)
 
 
 _held_over_fork: list[Ledger] = []

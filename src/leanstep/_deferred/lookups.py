@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import Parameter
 
 from leanstep._deferred.ledger import Ledger
 from leanstep._rows import ID_DTYPES, Lookup, check_ids, gather
@@ -26,7 +27,7 @@ class Handler(NamedTuple):
 
 def _are_ids(ids: Any) -> bool:
     return (
-        type(ids) is Tensor
+        type(ids) in (Tensor, Parameter)
         and ids.dtype in ID_DTYPES
         and ids.layout is torch.strided
         and not ids.is_nested
@@ -45,7 +46,7 @@ def _can_read(ledger: Ledger, table: Tensor, ids: Tensor) -> bool:
 def _settle(ledger: Ledger, table: Tensor, rows: Tensor | range) -> object:
     ledger.settle(rows)
     if _needs_grad(table):
-        ledger.expect(rows.numel() if isinstance(rows, Tensor) else len(rows))
+        ledger.audit.expect(rows.numel() if isinstance(rows, Tensor) else len(rows))
     return PROCEED
 
 
@@ -149,8 +150,10 @@ def _rows_named(table: Tensor, index: Any) -> Tensor | range | None:
         return chosen if chosen.step == 1 else torch.arange(*index.indices(rows))
     if isinstance(index, list) and not all(isinstance(i, int | np.integer) for i in index):
         return None  # Torch takes some nested lists for tuples.
-    if isinstance(index, list | np.ndarray | int | np.integer):
-        index = torch.tensor(np.array(index, dtype=None if np.size(index) else np.int64))
+    if isinstance(index, list | range | np.ndarray | int | np.integer):
+        array = np.array(index)
+        as_ids = array.dtype.kind in "iu" and array.dtype != np.uint8  # Those are a mask.
+        index = torch.from_numpy(array.astype(np.int64) if as_ids or not array.size else array)
     if type(index) is Tensor and index.dtype == torch.bool and index.dim() > 0:
         return index.nonzero()[:, 0]
     if not _are_ids(index):
@@ -188,6 +191,23 @@ def _narrow(
     return _setitem(ledger, table, slice(start, start + length))
 
 
+def _take_along_dim(ledger: Ledger, table: Tensor, indices: Any, dim: Any = None) -> Any:
+    return _setitem(ledger, table, indices) if _is_first(table, dim) else SWEEP
+
+
+def _cast(func: Callable[..., Any]) -> Callable[..., Any]:
+    """Make the handler for a cast, which needs no rows if it turns out to change nothing."""
+
+    def handle(ledger: Ledger, table: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if "memory_format" in kwargs or not table.is_contiguous():
+            return SWEEP
+        probe = table.new_empty(0)
+        result = func(probe, *args, **kwargs)
+        return table if result is probe else result if isinstance(result, str) else SWEEP
+
+    return handle
+
+
 def _raw_embedding(ledger: Ledger, table: Tensor, indices: Any, *rest: Any, **options: Any) -> Any:
     return _along_dim(ledger, table, 0, indices)
 
@@ -196,13 +216,25 @@ HANDLERS: dict[Any, Handler] = {
     F.embedding: Handler(_embedding, 1),
     F.embedding_bag: Handler(_embedding_bag, 1),
     **{
+        func: Handler(_cast(func), 0)
+        for func in (
+            Tensor.to,
+            Tensor.type,
+            Tensor.cpu,
+            Tensor.float,
+            Tensor.double,
+            Tensor.contiguous,
+        )
+    },
+    **{
         func: Handler(handle, 0)
         for handle, funcs in (
             (_gather, [gather]),
             (_raw_embedding, [torch.embedding, torch.embedding_bag]),
             (_index_select, [torch.index_select, Tensor.index_select]),
             (_getitem, [Tensor.__getitem__]),
-            (_setitem, [Tensor.__setitem__]),
+            (_setitem, [Tensor.__setitem__, Tensor.index_put_]),
+            (_take_along_dim, [torch.take_along_dim, Tensor.take_along_dim]),
             (_select_one, [torch.select, Tensor.select]),
             (_narrow, [torch.narrow, Tensor.narrow]),
             (_along_dim, [torch.gather, Tensor.gather]),

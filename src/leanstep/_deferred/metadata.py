@@ -18,7 +18,7 @@ _METHODS = """
     is_contiguous is_floating_point is_complex is_signed is_conj is_neg is_inference is_pinned
     is_shared is_distributed is_same_size is_set_to
     requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook
-    new_empty new_zeros new_ones new_full new_empty_strided
+    new new_tensor new_empty new_zeros new_ones new_full new_empty_strided
 """
 _FUNCTIONS = """
     numel is_floating_point is_complex is_signed is_conj is_neg is_inference is_same_size

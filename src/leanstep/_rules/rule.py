@@ -68,6 +68,10 @@ class NoClosedFormError(Exception):
     """Raised by a rule's `idle`, with the option that is to blame, when rows can't wait."""
 
 
+class L2DecayError(NoClosedFormError):
+    """The option to blame is a weight decay that decoupling would cure."""
+
+
 @dataclass(frozen=True, eq=False)
 class Rule:
     """An algorithm.
@@ -108,4 +112,4 @@ def require_eps(h: Hyper) -> None:
 def require_no_l2(h: Hyper) -> None:
     """Refuse to defer rows whose decay is fed through an adaptive rule, as a gradient."""
     if h.weight_decay != 0:
-        raise NoClosedFormError(f"weight_decay={h.weight_decay:g} (L2, added to the gradient)")
+        raise L2DecayError(f"weight_decay={h.weight_decay:g} (L2, added to the gradient)")

@@ -59,6 +59,12 @@ class Tape:
         return {i: at for i, at in enumerate(self.outputs) if self.ops[at] != ("tensor", i)}
 
     @functools.cached_property
+    def touches(self) -> list[int]:
+        """The tensors that change, and those on which the changes depend."""
+        ops = (self.ops[at] for at in self.needed_for(self.writes.values()))
+        return sorted({*self.writes, *(op[1] for op in ops if op[0] == "tensor")})
+
+    @functools.cached_property
     def is_elementwise(self) -> bool:
         """Whether the tape may be played over flat memory, with no notion of rows."""
         return all(kind is Kind.ELEMENT for kind in self.kinds) and not any(

@@ -53,7 +53,7 @@ class Binding:
         self.by_row = _backends.select(self.table, by_row=True)
         self.elementwise = _backends.select(self.table, by_row=False)
         self.ledger: Ledger | None = None
-        self.warned = False
+        self.warned, self._sweeps = False, 0
         self.shape, self.dtype, self.device = param.shape, param.dtype, param.device
         self.is_plain = param.dim() > 0 and not param.is_complex()
         self._guarded: list[Tensor] = []
@@ -63,6 +63,11 @@ class Binding:
         self._layout = (param.data_ptr(), param.dtype, param.shape, param.stride())
         names = (*(slot.name for slot in self.slots), *_state.host_dtypes(rule, param))
         self._held = [(name, state[name], state[name].data_ptr()) for name in names]
+
+    def succeed(self, previous: "Binding") -> None:
+        """Take over what an earlier binding of the parameter has warned of, or was about to."""
+        self.warned = previous.warned
+        self._sweeps = previous._sweeps if previous.ledger is None else previous.ledger.sweeps
 
     def is_current(self, state: dict[str, Any], setup: tuple[Any, ...]) -> bool:
         """Tell whether this still describes the parameter, given its slots and forced back end."""
@@ -81,19 +86,14 @@ class Binding:
                 self._obstacle = "its class overrides torch's operators, so reads can't be guarded"
             elif any(map(memory.is_shared, self.table.tensors)):
                 self._obstacle = "it is in shared memory, where other processes would see old rows"
-        if self.ledger is not None and self.ledger.bypassed:
-            return (
-                "its gradient came from a read that leanstep can't see (TorchScript, or an alias "
-                "of the weight). The last such read may have got rows that were out of date"
-            )
         return self._obstacle
 
     def open_ledger(self) -> Ledger:
         """Return the ledger, making it if this is the first step to leave rows behind."""
         if self.ledger is None:
             catch_up = record_catch_up(self.rule, self.slots)
-            self.ledger = Ledger(self.table, catch_up, self.param)
-            self._guarded = [self.tensors[i] for i in catch_up.tape.writes]
+            self.ledger = Ledger(self.table, catch_up, self.param, self._sweeps)
+            self._guarded = [self.tensors[i] for i in catch_up.tape.touches]
         return self.ledger
 
     def protect(self) -> None:

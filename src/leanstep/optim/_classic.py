@@ -1,5 +1,8 @@
 """SGD, Adagrad, Adadelta and RMSprop."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
@@ -90,7 +93,7 @@ class Adagrad(Optimizer):
         lr: The learning rate.
         lr_decay: How fast the learning rate falls.
         weight_decay: Adds `weight_decay * p` to the gradient.
-        initial_accumulator_value: Where `sum` starts.
+        initial_accumulator_value: Where `sum` starts. As in torch, a group can't override it.
         eps: Added to the denominator.
         foreach: Accepted, and changes nothing.
         maximize: Climb the gradient.
@@ -129,6 +132,11 @@ class Adagrad(Optimizer):
         lazy: bool = False,
     ) -> None:
         super().__init__(params, options(locals()))
+
+    def _read(self, group: Mapping[str, Any], *, running: bool = True) -> Hyper:
+        h = super()._read(group, running=running)
+        h.initial_accumulator_value = float(self.defaults["initial_accumulator_value"])
+        return h
 
 
 class Adadelta(Optimizer):

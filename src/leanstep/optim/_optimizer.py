@@ -151,11 +151,7 @@ class Optimizer(torch.optim.Optimizer):
                     continue
                 state, binding = states[param], bindings.get(id(param))
                 if binding is None or not binding.is_current(state, setup):
-                    if binding is not None:
-                        binding.release()
-                    binding = bindings[id(param)] = Binding(
-                        name, self._rule, h, param, index, state
-                    )
+                    binding = self._bind(h, param, index)
                     rebound = True
                 step.add(binding, grad)
             start += len(group["params"])
@@ -164,6 +160,16 @@ class Optimizer(torch.optim.Optimizer):
             self._bindings = {key: value for key, value in bindings.items() if key in present}
         return step
 
+    def _bind(self, h: Hyper, param: Tensor, index: int) -> Binding:
+        previous = self._bindings.get(id(param))
+        if previous is not None:
+            previous.release()
+        binding = Binding(type(self).__name__, self._rule, h, param, index, self.state[param])
+        if previous is not None:
+            binding.succeed(previous)
+        self._bindings[id(param)] = binding
+        return binding
+
     @eager
     def flush(self) -> None:
         """Bring every row of every parameter, and its state, up to date in memory.
@@ -171,7 +177,7 @@ class Optimizer(torch.optim.Optimizer):
         Reads through torch do this by themselves, so it is only needed before one that leanstep
         can't see: through an alias taken earlier (a kept `weight.detach()`, `weight.data`, slice
         or state dict), a TorchScript module, `torch.tensor(weight)`, `torch.as_tensor(weight)`,
-        `other.new_tensor(weight)` or `other.data = weight`.
+        `other.data = weight`, or an argument of a `torch.func` transform.
         """
         self._release(None)
 

@@ -11,7 +11,7 @@ from leanstep._backends import rounding
 from leanstep._backends.base import Backend, Groups, Table, as_table, refuse_capture
 from leanstep._deferred import guard
 from leanstep._rows import as_rows, check_ids, sum_of_squares
-from leanstep._rules.rule import Hyper, Idle, NoClosedFormError
+from leanstep._rules.rule import Hyper, Idle, L2DecayError, NoClosedFormError
 from leanstep._rules.tape import Update, record_update
 from leanstep._shards import over_shards
 from leanstep._torch import sparse_parts
@@ -19,6 +19,11 @@ from leanstep._warnings import warn_dense_cost
 from leanstep.optim._binding import Binding
 
 _STILL = Idle()
+
+_UNSEEN = (
+    "its gradient comes from a read that leanstep can't see (in TorchScript, say). The first such "
+    "read may have got rows that were out of date"
+)
 
 # The size of the pieces in which a sparse gradient is made dense, when it has to be.
 _PIECE = 2**20
@@ -175,24 +180,30 @@ class Step:
         try:
             idle = binding.rule.idle(h)
         except NoClosedFormError as error:
-            cause: str | None = f"{error} leaves no closed form for the steps that a row misses"
-            other = "Use AdamW, whose decay has one, or pass" if "L2" in str(error) else "Pass"
-        else:
-            if idle == _STILL and (binding.ledger is None or not binding.ledger.behind):
-                return _STILL
-            if binding.first and h.step > 1:  # A slot that joins late starts out inconsistent.
-                return None
-            cause, other = binding.obstacle(), "Pass"
-            if cause is None:
-                return idle
+            cause = f"{error} leaves no closed form for the steps that a row misses"
+            self._warn(binding, cause, suggest_adamw=isinstance(error, L2DecayError))
+            return None
+        ledger = binding.ledger
+        if idle == _STILL and (ledger is None or not ledger.behind):
+            return _STILL
+        if binding.first and h.step > 1:  # A slot that joins late starts out inconsistent.
+            return None
+        if (obstacle := binding.obstacle()) is not None:
+            self._warn(binding, obstacle)
+            return None
+        if ledger is not None and ledger.audit.persists:
+            self._warn(binding, _UNSEEN)
+        return idle
+
+    def _warn(self, binding: Binding, cause: str, *, suggest_adamw: bool = False) -> None:
         if not binding.warned:
             binding.warned = True
+            repair = "Use AdamW, whose decay has one, or pass" if suggest_adamw else "Pass"
             warn_dense_cost(
                 f"{self._caller}: each step will update every row of a parameter of shape "
-                f"{tuple(binding.shape)}, because {cause}. {other} lazy=True to update only the "
+                f"{tuple(binding.shape)}, because {cause}. {repair} lazy=True to update only the "
                 "rows that a batch touched, which gives other results."
             )
-        return None
 
     def _add_entries(self, binding: Binding, grad: Tensor) -> None:
         for axis, ids in enumerate(sparse_parts(grad)[0]):
@@ -209,10 +220,12 @@ def _step_and_defer(
     ledger = binding.open_ledger()
     with ledger.lock:
         binding.protect()
+        # Unseen reads must find every row current. At the first step the guard has yet to see
+        # whether there are any, and with no momentum so far, only decay leaves rows behind.
+        untried = binding.count.value == 0 and (idle.span.p != 1 or idle.span.m_from_p)
+        sweep = untried or ledger.audit.unseen or ledger.audit.proven
         ledger.step(update, idle, groups, values, noise)
-        if binding.count.value == 0 and (idle.span.p != 1 or idle.span.m_from_p):
-            # The guard has yet to see a forward pass. If the model turns out to read the table
-            # unseen, it won't have read old rows. With no momentum yet, only decay makes them so.
+        if sweep:
             ledger.flush()
 
 
