@@ -53,7 +53,10 @@ class Corpus(NamedTuple):
 
 
 def load(limit: int | None = None) -> Corpus:
-    """Read the glosses (a random `limit` of them, if given) and hold out one in ten."""
+    """Read the glosses (a random `limit` of them, if given) and hold out one in ten.
+
+    Every term has a row. Those of terms that only held-out glosses use are never trained.
+    """
     with lzma.open(GLOSSES, "rt", encoding="utf-8") as file:
         lines = [line.rstrip("\n").split("\t") for line in file]
     classes = {name: i for i, name in enumerate(sorted({name for name, _ in lines}))}
@@ -61,13 +64,12 @@ def load(limit: int | None = None) -> Corpus:
     lines = [lines[i] for i in order.tolist()]
     vocabulary: dict[str, int] = {}
 
-    def encode(part: list[list[str]], *, grow: bool) -> Split:
+    def encode(part: list[list[str]]) -> Split:
         bags = []
         for _, gloss in part:
-            words = re.findall(r"[a-z0-9]+", gloss.lower())
+            words = re.findall(r"[a-z]+", gloss.lower())
             terms = words + [" ".join(pair) for pair in itertools.pairwise(words)]
-            known = [term for term in terms if grow or term in vocabulary]
-            bags.append([vocabulary.setdefault(term, len(vocabulary)) for term in known])
+            bags.append([vocabulary.setdefault(term, len(vocabulary)) for term in terms])
         return Split(
             torch.tensor(list(itertools.chain.from_iterable(bags))),
             torch.tensor([len(bag) for bag in bags]),
@@ -75,8 +77,8 @@ def load(limit: int | None = None) -> Corpus:
         )
 
     cut = len(lines) // 10
-    train = encode(lines[cut:], grow=True)
-    return Corpus(train, encode(lines[:cut], grow=False), len(vocabulary), len(classes))
+    train = encode(lines[cut:])
+    return Corpus(train, encode(lines[:cut]), len(vocabulary), len(classes))
 
 
 class Classifier(nn.Module):
