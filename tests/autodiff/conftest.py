@@ -3,7 +3,7 @@ import pytest
 from leanstep._autodiff import internals
 
 
-def interpret(module, examples, options):
+def interpret(module, examples, options, bare):
     return module.forward
 
 

@@ -134,6 +134,23 @@ def test_variables_that_the_body_reads(symbolic, monkeypatch):
     check(8, flag=False)
 
 
+def test_namesakes_of_what_the_body_reads_are_no_condition(symbolic, monkeypatch):
+    trainer = types.SimpleNamespace(model=nn.Linear(2, 1))
+    opt = optim.SGD(trainer.model.parameters())
+
+    @leanstep.trace(symbolic=symbolic)
+    def train(x):
+        loss = trainer.model(x).sum()
+        loss.backward()
+        opt.step()
+
+    for trainer.step in range(3):
+        monkeypatch.setitem(globals(), "step", trainer.step)
+        monkeypatch.setitem(globals(), "loss", trainer.step)
+        train(torch.ones(2))
+    assert train.captures == 1
+
+
 def test_variables_that_the_body_sets(symbolic):
     def scenario(decorate):
         state = types.SimpleNamespace(first=True, odd=False, count=0, heat=1.0)

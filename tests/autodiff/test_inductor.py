@@ -1,5 +1,6 @@
 """The real compiler, and doing without it."""
 
+import inspect
 import shutil
 
 import pytest
@@ -49,8 +50,13 @@ def test_a_bad_id_in_compiled_code_on_two_threads():
                 step(torch.full((4096,), bad))
     finally:
         torch.set_num_threads(threads)
-    assert "def compiled" in step.graph
     assert table.weight.grad is None
+    step(torch.full((4096,), 3))
+    expected = torch.zeros(10, 64).index_copy(0, torch.tensor([3]), 4096 * table.weight[3:4].cos())
+    torch.testing.assert_close(table.weight.grad, expected, rtol=4096 * 2**-24, atol=0)
+    replay = step._cache.entries[0].graph.program.run
+    inner = inspect.getclosurevars(replay.__globals__["compiled"]).nonlocals["compiled"]
+    assert inner.__module__ == internals.__name__, "The generated code is no longer called bare."
 
 
 INDEXING = {

@@ -44,6 +44,12 @@ def test_fake_tensors_and_storages():
         assert internals.storage_key(a) == internals.storage_key(a[1:]) != internals.storage_key(b)
 
 
+def test_transformed_tensors():
+    seen = []
+    torch.func.grad(lambda x: seen.append(internals.is_transformed(x)) or x)(torch.ones(()))
+    assert (seen, internals.is_transformed(torch.ones(()))) == ([True], False)
+
+
 def test_operators():
     assert isinstance(aten.neg.default, internals.Operator)
     assert internals.entry_point(aten.neg.default)(torch.ones(1)) == -1

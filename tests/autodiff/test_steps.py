@@ -347,7 +347,8 @@ def quantized_scenario(decorate, switches=()):
 def test_a_prepared_model_and_its_switches(symbolic):
     switches = [qat.freeze_bn_stats, qat.disable_observer, qat.disable_fake_quant]
     switches += [qat.enable_fake_quant, None]
-    same_as_undecorated(lambda wrap: quantized_scenario(wrap, switches), symbolic, captures=5)
+    step = same_as_undecorated(lambda f: quantized_scenario(f, switches), symbolic, captures=5)
+    assert step.graph.count("def compiled") == symbolic
 
 
 def test_quantizers_that_are_evaluated_before_they_have_a_range(symbolic):

@@ -13,7 +13,7 @@ from leanstep._autodiff import internals, runtime
 from leanstep._autodiff.recorder import Recorder
 from leanstep._autodiff.refusal import refusal
 from leanstep._autodiff.tape import Kind, Slot
-from leanstep._deferred.ledger import Ledger
+from leanstep._deferred.audit import Audit
 
 
 class Form(enum.Enum):
@@ -31,7 +31,7 @@ def form_of(tensor: Tensor) -> Form:
 def user_hooks(tensor: Tensor) -> list[Any]:
     """Return a tensor's gradient hooks, but for the one that comes and goes with the guard."""
     hooks = internals.gradient_hooks(tensor)
-    return [hook for hook in hooks if not isinstance(getattr(hook, "__self__", None), Ledger)]
+    return [hook for hook in hooks if not isinstance(getattr(hook, "__self__", None), Audit)]
 
 
 def _leaves_under(roots: Sequence[Tensor]) -> list[Tensor]:

@@ -41,8 +41,10 @@ class Graph:
         self.reusable = capture.reusable and repeatable
         self.calls, self.compiled = 0, False
         self.program = program.build(tape, compiled=False)
+        operators = (call for call in tape.calls if isinstance(call.function, internals.Operator))
+        fixed = capture.fixed.union(*(call.inputs for call in operators))
         self._arguments = [
-            (i, (slot.layout.shape, slot.layout.device), slot.layout.stride, slot in capture.fixed)
+            (i, (slot.layout.shape, slot.layout.device), slot.layout.stride, slot in fixed)
             for i, slot in enumerate(tape.arguments)
             if slot.layout is not None
         ]

@@ -137,7 +137,7 @@ class _Builder:
 
 
 def _checking(compiled: Compiled, count: int, checks: list[_Ids]) -> Compiled:
-    def run(*inputs: Tensor) -> Sequence[Tensor]:
+    def compiled_with_checks(*inputs: Tensor) -> Sequence[Tensor]:
         outputs = compiled(*inputs)
         extremes = iter(outputs[count:])
         for ids in checks:
@@ -146,7 +146,7 @@ def _checking(compiled: Compiled, count: int, checks: list[_Ids]) -> Compiled:
                     raise out_of_range("trace", extreme, ids.size)
         return outputs[:count]
 
-    return run
+    return compiled_with_checks
 
 
 class _Told:
@@ -169,13 +169,15 @@ def compile_stretch(stretch: Stretch) -> Compiled | None:
             )
         return None
     builder = _Builder(stretch)
+    given = {slot.layout.storage for slot in stretch.outputs if slot.layout is not None}
+    bare = on_cpu and (given | stretch.writes).isdisjoint(layout.storage for layout in layouts)
     with internals.fake_mode_for_compiling():
         examples = [layout.empty() for layout in layouts]
     try:
         with torch.no_grad(), internals.no_autocast(), warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # torch's own, about itself
             module = fx.GraphModule(torch.nn.Module(), builder.graph)
-            compiled = internals.compile_graph(module, examples, _OPTIONS)
+            compiled = internals.compile_graph(module, examples, _OPTIONS, bare)
     except Exception as error:
         summary = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
         warnings.warn(

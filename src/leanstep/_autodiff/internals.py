@@ -111,10 +111,37 @@ def fake_mode_for_compiling() -> FakeTensorMode:
 
 
 def compile_graph(
-    module: torch.fx.GraphModule, examples: list[Tensor], options: dict[str, Any]
+    module: torch.fx.GraphModule, examples: list[Tensor], options: dict[str, Any], bare: bool
 ) -> Callable[..., Sequence[Tensor]]:
-    """Compile a graph of operators with Inductor. `examples` are from `fake_mode_for_compiling`."""
-    from torch._inductor.compile_fx import compile_fx
+    """Compile a graph of operators with Inductor. `examples` are from `fake_mode_for_compiling`.
 
-    compiled: Any = compile_fx(module, examples, config_patches=options)
+    With `bare`, the generated code is called without torch's layers of wrappers. They put back
+    writes to inputs and views of inputs, so the graph must have neither.
+    """
+    from torch._functorch import config
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    generated: list[Any] = []
+
+    def generate(graph: Any, inputs: Any, **settings: Any) -> Any:
+        counts = len(inputs), _count_outputs(graph)
+        generated.append((*counts, code := compile_fx_inner(graph, inputs, **settings)))
+        return code
+
+    signature = (len(examples), _count_outputs(module))
+    # That cache would skip `generate`. Inductor's own still holds the code.
+    with config.patch(enable_autograd_cache=False):
+        wrapped: Any = compile_fx(module, examples, generate, config_patches=options)
+    if not bare or [entry[:2] for entry in generated] != [signature]:
+        return wrapped
+    call = generated[0][-1].current_callable
+
+    def compiled(*inputs: Tensor) -> Sequence[Tensor]:
+        return call(list(inputs))
+
     return compiled
+
+
+def _count_outputs(module: torch.fx.GraphModule) -> int:
+    outputs: Any = module.graph.output_node().args[0]
+    return len(outputs)

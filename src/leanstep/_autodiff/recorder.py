@@ -218,6 +218,10 @@ class Recorder(internals.TorchDispatchMode):
         generator = named.get("generator")
         with self._drawing(generator) if random else contextlib.nullcontext():
             result = self._run(func, args, kwargs)
+        if result is not None and isinstance(result, nest.PLAIN) and not written:
+            if func.namespace != "aten":
+                self.refuse(value_read(f"in {func}"))
+            return result  # A fact about dtypes or shapes: torch tags those that are about values.
         call.results = self._bind(result)
         call.pinned = random or bool(written) or not call.outputs or func.namespace != "aten"
         if generator is not None or call.writes & self._uncompiled or not (call.outputs or written):

@@ -5,14 +5,15 @@ import itertools
 import sys
 import sysconfig
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType
-from typing import NamedTuple
 
 _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     str(Path(__file__).parents[1] / "_")[:-1],
 )
+_LOADS = ("GLOBAL", "NAME", "DEREF", "ATTR", "SUPER_ATTR", "METHOD", "CONST")
 
 
 def is_library(module_name: str | None) -> bool:
@@ -24,30 +25,47 @@ def is_library(module_name: str | None) -> bool:
     return file is None or file.startswith(_LIBRARIES)
 
 
-class Names(NamedTuple):
-    """The variables and attributes that some code mentions.
+@dataclass
+class Names:
+    """What some code loads, apart from its local variables.
 
     Attributes:
-        counted: Those on a line like `calls += 1`.
-        used: Those on any other line.
+        variables: The global ones.
+        attributes: Those read from any object, and strings that `getattr` could be given.
+        methods: Attributes that are called.
+        counted: Any of these on a line like `calls += 1`.
+        used: Any of these on another line.
     """
 
-    counted: set[str]
-    used: set[str]
+    variables: set[str] = field(default_factory=set)
+    attributes: set[str] = field(default_factory=set)
+    methods: set[str] = field(default_factory=set)
+    counted: set[str] = field(default_factory=set)
+    used: set[str] = field(default_factory=set)
+
+    def update(self, other: "Names") -> None:
+        for role, names in vars(other).items():
+            getattr(self, role).update(names)
 
 
 def names_in(code: CodeType) -> Names:
-    names = Names(set(), set())
+    names = Names()
     for line in _lines(code):
         counts = any(
             operand.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and operator.argrepr == "+="
             for operand, operator in itertools.pairwise(line)
         ) and not any("CALL" in step.opname or "JUMP" in step.opname for step in line)
         for step in line:
-            # Constants count too, for getattr(x, "name").
-            loads = step.opname.startswith("LOAD") and step.opname != "LOAD_CLOSURE"
-            if loads and isinstance(step.argval, str) and step.argval.isidentifier():
-                (names.counted if counts else names.used).add(step.argval)
+            name, load = step.argval, step.opname.removeprefix("LOAD_")
+            if load not in _LOADS or not isinstance(name, str) or not name.isidentifier():
+                continue
+            (names.counted if counts else names.used).add(name)
+            if load == "METHOD" or (load == "ATTR" and "self" in step.argrepr.partition("|")[2]):
+                names.methods.add(name)  # From Python 3.12 on, these are shown with "NULL|self".
+            elif load in ("GLOBAL", "NAME"):
+                names.variables.add(name)
+            elif load != "DEREF":
+                names.attributes.add(name)
     return names
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from leanstep._autodiff.conditions import MISSING, Attributes, Cell, Conditions, Contents, Entry
 from leanstep._autodiff.nest import PLAIN
-from leanstep._autodiff.source import is_library, names_in
+from leanstep._autodiff.source import Names, is_library, names_in
 
 # A longer list or dict is data rather than settings, and too slow to compare on every call.
 _LONGEST = 256
@@ -46,8 +46,7 @@ class Watch:
         self._seen: dict[int, Any] = {}
         self._containers: dict[int, Any] = {}
         self._owners: list[Any] = []
-        self._counted: set[str] = set()
-        self._used = {"__call__", "__wrapped__"}
+        self._names = Names(methods={"__call__", "__wrapped__", "__getitem__", "__enter__"})
         self._pending: list[tuple[Any, str]] = []
         self._settled: set[int] = set()
         self._iterators: list[str] = []
@@ -98,13 +97,12 @@ class Watch:
         code = function.__code__
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self.item(self._containers.setdefault(id(cell), Cell(cell)), name)
-        counted, used = names_in(code)
-        for name in counted | used:
+        names = names_in(code)
+        for name in names.variables:
             self.item(function.__globals__, name)
         self._pending.append(((function.__defaults__, function.__kwdefaults__), "a default"))
-        new = (counted | used) - self._counted - self._used
-        self._counted |= counted
-        self._used |= used
+        new = (names.attributes - self._names.attributes) | (names.methods - self._names.methods)
+        self._names.update(names)
         for owner in self._owners:
             self._attributes(owner, new)
 
@@ -141,14 +139,16 @@ class Watch:
             self._owners.append(value)
             if isinstance(own := getattr(value, "__dict__", None), dict) and kind is not ModuleType:
                 self.writes(own)
-            self._attributes(value, self._counted | self._used)
+            self._attributes(value, self._names.attributes | self._names.methods)
         self._pending += ((part, name) for part in parts)
 
     def _attributes(self, owner: Any, names: set[str]) -> None:
         own = getattr(owner, "__dict__", None)
         for name in names:
             if isinstance(own, dict) and name in own:
-                self.item(own, name)
+                # A count in `self.step` is not what `optimizer.step()` means.
+                if name in self._names.attributes or callable(own[name]):
+                    self.item(own, name)
             elif not isinstance(owner, ModuleType):
                 self.class_attribute(owner, name)
 
@@ -167,7 +167,7 @@ class Watch:
 
     def advanced_iterator(self) -> str | None:
         """Name an iterator from outside on which the body may have called `next`."""
-        return self._iterators[0] if self._iterators and "next" in self._used else None
+        return self._iterators[0] if self._iterators and "next" in self._names.variables else None
 
     def changes(self) -> list[Entry]:
         """Return the entries that the body has changed or added, with their old values."""
@@ -199,7 +199,7 @@ class Watch:
             place, after = (id(entry.container), entry.key), entry._replace(value=entry.now)
             if isinstance(entry.container, Contents):
                 repeatable = False
-            elif place[0] in logs or entry.name in self._counted - self._used:
+            elif place[0] in logs or entry.name in self._names.counted - self._names.used:
                 entries.pop(place, None)
             elif place[0] in self._settled:
                 entries[place] = after
