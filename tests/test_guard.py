@@ -419,10 +419,44 @@ def test_reads_that_pass_the_guard_by_fall_back_to_dense_cost(also_seen):
     def train():
         for step in range(10):
             twins.step(torch.arange(4).view(2, 2) * 7 + step % 3, forward=forward)
+            if step == 4:  # This takes the guard off, but not the suspicion.
+                twins.ours.state_dict()
 
     with pytest.warns(leanstep.DenseCostWarning, match="TorchScript.*lazy=True"):
         train()
     assert twins.rows_behind() == 0
+
+
+@pytest.mark.parametrize("second", ["sparse", "dense", "frozen"])
+def test_parameters_in_the_same_memory_are_stepped_as_torch_steps_them(second, backend):
+    def train(module, sparse):
+        torch.manual_seed(0)
+        vectors = torch.randn(30, 5, dtype=torch.float64)
+        a = nn.Embedding.from_pretrained(vectors, freeze=False, sparse=sparse)
+        b = nn.Embedding.from_pretrained(
+            vectors, freeze=second == "frozen", sparse=sparse and second == "sparse"
+        )
+        opt = module.AdamW([a.weight, b.weight], lr=0.1)
+        for batch in torch.randint(30, (8, 2, 3)):
+            opt.zero_grad()
+            (a(batch[0]) * b(batch[1])).sum().backward()
+            opt.step()
+        return vectors
+
+    with pytest.warns(leanstep.DenseCostWarning, match="shares memory"):
+        result = train(optim, sparse=True)
+    assert_close(result, train(torch.optim, sparse=False))
+
+
+def test_neighbours_in_one_buffer_are_not_taken_for_aliases():
+    left, right = map(nn.Parameter, torch.ones(30, 10).split(5, dim=1))
+    opt = ADAMW([left, right])
+    for _ in range(2):
+        opt.zero_grad()
+        leanstep.gather(left, ids(1)).sum().backward()
+        opt.step()
+    assert type(left) is not nn.Parameter
+    assert (right == 1).all()
 
 
 def test_flush_serves_aliases(backend):

@@ -124,3 +124,10 @@ def test_a_parameter_that_never_had_a_gradient_passes_to_torch():
         saved, opt = opt.state_dict(), ADAMW.twin(ours)
         opt.load_state_dict(saved)
     assert_close(ours, theirs)
+
+
+def test_state_loaded_in_inference_mode_can_be_edited_later():
+    twins = Twins().train(2)
+    with torch.inference_mode():
+        twins.opt.load_state_dict(twins.opt.state_dict())
+    assert not any(t.is_inference() for t in twins.opt.auxiliary_parameters().local)

@@ -1,12 +1,16 @@
-"""Allocates state, and finds out whether memory is shared with other processes."""
+"""Allocates state, and finds out whether memory is shared."""
 
 import contextlib
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from leanstep._torch import is_ordinary
@@ -35,6 +39,36 @@ def zeros_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if is_ordinary(tensor) and tensor.is_contiguous():
         return zeros(tensor.shape, dtype, tensor.device)
     return torch.zeros_like(tensor.data, dtype=dtype)
+
+
+def region(tensor: Tensor) -> NDArray[Any]:
+    """Describe a tensor's addresses, on any device, to NumPy. The result must never be read."""
+    if not tensor.data_ptr():
+        return np.empty(0)
+    interface = {
+        "version": 3,
+        "data": (tensor.data_ptr(), True),
+        "shape": tuple(tensor.shape),
+        "strides": tuple(step * tensor.itemsize for step in tensor.stride()),
+        "typestr": f"|V{tensor.itemsize}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def overlapping(tensors: Iterable[Tensor]) -> set[int]:
+    """Return the `id`s of the tensors that share an element with another of them."""
+    found: set[int] = set()
+    reaching: list[tuple[int, Tensor]] = []  # the earlier tensors, with where each ends
+    usable = (t for t in tensors if is_ordinary(t) and t.numel() and t.data_ptr())
+    for tensor in sorted(usable, key=Tensor.data_ptr):
+        start = tensor.data_ptr()
+        reaching = [(end, other) for end, other in reaching if end > start]
+        for _, other in reaching:
+            if other.device == tensor.device and np.shares_memory(region(other), region(tensor)):
+                found |= {id(other), id(tensor)}
+        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+        reaching.append((start + (last + 1) * tensor.itemsize, tensor))
+    return found
 
 
 def is_shared(tensor: Tensor) -> bool:

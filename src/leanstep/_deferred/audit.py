@@ -12,13 +12,13 @@ class Audit:
     the guard has gone on, it may also come innocently, from a forward pass that ran before.
 
     Attributes:
-        unseen: Whether such a gradient has come since the last step.
+        unseen: Whether such a gradient came in the last step that had any to check.
         proven: Whether one has ever come that can't have been innocent.
     """
 
     def __init__(self) -> None:
         self.unseen = self.proven = False
-        self._unseen_before = self._caught_up = False
+        self._unseen_before = self._caught_up = self._checked = False
         self._vouched = self._expected = self._expected_before = 0
 
     @property
@@ -42,6 +42,8 @@ class Audit:
         known, self._vouched = self._vouched + self._expected + self._expected_before, 0
         if grad is None:
             return
+        if not self._checked:
+            self._checked, self._unseen_before, self.unseen = True, self.unseen, False
         if known >= (sparse_parts(grad)[0].shape[1] if grad.is_sparse else 1):
             self._caught_up = True  # Backward has reached forward passes that the guard saw.
         else:
@@ -49,5 +51,5 @@ class Audit:
             self.proven |= self._caught_up
 
     def next_step(self) -> None:
-        self._unseen_before, self.unseen = self.unseen, False
+        self._checked = False
         self._expected_before, self._expected = self._expected, 0

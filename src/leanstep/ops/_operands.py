@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Collection, Sequence
-from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from leanstep._backends import memory
 from leanstep._deferred import guard
 
 Array: TypeAlias = Tensor | NDArray[Any]
@@ -69,7 +69,10 @@ class Operands:
 
     def check_aliasing(self) -> None:
         """Raise `ValueError` if an array that is written shares memory, even with itself."""
-        regions = [(name, _region(array), written) for name, array, _, written in self._taken]
+        regions = [
+            (name, memory.region(array) if isinstance(array, Tensor) else array, written)
+            for name, array, _, written in self._taken
+        ]
         for name, region, written in regions:
             if written and _may_overlap_itself(region):
                 raise self.error(f"the elements of {name} share memory. Pass a copy")
@@ -94,22 +97,6 @@ class Operands:
 
     def _message(self, problem: str) -> str:
         return f"{self.caller}: {problem}. Nothing was updated."
-
-
-def _region(array: Array) -> NDArray[Any]:
-    """Describe an array's addresses, on any device, to NumPy. It must never be read."""
-    if not isinstance(array, Tensor):
-        return array
-    if not array.data_ptr():
-        return np.empty(0)
-    interface = {
-        "version": 3,
-        "data": (array.data_ptr(), True),
-        "shape": tuple(array.shape),
-        "strides": tuple(step * array.itemsize for step in array.stride()),
-        "typestr": f"|V{array.itemsize}",
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def _may_overlap_itself(region: NDArray[Any]) -> bool:

@@ -25,6 +25,7 @@ class Binding:
     Attributes:
         count: The parameter's step count, as a view of the tensor in its state.
         first: Whether a slot was made for this binding and has yet to be updated.
+        aliased: Whether another parameter of the optimizer lies in the same memory.
         warned: Whether the user has been told that this parameter's steps have dense cost.
     """
 
@@ -53,7 +54,7 @@ class Binding:
         self.by_row = _backends.select(self.table, by_row=True)
         self.elementwise = _backends.select(self.table, by_row=False)
         self.ledger: Ledger | None = None
-        self.warned, self._sweeps = False, 0
+        self.aliased, self.warned, self._sweeps = False, False, 0
         self.shape, self.dtype, self.device = param.shape, param.dtype, param.device
         self.is_plain = param.dim() > 0 and not param.is_complex()
         self._guarded: list[Tensor] = []
@@ -80,6 +81,8 @@ class Binding:
 
     def obstacle(self) -> str | None:
         """Say why this parameter's rows can't be left behind, if they can't."""
+        if self.aliased:
+            return "it shares memory with another parameter (clone one, unless you mean it)"
         if not self._looked_for_obstacle:
             self._looked_for_obstacle = True
             if not self.table.ordinary or overrides_functions(guard.plain_class(self.param)):

@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
 from leanstep import _backends, _options
+from leanstep._backends import memory
 from leanstep._deferred import guard
 from leanstep._interrupts import Uninterrupted
 from leanstep._rules.rule import Hyper, Rule
@@ -155,10 +156,18 @@ class Optimizer(torch.optim.Optimizer):
                     rebound = True
                 step.add(binding, grad)
             start += len(group["params"])
-        if rebound:  # Parameters may have been replaced. Don't keep the old ones alive.
-            present = {id(param) for group in self.param_groups for param in group["params"]}
-            self._bindings = {key: value for key, value in bindings.items() if key in present}
-        return step
+        return self._plan() if rebound and self._review_bindings() else step
+
+    def _review_bindings(self) -> bool:
+        """Take stock after parameters have changed. Return whether a plan must be made again."""
+        params = {id(param): param for _, param, _ in self._parameters()}
+        self._bindings = {key: binding for key, binding in self._bindings.items() if key in params}
+        aliased, changed = memory.overlapping(params.values()), False
+        for key, binding in self._bindings.items():
+            if binding.aliased != (key in aliased):
+                binding.release()
+                binding.aliased, changed = key in aliased, True
+        return changed
 
     def _bind(self, h: Hyper, param: Tensor, index: int) -> Binding:
         previous = self._bindings.get(id(param))

@@ -64,6 +64,7 @@ def check_parameter(caller: str, param: Tensor) -> None:
         )
 
 
+@torch.inference_mode(False)
 def conform(
     caller: str, rule: Rule, h: Hyper, param: Tensor, index: int, state: dict[str, Any]
 ) -> bool:

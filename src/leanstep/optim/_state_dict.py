@@ -96,6 +96,7 @@ def parse(
     return Loaded({**saved, "state": others, "param_groups": new_groups}, state, iteration)
 
 
+@torch.inference_mode(False)
 def _copy_entry(
     caller: str, rule: Rule, param: Tensor, entry: dict[str, Any], step_format: StepFormat
 ) -> dict[str, Any]:

@@ -135,6 +135,10 @@ class Step:
         update = self._update(binding, lambda: sum_of_squares(grad))
         self._without_ledger(binding)
         backend = binding.elementwise if update.tape.is_elementwise else binding.by_row
+        if binding.aliased:  # Its turn must come alone, and in order.
+            work = [(binding.table, grad)]
+            self._actions.append(functools.partial(backend.step_dense, update, work))
+            return
         key = (id(update), backend, binding.table.dtype, binding.device)
         batch = self._open_batches.get(key)
         if batch is None:
