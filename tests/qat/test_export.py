@@ -5,6 +5,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from leanstep import optim, qat
@@ -20,6 +21,8 @@ from .models import (
     randomise_norms,
     snapshot,
 )
+
+pytestmark = pytest.mark.usefixtures("quick_export")
 
 
 @pytest.fixture
@@ -147,6 +150,52 @@ def test_degenerate_channels_and_tensors_give_right_results(per_channel, file):
     for result, simulated, expected in zip(run(file, x), model(x), plain(x), strict=True):
         assert distance(result, simulated) < 0.002
         assert distance(result, expected) < 0.03
+
+
+def test_writes_through_views_and_weights_made_from_the_input(file):
+    class Modulated(nn.Conv2d):
+        def forward(self, x):
+            return F.conv2d(x, self.weight * x.max(), self.bias)
+
+    class Sly(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 1)
+            self.modulated = Modulated(3, 4, 1)
+
+        def forward(self, x):
+            y = self.first(x).relu()
+            y[:, :2].mul_(5)
+            return self.second(F.max_pool2d(y, 2)).relu(), self.modulated(x)
+
+    x = images(16)
+    model = calibrated(Sly(), x)
+    assert qat.export_onnx(model, (x,), file).integer_ops["QLinearConv"] == 2
+    for result, expected in zip(run(file, x / 2), model(x / 2), strict=True):
+        assert distance(result, expected) < 0.005
+
+
+def test_average_pools_divide_as_torch_does(file):
+    class Pools(nn.Conv2d):
+        def __init__(self):
+            super().__init__(3, 4, 1)
+            self.after = nn.Conv2d(4, 4, 1)
+
+        def forward(self, x):
+            y = super().forward(x)
+            pooled = (
+                F.avg_pool2d(y, 3, ceil_mode=True),
+                F.avg_pool2d(y, 3, 2, 1, True, True),
+                F.avg_pool2d(y, 2, divisor_override=3),
+            )
+            floating = F.avg_pool1d(x.flatten(2), 4, 4, 1, ceil_mode=True)
+            return *map(self.after, pooled), floating
+
+    x = images() + 1
+    model = calibrated(Pools(), x)
+    assert qat.export_onnx(model, (x,), file).integer_ops["QLinearAveragePool"] == 1
+    for result, expected in zip(run(file, x), model(x), strict=True):
+        assert distance(result, expected) < 0.005
 
 
 @dataclass

@@ -180,6 +180,75 @@ def test_the_innermost_override_wins():
     assert not hasattr(model.stem[0], "weight_fake_quant")
 
 
+def test_an_override_reaches_a_module_without_weights():
+    layers = nn.Conv2d(3, 4, 1), nn.ReLU(), nn.AvgPool2d(2), nn.AvgPool2d(2), nn.Conv2d(4, 4, 1)
+    config = qat.qconfig(overrides={"1": None, "2": None})
+    text = summary(qat.prepare(nn.Sequential(*copy.deepcopy(layers)), (images(),), config))
+    assert "1: relu its override is None 2: avg_pool2d its override is None" in text
+    assert "after its ReLU" not in text
+    config = qat.qconfig(overrides={"3": qat.qconfig(activation_bits=5)})
+    text = summary(qat.prepare(nn.Sequential(*layers), (images(),), config))
+    assert "3: avg_pool2d 5-bit output" in text
+
+
+@pytest.mark.parametrize("gain", [None, 0.5])
+def test_a_second_weight_does_not_take_over_the_layers_range(gain):
+    class Adapted(nn.Linear):
+        def __init__(self):
+            super().__init__(8, 8)
+            self.adapter = nn.Parameter(torch.zeros(8, 8))
+
+        def forward(self, x):
+            adapter = self.adapter if gain is None else gain * self.adapter
+            return super().forward(x) + F.linear(x, adapter)
+
+    plain, x = Adapted(), torch.randn(16, 8)
+    model = calibrated(copy.deepcopy(plain), x)
+    assert 0 < distance(model(x), plain(x)) < 0.02
+    assert "its weights are not the layer's own" in summary(model)
+
+
+def test_a_weight_cast_like_the_input_is_still_quantized():
+    class Cast(nn.Linear):
+        def forward(self, x):
+            return F.linear(x, self.weight.type_as(x), self.bias + x.new_zeros(()))
+
+    assert "8-bit weights" in summary(qat.prepare(Cast(3, 3), (torch.ones(2, 3),)))
+
+
+@pytest.mark.parametrize("blocked", [-1e9, -float("inf")])
+def test_a_mask_before_a_softmax_is_added_in_float(blocked):
+    class Attention(nn.Conv1d):
+        def forward(self, x, mask):
+            return (super().forward(x) + mask).squeeze(1).softmax(-1)
+
+    plain, x, mask = Attention(4, 1, 1), torch.randn(8, 4, 3), torch.tensor([0, 0, blocked])
+    model = calibrated(copy.deepcopy(plain), x, mask)
+    assert distance(model(x, mask), plain(x, mask)) < 0.01
+    assert "it feeds a softmax" in summary(model)
+    assert "of which 0 not calibrated" in summary(model)
+
+
+def test_a_layer_after_a_dropout_that_stays_on_quantizes_its_own_input():
+    class Sampling(nn.Linear):
+        def forward(self, x):
+            return super().forward(F.dropout(x, 0.3))
+
+    model = qat.prepare(nn.Sequential(nn.Linear(3, 3), Sampling(3, 3)), (torch.ones(2, 3),))
+    assert list(model[1].activation_fake_quant) == ["input"]
+
+
+def test_what_eval_did_to_the_model_is_undone():
+    class Merging(nn.Linear):
+        merged = False
+
+        def train(self, mode=True):
+            self.merged = not mode
+            return super().train(mode)
+
+    assert not qat.prepare(nn.Sequential(Merging(3, 3)), (torch.ones(2, 3),))[0].merged
+
+
 def test_every_way_of_calling_is_quantized():
     x = images()
     model = calibrated(Net(), x)

@@ -88,7 +88,8 @@ def export_onnx(
             advice = (
                 "signed weights saturate on x86 without VNNI"
                 if signed_weights
-                else ("the model amplifies single roundings, as a deep untrained one does")
+                else "the model may be random in eval(), or amplify single roundings as a deep "
+                "untrained one does"
             )
             warnings.warn(
                 f"export_onnx: ONNX Runtime's outputs are {report.error:.0%} away from the "

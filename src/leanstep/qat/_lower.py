@@ -14,7 +14,7 @@ from ._plan import Key, Plan, Site
 from ._session import Session
 from ._simulate import Simulation
 from ._tables import RowFakeQuantize, Rows, pack, unpack
-from ._torch import tree_unflatten
+from ._torch import tree_unflatten, version
 
 OPSET = 21
 # Pairs of products are summed in int16 on x86 without VNNI: 2 * 255 * 63 fits, 2 * 255 * 127 not.
@@ -58,6 +58,11 @@ class Collector(Simulation):
         site = None if key is None else self.plan.sites.get(key)
         if kind is Kind.LOOKUP:
             call = _renormalised(call)
+        if _has_own_divisor(call, kind):
+            extent = call.input.shape[-1 if call.name == "avg_pool1d" else -2 :]
+            factors = call.put(0, "input", call.input.new_ones(1, *extent)).run()
+            if (factors != 1).any():
+                self.constants.put(key, "pool", factors=factors)
         if site is not None:
             for quantize in site.operands.values():
                 self._add_activation(quantize, UNBOUNDED)
@@ -103,6 +108,18 @@ def _renormalised(call: Call) -> Call:
     return call.put(1, "weight", table).put(3, "max_norm", None)
 
 
+def _has_own_divisor(call: Call, kind: Kind) -> bool:
+    """Tell whether an average pool divides in a way that would be lost on the way to the kernel.
+
+    ONNX has no `divisor_override`. And where `ceil_mode` lets a window overhang the padding, ONNX
+    Runtime counts the overhang and torch doesn't.
+    """
+    if kind is not Kind.POOL or not call.name.startswith("avg_pool"):
+        return False
+    overhangs = call.get(4, "ceil_mode") and call.get(5, "count_include_pad", True)
+    return bool(overhangs or call.get(6, "divisor_override"))
+
+
 class Lowered(nn.Module):
     """The model with flat tensors for arguments and results, run under a `_Lowering`."""
 
@@ -128,15 +145,16 @@ class _Lowering(Session):
     def __init__(self, plan: Plan, constants: Constants) -> None:
         super().__init__(plan)
         self.constants = constants
-        # The quantizer of each dequantized tensor. Holding the tensor keeps its id from reuse.
-        self._grids: dict[int, tuple[Tensor, FakeQuantize]] = {}
+        # The quantizer of each dequantized tensor, until something writes to that tensor.
+        # Holding the tensor keeps its id from reuse.
+        self._grids: dict[int, tuple[Tensor, int, FakeQuantize]] = {}
 
     def handle(self, call: Call, kind: Kind, key: Key | None) -> Any:
         if kind is Kind.MOVE:
             return self._move(call)
         site = None if key is None else self.plan.sites.get(key)
         if site is None:
-            output = call.run()
+            output = self._run(call, kind, key)
             self._grids.pop(id(output), None)  # It may have been changed in place.
             return output
         if isinstance(site.weight, RowFakeQuantize):
@@ -153,15 +171,28 @@ class _Lowering(Session):
         elif kind is Kind.POOL and site.output is not None and is_global_pool(call):
             return self._global_pool(call, site.output)
         else:
-            output = operands[0] + operands[1] if kind is Kind.ADD else call.run()
+            output = operands[0] + operands[1] if kind is Kind.ADD else self._run(call, kind, key)
         if site.output is not None:
             output = self._round_trip(output, site.output)
         if target is None:
             return output
-        self._grids.pop(id(target), None)
-        if site.output is not None:
-            self._grids[id(target)] = target, site.output
-        return target.copy_(output)
+        target.copy_(output)
+        return target if site.output is None else self._on_grid(target, site.output)
+
+    def _run(self, call: Call, kind: Kind, key: Key | None) -> Any:
+        if not _has_own_divisor(call, kind):
+            return call.run()
+        # Average what each window really covers, and scale that by what the pool makes of ones.
+        call = call.put(5, "count_include_pad", False)
+        if call.name == "avg_pool2d":
+            call = call.put(6, "divisor_override", None)
+        if key not in self.constants.groups:
+            return call.run()
+        return call.run() * self.constants.of(key)["factors"]
+
+    def _on_grid(self, x: Tensor, quantize: FakeQuantize) -> Tensor:
+        self._grids[id(x)] = x, version(x), quantize
+        return x
 
     def _round_trip(self, x: Tensor, quantize: FakeQuantize, *, clip: bool = True) -> Tensor:
         grid, limits = list(self.constants.of(quantize).values()), self.constants.limits[quantize]
@@ -171,17 +202,15 @@ class _Lowering(Session):
             ends = [torch.tensor(limit, dtype=torch.uint8) for limit in limits]
             integers = _op("Clip", [integers, *ends], torch.uint8, x.shape)
         x = _op("DequantizeLinear", [integers, *grid], torch.float32, x.shape)
-        self._grids[id(x)] = x, quantize
-        return x
+        return self._on_grid(x, quantize)
 
     def _move(self, call: Call) -> Tensor:
         known, output = self._grids.get(id(call.input)), call.run()
-        if known is None or output is call.input:
+        if known is None or output is call.input or known[1] != version(call.input):
             return output
         if call.name in ("contiguous", "clone") or call.name.startswith("dropout"):
-            self._grids[id(output)] = output, known[1]
-            return output
-        return self._round_trip(output, known[1], clip=False)
+            return self._on_grid(output, known[2])
+        return self._round_trip(output, known[2], clip=False)
 
     def _global_pool(self, call: Call, quantize: FakeQuantize) -> Tensor:
         """Write GlobalAveragePool, which has an integer kernel, where torch writes ReduceMean."""

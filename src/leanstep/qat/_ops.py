@@ -124,6 +124,8 @@ def classify(call: Call) -> Kind:
         fits = is_global_pool(call)
     elif call.name == "pad":
         fits = not call.get(3, "value")
+    elif call.name.startswith("dropout"):  # One that stays on in eval() scales what it keeps.
+        fits = not call.get(2, "training", call.kwargs.get("train")) or not call.get(1, "p")
     elif call.name == "view":
         fits = not isinstance(call.get(1, "dtype"), torch.dtype)
     else:

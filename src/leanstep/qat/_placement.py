@@ -18,7 +18,7 @@ from ._ops import Kind
 from ._plan import Note, Plan, Site
 from ._session import evaluating
 from ._tables import RowFakeQuantize
-from ._trace import Node
+from ._trace import LAYERS, Node
 
 QUANTIZED, FOLDED, FLOAT = "Quantized", "Folded", "In float"
 OVERRIDDEN = "its override is None"
@@ -92,7 +92,7 @@ class Placement:
         """Tell whether an add, a concatenation or a pool is among integer kernels."""
         sources = [_source(operand) for operand in node.operands]
         offers = [self._offered[source][0] for source in sources if source in self._offered]
-        if self._config(node) is None or not offers:
+        if self._config(node) is None or not offers or _masks_logits(node):
             return False
         return (
             any(source in self._results for source in sources)
@@ -125,7 +125,8 @@ class Placement:
         return norm
 
     def _offer(self, kernel: Node, end: Node) -> Node:
-        if (user := end.sole_user) is not None and user.kind is Kind.RELU:
+        user = end.sole_user
+        if user is not None and user.kind is Kind.RELU and self._config(user) is not None:
             end = user
         self._offered[end] = kernel, self._host
         return end
@@ -219,7 +220,11 @@ class Placement:
         if node.kind is Kind.OTHER:
             return "it has no integer form here"
         if node.kind in (Kind.CONV, Kind.LINEAR, Kind.LOOKUP):
+            if isinstance(node.module, LAYERS[node.kind]):
+                return "its weights are not the layer's own, or vary with the input or the call"
             return "it is called as a function, outside a layer of its kind"
+        if _masks_logits(node):
+            return "it feeds a softmax, so it may add a mask that no integer range could hold"
         if offered or node in self._offered:
             return "no integer kernel takes its result"
         return "it is not next to an integer kernel that could take it in"
@@ -242,6 +247,18 @@ def _following_norm(layer: Node) -> Node | None:
     if user is None or user.kind is not Kind.NORM or not (user.own and layer.batched):
         return None
     return user if user.operands[0] is layer else None
+
+
+def _masks_logits(node: Node) -> bool:
+    """Tell whether an add feeds a softmax. A mask of -1e9 there would round all else to 0."""
+    pending = list(node.users) if node.kind is Kind.ADD else []
+    while pending:
+        user = pending.pop()
+        if user.name in ("softmax", "log_softmax"):
+            return True
+        if user.kind is Kind.MOVE or user.name in ("mul", "div", "float", "to"):
+            pending += user.users
+    return False
 
 
 def _source(node: Node | None) -> Node | None:

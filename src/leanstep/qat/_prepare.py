@@ -44,7 +44,7 @@ def prepare(
     """
     _check(model, example_inputs, qconfig)
     plan, modules = Plan(), dict(model.named_modules())
-    forwards = [Forward(plan, name, m) for name, m in modules.items() if not name or _is_anchor(m)]
+    forwards = [Forward(plan, n, m) for n, m in modules.items() if _is_anchor(n, m, qconfig)]
     fused = [module for module in modules.values() if isinstance(module, FusedConv)]
     try:
         for forward in forwards:
@@ -92,10 +92,12 @@ def _check(model: nn.Module, example_inputs: object, qconfig: QConfig) -> None:
     check_overrides(qconfig, [name for name, _ in model.named_modules()])
 
 
-def _is_anchor(module: nn.Module) -> bool:
-    """Leave out modules without state, such as ReLU, which models share freely."""
+def _is_anchor(name: str, module: nn.Module, qconfig: QConfig) -> bool:
+    """Leave out modules without state or an override, such as ReLU, which models share freely."""
     if isinstance(module, AddedState | torch.jit.ScriptModule):
         return False
+    if not name or config_for(qconfig, name) is not config_for(qconfig, name.rpartition(".")[0]):
+        return True
     return isinstance(module, BatchNorm) or next(module.parameters(), None) is not None
 
 

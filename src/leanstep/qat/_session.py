@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ._ops import Call, Kind, classify
@@ -54,6 +54,9 @@ class Session(TorchFunctionMode, ABC):
     @abstractmethod
     def handle(self, call: Call, kind: Kind, key: Key | None) -> Any:
         """Return the result of a call. Calls of the kinds MOVE and OTHER have no key."""
+
+    def take_inputs(self, inputs: list[Tensor]) -> None:
+        """Called with the tensors of an example, before the model runs on it."""
 
     def before_step(self) -> None:
         """Called whenever the position is about to change."""
@@ -112,5 +115,6 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         model.eval()
         yield
     finally:
+        model.train(modes[0][1])  # An override of train() may have more to undo than the flags.
         for module, training in modes:
             module.training = training

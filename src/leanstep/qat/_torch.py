@@ -1,4 +1,4 @@
-"""Every private name of PyTorch's that this package needs. tests/qat/test_training.py pins each."""
+"""Every private name of PyTorch's that this package needs. Tests in tests/qat pin each."""
 
 import inspect
 from collections.abc import Container, Iterator
@@ -19,6 +19,7 @@ __all__ = [
     "tree_flatten",
     "tree_map_only",
     "tree_unflatten",
+    "version",
 ]
 
 _REENTRANT = checkpoint.CheckpointFunction.forward.__code__
@@ -28,6 +29,11 @@ _CHECKPOINT_FILE = _REENTRANT.co_filename
 def in_backward() -> bool:
     """Tell whether autograd is running us, as it does when it recomputes a checkpoint."""
     return torch._C._current_graph_task_id() != -1
+
+
+def version(x: torch.Tensor) -> int:
+    """Count the writes to a tensor, those made through any view of it included."""
+    return 0 if x.is_inference() else x._version
 
 
 def synchronising_group() -> Any:

@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ._ops import Call, Kind, tensors
 from ._plan import Key, Plan
 from ._session import Session, evaluating
-from ._torch import BatchNorm, tree_map_only
+from ._torch import BatchNorm, tree_map_only, version
 
 LAYERS: dict[Kind, tuple[type[nn.Module], ...]] = {
     Kind.CONV: (nn.Conv1d, nn.Conv2d),
@@ -20,6 +20,8 @@ LAYERS: dict[Kind, tuple[type[nn.Module], ...]] = {
 }
 # These use a tensor's values though they return no tensor. Reading a shape is not a use.
 _READS = ("item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__setitem__")
+# These take values from their first tensor alone, and only a type or a shape from the others.
+_LIKE_ANOTHER = ("to", "type_as", "view_as", "reshape_as", "expand_as")
 
 
 @dataclass(eq=False, repr=False)
@@ -28,7 +30,8 @@ class Node:
 
     Attributes:
         owner, call, module: The innermost module that was running, and which call of it.
-        operands: What made each activation; None for the model's inputs and for constants.
+        operands: What made each activation; None for the model's inputs, for constants, and for
+            a tensor that was changed through a view since it was made.
         own: Whether the call is its module's own operation, on that module's weights.
         batched: Whether the result's channels are dimension 1, where a batch norm looks for them.
         computes: Whether the result is floating point.
@@ -58,28 +61,58 @@ class _Tracer(Session):
         super().__init__(plan)
         self.nodes: list[Node] = []
         self.makers = WeakIdKeyDictionary()
+        self._versions = WeakIdKeyDictionary()
+        self._from_inputs = WeakIdKeyDictionary()
+        self._weights: dict[nn.Module, Tensor] = {}
+
+    def take_inputs(self, inputs: list[Tensor]) -> None:
+        for x in inputs:
+            self._from_inputs[x] = True
 
     def number(self, name: str, call: int) -> int:
         return call
 
     def handle(self, call: Call, kind: Kind, key: Key | None) -> Any:
+        operands = [] if kind is Kind.OTHER else [self._maker(x) for x in call.operands(kind)]
         result = without_max_norm(call, kind).run()
         outputs = [call.input] if call.name == "__setitem__" else tensors(result)
         if not self.position.stack or not (outputs or call.name in _READS):
             return result
         owner, number, module = self.position.stack[-1]
-        operands = [] if kind is Kind.OTHER else [self.makers.get(x) for x in call.operands(kind)]
         node = Node(kind, call.name, key, owner, number, module, operands)
         node.computes = any(output.is_floating_point() for output in outputs)
         if isinstance(module, LAYERS.get(kind, ())):
-            node.own = _is_own(call, kind, module)
+            node.own = _is_own(call, kind, module) and self._is_constant(call, kind, module)
             node.batched = kind is not Kind.LOOKUP and _is_batched(call, kind)
-        for maker in {self.makers.get(x) for x in tensors((call.args, call.kwargs))} - {None}:
+        given = tensors((call.args, call.kwargs))
+        for maker in {self.makers.get(x) for x in given} - {None}:
             maker.users.append(node)
+        varies = any(x in self._from_inputs for x in _value_sources(call, given))
         for output in outputs:
-            self.makers[output] = node
+            self.makers[output], self._versions[output] = node, version(output)
+            if varies:
+                self._from_inputs[output] = True
         self.nodes.append(node)
         return result
+
+    def _maker(self, x: Tensor) -> Node | None:
+        return self.makers[x] if self._versions.get(x) == version(x) else None
+
+    def _is_constant(self, call: Call, kind: Kind, module: nn.Module) -> bool:
+        """Tell whether one quantizer can serve the call's weight, and a file can hold it."""
+        if kind is Kind.NORM:
+            return True
+        weight, bias = call.get(1, "weight"), None if kind is Kind.LOOKUP else call.get(2, "bias")
+        if any(x in self._from_inputs for x in tensors((weight, bias))):
+            return False
+        first = self._weights.setdefault(module, weight)
+        return first is weight or torch.equal(first, weight)
+
+
+def _value_sources(call: Call, given: list[Tensor]) -> list[Tensor]:
+    if call.name.startswith("new_") or call.name.endswith("_like"):
+        return given[1:]
+    return given[:1] if call.name in _LIKE_ANOTHER else given
 
 
 def without_max_norm(call: Call, kind: Kind) -> Call:
@@ -94,6 +127,9 @@ def _is_own(call: Call, kind: Kind, module: Any) -> bool:
         own = all(given[name] is getattr(module, name) for name in names)
         return own and given["eps"] == module.eps and not given["training"]
     weight = call.get(1, "weight")
+    parameter = dict(module.named_parameters(recurse=False)).get("weight", weight)
+    if isinstance(weight, nn.Parameter) and weight is not parameter:
+        return False  # Another weight of a subclass, such as a low-rank adapter's.
     if kind is Kind.LOOKUP:
         return weight.shape == (module.num_embeddings, module.embedding_dim)
     # A subclass may transform its weight first, so identity is too much to ask.
@@ -115,6 +151,7 @@ def check_inputs(caller: str, example_inputs: object) -> None:
 def run_example(caller: str, model: nn.Module, inputs: tuple[Any, ...], session: Session) -> Any:
     """Run the model once in `eval()`, leaving no mark on it, on the inputs or on the seed."""
     copies = tree_map_only(Tensor, lambda x: x.detach().clone(), inputs)
+    session.take_inputs(tensors(copies))
     buffers = [
         (module, name, buffer, buffer.clone())
         for module in model.modules()
