@@ -24,4 +24,4 @@ def _operator_table():
 def quick_export(_operator_table, monkeypatch):
     """Build the exporter's table of operators once: it is over half the cost of a small export."""
     owner, build = _operator_table
-    monkeypatch.setattr(owner, "from_torchlib", build)
+    monkeypatch.setattr(owner, "from_torchlib", staticmethod(build))
