@@ -1,9 +1,11 @@
-"""The examples, at full size where that is quick and on a slice of the data where it isn't."""
+"""The examples, with their models at full size and their data cut down."""
 
 import copy
+import functools
+import gzip
 import importlib
+import struct
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from vision_models import pretrained_resnet18
 
 from .models import distance
 
-FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+pytestmark = pytest.mark.usefixtures("quick_export")
 
 
 def example(name, *needs):
@@ -34,7 +36,7 @@ def test_a_pretrained_resnet_runs_wholly_as_integers(tmp_path):
         plain = pretrained_resnet18().eval()
     except OSError as error:
         pytest.skip(f"timm/resnet18.a1_in1k can't be downloaded: {error}")
-    calibration, test = imagenet.crops([], 20).split(16)
+    calibration, test = imagenet.crops([], 10).split(8)
     model = copy.deepcopy(plain)
     report = imagenet.quantize(model, calibration, test, tmp_path / "resnet.onnx")
     assert (report.integer_ops["QLinearConv"], report.integer_ops["QLinearAdd"]) == (20, 8)
@@ -47,20 +49,30 @@ def test_a_pretrained_resnet_runs_wholly_as_integers(tmp_path):
 
 def test_a_mobilenet_runs_wholly_as_integers(tmp_path):
     imagenet = example("quantize_imagenet_models", "matplotlib")
-    calibration, test = imagenet.crops([], 20, size=96).split(16)
+    calibration, test = imagenet.crops([], 10, size=64).split(8)
     model = imagenet.untrained_mobilenet(calibration)
     report = imagenet.quantize(model, calibration, test, tmp_path / "mobilenet.onnx")
     assert (report.integer_ops["QLinearConv"], report.integer_ops["QLinearAdd"]) == (52, 10)
     assert not report.float_ops
 
 
-@pytest.mark.skipif(not FASHION_MNIST.is_dir(), reason="dataset-fashion-mnist is not installed")
+def write_idx(file, values):
+    header = struct.pack(f">4B{values.dim()}I", 0, 0, 8, values.dim(), *values.shape)
+    file.write_bytes(gzip.compress(header + values.to(torch.uint8).numpy().tobytes()))
+
+
 def test_fashion_mnist(tmp_path, monkeypatch, capsys):
     fashion = example("quantize_fashion_mnist", "tqdm")
-    arguments = "--out", tmp_path, "--limit", 512, "--epochs", 15, "--bits", 8
+    patterns = torch.randint(200, (10, 8, 8))
+    for part, count in (("train", 640), ("t10k", 200)):
+        labels = torch.randint(10, (count,))
+        pixels = patterns[labels] + torch.randint(56, (count, 8, 8))
+        write_idx(tmp_path / f"{part}-images-idx3-ubyte.gz", pixels)
+        write_idx(tmp_path / f"{part}-labels-idx1-ubyte.gz", labels)
+    arguments = "--data", tmp_path, "--out", tmp_path, "--epochs", 8, "--bits", 8
     rows = table(fashion, monkeypatch, capsys, *arguments)
-    assert rows["8-bit"][0] > 40
-    assert rows["8-bit"][0] == pytest.approx(rows["float"][0], abs=2)
+    assert min(rows["8-bit"][:2]) > 90
+    assert rows["8-bit"][:2] == pytest.approx(rows["float"], abs=2)
 
 
 def test_fashion_mnist_says_how_to_get_its_data(tmp_path, monkeypatch, capsys):
@@ -70,6 +82,7 @@ def test_fashion_mnist_says_how_to_get_its_data(tmp_path, monkeypatch, capsys):
 
 def test_wordnet(tmp_path, monkeypatch, capsys):
     wordnet = example("quantize_wordnet", "tqdm")
+    monkeypatch.setattr(wordnet.wordnet, "load", functools.cache(wordnet.wordnet.load))
     rows = table(wordnet, monkeypatch, capsys, "--out", tmp_path, "--limit", 10_000)
     float_bytes = wordnet.wordnet.load(10_000).rows * 32 * 4
     for bits, ratio in ((8, 3), (4, 5)):
