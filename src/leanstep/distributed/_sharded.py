@@ -23,26 +23,29 @@ _GATHERED_AT_ONCE = 2**22  # elements
 
 
 class ShardedTable(nn.Module):
-    """A table of which this rank holds the rows `rank::ranks`, as `weight`."""
+    """A table of which this rank holds the rows `rank::ranks`, as `weight`.
+
+    Its arguments are those of `nn.Embedding`.
+    """
 
     weight: nn.Parameter
 
     def __init__(
         self,
-        rows: int,
-        width: int,
-        *,
-        padding_idx: int | None,
-        max_norm: float | None,
-        norm_type: float,
-        scale_grad_by_freq: bool,
-        sparse: bool,
-        whole: Tensor | None,
-        device: torch.device | str | None,
-        dtype: torch.dtype | None,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = True,
+        _weight: Tensor | None = None,
+        _freeze: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        caller = type(self).__name__
+        caller, rows, width, whole = type(self).__name__, num_embeddings, embedding_dim, _weight
         if rows < 0 or width < 1:
             raise ValueError(
                 f"{caller}: a table can't have {rows} rows of {width} elements. num_embeddings "
@@ -72,7 +75,8 @@ class ShardedTable(nn.Module):
 
         like = torch.empty(0) if whole is None else whole.new_empty(0)
         like = like.to(device=device, dtype=dtype)
-        self.weight = nn.Parameter(memory.zeros((layout.own_rows, width), like.dtype, like.device))
+        shard = memory.zeros((layout.own_rows, width), like.dtype, like.device)
+        self.weight = nn.Parameter(shard, requires_grad=not _freeze)
         if whole is None:
             self.reset_parameters()
         else:

@@ -53,34 +53,6 @@ class ShardedEmbedding(ShardedTable):
         torch.Size([4, 2])
     """
 
-    def __init__(
-        self,
-        num_embeddings: int,
-        embedding_dim: int,
-        padding_idx: int | None = None,
-        max_norm: float | None = None,
-        norm_type: float = 2.0,
-        scale_grad_by_freq: bool = False,
-        sparse: bool = True,
-        _weight: Tensor | None = None,
-        _freeze: bool = False,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        super().__init__(
-            num_embeddings,
-            embedding_dim,
-            padding_idx=padding_idx,
-            max_norm=max_norm,
-            norm_type=norm_type,
-            scale_grad_by_freq=scale_grad_by_freq,
-            sparse=sparse,
-            whole=_weight,
-            device=device,
-            dtype=dtype,
-        )
-        self.weight.requires_grad_(not _freeze)
-
     @classmethod
     def from_pretrained(
         cls,
@@ -170,7 +142,7 @@ class ShardedEmbeddingBag(ShardedTable):
             norm_type=norm_type,
             scale_grad_by_freq=scale_grad_by_freq,
             sparse=sparse,
-            whole=_weight,
+            _weight=_weight,
             device=device,
             dtype=dtype,
         )
