@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from leanstep._torch import sparse_parts
+from leanstep._torch import sparse_parts, unchecked_sparse
 
 ID_DTYPES = (torch.int32, torch.int64)
 
@@ -45,12 +45,8 @@ def check_ids(caller: str, ids: Tensor, rows: int) -> None:
 
 def as_sparse(ids: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
     """Wrap rows as an uncoalesced COO tensor, as `nn.Embedding(sparse=True)` does."""
-    return torch.sparse_coo_tensor(
-        ids.reshape(1, -1),
-        values.reshape(ids.numel(), *shape[1:]),
-        shape,
-        check_invariants=False,
-    )
+    values = values.reshape(ids.numel(), *shape[1:])
+    return unchecked_sparse(ids.reshape(1, -1), values, shape)
 
 
 def as_rows(caller: str, grad: Tensor) -> RowGradient:
@@ -64,8 +60,7 @@ def as_rows(caller: str, grad: Tensor) -> RowGradient:
     ids, places = indices[0].unique(return_inverse=True)
     shape = (len(ids), *grad.shape[1:])
     compact = torch.cat([places[None], indices[1:]])
-    parts = torch.sparse_coo_tensor(compact, values, shape, check_invariants=False)
-    return RowGradient(ids, parts.to_dense())
+    return RowGradient(ids, unchecked_sparse(compact, values, shape).to_dense())
 
 
 class Lookup(torch.autograd.Function):

@@ -3,7 +3,8 @@
 tests/test_torch_internals.py fails when a new torch changes one of them.
 """
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -55,6 +56,18 @@ def overrides_functions(cls: type[Tensor]) -> bool:
 def sparse_parts(sparse: Tensor) -> tuple[Tensor, Tensor]:
     """Return the indices and values of a COO tensor without coalescing it."""
     return sparse._indices(), sparse._values()
+
+
+def unchecked_sparse(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
+    """Make a COO tensor as `nn.Embedding` does. Whoever uses its indices must check them."""
+    return torch.sparse_coo_tensor(
+        indices, values, shape, device=values.device, check_invariants=False
+    )
+
+
+# Torch 2.11 warns once about unchecked tensors, even when they are asked for by name.
+with warnings.catch_warnings(action="ignore"):
+    unchecked_sparse(torch.zeros(1, 0, dtype=torch.int64), torch.zeros(0), (1,))
 
 
 def extension_path() -> str:
