@@ -287,6 +287,16 @@ def test_a_refusal_leaves_the_model_and_an_older_file_alone(make, message, file)
     assert file.read_text() == "older"
 
 
+def test_a_batch_of_one_that_became_a_constant_is_refused(file):
+    class Averaged(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x).relu() / len(x)
+
+    x = images(1)
+    with pytest.raises(RuntimeError, match="only with a batch of 1"):
+        qat.export_onnx(calibrated(Averaged(3, 4, 1), x), (x,), file)
+
+
 def test_a_file_that_fails_its_check_never_appears(file, monkeypatch):
     def fail(*_):
         raise MemoryError

@@ -102,9 +102,14 @@ def _check_another_batch(session: Any, arrays: dict[str, Any]) -> None:
     options = onnxruntime.RunOptions()
     options.log_severity_level = 4
     try:
-        session.run(None, arrays | larger, options)
+        results = session.run(None, arrays | larger, options)
     except Exception as error:
         raise RuntimeError(FIXED_BATCH.format(len(arrays[batched[0]]))) from error
+    # An output that outgrows its declared size shows that the example's batch became a constant.
+    for output, result in zip(session.get_outputs(), results, strict=True):
+        sizes = zip(output.shape, result.shape, strict=False)
+        if any(isinstance(declared, int) and declared != size for declared, size in sizes):
+            raise RuntimeError(FIXED_BATCH.format(len(arrays[batched[0]])))
 
 
 def _distance(name: str, result: Tensor, expected: Tensor) -> float:
