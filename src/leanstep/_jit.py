@@ -82,16 +82,20 @@ def view(address: int, count: int, dtype: Any) -> Any:
     return numba.carray(_pointer(address), count, dtype)
 
 
+def emit_prefetch(builder: Any, address: Any) -> None:
+    pointer, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
+    function = builder.module.declare_intrinsic(
+        "llvm.prefetch", [pointer], ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag])
+    )
+    builder.call(function, [builder.inttoptr(address, pointer), flag(0), flag(3), flag(1)])
+
+
 @intrinsic
 def prefetch(typing: Any, address: Any) -> Any:
     """Start loading the cache line at `address`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        pointer, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
-        function = builder.module.declare_intrinsic(
-            "llvm.prefetch", [pointer], ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag])
-        )
-        builder.call(function, [builder.inttoptr(args[0], pointer), flag(0), flag(3), flag(1)])
+        emit_prefetch(builder, args[0])
 
     return types.void(types.intp), emit
 

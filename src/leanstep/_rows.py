@@ -45,7 +45,8 @@ def check_ids(caller: str, ids: Tensor, rows: int) -> None:
 
 def as_sparse(ids: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
     """Wrap rows as an uncoalesced COO tensor, as `nn.Embedding(sparse=True)` does."""
-    values = values.reshape(ids.numel(), *shape[1:])
+    if ids.dim() != 1:
+        values = values.reshape(ids.numel(), *shape[1:])
     return unchecked_sparse(ids.reshape(1, -1), values, shape)
 
 

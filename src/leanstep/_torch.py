@@ -3,6 +3,7 @@
 tests/test_torch_internals.py fails when a new torch changes one of them.
 """
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
@@ -10,6 +11,11 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
+from torch.optim.optimizer import (
+    Optimizer,
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+)
 from torch.utils._python_dispatch import _disable_current_modes
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -27,6 +33,32 @@ untraced = _disable_current_modes
 def eager(function: _F) -> _F:
     """Like `torch.compiler.disable`, but it puts off the slow import of Dynamo until a call."""
     return cast(_F, _disable_dynamo(function))
+
+
+#: Switches gradients on or off, for a tenth of the cost of `torch.no_grad`.
+set_grad_enabled = torch._C._set_grad_enabled
+
+
+def optimizer_step(step: _F) -> _F:
+    """Wrap an optimizer's `step` as torch would, but skip the wrapper while it has nothing to do.
+
+    It runs the hooks and tells the profiler, which costs as much as a small model's update.
+    """
+    observed = Optimizer.profile_hook_step(step)
+
+    @functools.wraps(step)
+    def wrapper(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        watched = (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or torch.autograd.profiler._is_profiler_enabled
+        )
+        return (observed if watched else step)(self, *args, **kwargs)
+
+    wrapper.hooked = True  # type: ignore[attr-defined]
+    return cast(_F, wrapper)
 
 
 def is_recording() -> bool:

@@ -53,6 +53,7 @@ class Table:
     Attributes:
         tensors: The weights, then the state. They share memory with the originals but not their
             version counters, and don't keep the Python objects alive.
+        row_sizes: Each tensor's bytes per row.
         contiguous: Whether every tensor is row-major.
         flat: Whether every tensor fills one block of memory, all in the same order.
         noise: The 32-bit key for stochastic rounding. Its owner changes it with every step.
@@ -66,6 +67,7 @@ class Table:
         self.rows = self.shape[0]
         self.width = math.prod(self.shape[1:])
         self.size = self.rows * self.width
+        self.row_sizes = tuple(math.prod(t.shape[1:]) * t.itemsize for t in self.tensors)
         self.ordinary = all(is_ordinary(t) and not t.is_neg() for t in self.tensors)
         self.contiguous = all(tensor.is_contiguous() for tensor in self.tensors)
         self.flat = self.contiguous or (

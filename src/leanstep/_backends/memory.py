@@ -1,9 +1,10 @@
 """Allocates state, and finds out whether memory is shared."""
 
 import contextlib
+import ctypes
 import math
 import mmap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -16,6 +17,8 @@ from torch import Tensor
 from leanstep._torch import is_ordinary
 
 _HUGE_PAGE = 2**21
+_MADV_COLLAPSE = 25  # since Linux 6.1
+_PROMOTED_AT_ONCE = 16 * _HUGE_PAGE
 
 
 def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -39,6 +42,30 @@ def zeros_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if is_ordinary(tensor) and tensor.is_contiguous():
         return zeros(tensor.shape, dtype, tensor.device)
     return torch.zeros_like(tensor.data, dtype=dtype)
+
+
+def promotion(table: Tensor) -> Iterator[None]:
+    """Move a big table that torch allocated onto huge pages, a piece at each `next`.
+
+    Its address and contents stay as they are. Where the system declines, nothing happens.
+    """
+    setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    if not (table.is_cpu and table.nbytes >= _PROMOTED_AT_ONCE and table.is_contiguous()):
+        return
+    if not is_ordinary(table) or not table.untyped_storage().resizable() or table.is_shared():
+        return
+    try:
+        if "[madvise]" not in setting.read_text():  # Else they are forbidden, or there already.
+            return
+    except OSError:
+        return
+    madvise = ctypes.CDLL(None).madvise
+    madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    first = -(-table.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
+    last = (table.data_ptr() + table.nbytes) // _HUGE_PAGE * _HUGE_PAGE
+    for start in range(first, last, _PROMOTED_AT_ONCE):
+        yield
+        madvise(start, min(_PROMOTED_AT_ONCE, last - start), _MADV_COLLAPSE)
 
 
 def region(tensor: Tensor) -> NDArray[Any]:

@@ -7,7 +7,7 @@ first brings the whole table up to date and takes the guard off, until the next 
 
 import functools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,7 @@ from leanstep._deferred import compiled, lookups, metadata
 from leanstep._deferred.ledger import Ledger
 from leanstep._torch import eager, is_recording, unguarded
 
+_CONTAINERS = (list, tuple, dict)
 _BACKWARD = (torch.autograd.backward, Tensor.backward, torch.autograd.grad)
 
 
@@ -145,17 +146,19 @@ def _is_simple_lookup(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
     return max_norm is None and not any(isinstance(other, _Guarded) for other in others)
 
 
-def _guarded_in(value: Any) -> Iterator[Any]:
-    if isinstance(value, _Guarded):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _guarded_in(item)
+def _guarded_in(values: Iterable[Any]) -> list[Any]:
+    found = []
+    for value in values:
+        if isinstance(value, _Guarded):
+            found.append(value)
+        elif isinstance(value, _CONTAINERS):
+            found += _guarded_in(value.values() if isinstance(value, dict) else value)
+    return found
 
 
 @eager
 def _intercept(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    tensors = list(_guarded_in((args, kwargs)))
+    tensors = _guarded_in((*args, *kwargs.values()))
     handler = lookups.HANDLERS.get(func)
     if func in metadata.TEMPLATES and not isinstance(args[0], _Guarded):
         return _pass_through(func, args, kwargs)
@@ -176,7 +179,7 @@ def _intercept(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             kwargs = {**kwargs, "inputs": _edges(kwargs["inputs"])}
         else:
             args = (args[0], _edges(args[1]), *args[2:])
-        tensors = list(_guarded_in((args, kwargs)))
+        tensors = _guarded_in((*args, *kwargs.values()))
         if not tensors:
             return func(*args, **kwargs)
 

@@ -112,14 +112,16 @@ class Ledger:
     def read(self, ids: Tensor) -> Tensor:
         """Return the current weights of some rows. Nothing is written, so training can't tell."""
         out = torch.empty((*ids.shape, *self._row_shape), dtype=self._dtype, device=self._device)
-        rows = as_table(out.view(ids.numel(), *self._row_shape))
+        rows = out
+        if ids.dim() != 1 or self._dtype.is_complex:
+            ids, rows = ids.reshape(-1), as_table(out.view(ids.numel(), *self._row_shape))
         with self.lock:
             self._finish_step()
             if self.behind:
-                self._backend.read_rows(self.table, self._backlog, ids.reshape(-1), rows)
+                self._backend.read_rows(self.table, self._backlog, ids, rows)
             else:
                 check_ids("lookup", ids, self.table.rows)
-                torch.index_select(self.table.weights, 0, ids.reshape(-1), out=rows)
+                torch.index_select(self.table.weights, 0, ids, out=rows)
         return out
 
     def settle(self, rows: Tensor | range) -> None:

@@ -91,11 +91,25 @@ class Update(NamedTuple):
 
 
 def _operation(name: str, *, reflected: bool = False) -> Callable[..., Value]:
-    def method(self: Value, *others: Value | float) -> Value:
-        operands = (*others, self) if reflected else (self, *others)
-        return self._recorder.apply(name, operands)
+    def unary(self: Value) -> Value:
+        return self._recorder.apply(name, (self,))
 
-    return method
+    def binary(self: Value, other: Value | float) -> Value:
+        # This is `apply`, unrolled for the common operands: rules are recorded on every step.
+        recorder = self._recorder
+        ops, kind = recorder.ops, type(other)
+        if kind is Value:
+            at = other._at  # type: ignore[union-attr]
+        elif kind is float:
+            at = len(ops)
+            ops.append(("scalar", len(recorder.scalars)))
+            recorder.scalars.append(other)  # type: ignore[arg-type]
+        else:
+            at = recorder.position(other)
+        ops.append((name, at, self._at) if reflected else (name, self._at, at))
+        return Value(recorder, len(ops) - 1)
+
+    return binary if name in BINARY else unary
 
 
 class Value:

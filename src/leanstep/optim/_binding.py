@@ -54,6 +54,7 @@ class Binding:
         self.by_row = _backends.select(self.table, by_row=True)
         self.elementwise = _backends.select(self.table, by_row=False)
         self.ledger: Ledger | None = None
+        self.promotion = memory.promotion(self.table.weights)
         self.aliased, self.warned, self._sweeps = False, False, 0
         self.shape, self.dtype, self.device = param.shape, param.dtype, param.device
         self.is_plain = param.dim() > 0 and not param.is_complex()

@@ -1,5 +1,6 @@
 """The base of every optimizer: torch's interface, on the engine."""
 
+import ctypes
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, overload
 
@@ -13,7 +14,7 @@ from leanstep._backends import memory
 from leanstep._deferred import guard
 from leanstep._interrupts import Uninterrupted
 from leanstep._rules.rule import Hyper, Rule
-from leanstep._torch import eager, unguarded
+from leanstep._torch import eager, optimizer_step, set_grad_enabled, unguarded
 from leanstep.optim import _state, _state_dict
 from leanstep.optim._binding import Binding
 from leanstep.optim._step import Step
@@ -117,6 +118,7 @@ class Optimizer(torch.optim.Optimizer):
     @overload
     def step(self, closure: Callable[[], float]) -> float: ...
 
+    @optimizer_step
     @eager
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, dense or sparse. `.grad` is left as it is.
@@ -131,11 +133,16 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with unguarded(), torch.no_grad():
-            step = self._plan()
-            with Uninterrupted():
-                step.run()
-                self._iteration.add_(1)
+        grad_enabled = torch.is_grad_enabled()
+        try:
+            set_grad_enabled(False)
+            with unguarded():
+                step = self._plan()
+                with Uninterrupted():
+                    step.run()
+                    ctypes.c_int64.from_address(self._iteration.data_ptr()).value += 1
+        finally:
+            set_grad_enabled(grad_enabled)
         return loss
 
     def _plan(self) -> Step:
@@ -197,6 +204,14 @@ class Optimizer(torch.optim.Optimizer):
             for param in group["params"]:
                 guard.release(param, cause)
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Set every parameter's `.grad` to None, or else to zero, as in torch."""
+        if set_to_none:
+            self.clear_grad()
+        else:
+            super().zero_grad(set_to_none=False)
+
+    @eager
     def clear_grad(self) -> None:
         """Set every parameter's `.grad` to None."""
         with unguarded():
@@ -281,3 +296,4 @@ class Optimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._bindings = {}
+        self._iteration = self._iteration.cpu()  # `torch.load` may have mapped it elsewhere.

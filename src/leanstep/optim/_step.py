@@ -161,6 +161,7 @@ class Step:
         update = self._update(
             binding, lambda: sum_of_squares(backend.sum_duplicates(groups, values))
         )
+        next(binding.promotion, None)
         idle = self._idle(binding)
         if idle is None:
             self._without_ledger(binding)

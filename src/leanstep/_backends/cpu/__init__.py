@@ -9,7 +9,7 @@ from torch import Tensor
 
 from leanstep._backends.base import Backlog, Groups, Table, plain, working_dtype
 from leanstep._backends.cpu import loops, threads
-from leanstep._backends.cpu.bodies import body, host_features
+from leanstep._backends.cpu.bodies import body, fetcher, host_features
 from leanstep._rows import out_of_range
 from leanstep._rules.rule import Kind
 from leanstep._rules.tape import Tape, Update, chain
@@ -112,7 +112,7 @@ def settle_rows(table: Table, backlog: Backlog, rows: Groups | range, min_age: i
 
 def _check(caller: str, ids: Tensor, rows: int, task: loops.Grouping) -> Tensor:
     """Run a grouping task over the ids, and return them as it saw them."""
-    ids = plain(ids.long())
+    ids = plain(ids if ids.dtype is torch.int64 else ids.long())
     task.ids, task.count, task.rows = ids.data_ptr(), ids.numel(), rows
     loops.group(task)
     if task.bad >= 0:
@@ -137,8 +137,10 @@ def _run(
     if backlog is not None:
         task.stamps, task.history = backlog.stamps.data_ptr(), backlog.history.address
         streams.extend((task.stamps, 4))
-    for address, tensor in zip(addresses, table.tensors, strict=True):
-        streams.extend((address, tensor.nbytes // table.rows))
+    if task.ids:
+        task.fetch = fetcher(table.row_sizes)
+        for pair in zip(addresses, table.row_sizes, strict=True):
+            streams.extend(pair)
     task.job, task.streams = job.buffer_info()[0], streams.buffer_info()[0]
     task.stream_count = len(streams) // 2
     count = threads.count_for(task.count * (table.width + 32))  # Each row has a fixed cost too.

@@ -17,6 +17,7 @@ from leanstep._backends.base import HALF, working_dtype
 from leanstep._backends.cpu import loops
 from leanstep._backends.cpu.vectors import F32, F64, I64, STORED, Builder, Reg
 from leanstep._history.history import TERMS
+from leanstep._jit import emit_prefetch
 from leanstep._rules.rule import Kind
 from leanstep._rules.tape import Tape
 
@@ -24,6 +25,8 @@ from leanstep._rules.tape import Tape
 #: dense one. `read` only puts a row's new weights among the job's values, and `sum` puts the
 #: tape's result in a row of the working dtype.
 Mode = Literal["dense", "update", "whole", "read", "sum"]
+
+_PREFETCHED = 8 * loops.LINE  # Further into a row, the hardware has seen the pattern.
 
 _engines: list[Any] = []  # They own the machine code.
 
@@ -39,11 +42,32 @@ def host_features() -> str:
 @functools.cache
 def body(tape: Tape, dtype: torch.dtype, mode: Mode, width: int = 0) -> int:
     """Return the address of a body, compiling it on first use."""
+    return _compile(lambda function: _Writer(function, tape, dtype, mode, width).write())
+
+
+@functools.cache
+def fetcher(row_sizes: tuple[int, ...]) -> int:
+    """Return the address of a body that prefetches a row, given each tensor's bytes per row."""
+
+    def write(function: Any) -> None:
+        b, (job, row, _, _) = Builder(function.append_basic_block()), function.args
+        for i, size in enumerate(row_sizes):
+            start = b.add(b.integer(job, I64(loops.TENSORS + i)), b.mul(row, I64(size)))
+            # The loop has asked for the first line. The last byte may be in a line of its own.
+            reach = min(size, _PREFETCHED)
+            for offset in [*range(loops.LINE, reach, loops.LINE), reach - 1] if size > 8 else []:
+                emit_prefetch(b, b.add(start, I64(offset)))
+        b.ret_void()
+
+    return _compile(write)
+
+
+def _compile(write: Callable[[Any], None]) -> int:
     with global_compiler_lock:
         module = ir.Module()
         module.triple = binding.get_process_triple()
         function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * 4), "body")
-        _Writer(function, tape, dtype, mode, width).write()
+        write(function)
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
         machine = binding.Target.from_triple(module.triple).create_target_machine(

@@ -18,13 +18,13 @@ EXTENT = LINKS = 0
 SCALARS, NOISE, VALUES, TENSORS = 1, 2, 3, 4
 
 LINE = 64  # bytes in a cache line
-_AHEAD = 8  # how many rows early to prefetch
-_PREFETCHED = 8 * LINE  # Further into a row, the hardware has seen the pattern.
+_BURST = 32  # The first lines of so many rows are prefetched together, a burst ahead.
+_AHEAD = 4  # The rest of a row is prefetched so many rows ahead.
 
 # `taken` comes first in these, since its address is the record's.
 Dense, _DENSE = struct("taken chunk body jobs count fields")
 Rows, _ROWS = struct(
-    "taken chunk fresh behind job count ids start places stamps history min_age new_stamp "
+    "taken chunk fetch fresh behind job count ids start places stamps history min_age new_stamp "
     "streams stream_count"
 )
 Grouping, _GROUPING = struct("ids count rows distinct firsts links found bad")
@@ -49,27 +49,6 @@ def over_elements(address: int) -> None:
             job, offset = job + 1, offset + (extent + LINE - 1) // LINE * LINE
 
 
-@helper
-def _prefetch_row(task: Any, row: int) -> None:
-    streams = view(task.streams, 2 * task.stream_count, np.int64)
-    for k in range(task.stream_count):
-        size = streams[2 * k + 1]
-        start = streams[2 * k] + row * size
-        for line in range(start & -LINE, start + min(size, _PREFETCHED), LINE):
-            prefetch(line)
-
-
-@helper
-def _describe(header: Any, stamp: int, coefficients: Any) -> Any:
-    """Fill the array with a stamp's coefficients, or a longer one if they don't fit."""
-    needed = write_coefficients(header, stamp, coefficients)
-    if needed <= len(coefficients):
-        return coefficients
-    longer = np.empty(2 * needed)
-    write_coefficients(header, stamp, longer)
-    return longer
-
-
 @Kernel
 def over_rows(address: int) -> None:
     """Call `fresh` or `behind` as `body(job, row, place, coefficients)` on each row.
@@ -78,36 +57,69 @@ def over_rows(address: int) -> None:
     the job's values. `streams` holds the address and the bytes per row of all to prefetch.
     """
     task = view(address, 1, _ROWS)[0]
-    count, chunk, min_age, new_stamp = task.count, task.chunk, task.min_age, task.new_stamp
-    ids, places = view(task.ids, count, np.int64), view(task.places, count, np.int64)
+    scratch = np.empty(TERMS + 32)
+    while True:
+        first = fetch_add(address, task.chunk)
+        if first >= task.count:
+            return
+        last = min(first + task.chunk, task.count)
+        while first < last:
+            first, needed = _some_rows(task, first, last, scratch.ctypes.data, len(scratch))
+            if needed > len(scratch):
+                scratch = np.empty(2 * needed)
+            scratch[0] = 0  # Keeps it alive across the call.
+
+
+@helper
+def _open_rows(task: Any, ids: Any, first: int, last: int) -> None:
+    """Prefetch the first line of each of a burst of rows.
+
+    A prefetch stalls the processor until its address is translated, and in a big table each row is
+    on another page. Side by side, those translations overlap.
+    """
+    streams = view(task.streams, 2 * task.stream_count, np.int64)
+    for k in range(task.stream_count):
+        base, size = streams[2 * k], streams[2 * k + 1]
+        for i in range(first, last):
+            prefetch(base + ids[np.uint64(i)] * size)
+
+
+@helper
+def _some_rows(task: Any, first: int, last: int, scratch: int, room: int) -> tuple[int, int]:
+    """Work through rows until one's coefficients need more room. Return where, and how much.
+
+    The scratch space comes as an address, or Numba would count references to it for every row.
+    """
+    ids, places = view(task.ids, last, np.int64), view(task.places, last, np.int64)
     stamps, header = view(task.stamps, 1 << 62, np.int32), view(task.history, 1, HEADER)[0]
     listed, placed, stamped = task.ids != 0, task.places != 0, task.stamps != 0
-    coefficients, described = np.empty(TERMS + 32), -1
-    while True:
-        first = fetch_add(address, chunk)
-        if first >= count:
-            return
-        last = min(first + chunk, count)
+    coefficients, described = view(np.int64(scratch), room, np.float64), -1
+    if listed:
+        _open_rows(task, ids, first, min(first + _BURST, last))
+    for i in range(first, last):
+        row = task.start + i
         if listed:
-            for i in range(first, min(first + _AHEAD, last)):
-                _prefetch_row(task, ids[i])
-        for i in range(first, last):
-            if listed and i + _AHEAD < last:
-                _prefetch_row(task, ids[i + _AHEAD])
-            row = ids[i] if listed else task.start + i
-            place = places[i] if placed else i
-            age = (header.now - stamps[row]) & (header.size - 1) if stamped else 0
-            if age < min_age:
-                continue
-            if age == 0:
-                call(task.fresh, task.job, row, place, 0)
-            else:
-                if stamps[row] != described:
-                    described = stamps[row]
-                    coefficients = _describe(header, described, coefficients)
-                call(task.behind, task.job, row, place, np.int64(coefficients.ctypes.data))
-            if new_stamp >= 0:
-                stamps[row] = new_stamp
+            if (i - first) & (_BURST - 1) == 0:
+                _open_rows(task, ids, i + _BURST, min(i + 2 * _BURST, last))
+            row = ids[np.uint64(i)]
+            call(task.fetch, task.job, ids[np.uint64(min(i + _AHEAD, last - 1))], 0, 0)
+        place = places[np.uint64(i)] if placed else i
+        stamp = stamps[np.uint64(row)] if stamped else 0
+        age = (header.now - stamp) & (header.size - 1) if stamped else 0
+        if age < task.min_age:
+            continue
+        if age == 0:
+            call(task.fresh, task.job, row, place, 0)
+        else:
+            if stamp != described:
+                described = stamp
+                needed = write_coefficients(header, stamp, coefficients)
+                if needed > room:
+                    return i, needed
+            call(task.behind, task.job, row, place, np.int64(scratch))
+        if task.new_stamp >= 0:
+            stamps[np.uint64(row)] = task.new_stamp
+    return last, 0
 
 
 @Kernel
@@ -131,14 +143,14 @@ def group(address: int) -> None:
     links = view(task.links, count, np.int64)
 
     bits = 2
-    while 1 << bits < 4 * min(count, rows):
+    while 1 << bits < 3 * min(count, rows):
         bits += 1
     # An open-addressed hash table of positions. Going backwards leaves the chains ascending.
     heads, mask = np.full(1 << bits, -1, np.int32), (1 << bits) - 1
     is_first = np.ones(count + 1, np.uint8)
     for i in range(count - 1, -1, -1):
-        if i >= 4 * _AHEAD:
-            prefetch(np.int64(heads.ctypes.data) + 4 * _hash(ids[i - 4 * _AHEAD], bits))
+        if i >= _BURST:
+            prefetch(np.int64(heads.ctypes.data) + 4 * _hash(ids[i - _BURST], bits))
         slot = _hash(ids[i], bits)
         while heads[slot] >= 0 and ids[heads[slot]] != ids[i]:
             slot = (slot + 1) & mask
