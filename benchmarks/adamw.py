@@ -9,7 +9,7 @@ import torch
 
 import leanstep
 from benchmarks.harness import Step, machine, print_table, race
-from benchmarks.tables import CONTENDERS, IDS, ROWS, Trainer, batches
+from benchmarks.tables import CONTENDERS, IDS, ROWS, WIDTH, Trainer, batches
 from leanstep import _backends
 from leanstep._backends.base import Table
 from leanstep._rules.rule import Rule, Slot
@@ -19,10 +19,11 @@ from leanstep._rules.tape import record_update
 def floor(ids: torch.Tensor) -> Step:
     """Torch's own lookup and backward, then a pass that merely rewrites the touched rows.
 
-    The pass uses our loops and our grouping of ids, with one addition for each tensor.
+    The pass uses our loops and our grouping of ids, with one addition for each tensor. Unlike a
+    real step's lookup, this one reads no moments.
     """
     trainer = Trainer(leanstep.optim.SparseAdam)
-    weight, upstream = trainer.table.weight, trainer._upstream.new_zeros(IDS, 64)
+    weight, upstream = trainer.table.weight, torch.zeros(IDS, WIDTH)
     table = Table(weight, trainer.optimizer.auxiliary_parameters().local[1:])
     rule = Rule(lambda p, g, m, v, h: (p + g, m + g, v + g), (Slot("m"), Slot("v")))
     update, backend = record_update(rule, rule.slots, None), _backends.select(table, by_row=True)

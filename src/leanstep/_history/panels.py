@@ -45,7 +45,7 @@ def extend(header: Any, step: Any) -> None:
         newest.momentum = 0.0
         return
     for age in range(LONGEST_PANEL):
-        at = (header.now - age) % header.size
+        at = (header.now - age) & (header.size - 1)
         entry, draft = entries[at], drafts[at % LONGEST_PANEL]
         if draft.open:
             draft.open = _grow(entry, draft, step, header.tolerance, work)

@@ -23,6 +23,7 @@ class Binding:
     `is_current`, and makes a new binding if anything has changed.
 
     Attributes:
+        setup: The slots and the forced back end that it was made for.
         count: The parameter's step count, as a view of the tensor in its state.
         first: Whether a slot was made for this binding and has yet to be updated.
         aliased: Whether another parameter of the optimizer lies in the same memory.
@@ -61,7 +62,7 @@ class Binding:
         self._guarded: list[Tensor] = []
         self._obstacle: str | None = None
         self._looked_for_obstacle = False
-        self._setup = (self.slots, _backends.forced())
+        self.setup = (self.slots, _backends.forced())
         self._layout = (param.data_ptr(), param.dtype, param.shape, param.stride())
         names = (*(slot.name for slot in self.slots), *_state.host_dtypes(rule, param))
         self._held = [(name, state[name], state[name].data_ptr()) for name in names]
@@ -78,7 +79,7 @@ class Binding:
                 return False
         param = self.param
         layout = (param.data_ptr(), param.dtype, param.shape, param.stride())
-        return layout == self._layout and setup == self._setup and state is self.state
+        return layout == self._layout and setup == self.setup and state is self.state
 
     def obstacle(self) -> str | None:
         """Say why this parameter's rows can't be left behind, if they can't."""

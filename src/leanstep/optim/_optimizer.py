@@ -9,15 +9,13 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
-from leanstep import _backends, _options
-from leanstep._backends import memory
+from leanstep import _options
 from leanstep._deferred import guard
 from leanstep._interrupts import Uninterrupted
 from leanstep._rules.rule import Hyper, Rule
 from leanstep._torch import eager, optimizer_step, set_grad_enabled, unguarded
 from leanstep.optim import _state, _state_dict
-from leanstep.optim._binding import Binding
-from leanstep.optim._step import Step
+from leanstep.optim._planner import Planner
 
 
 def options(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -52,11 +50,14 @@ class Optimizer(torch.optim.Optimizer):
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         if not hasattr(self, "_rule"):
             raise TypeError("Optimizer is abstract. Use a subclass, or make one with from_rule.")
-        self._bindings: dict[int, Binding] = {}
+        self._forget()
         self._iteration = torch.zeros((), dtype=torch.int64, device="cpu")
         self.defaults = defaults
         self._read(defaults, running=False)
         super().__init__(params, defaults)
+
+    def _forget(self) -> None:
+        self._planner = Planner(type(self).__name__, self._rule, by_entry=self._by_entry)
 
     def _read(self, group: Mapping[str, Any], *, running: bool = True) -> Hyper:
         """Check a group's options, and return them as the rule takes them."""
@@ -137,54 +138,13 @@ class Optimizer(torch.optim.Optimizer):
         try:
             set_grad_enabled(False)
             with unguarded():
-                step = self._plan()
+                step = self._planner.plan(self.param_groups, self.state, self._read)
                 with Uninterrupted():
                     step.run()
                     ctypes.c_int64.from_address(self._iteration.data_ptr()).value += 1
         finally:
             set_grad_enabled(grad_enabled)
         return loss
-
-    def _plan(self) -> Step:
-        name, bindings, states = type(self).__name__, self._bindings, self.state
-        step = Step(name, by_entry=self._by_entry)
-        start, rebound = 0, False
-        for group in self.param_groups:
-            h = self._read(group)
-            step.begin_group(h)
-            setup = (_state.active_slots(self._rule, h), _backends.forced())
-            for index, param in enumerate(group["params"], start):
-                grad = param.grad
-                if grad is None:
-                    continue
-                state, binding = states[param], bindings.get(id(param))
-                if binding is None or not binding.is_current(state, setup):
-                    binding = self._bind(h, param, index)
-                    rebound = True
-                step.add(binding, grad)
-            start += len(group["params"])
-        return self._plan() if rebound and self._review_bindings() else step
-
-    def _review_bindings(self) -> bool:
-        """Take stock after parameters have changed. Return whether a plan must be made again."""
-        params = {id(param): param for _, param, _ in self._parameters()}
-        self._bindings = {key: binding for key, binding in self._bindings.items() if key in params}
-        aliased, changed = memory.overlapping(params.values()), False
-        for key, binding in self._bindings.items():
-            if binding.aliased != (key in aliased):
-                binding.release()
-                binding.aliased, changed = key in aliased, True
-        return changed
-
-    def _bind(self, h: Hyper, param: Tensor, index: int) -> Binding:
-        previous = self._bindings.get(id(param))
-        if previous is not None:
-            previous.release()
-        binding = Binding(type(self).__name__, self._rule, h, param, index, self.state[param])
-        if previous is not None:
-            binding.succeed(previous)
-        self._bindings[id(param)] = binding
-        return binding
 
     @eager
     def flush(self) -> None:
@@ -198,8 +158,7 @@ class Optimizer(torch.optim.Optimizer):
         self._release(None)
 
     def _release(self, cause: str | None) -> None:
-        for binding in self._bindings.values():
-            binding.release(cause)
+        self._planner.release(cause)
         for group in self.param_groups:  # An earlier optimizer may have left rows behind.
             for param in group["params"]:
                 guard.release(param, cause)
@@ -295,5 +254,5 @@ class Optimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._bindings = {}
+        self._forget()
         self._iteration = self._iteration.cpu()  # `torch.load` may have mapped it elsewhere.

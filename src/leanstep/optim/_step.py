@@ -17,6 +17,7 @@ from leanstep._shards import over_shards
 from leanstep._torch import sparse_parts
 from leanstep._warnings import warn_dense_cost
 from leanstep.optim._binding import Binding
+from leanstep.optim._routine import Routine, suits
 
 _STILL = Idle()
 
@@ -35,6 +36,7 @@ class _Batch(NamedTuple):
     backend: Backend
     update: Update
     work: list[tuple[Table, Tensor]]
+    bindings: list[Binding]
 
 
 class Step:
@@ -84,6 +86,15 @@ class Step:
         else:
             self._add_rows(binding, grad)
 
+    def add_routine(self, routine: Routine, step: Callable[[Update], None]) -> None:
+        """Plan the update of a routine's parameters, given what its `prepare` returned."""
+        self._actions.append(functools.partial(step, self._update(routine.leader)))
+
+    def routine_candidates(self) -> list[Binding]:
+        """Return the most parameters of this group that a routine could take from now on."""
+        batches = (b for b in self._open_batches.values() if b.update.tape.is_elementwise)
+        return max((list(filter(suits, b.bindings)) for b in batches), key=len, default=[])
+
     def run(self) -> None:
         for batch in self._batches:
             batch.backend.step_dense(batch.update, batch.work)
@@ -101,7 +112,7 @@ class Step:
         h.first = binding.first or h.step == 1
         return h
 
-    def _update(self, binding: Binding, squares: Callable[[], Tensor]) -> Update:
+    def _update(self, binding: Binding, squares: Callable[[], Tensor] | None = None) -> Update:
         """Record the rule for a parameter, or reuse what its group has recorded."""
         total, key = binding.rule.total, (binding.count.value, binding.first)
         if total is None and key in self._updates:
@@ -109,11 +120,10 @@ class Step:
         h = self._hyper(binding)
         if h.step < 1:
             raise ValueError(f"{self._caller}: a parameter's step count is {h.step - 1}. Reset it.")
-        if total is not None:
+        if total is not None and squares is not None:
             held = binding.state[total.name]
-            setattr(
-                h, total.name, value := float(held + over_shards(binding.param, squares()).sum())
-            )
+            value = float(held + over_shards(binding.param, squares()).sum())
+            setattr(h, total.name, value)
             self._actions.append(functools.partial(held.fill_, value))
         self._updates[key] = update = record_update(binding.rule, binding.slots, h)
         return update
@@ -122,10 +132,10 @@ class Step:
         seed = binding.seed
         return 0 if seed is None else rounding.noise_key(int(seed), binding.count.value)
 
-    def _without_ledger(self, binding: Binding, cause: str | None = None) -> None:
+    def _without_ledger(self, binding: Binding) -> None:
         """Prepare for an update that knows nothing of rows being behind."""
         if binding.ledger is not None:
-            binding.release(cause)
+            binding.release()
         if binding.seed is not None:
             binding.table.noise = self._noise(binding)
 
@@ -142,9 +152,10 @@ class Step:
         key = (id(update), backend, binding.table.dtype, binding.device)
         batch = self._open_batches.get(key)
         if batch is None:
-            batch = self._open_batches[key] = _Batch(backend, update, [])
+            batch = self._open_batches[key] = _Batch(backend, update, [], [])
             self._batches.append(batch)
         batch.work.append((binding.table, grad))
+        batch.bindings.append(binding)
 
     def _add_rows(self, binding: Binding, grad: Tensor) -> None:
         table, backend = binding.table, binding.by_row

@@ -48,35 +48,49 @@ def sum_duplicates(groups: Groups, values: Tensor) -> Tensor:
     return sums.weights
 
 
+class DenseJobs:
+    """Flat tables of one dtype, to be stepped together for as long as they stay where they are."""
+
+    def __init__(self, tables: Sequence[Table]) -> None:
+        self._dtype, self._count = tables[0].dtype, len(tables)
+        self._fields = loops.TENSORS + len(tables[0].tensors)
+        self._size = sum(table.size for table in tables)
+        self._jobs = array("q")
+        for table in tables:
+            self._jobs.extend((table.size, 0, table.noise, 0, *table.addresses()))
+
+    def step(self, update: Update, gradients: Sequence[int]) -> None:
+        """Play an elementwise update, given where gradients lie in the tables' layout."""
+        jobs, fields, scalars = self._jobs, self._fields, array("d", update.scalars)
+        jobs[loops.SCALARS :: fields] = array("q", scalars.buffer_info()[:1]) * self._count
+        jobs[loops.VALUES :: fields] = array("q", gradients)
+        count = threads.count_for(self._size)
+        task = loops.Dense(
+            chunk=min(max(self._size // (8 * count), 4096), 2**17) & -loops.LINE,
+            body=body(update.tape, self._dtype, "dense"),
+            jobs=jobs.buffer_info()[0],
+            count=self._count,
+            fields=fields,
+        )
+        threads.run(loops.over_elements, task, count)
+
+
 def step_dense(update: Update, work: Sequence[tuple[Table, Tensor]]) -> None:
-    tape, first = update.tape, work[0][0]
-    if not tape.is_elementwise:
-        for table, grad in work:
-            task = loops.Rows(count=table.rows, new_stamp=-1)
-            task.fresh = body(tape, table.dtype, "whole", table.width)
-            _run(task, table, update.scalars, plain(grad))
+    if update.tape.is_elementwise:
+        grads = [_lying_like(table, grad) for table, grad in work]
+        DenseJobs([table for table, _ in work]).step(update, [grad.data_ptr() for grad in grads])
         return
-    scalars = array("d", update.scalars)
-    scalars_at = scalars.buffer_info()[0]
-    fields: list[int] = []
-    copies, total = [], 0
     for table, grad in work:
-        fits = grad.is_contiguous() if table.contiguous else grad.stride() == table.weights.stride()
-        if not fits or grad.is_neg() or not grad.data_ptr():
-            grad = torch.empty_like(table.weights).copy_(grad)
-            copies.append(grad)
-        fields += (table.size, scalars_at, table.noise, grad.data_ptr())
-        fields += table.addresses()
-        total += table.size
-    jobs, count = array("q", fields), threads.count_for(total)
-    task = loops.Dense(
-        chunk=min(max(total // (8 * count), 4096), 2**17) & -loops.LINE,
-        body=body(tape, first.dtype, "dense"),
-        jobs=jobs.buffer_info()[0],
-        count=len(work),
-        fields=len(fields) // len(work),
-    )
-    threads.run(loops.over_elements, task, count)
+        task = loops.Rows(count=table.rows, new_stamp=-1)
+        task.fresh = body(update.tape, table.dtype, "whole", table.width)
+        _run(task, table, update.scalars, plain(grad))
+
+
+def _lying_like(table: Table, grad: Tensor) -> Tensor:
+    fits = grad.is_contiguous() if table.contiguous else grad.stride() == table.weights.stride()
+    if fits and not grad.is_neg() and grad.data_ptr():
+        return grad
+    return torch.empty_like(table.weights).copy_(grad)
 
 
 def step_rows(

@@ -1,0 +1,99 @@
+"""What an optimizer remembers about its parameters between steps, and how it plans one."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from leanstep import _backends
+from leanstep._backends import memory
+from leanstep._rules.rule import Hyper, Rule
+from leanstep.optim import _state
+from leanstep.optim._binding import Binding
+from leanstep.optim._routine import Routine
+from leanstep.optim._step import Step
+
+Groups = list[dict[str, Any]]
+States = Mapping[Tensor, dict[str, Any]]
+
+# Where gradients come and go, a routine breaks at once, so don't make one on every step.
+_STEPS_BETWEEN_ROUTINES = 16
+
+
+class Planner:
+    """All of this can be worked out again from the parameters and their state, so none is saved.
+
+    Args:
+        caller: The name to put in messages.
+        rule: The optimizer's rule.
+        by_entry: As in `Step`.
+    """
+
+    def __init__(self, caller: str, rule: Rule, *, by_entry: bool) -> None:
+        self._caller, self._rule, self._by_entry = caller, rule, by_entry
+        self._bindings: dict[int, Binding] = {}  # by the parameter's id
+        self._routines: dict[int, Routine] = {}  # by the group's position
+        self._plans = 0
+
+    def plan(self, groups: Groups, states: States, read: Callable[[dict[str, Any]], Hyper]) -> Step:
+        """Check every gradient, and return the step that is to be taken."""
+        step, forced = Step(self._caller, by_entry=self._by_entry), _backends.forced()
+        start, rebound = 0, False
+        self._plans += 1
+        for number, group in enumerate(groups):
+            h, params = read(group), group["params"]
+            step.begin_group(h)
+            setup = (_state.active_slots(self._rule, h), forced)
+            routine = self._routines.get(number)
+            take = None if routine is None else routine.prepare(params, states, setup)
+            if routine is not None and take is not None:
+                step.add_routine(routine, take)
+            else:
+                routine = None
+                self._routines.pop(number, None)
+            for index, param in enumerate(params) if routine is None else routine.others:
+                grad = param.grad
+                if grad is None:
+                    continue
+                state, binding = states[param], self._bindings.get(id(param))
+                if binding is None or not binding.is_current(state, setup):
+                    binding, rebound = self._bind(h, param, start + index, state), True
+                step.add(binding, grad)
+            if routine is None and self._plans % _STEPS_BETWEEN_ROUTINES == 2 and not rebound:
+                candidates = [b for b in step.routine_candidates() if not b.first]
+                if candidates:
+                    self._routines[number] = Routine(candidates, params)
+            start += len(params)
+        if rebound and self._review(groups):
+            return self.plan(groups, states, read)
+        return step
+
+    def _bind(self, h: Hyper, param: Tensor, index: int, state: dict[str, Any]) -> Binding:
+        previous = self._bindings.get(id(param))
+        if previous is not None:
+            previous.release()
+        binding = Binding(self._caller, self._rule, h, param, index, state)
+        if previous is not None:
+            binding.succeed(previous)
+        self._bindings[id(param)] = binding
+        return binding
+
+    def _review(self, groups: Groups) -> bool:
+        """Take stock after parameters have changed. Return whether a plan must be made again."""
+        params = {id(p): p for group in groups for p in group["params"] if not is_lazy(p)}
+        self._bindings = {key: binding for key, binding in self._bindings.items() if key in params}
+        aliased, changed = memory.overlapping(params.values()), False
+        for key, binding in self._bindings.items():
+            if binding.aliased != (key in aliased):
+                binding.release()
+                binding.aliased, changed = key in aliased, True
+        self._routines = {
+            n: r for n, r in self._routines.items() if n < len(groups) and not changed
+        }
+        return changed
+
+    def release(self, cause: str | None) -> None:
+        """Bring every row up to date, and take the guards off."""
+        for binding in self._bindings.values():
+            binding.release(cause)

@@ -1,0 +1,88 @@
+"""Once dense steps have become routine, every kind of change must still be noticed."""
+
+import pytest
+import torch
+from torch import nn
+
+import leanstep
+from leanstep import optim
+from leanstep.testing import assert_close
+
+
+def replace_data(params, opt):
+    params[1].data = params[1].data * 2
+
+
+def replace_parameter(params, opt):
+    params[1] = opt.param_groups[0]["params"][1] = nn.Parameter(torch.ones(3, 3).double())
+
+
+def move_state(params, opt):
+    opt.state[params[1]]["exp_avg"].share_memory_().mul_(3)
+
+
+def guard_by_another_optimizer(params, opt):
+    ours = isinstance(opt, optim.Optimizer)
+    other = (optim if ours else torch.optim).SGD([params[1]], lr=0.1, weight_decay=0.5)
+    for _ in range(3):
+        grad = torch.eye(3).double()[:1].repeat(3, 1) * torch.tensor([[1.0], [0], [0]])
+        params[1].grad = grad.to_sparse(1) if ours else grad
+        other.step()
+
+
+BETWEEN_STEPS = {
+    "data": replace_data,
+    "transposed": lambda params, opt: setattr(params[1], "data", params[1].data.t()),
+    "parameter": replace_parameter,
+    "moment": lambda params, opt: opt.state[params[1]].update(exp_avg=torch.ones(3, 3).double()),
+    "moved state": move_state,
+    "no state": lambda params, opt: opt.state.pop(params[1]),
+    "count": lambda params, opt: opt.state[params[1]]["step"].fill_(50),
+    "option": lambda params, opt: opt.param_groups[0].update(maximize=True, lr=0.3),
+    "guard": guard_by_another_optimizer,
+}
+GRADIENTS = {
+    "none": lambda grad: None,
+    "strided": lambda grad: grad.t().contiguous().t(),
+    "negated": lambda grad: torch.complex(grad, -grad).conj().imag,
+    "sparse": lambda grad: grad.to_sparse(1),
+}
+
+
+@pytest.mark.parametrize("name", [*BETWEEN_STEPS, *GRADIENTS])
+def test_a_change_is_noticed(name):
+    results = []
+    for module in (optim, torch.optim):
+        torch.manual_seed(0)
+        params = [nn.Parameter(torch.randn(3, 3).double()) for _ in range(3)]
+        opt = module.AdamW(params, lr=0.1)
+        for step in range(22):
+            if step == 4 and module is optim:
+                assert opt._planner._routines[0].others == []
+            if step == 4 and name in BETWEEN_STEPS:
+                BETWEEN_STEPS[name](params, opt)
+            for param in params:
+                param.grad = torch.randn(3, 3).double()
+            if step == 4 and name in GRADIENTS and (module is optim or name == "none"):
+                params[1].grad = GRADIENTS[name](params[1].grad)
+            opt.step()
+        results.append([params, [opt.state[param] for param in params]])
+    assert_close(results[0][0], results[1][0])
+    assert_close(results[0][1], results[1][1])
+
+
+def test_a_routine_leaves_bad_input_and_tables_to_the_ordinary_path():
+    table, dense = nn.Parameter(torch.ones(5, 2)), nn.Parameter(torch.ones(4))
+    opt = optim.SGD([table, dense], lr=1.0)
+    for _ in range(4):
+        opt.zero_grad()
+        (leanstep.gather(table, torch.tensor([1])).sum() + dense.sum()).backward()
+        version = dense._version
+        opt.step()
+        assert dense._version > version
+    assert opt._planner._routines[0].others == [(0, table)]
+    dense.grad.data = torch.ones(2)
+    with pytest.raises(ValueError, match="gradient of shape"):
+        opt.step()
+    assert dense.tolist() == [-3.0] * 4
+    assert table[:, 0].tolist() == [1, -3, 1, 1, 1]
