@@ -5,7 +5,7 @@ tests/test_torch_internals.py fails when a new torch changes one of them.
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
@@ -90,7 +90,7 @@ def sparse_parts(sparse: Tensor) -> tuple[Tensor, Tensor]:
     return sparse._indices(), sparse._values()
 
 
-def unchecked_sparse(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
+def unchecked_sparse(indices: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Make a COO tensor as `nn.Embedding` does. Whoever uses its indices must check them."""
     return torch.sparse_coo_tensor(
         indices, values, shape, device=values.device, check_invariants=False
