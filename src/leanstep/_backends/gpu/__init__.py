@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from leanstep._backends.base import Backlog, Groups, Table, plain, working_dtype
-from leanstep._backends.gpu import grouping, history, selfcheck
+from leanstep._backends.gpu import grouping, history, selfcheck, streams
 from leanstep._backends.gpu.grouping import LONGEST_RUN, Runs
 from leanstep._backends.gpu.tasks import DEVICE_TYPE, Elements, Rows, is_aligned
 from leanstep._rows import check_ids
@@ -55,20 +55,22 @@ def step_rows(
 ) -> None:
     if backlog is not None:  # The device's copy must see every step, even one with no launch.
         history.follow(backlog.history, values.device)
+        streams.note_step(backlog.history, values.device)
     runs, values = _shorten(groups.plan, plain(values))
     _run_rows(Rows("update", update, table, groups.ids, values, runs, backlog))
 
 
 def read_rows(table: Table, backlog: Backlog, ids: Tensor, out: Tensor) -> None:
+    streams.note_read(backlog.history, out.device)
     check_ids("lookup", ids, table.rows)
     _run_rows(Rows("read", backlog.catch_up, table, plain(ids.long()), out, None, backlog))
 
 
 def settle_rows(table: Table, backlog: Backlog, rows: Groups | range, min_age: int = 1) -> None:
     chosen = rows.ids if isinstance(rows, Groups) else rows
-    _run_rows(
-        Rows("settle", backlog.catch_up, table, chosen, table.weights, None, backlog, min_age)
-    )
+    task = Rows("settle", backlog.catch_up, table, chosen, table.weights, None, backlog, min_age)
+    with streams.alone(backlog.history, task.device):
+        _run_rows(task)
 
 
 def _shorten(runs: Runs, values: Tensor) -> tuple[Runs, Tensor]:

@@ -45,7 +45,7 @@ class _Mirror:
             )
         self._now: int | None = None
         self._changed: list[tuple[Tensor, Tensor]] = []
-        self._streams: set[int] = set()  # those on which the changes have been sent
+        self._streams: set[object] = set()  # those on which the changes have been sent
 
     def refresh(self) -> None:
         now, size = self.header.now, self.header.size

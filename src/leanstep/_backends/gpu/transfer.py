@@ -24,6 +24,6 @@ def upload(words: Sequence[int], device: torch.device) -> Tensor:
     return send(source, torch.empty(len(words), dtype=torch.int64, device=device))
 
 
-def stream_of(device: torch.device) -> int:
-    """Identify the stream on which work for a device is now being queued."""
-    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+def stream_of(device: torch.device) -> torch.cuda.Stream | None:
+    """Return the stream on which work for a device is now being queued. The host has none."""
+    return torch.cuda.current_stream(device) if device.type == "cuda" else None
