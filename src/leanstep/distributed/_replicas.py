@@ -56,7 +56,7 @@ def average(tables: Sequence[Tensor]) -> None:
         senders = list(zip(pieces, column, strict=True))
         ids = torch.cat([piece[2 * i].view(torch.int64)[:n] for piece, n in senders])
         values = [piece[2 * i + 1].view(table.dtype)[: n * width] for piece, n in senders]
-        table.grad = as_sparse(ids, torch.cat(values), table.shape)
+        table.grad = as_sparse(ids, torch.cat(values).view(len(ids), *table.shape[1:]), table.shape)
 
 
 def _distinct_rows(grad: Tensor | None, ranks: int) -> RowGradient | int:
