@@ -53,7 +53,7 @@ def as_sparse(ids: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
 def as_rows(caller: str, grad: Tensor) -> RowGradient:
     """Express a COO gradient as whole rows. The rows' ids are for the back end to check."""
     indices, values = sparse_parts(grad)
-    if len(indices) == 1:
+    if indices.shape[0] == 1:
         return RowGradient(indices[0], values)
     # The gradient lists parts of rows, as torch.gather(sparse_grad=True) makes them.
     for axis in range(1, len(indices)):

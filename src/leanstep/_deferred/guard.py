@@ -108,9 +108,12 @@ def ledger_of(tensor: Tensor) -> Ledger | None:
     return None if watch is None else watch.ledger
 
 
-def protect(tensor: Any, ledger: Ledger) -> None:
-    """Put the guard on a tensor, unless it is on already."""
-    if ledger_of(tensor) is not ledger:
+def protect(tensors: Iterable[Any], ledger: Ledger) -> None:
+    """Put the guard on each tensor that doesn't have it already."""
+    for tensor in tensors:
+        watch = _watch_of(tensor)
+        if watch is not None and watch.ledger is ledger:
+            continue
         release(tensor)
         tensor._leanstep_watch = watch = _Watch(ledger, ledger.key)
         tensor.__class__ = _guarded_class(tensor.__class__)

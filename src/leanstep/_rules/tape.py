@@ -9,6 +9,7 @@ a new learning rate gives the same tape, and needs no new kernel.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -215,10 +216,8 @@ class _Recorder:
         return Value(self, len(self.ops) - 1)
 
     def state(self, rule: Rule, slots: Sequence[Slot]) -> list[Value | None]:
-        return [
-            self.leaf("tensor", 1 + slots.index(slot)) if slot in slots else None
-            for slot in rule.slots
-        ]
+        numbers = itertools.count(1)
+        return [self.leaf("tensor", next(numbers)) if s in slots else None for s in rule.slots]
 
     def finish(self, rule: Rule, slots: Sequence[Slot], results: Any) -> Update:
         results = results if isinstance(results, tuple | list) else (results,)

@@ -26,6 +26,7 @@ class Binding:
         setup: The slots and the forced back end that it was made for.
         count: The parameter's step count, as a view of the tensor in its state.
         first: Whether a slot was made for this binding and has yet to be updated.
+        guarded: The tensors that the ledger's catch-up reads or writes.
         aliased: Whether another parameter of the optimizer lies in the same memory.
         warned: Whether the user has been told that this parameter's steps have dense cost.
     """
@@ -59,7 +60,7 @@ class Binding:
         self.aliased, self.warned, self._sweeps = False, False, 0
         self.shape, self.dtype, self.device = param.shape, param.dtype, param.device
         self.is_plain = param.dim() > 0 and not param.is_complex()
-        self._guarded: list[Tensor] = []
+        self.guarded: list[Tensor] = []
         self._obstacle: str | None = None
         self._looked_for_obstacle = False
         self.setup = (self.slots, _backends.forced())
@@ -98,13 +99,8 @@ class Binding:
         if self.ledger is None:
             catch_up = record_catch_up(self.rule, self.slots)
             self.ledger = Ledger(self.table, catch_up, self.param, self._sweeps)
-            self._guarded = [self.tensors[i] for i in catch_up.tape.touches]
+            self.guarded = [self.tensors[i] for i in catch_up.tape.touches]
         return self.ledger
-
-    def protect(self) -> None:
-        """Guard the tensors that can fall behind."""
-        for tensor in self._guarded:
-            guard.protect(tensor, self.open_ledger())
 
     def release(self, cause: str | None = None) -> None:
         """Bring every row up to date and take the guards off."""

@@ -57,6 +57,7 @@ class Step:
 
     def begin_group(self, h: Hyper) -> None:
         self._h = h
+        self._idles: dict[tuple[int, bool], Idle] = {}
         self._updates: dict[tuple[int, bool], Update] = {}
         self._open_batches: dict[tuple[object, ...], _Batch] = {}
 
@@ -164,7 +165,7 @@ class Step:
             values = as_table(values.resolve_conj())
         if values.shape != (*ids.shape, *table.shape[1:]):
             raise ValueError(
-                f"{self._caller}: a sparse gradient has {len(ids)} ids but values of shape "
+                f"{self._caller}: a sparse gradient has {ids.numel()} ids but values of shape "
                 f"{tuple(values.shape)}, for a table of shape {tuple(table.shape)}. Nothing was "
                 "updated."
             )
@@ -194,7 +195,8 @@ class Step:
         if binding.rule.idle is None or h.lazy:
             return _STILL
         try:
-            idle = binding.rule.idle(h)
+            key = (h.step, h.first)
+            idle = self._idles.get(key) or self._idles.setdefault(key, binding.rule.idle(h))
         except NoClosedFormError as error:
             cause = f"{error} leaves no closed form for the steps that a row misses"
             self._warn(binding, cause, suggest_adamw=isinstance(error, L2DecayError))
@@ -235,7 +237,7 @@ def _step_and_defer(
 ) -> None:
     ledger = binding.open_ledger()
     with ledger.lock:
-        binding.protect()
+        guard.protect(binding.guarded, ledger)
         # Unseen reads must find every row current. At the first step the guard has yet to see
         # whether there are any, and with no momentum so far, only decay leaves rows behind.
         untried = binding.count.value == 0 and (idle.span.p != 1 or idle.span.m_from_p)
