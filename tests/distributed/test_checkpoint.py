@@ -15,6 +15,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.nn.utils import parametrizations, prune
 
 import leanstep
 from leanstep.distributed import ShardedEmbedding, _manifest, _storage, load, parallelize, save
@@ -84,6 +86,40 @@ def test_format_1_loads(ranks):
     wanted = models.expected("AdamW", [*BEFORE, *AFTER])
     assert_close(resume(FORMAT_1, "AdamW", "sparse"), wanted)
     assert_close(ranks(3, resume, FORMAT_1, "AdamW")[0], wanted)
+
+
+def start_with_renamed_keys(path):
+    model = Model("sharded")
+    model.items = checkpoint_wrapper(model.items)
+    model = parallelize(model)
+    optimizer = models.ours("AdamW", model)
+    train(model, optimizer, BEFORE)
+    save(path, model, optimizer, extra={"step": len(BEFORE)})
+    train(model, optimizer, range(2))
+    load(path, model, optimizer)
+    return model.module.items.full_weight()
+
+
+def test_shards_are_found_under_renamed_keys(ranks, tmp_path):
+    for found in ranks(2, start_with_renamed_keys, tmp_path):
+        assert_close(found, models.expected("AdamW", BEFORE)["items.weight"])
+    assert_close(resume(tmp_path, "AdamW"), models.expected("AdamW", [*BEFORE, *AFTER]))
+
+
+def hide_shards(path):
+    for change in (parametrizations.weight_norm, prune.identity):
+        table = change(ShardedEmbedding(8, 3), "weight")
+        for call in (parallelize, functools.partial(save, path)):
+            with pytest.raises(ValueError, match="computed from other tensors"):
+                call(table)
+    table = ShardedEmbedding(8, 3)
+    table.register_state_dict_post_hook(lambda _, s, *__: s.update(weight=s["weight"].half()))
+    with pytest.raises(ValueError, match="drops or replaces the sharded 'weight'"):
+        save(path, table)
+
+
+def test_shards_that_would_pass_for_replicas_are_refused(ranks, tmp_path):
+    ranks(2, hide_shards, tmp_path)
 
 
 class Assorted(nn.Module):

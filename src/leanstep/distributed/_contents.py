@@ -65,11 +65,26 @@ class ModelContents:
         self.module = unwrap(model)
         tables = sharded_tables(self.module)
         for table in tables.values():
-            table._layout.check(caller)
+            table._check_shard(caller)
         self.layouts = {table.weight: table._layout for table in tables.values()}
-        self.names: dict[Tensor, str] = {p: name for name, p in self.module.named_parameters()}
-        params = dict(self.module.named_parameters(remove_duplicate=False))
+        # Hooks may rename keys, as checkpoint_wrapper's do, so parameters are known by identity.
+        kept = self.module.state_dict(keep_vars=True)
+        params = {key: value for key, value in kept.items() if isinstance(value, nn.Parameter)}
+        keys: dict[Tensor, str] = {param: key for key, param in reversed(params.items())}
+        for prefix, table in tables.items():
+            if table.weight not in keys:
+                raise ValueError(
+                    f"{caller}: the model's state_dict() drops or replaces the sharded "
+                    f"'{prefix}weight', so its rows can't be told from a replica's. Have the hook "
+                    "that does so leave it alone. Nothing was changed."
+                )
+        self.names: dict[Tensor, str] = {
+            param: keys.get(param, name) for name, param in self.module.named_parameters()
+        }
         owners = {prefix + OWNER_KEY for prefix in tables}
+        owners |= {
+            k.removesuffix("weight") + OWNER_KEY for k in params if params[k] in self.layouts
+        }
         self._state = self.module.state_dict()
         self.entries: dict[str, Entry] = {}
         self.notes: dict[str, Any] = {}

@@ -109,6 +109,16 @@ class ShardedTable(nn.Module):
             block.copy_(_group.all_gather(caller, part).transpose(0, 1).flatten(0, 1)[: len(block)])
         return whole
 
+    def _check_shard(self, caller: str) -> None:
+        """Refuse a table whose rows would be taken for a replica's, or for another rank's."""
+        self._layout.check(caller)
+        if "weight" not in self._parameters:
+            raise ValueError(
+                f"{caller}: the weight of a {type(self).__name__} is computed from other tensors, "
+                "as after pruning or a parametrization, and those wouldn't be known as shards. "
+                "Transform the rows that it returns instead. Nothing was changed."
+            )
+
     def _check_ids(self, caller: str, ids: Tensor) -> None:
         if not isinstance(ids, Tensor) or ids.dtype not in ID_DTYPES or ids.is_nested:
             found = type(ids).__name__
