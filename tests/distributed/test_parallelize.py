@@ -1,16 +1,18 @@
 """Models that plain DDP can't serve: gathered parameters, tied weights, skipped tables."""
 
+import copy
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import leanstep
-from leanstep.distributed import ShardedEmbedding, parallelize
+from leanstep.distributed import ShardedEmbedding, ShardedEmbeddingBag, _group, parallelize
 from tests.distributed import models
 from tests.distributed.models import Model, assert_close, assert_identical, randn
 
@@ -55,6 +57,9 @@ def gradients(model):
 def run_odd(case):
     model = Odd(case, seed=dist.get_rank())
     wrapped = parallelize(model, sparse=[model.bias])
+    if case == "copied":
+        wrapped = copy.deepcopy(wrapped)
+        model = wrapped.module
     assert isinstance(wrapped, DistributedDataParallel) == (case != "only tables")
     with wrapped.no_sync():
         wrapped(dist.get_rank()).backward()
@@ -64,7 +69,9 @@ def run_odd(case):
     return gradients(model)
 
 
-@pytest.mark.parametrize("case", ["plain", "skipped", "tied", "only tables", "checkpointed"])
+@pytest.mark.parametrize(
+    "case", ["plain", "skipped", "tied", "only tables", "checkpointed", "copied"]
+)
 def test_gradients_are_averaged(ranks, case):
     model = Odd(case, seed=0)
     for rank in range(3):
@@ -102,6 +109,62 @@ def test_unused_parameters_dont_cross_the_lookups(ranks):
     ((model(0) + model(1)) / 2).backward()
     for rank, found in enumerate(ranks(2, run_branching)):
         assert_close(found, gradients(model) | {"table.weight": model.table.weight.grad[rank::2]})
+
+
+class Reusing(Branching):
+    """Every rank uses `gain`, but only on rank 0 does its gradient come after the lookup's."""
+
+    def forward(self, rank):
+        return super().forward(rank) * self.gain.sum()
+
+
+def run_reusing():
+    model = parallelize(Reusing(ShardedEmbedding))
+    model(dist.get_rank()).backward()
+    return gradients(model.module)
+
+
+def test_branches_dont_cross_the_lookups(ranks):
+    model = Reusing(nn.Embedding)
+    ((model(0) + model(1)) / 2).backward()
+    for rank, found in enumerate(ranks(2, run_reusing, timeout=30)):
+        assert_close(found, gradients(model) | {"table.weight": model.table.weight.grad[rank::2]})
+
+
+#: Rank 0 has the owners sum its bag, and rank 1 fetches rows.
+BAGS = torch.tensor([[0, 1, 2, 3, 4]]), torch.tensor([[5, 5], [6, 5]])
+
+
+def bag_model(cls):
+    table = cls.from_pretrained(randn(9, 3, seed=0), freeze=False, mode="sum", sparse=False)
+    model = nn.Sequential(table)
+    model.gain = nn.Parameter(randn(3, seed=1))
+    return model
+
+
+def run_recomputed():
+    model = bag_model(ShardedEmbeddingBag)
+    wrapped = parallelize(checkpoint_wrapper(model))
+    (wrapped(BAGS[dist.get_rank()]) * model.gain).square().sum().backward()
+    return gradients(model)
+
+
+def test_a_lookup_can_be_recomputed_in_backward(ranks):
+    model = bag_model(nn.EmbeddingBag)
+    for ids in BAGS:
+        ((model(ids) * model.gain).square().sum() / 2).backward()
+    for rank, found in enumerate(ranks(2, run_recomputed, timeout=30)):
+        assert_close(found, gradients(model) | {"0.weight": model[0].weight.grad[rank::2]})
+
+
+@pytest.mark.parametrize(
+    ("config", "wanted"),
+    [("cuda:nccl", "cuda"), ("cuda:nccl,cpu:gloo", "cpu"), ("cpu:gloo,cuda:gloo", "cpu")],
+)
+def test_host_tensors_are_sent_from_a_device_that_the_group_serves(config, wanted):
+    with mock.patch.object(dist, "get_backend_config", return_value=config):
+        assert _group.device_for(torch.device("cpu")) == torch.device(wanted)
+        assert _group.device_for(torch.device("cuda:1")) == torch.device("cuda:1")
 
 
 def run_as_if_on_nccl():

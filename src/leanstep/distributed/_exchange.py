@@ -97,12 +97,15 @@ class Deliver(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, served: Tensor, traffic: Traffic) -> Tensor:
         ctx.traffic = traffic
+        # Activation checkpointing replays up to the last saved tensor, when the first is read.
+        # With one here, every rank replays this exchange, and before its backward one.
+        ctx.save_for_backward(served.new_empty(0))
         return _group.all_to_all(traffic.caller, served, traffic.served, traffic.fetched)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        caller, fetched, served = ctx.traffic
+        (caller, fetched, served), _ = ctx.traffic, ctx.saved_tensors
         if grad.is_sparse:
             places, values = sparse_parts(grad)
             sums = sum_by_place(places[0], values, len(grad), 1 / len(fetched))

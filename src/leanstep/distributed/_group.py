@@ -4,6 +4,7 @@ import builtins
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -38,9 +39,15 @@ def all_to_all(caller: str, rows: Tensor, give: Sequence[int], take: Sequence[in
     return taken
 
 
+def device_for(device: torch.device) -> torch.device:
+    """Return where to send from. NCCL serves no host tensor, such as Storm's sum of squares."""
+    served = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
+    return device if device.type in served else torch.device(served[0])
+
+
 def all_gather(caller: str, value: Tensor) -> Tensor:
     """Stack every rank's tensor, on the device that this rank's is on."""
-    sent = value.cuda() if value.is_cpu and dist.get_backend() == "nccl" else value
+    sent = value.to(device_for(value.device))
     stacked = sent.new_empty((dist.get_world_size(), *sent.shape))
     run(caller, dist.all_gather, list(stacked), sent.contiguous())
     return stacked.to(value.device)

@@ -75,7 +75,9 @@ def parallelize(model: nn.Module, *, sparse: Iterable[Tensor] = (), **options: A
     tables = sharded_tables(model)
     shards = {table.weight for table in tables.values()}
     replicated = _group.together(_CALLER, _replicated_tables, model, tables, list(sparse), options)
-    named = dict(model.named_parameters(remove_duplicate=False))
+    # DDP uses both spellings, which differ if a wrapper hides itself, as checkpoint_wrapper does.
+    named = dict(nn.Module.named_parameters(model, remove_duplicate=False))
+    named.update(model.named_parameters(remove_duplicate=False))
     facts = [
         f"the sharded {k}weight {t.num_embeddings, t.embedding_dim}" for k, t in tables.items()
     ]
@@ -94,9 +96,9 @@ def parallelize(model: nn.Module, *, sparse: Iterable[Tensor] = (), **options: A
     dense = [param for name, param in named.items() if name not in left and param.requires_grad]
     wrapped: Parallel
     if dense and _group.has_group():
-        if tables and options.get("find_unused_parameters"):
-            # DDP then starts to reduce at another point of backward on each rank. On one group,
-            # its collectives would cross those of the lookups.
+        if tables and _group.position()[1] > 1:
+            # Ranks that take different branches start to reduce at different points of backward.
+            # On one group, DDP's collectives would then cross those of the lookups.
             options["process_group"] = dist.new_group(timeout=_torch.group_timeout(dense[0].device))
         wrapped = _torch.ddp_without(model, ours, **options)
         unsynced: list[Tensor] = list(replicated)
@@ -125,7 +127,7 @@ def _replicated_tables(
         if options.get(name) is not None:
             raise ValueError(f"{_CALLER}: only the default process group is served. Drop `{name}`.")
     for table in tables.values():
-        table._layout.check(_CALLER)
+        table._check_shard(_CALLER)
     shards, sparse = {table.weight for table in tables.values()}, set(listed)
     if not sparse <= set(model.parameters()):
         raise ValueError(
@@ -179,6 +181,13 @@ class _Averager:
         self._tables = tables
         self._wanted = self._queued = False
         wrapped.register_forward_pre_hook(self._before_forward)
+        self._listen(wrapped)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_listening": False}  # A parameter's copy has none of its hooks.
+
+    def _listen(self, wrapped: Parallel) -> None:
+        self._listening = True
         for param in wrapped.parameters():
             if param.requires_grad:
                 hook = param.register_post_accumulate_grad_hook(self._on_gradient)
@@ -187,6 +196,8 @@ class _Averager:
     @eager
     def _before_forward(self, wrapped: Any, args: object) -> None:
         if torch.is_grad_enabled():
+            if not self._listening:
+                self._listen(wrapped)
             self._wanted, self._queued = wrapped.require_backward_grad_sync, False
 
     def _on_gradient(self, param: Tensor) -> None:
