@@ -72,6 +72,17 @@ def test_an_update_that_is_slightly_off_is_caught(dtype, tasks, monkeypatch):
         optim.Adam([param]).step()
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("lr", [0.0, 1e-9])
+def test_a_warm_up_does_not_hide_a_fault(lr, sparse, tasks, monkeypatch):
+    """The verdict stands for later learning rates too. Here the kernel does nothing at all."""
+    monkeypatch.setattr(tasks, "_launch", lambda *args: None)
+    param = nn.Parameter(torch.ones(3))
+    param.grad = torch.ones(3).to_sparse() if sparse else torch.ones(3)
+    with pytest.warns(RuntimeWarning, match="results differ"):
+        optim.SGD([param], lr=lr).step()
+
+
 def test_the_check_leaves_training_and_the_generators_alone(tasks, monkeypatch):
     torch.testing.assert_close(train(optim.AdamW), expected(optim.AdamW, monkeypatch))
 

@@ -1,6 +1,6 @@
 """Checks each kernel, before its first use on a device, against the portable back end.
 
-A tiny copy of the task at hand, with the same rule, options, dtype and width, is run both ways.
+A tiny copy of the task at hand, with the same rule, flags, dtype and width, is run both ways.
 Nothing of the user's is touched, the random number generators included.
 """
 
@@ -17,6 +17,7 @@ from leanstep._backends.gpu.program import Variant, lower
 from leanstep._backends.gpu.tasks import Elements, Rows
 from leanstep._history import History, layout
 from leanstep._rules.rule import Drift, Idle, Kind, Span
+from leanstep._rules.tape import Update
 
 _HOST = torch.device("cpu")
 _STEPS = layout.BLOCK * 2 + 3  # of the made-up history
@@ -75,6 +76,7 @@ def _miniature(task: Elements | Rows, device: torch.device) -> tuple[Elements | 
     variant, program = task.variant, lower(task.variant)
     generator = torch.Generator(_HOST).manual_seed(0)
     made: list[Tensor] = []
+    update = task.update if variant.mode in ("read", "settle") else _telling(task.update)
 
     def uniform(shape: tuple[int, ...], dtype: torch.dtype, low: float, high: float) -> Tensor:
         numbers = torch.empty(math.prod(shape) + 1, dtype=torch.float64, device=_HOST)
@@ -88,7 +90,7 @@ def _miniature(task: Elements | Rows, device: torch.device) -> tuple[Elements | 
             (_table(variant, (size,), uniform), uniform((size,), variant.dtype, -1, 1))
             for size in sizes
         ]
-        return task._replace(work=work), made
+        return task._replace(update=update, work=work), made
 
     count = program.rows + 2  # Enough for two programs.
     table = _table(variant, (count + 1, variant.width), uniform)
@@ -105,7 +107,13 @@ def _miniature(task: Elements | Rows, device: torch.device) -> tuple[Elements | 
         made.append(stamps)
     values = uniform((listed, variant.width), variant.values, -1, 1)
     min_age = min(task.min_age, 2)
-    return Rows(task.mode, task.update, table, rows, values, runs, backlog, min_age), made
+    return Rows(task.mode, update, table, rows, values, runs, backlog, min_age), made
+
+
+def _telling(update: Update) -> Update:
+    """Enlarge tiny scalars. A warm-up's first learning rate would hide any fault in the update."""
+    scalars = [math.copysign(1e-2, x) if abs(x) < 1e-4 else x for x in update.scalars]
+    return Update(update.tape, scalars)
 
 
 def _table(variant: Variant, shape: tuple[int, ...], uniform: Callable[..., Tensor]) -> Table:
