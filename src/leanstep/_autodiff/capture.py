@@ -75,6 +75,7 @@ class Capture(TorchFunctionMode):
             clip_grad_norm_: self._clip_norm,
             clip_grad_value_: self._clip_value,
             _DATA.__set__: self._set_data,
+            _REQUIRES_GRAD.__get__: self._get_requires_grad,
             _REQUIRES_GRAD.__set__: self._set_requires_grad,
             Tensor.requires_grad_: self._set_requires_grad,
             Tensor.retain_grad: self._retain_grad,
@@ -245,6 +246,11 @@ class Capture(TorchFunctionMode):
 
     def _clip_value(self, parameters: Any, *options: Any) -> None:
         self.recorder.call(Kind.EFFECT, clip_grad_value_, _listed(parameters), *options)
+
+    def _get_requires_grad(self, tensor: Tensor) -> bool:
+        if isinstance(tensor, torch.nn.Parameter):  # State's traits are among the conditions.
+            self.recorder.slot(tensor)
+        return tensor.requires_grad
 
     def _set_requires_grad(self, tensor: Tensor, requires_grad: bool = True) -> Tensor:
         recorder = self.recorder

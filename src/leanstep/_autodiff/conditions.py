@@ -1,7 +1,8 @@
 """Places where Python keeps a value, and a quick test that they still hold the same ones."""
 
 import pickle
-from operator import getitem, is_
+from collections import deque
+from operator import contains, getitem, is_
 from types import CellType
 from typing import Any, NamedTuple
 
@@ -39,14 +40,24 @@ class Attributes:
         setattr(self._owner, name, value)
 
 
+class Declared(Attributes):
+    """What a class itself declares, with its methods unbound, as a container."""
+
+    def __getitem__(self, name: str) -> Any:
+        return self._owner.__dict__[name]
+
+
 class Contents:
-    """The value of a set, an array or a random generator, as a container that can't be written."""
+    """The value of a set, deque, array or random generator, as a read-only container."""
 
     def __init__(self, owner: Any) -> None:
         self._owner = owner
+        self._held = tuple(owner) if isinstance(owner, deque) else ()  # to keep their ids
 
     def __getitem__(self, _: str) -> Any:
         owner = self._owner
+        if isinstance(owner, deque):
+            return np.array(list(map(id, owner))).tobytes()
         if isinstance(owner, set):
             return frozenset(owner)
         return owner.tobytes() if isinstance(owner, np.ndarray) else pickle.dumps(owner)
@@ -87,9 +98,12 @@ def assign(entries: list[Entry]) -> None:
 
 
 class Conditions:
-    """Entries that must keep their values, and containers that must keep their lengths."""
+    """Entries that must keep their values, containers their lengths, and keys their absence."""
 
-    def __init__(self, entries: list[Entry], sized: list[Any]) -> None:
+    def __init__(
+        self, entries: list[Entry], sized: list[Any], absent: list[tuple[dict[str, Any], str]]
+    ) -> None:
+        self._lacking, self._absent = [pair[0] for pair in absent], [pair[1] for pair in absent]
         self._entries, self._sized, self._lengths = entries, sized, list(map(len, sized))
         self._containers, self._keys, self._values = ([e[i] for e in entries] for i in range(3))
 
@@ -97,6 +111,8 @@ class Conditions:
         """Name something that has changed, if anything has."""
         if list(map(len, self._sized)) != self._lengths:
             return "a list, a dict or a module's members"
+        if any(map(contains, self._lacking, self._absent)):
+            return "an object's set of attributes"
         try:
             if all(map(is_, map(getitem, self._containers, self._keys), self._values)):
                 return None

@@ -53,6 +53,8 @@ class Objects:
                 stack.callback(delattr, kind, "__getattribute__")
             stack.callback(setattr, nn.Module, "__init__", nn.Module.__init__)
             nn.Module.__init__ = self._noting(nn.Module.__init__)  # type: ignore[method-assign]
+            stack.callback(setattr, nn.Module, "__setattr__", nn.Module.__setattr__)
+            nn.Module.__setattr__ = self._reading(nn.Module.__setattr__)  # type: ignore[method-assign]
             stack.enter_context(register_optimizer_step_pre_hook(self._unseen_step))
             for hooks in internals.global_module_hooks():
                 self._watch.items(hooks)
@@ -65,6 +67,16 @@ class Objects:
             initialise(module, *args, **kwargs)
 
         return init
+
+    def _reading(self, assign: Callable[..., None]) -> Any:
+        """Count an assignment as a read: one that changes nothing now may on a later call."""
+
+        def set_attribute(module: nn.Module, name: str, value: Any) -> None:
+            if name in vars(module):
+                getattr(module, name)
+            assign(module, name, value)
+
+        return set_attribute
 
     def _reporter(self, reader: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
         def get(owner: Any, name: str) -> Any:
@@ -106,12 +118,16 @@ class Objects:
                     )
                 )
             watch.writes(own)
+            watch.special_methods(module)
             for member in internals.MODULE_MEMBERS:
                 watch.items(own.get(member, {}))
         if name in own:
             watch.item(own, name)
         else:
             watch.class_attribute(module, name)
+            is_member = any(name in own.get(member, ()) for member in internals.MODULE_MEMBERS)
+            if not is_member and not (name.startswith("_") and hasattr(nn.Module, name)):
+                watch.lacks(own, name)
         watch.follow()
         if name == "zero_grad" and type(module).zero_grad is nn.Module.zero_grad:
             return lambda set_to_none=True: self._gradients.clear(

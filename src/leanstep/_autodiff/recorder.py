@@ -39,6 +39,7 @@ class Recorder(internals.TorchDispatchMode):
         self._lasting: set[int] = set()  # the storages of arguments and of state
         self._uncompiled: set[int] = set()  # those to which compiled code must not write
         self._made: set[int] = set()
+        self._from_numpy: set[int] = set()  # copies that stand for arrays' own memory
         self._undo: list[Callable[[], object]] = []
         self._count = 0
         self._mark = _FIRST_MARK
@@ -203,7 +204,10 @@ class Recorder(internals.TorchDispatchMode):
             if func.namespace in ("prim", "profiler"):
                 return func(*args, **(kwargs or {}))
             if func is aten.lift_fresh.default:  # A literal: each call gets a copy to write to.
-                func = aten.clone.default
+                copy = self._record(aten.clone.default, tuple(args), {})
+                if not args[0].untyped_storage().resizable():
+                    self._from_numpy.add(self.storage(copy))
+                return copy
             return self._record(func, tuple(args), kwargs or {})
 
     def _record(self, func: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -255,6 +259,13 @@ class Recorder(internals.TorchDispatchMode):
                         "Use the form without the underscore",
                     )
                 )
+        elif self.storage(tensor) in self._from_numpy:
+            self.refuse(
+                refusal(
+                    f"{func} writes to a NumPy array, which a graph would leave as it was",
+                    "Call torch.from_numpy outside the function, or clone its result",
+                )
+            )
         elif self.fake is None and self.storage(tensor) in self._lasting:
             target, saved = tensor.detach(), tensor.detach().clone()
             self._undo.append(lambda: target.copy_(saved))

@@ -14,6 +14,7 @@ _LIBRARIES = (
     str(Path(__file__).parents[1] / "_")[:-1],
 )
 _LOADS = ("GLOBAL", "NAME", "DEREF", "ATTR", "SUPER_ATTR", "METHOD", "CONST")
+_ADDING = ("append", "appendleft", "extend")
 
 
 def is_library(module_name: str | None) -> bool:
@@ -27,19 +28,23 @@ def is_library(module_name: str | None) -> bool:
 
 @dataclass
 class Names:
-    """What some code loads, apart from its local variables.
+    """What some code loads or stores, apart from its local variables.
 
     Attributes:
         variables: The global ones.
         attributes: Those read from any object, and strings that `getattr` could be given.
         methods: Attributes that are called.
-        counted: Any of these on a line like `calls += 1`.
-        used: Any of these on another line.
+        optional: Strings on a line with `getattr` or `hasattr`.
+        modules: Those that it imports.
+        counted: Any of these on a line like `calls += 1`, or before the dot of `log.append(x)`.
+        used: Any of these elsewhere.
     """
 
     variables: set[str] = field(default_factory=set)
     attributes: set[str] = field(default_factory=set)
     methods: set[str] = field(default_factory=set)
+    optional: set[str] = field(default_factory=set)
+    modules: set[str] = field(default_factory=set)
     counted: set[str] = field(default_factory=set)
     used: set[str] = field(default_factory=set)
 
@@ -55,11 +60,19 @@ def names_in(code: CodeType) -> Names:
             operand.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and operator.argrepr == "+="
             for operand, operator in itertools.pairwise(line)
         ) and not any("CALL" in step.opname or "JUMP" in step.opname for step in line)
-        for step in line:
-            name, load = step.argval, step.opname.removeprefix("LOAD_")
+        probes = any(s.opname == "LOAD_GLOBAL" and s.argval in ("getattr", "hasattr") for s in line)
+        log = _log_length(line)
+        for i, step in enumerate(line):
+            name, load = step.argval, step.opname.removeprefix("LOAD_").removeprefix("STORE_")
+            if load == "IMPORT_NAME":
+                names.modules.add(name)
+            elif load == "IMPORT_FROM":
+                load = "ATTR"
             if load not in _LOADS or not isinstance(name, str) or not name.isidentifier():
                 continue
-            (names.counted if counts else names.used).add(name)
+            (names.counted if counts or i < log else names.used).add(name)
+            if probes and load == "CONST":
+                names.optional.add(name)
             if load == "METHOD" or (load == "ATTR" and "self" in step.argrepr.partition("|")[2]):
                 names.methods.add(name)  # From Python 3.12 on, these are shown with "NULL|self".
             elif load in ("GLOBAL", "NAME"):
@@ -67,6 +80,16 @@ def names_in(code: CodeType) -> Names:
             elif load != "DEREF":
                 names.attributes.add(name)
     return names
+
+
+def _log_length(line: list[dis.Instruction]) -> int:
+    """Count the instructions with which a line finds a list to append to, if it starts so."""
+    for i, step in enumerate(line):
+        if "CALL" in step.opname or "JUMP" in step.opname:
+            break
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.argval in _ADDING:
+            return i
+    return 0
 
 
 def _lines(code: CodeType) -> Iterator[list[dis.Instruction]]:

@@ -3,6 +3,8 @@
 import functools
 import inspect
 import random
+import sys
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -11,12 +13,46 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from leanstep._autodiff.conditions import MISSING, Attributes, Cell, Conditions, Contents, Entry
+from leanstep._autodiff.conditions import (
+    MISSING,
+    Attributes,
+    Cell,
+    Conditions,
+    Contents,
+    Declared,
+    Entry,
+)
 from leanstep._autodiff.nest import PLAIN
 from leanstep._autodiff.source import Names, is_library, names_in
 
 # A longer list or dict is data rather than settings, and too slow to compare on every call.
 _LONGEST = 256
+
+# Methods that run without being named: through Python's syntax, or when a class is called.
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or")
+_SPECIAL = frozenset(
+    f"__{name}__"
+    for name in (
+        *("call", "wrapped", "getitem", "setitem", "missing", "getattr", "get", "enter", "exit"),
+        *(
+            "len",
+            "iter",
+            "contains",
+            "bool",
+            "int",
+            "float",
+            "index",
+            "neg",
+            "lt",
+            "le",
+            "gt",
+            "ge",
+        ),
+        *(side + operation for side in ("", "r", "i") for operation in _ARITHMETIC),
+    )
+)
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
+_PASSES = ("forward", "setup_context", "backward")  # of a torch.autograd.Function
 
 
 class Outcome(NamedTuple):
@@ -44,9 +80,11 @@ class Watch:
         self._sized: dict[int, tuple[Any, int]] = {}
         self._copies: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
         self._seen: dict[int, Any] = {}
-        self._containers: dict[int, Any] = {}
+        self._absent: dict[tuple[int, str], tuple[dict[str, Any], str]] = {}
+        self._list_names: dict[int, str | None] = {}
+        self._containers: dict[Any, Any] = {}
         self._owners: list[Any] = []
-        self._names = Names(methods={"__call__", "__wrapped__", "__getitem__", "__enter__"})
+        self._names = Names(methods=set(_SPECIAL))
         self._pending: list[tuple[Any, str]] = []
         self._settled: set[int] = set()
         self._iterators: list[str] = []
@@ -64,8 +102,18 @@ class Watch:
 
     def items(self, container: dict[Any, Any] | list[Any], name: str | None = None) -> None:
         self._sized.setdefault(id(container), (container, len(container)))
+        self._list_names.setdefault(id(container), name)
         for key in list(container) if isinstance(container, dict) else range(len(container)):
             self.item(container, key, name)
+
+    def lacks(self, container: dict[str, Any], key: str) -> None:
+        """Depend on a key's staying absent."""
+        self._absent[id(container), key] = container, key
+
+    def special_methods(self, owner: Any) -> None:
+        """Follow those of an object's methods that Python calls without looking them up on it."""
+        for name in _SPECIAL:
+            self.class_attribute(owner, name)
 
     def writes(self, container: dict[str, Any]) -> None:
         """Notice any assignment in a dictionary, without depending on all that it holds."""
@@ -101,7 +149,12 @@ class Watch:
         for name in names.variables:
             self.item(function.__globals__, name)
         self._pending.append(((function.__defaults__, function.__kwdefaults__), "a default"))
+        package = function.__globals__.get("__package__") or ""
+        for module in names.modules:  # The import may be relative, and `import a.b` binds `a`.
+            for name in (module, module.partition(".")[0], f"{package}.{module}".rstrip(".")):
+                self._pending.append((sys.modules.get(name), name))
         new = (names.attributes - self._names.attributes) | (names.methods - self._names.methods)
+        new |= names.optional - self._names.optional
         self._names.update(names)
         for owner in self._owners:
             self._attributes(owner, new)
@@ -117,15 +170,18 @@ class Watch:
             parts = (getattr(value, "__wrapped__", None),)
             if not self._is_foreign(value.__globals__.get("__name__")):
                 self._function(value)
+                if vars(value):
+                    self._own(value)
         elif kind is MethodType:
             parts = (value.__func__, value.__self__)
         elif kind is functools.partial:
             parts = (value.func, value.args, value.keywords)
         elif kind is property:
             parts = (value.fget,)
-        elif issubclass(kind, set | np.ndarray):
-            if (len(value) if issubclass(kind, set) else value.size) <= _LONGEST:
+        elif issubclass(kind, set | deque | np.ndarray):
+            if (value.size if issubclass(kind, np.ndarray) else len(value)) <= _LONGEST:
                 self.item(Contents(value), name)
+                parts = tuple(value) if issubclass(kind, deque) else ()
         elif kind in (random.Random, np.random.Generator, np.random.RandomState):
             self.item(Contents(value), name)
         elif issubclass(kind, tuple):
@@ -136,11 +192,23 @@ class Watch:
         elif not issubclass(kind, ModuleType | type) or not self._is_foreign(
             value.__name__ if issubclass(kind, ModuleType) else value.__module__
         ):
-            self._owners.append(value)
-            if isinstance(own := getattr(value, "__dict__", None), dict) and kind is not ModuleType:
-                self.writes(own)
-            self._attributes(value, self._names.attributes | self._names.methods)
+            self._own(value)
+            if issubclass(kind, UserDict | UserList | ChainMap):
+                self.item(vars(value), "maps" if issubclass(kind, ChainMap) else "data", name)
+            elif issubclass(kind, type) and name != "__class__":  # That one is for super().
+                is_function = issubclass(value, torch.autograd.Function)
+                for method in _PASSES if is_function else _CONSTRUCTORS:
+                    self.class_attribute(value, method)
+        if issubclass(kind, tuple | dict | list) and not self._is_foreign(kind.__module__):
+            self._own(value)
         self._pending += ((part, name) for part in parts)
+
+    def _own(self, owner: Any) -> None:
+        self._owners.append(owner)
+        own = getattr(owner, "__dict__", None)
+        if isinstance(own, dict) and type(owner) is not ModuleType:
+            self.writes(own)
+        self._attributes(owner, self._names.attributes | self._names.methods)
 
     def _attributes(self, owner: Any, names: set[str]) -> None:
         own = getattr(owner, "__dict__", None)
@@ -149,21 +217,25 @@ class Watch:
                 # A count in `self.step` is not what `optimizer.step()` means.
                 if name in self._names.attributes or callable(own[name]):
                     self.item(own, name)
-            elif not isinstance(owner, ModuleType):
-                self.class_attribute(owner, name)
+            else:
+                inherited = not isinstance(owner, ModuleType) and self.class_attribute(owner, name)
+                if isinstance(own, dict) and (inherited or name in self._names.optional):
+                    self.lacks(own, name)
 
-    def class_attribute(self, owner: Any, name: str) -> None:
-        """Watch a constant, or follow a method, that an object gets from a class of the user's."""
+    def class_attribute(self, owner: Any, name: str) -> bool:
+        """Watch what an object gets from a class of the user's, and tell whether it gets any."""
         for kind in (owner if isinstance(owner, type) else type(owner)).__mro__:
             if name in vars(kind):
                 found = vars(kind)[name]
                 if self._is_foreign(kind.__module__) or name in ("__module__", "__doc__"):
-                    return
+                    return False
                 if isinstance(found, PLAIN) or inspect.ismemberdescriptor(found):
                     self.item(self._containers.setdefault(id(owner), Attributes(owner)), name)
                 else:
+                    self.item(self._containers.setdefault((id(kind),), Declared(kind)), name)
                     self._pending.append((getattr(found, "__func__", found), name))
-                return
+                return True
+        return False
 
     def advanced_iterator(self) -> str | None:
         """Name an iterator from outside on which the body may have called `next`."""
@@ -189,17 +261,23 @@ class Watch:
         logs = {
             key
             for key, (sized, length) in self._sized.items()
-            if isinstance(sized, list) and len(sized) > length
+            if isinstance(sized, list)
+            and len(sized) > length
+            and self._list_names[key] not in self._names.used
         }
         sized = [pair for key, pair in self._sized.items() if key not in logs]
         repeatable = all(len(container) == length for container, length in sized)
         entries = {place: entry for place, entry in self._entries.items() if place[0] not in logs}
         assignments = []
+        unread = self._names.counted - self._names.used
+        for place, entry in self._entries.items():
+            if isinstance(entry.container, Contents) and entry.name in unread:
+                del entries[place]
         for entry in self.changes():
             place, after = (id(entry.container), entry.key), entry._replace(value=entry.now)
             if isinstance(entry.container, Contents):
-                repeatable = False
-            elif place[0] in logs or entry.name in self._names.counted - self._names.used:
+                repeatable &= entry.name in unread
+            elif place[0] in logs or entry.name in unread:
                 entries.pop(place, None)
             elif place[0] in self._settled:
                 entries[place] = after
@@ -207,5 +285,6 @@ class Watch:
                 repeatable &= entry.value is not MISSING
                 entries[place] = entry
                 assignments.append(after)
-        conditions = Conditions(list(entries.values()), [container for container, _ in sized])
+        absent = [(own, key) for own, key in self._absent.values() if key not in own]
+        conditions = Conditions(list(entries.values()), [pair[0] for pair in sized], absent)
         return Outcome(conditions, assignments, repeatable)
