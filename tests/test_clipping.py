@@ -79,3 +79,11 @@ def test_bad_input_changes_nothing():
 
 def test_no_gradients_have_norm_zero():
     assert optim.clip_grad_norm_([nn.Parameter(torch.ones(1))], 1.0) == 0
+
+
+def test_float16_gradients_whose_sum_or_norm_overflows(backend):
+    table, dense = (nn.Parameter(torch.zeros(n, dtype=torch.float16)) for n in (2, 16))
+    table.grad = as_sparse(torch.tensor([1, 1, 1]), table.new_full((3,), 3e4), (2,))
+    dense.grad = torch.full_like(dense, 3e4)
+    testing.assert_close(optim.clip_grad_norm_([table, dense], 5.0), 1.5e5)
+    testing.assert_close((table.grad, dense.grad), ([0.0, 3.0], [1.0] * 16))

@@ -275,3 +275,16 @@ def test_adagrad_starts_where_torchs_does_whatever_a_group_says():
         module.Adagrad([group], initial_accumulator_value=1.0).step()
         results.append(p)
     assert_close(*results)
+
+
+def test_float16_never_narrows_a_gradient(backend):
+    p = nn.Parameter(torch.zeros(2, dtype=torch.float16))
+    opt = optim.Adam([p], lr=0.5, weight_decay=0.1)
+    p.grad = as_sparse(torch.tensor([1, 1, 1]), p.new_full((3,), 3e4), (2,))
+    with pytest.warns(leanstep.DenseCostWarning):
+        opt.step()
+    assert_close(p, [0.0, -0.5])
+    p.grad, p.grad_dtype = None, torch.float32
+    p.grad = torch.full((2,), 1e5)
+    with pytest.raises(ValueError, match=r"has a torch\.float32 gradient"):
+        opt.step()

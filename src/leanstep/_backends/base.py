@@ -111,8 +111,9 @@ class Groups(NamedTuple):
 class Backend(Protocol):
     """Loops over tables. A back end knows no optimizer's maths: it plays tapes.
 
-    Gradients come real, in the table's dtype and on its device. A row's tensors and its stamp
-    change together, whenever an exception may strike. Results don't depend on the thread count.
+    Gradients come real, on the table's device and (but for the portable back end) in its dtype.
+    A row's tensors and its stamp change together, whenever an exception may strike. Results don't
+    depend on the thread count.
     """
 
     def group(self, caller: str, ids: Tensor, rows: int) -> Groups:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from leanstep import _backends
-from leanstep._backends.base import Table, as_table
+from leanstep._backends.base import HALF, Table, as_table, working_dtype
 from leanstep._options import Limit, number
 from leanstep._rows import as_rows, as_sparse
 from leanstep._shards import is_shard, over_shards
@@ -25,22 +25,25 @@ class _Gradient(NamedTuple):
     param: Tensor
     values: Tensor  # the dense gradient itself, or a new tensor with one row for each of `ids`
     ids: Tensor | None
+    dtype: torch.dtype  # the gradient's, which summed rows may exceed until they are clipped
 
     def to_measure(self, order: float) -> Tensor:
         """Return a tensor that has the norm of the whole gradient, over all of its shards."""
-        param, values, ids = self
+        param, values, ids, _ = self
         if ids is not None and len(ids) < len(param) and (order < 0 or len(ids) == 0):
             values = values.new_zeros(1)  # for the absent rows, which a negative order notices
-        if not is_shard(param):
+        if not is_shard(param) and values.dtype not in HALF:
             return values
         if values.numel() == 0:
             values = values.new_full((1,), math.inf if order < 0 else 0.0)
-        return over_shards(param, torch.linalg.vector_norm(values, order))
+        # A norm can overflow float16 where no element does.
+        norm = torch.linalg.vector_norm(values, order, dtype=working_dtype(values.dtype))
+        return over_shards(param, norm)
 
     def store(self) -> None:
         # The old values may be shared with another gradient, so they are replaced, not edited.
         if self.ids is not None:
-            self.param.grad = as_sparse(self.ids, self.values, self.param.shape)
+            self.param.grad = as_sparse(self.ids, self.values.to(self.dtype), self.param.shape)
 
 
 def _gradients(caller: str, parameters: Tensor | Iterable[Tensor]) -> list[_Gradient]:
@@ -55,15 +58,15 @@ def _gradients(caller: str, parameters: Tensor | Iterable[Tensor]) -> list[_Grad
         if grad is None:
             continue
         if not grad.is_sparse:
-            found.append(_Gradient(param, grad, None))
+            found.append(_Gradient(param, grad, None, grad.dtype))
             continue
         ids, values = as_rows(caller, grad)
         real = as_table(values.resolve_conj()).contiguous()
         backend = _backends.select(Table(real), by_row=True)
         groups = backend.group(caller, ids, len(grad))
-        sums = backend.sum_duplicates(groups, real).to(real.dtype)
+        sums = backend.sum_duplicates(groups, real)
         sums = torch.view_as_complex(sums) if values.is_complex() else sums
-        found.append(_Gradient(param, sums, groups.ids))
+        found.append(_Gradient(param, sums, groups.ids, grad.dtype))
     return found
 
 
@@ -89,7 +92,7 @@ def clip_grad_norm_(
         foreach: As in torch, for the dense gradients.
 
     Returns:
-        The norm before clipping.
+        The norm before clipping, in float32 at least.
 
     Example:
         >>> import torch, leanstep

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from leanstep._backends import rounding
+from leanstep._backends import portable, rounding
 from leanstep._backends.base import Backend, Groups, Table, as_table, refuse_capture
 from leanstep._deferred import guard
 from leanstep._rows import as_rows, check_ids, sum_of_squares
@@ -71,6 +71,12 @@ class Step:
             )
         self._bindings.append(binding)
         if grad.dtype is not binding.dtype:
+            if binding.dtype is torch.float16:
+                raise ValueError(
+                    f"{self._caller}: a float16 parameter has a {grad.dtype} gradient, which might "
+                    "overflow or vanish in float16. Leave grad_dtype alone, or make the parameter "
+                    "bfloat16. Nothing was updated."
+                )
             grad = grad.to(binding.dtype)
         if type(binding.param) is not torch.nn.Parameter and (
             guard.ledger_of(binding.param) not in (None, binding.ledger)
@@ -251,7 +257,9 @@ def _step_every_row(binding: Binding, update: Update, groups: Groups, values: Te
     """Take a dense step from a sparse gradient, without a temporary the size of the table."""
     table = binding.table
     ids, order = groups.ids.sort()
-    sums = binding.by_row.sum_duplicates(groups, values)[order].to(table.dtype)
+    sums = binding.by_row.sum_duplicates(groups, values)[order]
+    # Only the portable back end takes sums that are wider than the table.
+    backend: Backend = binding.by_row if sums.dtype is table.dtype else portable
     length = max(1, _PIECE // max(1, table.width))
     starts = range(0, table.rows, length)
     edges = torch.searchsorted(ids, ids.new_tensor([*starts, table.rows])).tolist()
@@ -259,7 +267,7 @@ def _step_every_row(binding: Binding, update: Update, groups: Groups, values: Te
     for start, low, high in zip(starts, edges, edges[1:], strict=False):
         part, listed = table.part(start, start + length), ids[low:high] - start
         piece[listed] = sums[low:high]
-        binding.by_row.step_dense(update, [(part, piece[: part.rows])])
+        backend.step_dense(update, [(part, piece[: part.rows])])
         piece[listed] = 0
 
 
