@@ -1,6 +1,7 @@
 """However a body comes by a Python value, a change to that value takes effect."""
 
 import collections
+import itertools
 import sys
 import types
 
@@ -216,3 +217,31 @@ def test_a_write_to_an_array_is_refused_and_its_repair_works(symbolic):
     for _ in range(3):
         function(torch.ones(1))
     assert (array == 3).all()
+
+
+def test_a_loop_over_an_iterator_is_refused(symbolic):
+    batches = iter(torch.arange(9.0).split(1))
+    function = leanstep.trace(symbolic=symbolic)(lambda: sum(itertools.islice(batches, 2)))
+    with pytest.raises(RuntimeError, match=r"iterator \(`batches`\).*outside"):
+        function()
+    assert next(batches) == 0
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_seeding_a_generator_is_refused(own, symbolic):
+    outer = torch.Generator()
+
+    def noise():
+        return torch.rand(2, generator=(torch.Generator() if own else outer).manual_seed(1))
+
+    with pytest.raises(RuntimeError, match=r"seeds a torch.Generator.*outside"):
+        leanstep.trace(symbolic=symbolic)(noise)()
+
+
+def test_a_generator_from_outside_gives_eagers_numbers(symbolic):
+    def scenario(decorate):
+        generator = torch.Generator().manual_seed(1)
+        function = decorate(lambda: torch.rand(2, generator=generator))
+        return [function() for _ in range(3)]
+
+    same_as_undecorated(scenario, symbolic, captures=1)

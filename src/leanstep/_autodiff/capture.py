@@ -95,8 +95,8 @@ class Capture(TorchFunctionMode):
         args, kwargs = nest.transform((args, kwargs), self._argument)
         if (iterator := self.watch.advanced_iterator()) is not None:
             raise refusal(
-                f"the function calls next() and can reach an iterator (`{iterator}`), whose first "
-                "item a graph would keep for ever",
+                f"the function can take the next item of an iterator (`{iterator}`), and a graph "
+                "would keep the first for ever",
                 "Fetch the batch outside the function, and pass it in",
             )
         draws = _python_draws()
@@ -156,6 +156,12 @@ class Capture(TorchFunctionMode):
                 "the function draws from Python's or NumPy's random generator, and a graph would "
                 "keep this call's numbers for ever",
                 "Draw with torch, or draw outside the function and pass a tensor",
+            )
+        given = nest.leaves([(call.args, call.kwargs) for call in self.recorder.tape.calls])
+        if self.watch.seeds_generator() and any(isinstance(x, torch.Generator) for x in given):
+            raise refusal(
+                "the function makes or seeds a torch.Generator, which a graph would not repeat",
+                "Make and seed it outside the function",
             )
         with internals.no_torch_function():
             computed = [

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import io
 import random
 import sys
 from collections import ChainMap, UserDict, UserList, deque
@@ -87,7 +88,7 @@ class Watch:
         self._names = Names(methods=set(_SPECIAL))
         self._pending: list[tuple[Any, str]] = []
         self._settled: set[int] = set()
-        self._iterators: list[str] = []
+        self._iterators: dict[str, Any] = {}
         self._package: str | None = None
 
     def item(self, container: Any, key: Any, name: str | None = None) -> None:
@@ -165,7 +166,7 @@ class Watch:
         if issubclass(kind, nn.Module | torch.optim.Optimizer):
             return
         if issubclass(kind, Iterator):
-            self._iterators.append(name)
+            self._iterators[name] = value
         elif kind is FunctionType:
             parts = (getattr(value, "__wrapped__", None),)
             if not self._is_foreign(value.__globals__.get("__name__")):
@@ -238,8 +239,16 @@ class Watch:
         return False
 
     def advanced_iterator(self) -> str | None:
-        """Name an iterator from outside on which the body may have called `next`."""
-        return self._iterators[0] if self._iterators and "next" in self._names.variables else None
+        """Name an iterator from outside that the body may advance. A file is likelier a log."""
+        for name, iterator in self._iterators.items():
+            if "next" in self._names.variables or not isinstance(iterator, io.IOBase):
+                return name
+        return None
+
+    def seeds_generator(self) -> bool:
+        """Tell whether the code makes or seeds a `torch.Generator`, which nothing can intercept."""
+        names = self._names.methods | self._names.attributes | self._names.variables
+        return not names.isdisjoint(("Generator", "manual_seed", "set_state"))
 
     def changes(self) -> list[Entry]:
         """Return the entries that the body has changed or added, with their old values."""
