@@ -297,3 +297,13 @@ def test_dense_tensors_of_any_sizes_in_one_step(sizes):
         p.grad = q.grad = torch.randn_like(p)
     ADAMW(ours).step(), ADAMW.twin(theirs).step()
     assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("betas", [(0.9, 0.999), (0.9, 0.95)])
+def test_batches_in_which_many_rows_share_an_age(betas):
+    twins = Twins(Config(optim.AdamW, {"lr": 0.01, "betas": betas}), rows=20_000, width=2)
+    for step in range(40):
+        twins.step(torch.randint(20_000, (1500 if step % 3 else 5,)))
+        if step == 25:
+            twins.check()
+    assert_close(twins.ours(torch.arange(20_000)), twins.dense.weight)

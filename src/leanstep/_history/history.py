@@ -23,6 +23,10 @@ from leanstep._rules.rule import Idle, Span
 #: A row's *coefficients* are its `Span`, the number of terms in its drift, and the terms.
 TERMS = SPAN + 1
 
+#: The floats for each age in `History.recent`. Where the terms don't fit, only their number counts.
+RECENT_WIDTH = 16
+_MOST_RECENT = 2048
+
 _Query, _QUERY = struct("header stamps count out width needed")
 
 
@@ -50,7 +54,9 @@ def _advance(address: int) -> None:
 def _describe(address: int) -> None:
     query = view(address, 1, _QUERY)[0]
     header = view(query.header, 1, HEADER)[0]
-    for i, stamp in enumerate(view(query.stamps, query.count, np.int64)):
+    stamps = view(query.stamps, query.count, np.int64)  # Without them: the latest, newest first.
+    for i in range(query.count):
+        stamp = stamps[i] if query.stamps else (header.now - 1 - i) & (header.size - 1)
         out = view(query.out + 8 * i * query.width, query.width, np.float64)
         query.needed = max(query.needed, write_coefficients(header, stamp, out))
 
@@ -79,9 +85,10 @@ class History:
             # State that has decayed further would soon be denormal, and slow.
             tiny=1e-99 if double else 1e-30,
         )
+        self._recent = np.empty((min(size // 2, _MOST_RECENT), RECENT_WIDTH))
         self.address = ctypes.addressof(self._header)
         self.restart()
-        _ = _advance.address  # Compile now, not halfway through a step.
+        _ = _advance.address, _describe.address  # Compile now, not halfway through a step.
 
     @property
     def now(self) -> int:
@@ -95,6 +102,7 @@ class History:
 
     def restart(self) -> None:
         """Forget every step, and return to stamp 0."""
+        self._steps = self._described = 0
         self._drafts["open"] = 0
         self._entries["span"][0] = Span()
         self._header.now = self._header.cautious = 0
@@ -108,7 +116,21 @@ class History:
         if _revives_momentum(idle):
             self._header.cautious = 1
         self._step[:] = [*idle.span, *(idle.drift or (0.0, 0.0, 0.0))]
+        self._described = 0
         _advance(self._header)
+        self._steps += 1
+
+    def recent(self, ages: int) -> tuple[int, int]:
+        """Tabulate the coefficients of ages 1 to about `ages`, for a batch in which many recur.
+
+        Returns the table's address and its length. It holds until the next step.
+        """
+        ages = min(ages, self._steps, len(self._recent))
+        address = self._recent.ctypes.data
+        if ages > self._described:
+            _describe(_Query(self.address, 0, ages, address, RECENT_WIDTH))
+            self._described = ages
+        return address, self._described
 
     def coefficients(self, stamps: NDArray[np.int64]) -> NDArray[np.float64]:
         """Return a row of coefficients per stamp, padded with terms that add nothing."""

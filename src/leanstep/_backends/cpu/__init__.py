@@ -151,6 +151,8 @@ def _run(
     if backlog is not None:
         task.stamps, task.history = backlog.stamps.data_ptr(), backlog.history.address
         streams.extend((task.stamps, 4))
+        if task.ids and task.count >= 1024:
+            task.recent, task.ages = backlog.history.recent(task.count // 8)
     if task.ids:
         task.fetch = fetcher(table.row_sizes)
         for pair in zip(addresses, table.row_sizes, strict=True):

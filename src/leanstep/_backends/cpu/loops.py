@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from leanstep._history.history import TERMS, write_coefficients
+from leanstep._history.history import RECENT_WIDTH, TERMS, write_coefficients
 from leanstep._history.layout import HEADER
 from leanstep._jit import Kernel, call, fetch_add, helper, prefetch, struct, view
 
@@ -20,12 +20,13 @@ SCALARS, NOISE, VALUES, TENSORS = 1, 2, 3, 4
 LINE = 64  # bytes in a cache line
 _BURST = 32  # The first lines of so many rows are prefetched together, a burst ahead.
 _AHEAD = 4  # The rest of a row is prefetched so many rows ahead.
+_RECENT_TERMS = (RECENT_WIDTH - TERMS) // 2
 
 # `taken` comes first in these, since its address is the record's.
 Dense, _DENSE = struct("taken chunk body jobs count fields")
 Rows, _ROWS = struct(
     "taken chunk fetch fresh behind job count ids start places stamps history min_age new_stamp "
-    "streams stream_count"
+    "streams stream_count recent ages"
 )
 Grouping, _GROUPING = struct("ids count rows distinct firsts links found bad")
 
@@ -55,6 +56,7 @@ def over_rows(address: int) -> None:
 
     The rows are `ids`, or without them a range from `start`. `places` are their positions among
     the job's values. `streams` holds the address and the bytes per row of all to prefetch.
+    `recent` and `ages` are what `History.recent` returned.
     """
     task = view(address, 1, _ROWS)[0]
     scratch = np.empty(TERMS + 32)
@@ -94,6 +96,7 @@ def _some_rows(task: Any, first: int, last: int, scratch: int, room: int) -> tup
     stamps, header = view(task.stamps, 1 << 62, np.int32), view(task.history, 1, HEADER)[0]
     listed, placed, stamped = task.ids != 0, task.places != 0, task.stamps != 0
     coefficients, described = view(np.int64(scratch), room, np.float64), -1
+    recent = view(task.recent, task.ages * RECENT_WIDTH, np.float64)
     if listed:
         _open_rows(task, ids, first, min(first + _BURST, last))
     for i in range(first, last):
@@ -108,8 +111,11 @@ def _some_rows(task: Any, first: int, last: int, scratch: int, room: int) -> tup
         age = (header.now - stamp) & (header.size - 1) if stamped else 0
         if age < task.min_age:
             continue
+        entry = (age - 1) * RECENT_WIDTH
         if age == 0:
             call(task.fresh, task.job, row, place, 0)
+        elif age <= task.ages and recent[np.uint64(entry + TERMS - 1)] <= _RECENT_TERMS:
+            call(task.behind, task.job, row, place, task.recent + 8 * entry)
         else:
             if stamp != described:
                 described = stamp
