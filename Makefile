@@ -23,7 +23,7 @@ demo: $(VENV)/.examples
 	$(BIN)/python examples/demo.py
 
 bench: $(VENV)/.bench
-	@set -e; for name in $(BENCHMARKS); do echo "\n## $$name"; $(BIN)/python -m benchmarks.$$name; done
+	@set -e; for name in $(BENCHMARKS); do printf "\n## %s\n" $$name; $(BIN)/python -m benchmarks.$$name; done
 
 soak: $(VENV)/.dev
 	LEANSTEP_STRESS_RUNS=1000 $(BIN)/python -m pytest -s tests/soak.py tests/test_stress.py
