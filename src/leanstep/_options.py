@@ -15,7 +15,6 @@ class Limit(NamedTuple):
 
 ANY = Limit(math.isfinite, "a finite number")
 NON_NEGATIVE = Limit(lambda x: 0 <= x < math.inf, "a finite number, 0 or more")
-POSITIVE = Limit(lambda x: 0 < x < math.inf, "a finite number above 0")
 BELOW_ONE = Limit(lambda x: 0 <= x < 1, "at least 0 and below 1")
 UP_TO_ONE = Limit(lambda x: 0 <= x <= 1, "between 0 and 1")
 COUNT = Limit(lambda x: 0 <= x < 2**63 and x == math.floor(x), "a whole number, 0 or more")

@@ -1,0 +1,49 @@
+"""Reads under torch.compile are current too."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import leanstep
+from leanstep.testing import assert_close
+from tests.test_guard import ids
+from tests.twins import Twins
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_a_compiled_model_reads_current_rows_in_one_graph(compiler):
+    torch.compiler.reset()
+    twins = Twins()
+    model = torch.compile(twins.ours, fullgraph=True, backend=compiler)
+    for _ in range(10):
+        twins.step(forward=model)
+    assert twins.rows_behind() > 15
+    twins.check()
+
+
+COMPILED_READS = {
+    "transpose": lambda w: w.T * 2,
+    "data": lambda w: w.data * 2,
+    "detach": lambda w: w.detach() * 2,
+    "operator": lambda w: 2 * w,
+    "list": lambda w: torch.stack([w, w]),
+    "index": lambda w: w[ids(1, 9, 20)],
+    "gather": lambda w: leanstep.gather(w, ids(1, 9, 20)),
+    "bag": lambda w: F.embedding_bag(ids(1, 9, 20)[None], w),
+    "by name": lambda w: F.embedding(input=ids(1, 9, 20), weight=w),
+    "max_norm": lambda w: F.embedding(ids(1, 9, 20), w, max_norm=1.0),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+@pytest.mark.parametrize("name", COMPILED_READS)
+def test_any_compiled_read_is_current_beside_a_compiled_step(name):
+    torch.compiler.reset()
+    twins = Twins()
+    read = torch.compile(lambda: COMPILED_READS[name](twins.ours.weight), backend="aot_eager")
+    twins.opt.step = torch.compile(twins.opt.step, backend="aot_eager")
+    for _ in range(3):
+        with torch.no_grad():
+            assert_close(read(), COMPILED_READS[name](twins.dense.weight))
+        twins.train(3)
