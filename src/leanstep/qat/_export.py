@@ -66,10 +66,11 @@ def export_onnx(
     check_inputs("export_onnx", example_inputs)
     _check_ready(plan_of("export_onnx", model))
     _check_environment(path)
-    model, inputs = _as_cpu_float32(model), tree_map_only(Tensor, _to_cpu_float32, example_inputs)
-    plan = plan_of("export_onnx", model)
-    collector = Collector(plan, signed_weights)
-    with torch.autocast("cpu", enabled=False):
+    with torch.device("cpu"), torch.autocast("cpu", enabled=False):
+        model = _as_cpu_float32(model)
+        inputs = tree_map_only(Tensor, _to_cpu_float32, example_inputs)
+        plan = plan_of("export_onnx", model)
+        collector = Collector(plan, signed_weights)
         outputs = run_example("export_onnx", model, inputs, collector)
         _check_example(collector, outputs)
         leaves, spec = tree_flatten(inputs)
@@ -82,6 +83,7 @@ def export_onnx(
         draft = Path(folder) / "model.onnx"
         with draft.open("wb") as file:
             file.write(content)
+            file.flush()
             os.fsync(file.fileno())
         report = check_file(draft, path, feed, expected)
         if report.error > _SUSPICIOUS_ERROR:
@@ -149,10 +151,21 @@ def _to_cpu_float32(x: Tensor) -> Tensor:
 
 
 def _as_cpu_float32(model: nn.Module) -> nn.Module:
-    state = itertools.chain(model.parameters(), model.buffers())
+    """Return the model, or a copy that is converted as it is made and so takes no GPU memory."""
+    state = [*model.parameters(), *model.buffers()]
     if all(x.is_cpu and (x.dtype == torch.float32 or not x.is_floating_point()) for x in state):
         return model
-    return copy.deepcopy(model).to("cpu", torch.float32)
+    attributes = [value for module in model.modules() for value in vars(module).values()]
+    copies: dict[int, object] = {}
+    for value in state + attributes:
+        if isinstance(value, nn.Parameter):
+            copies[id(value)] = nn.Parameter(_to_cpu_float32(value), requires_grad=False)
+        elif isinstance(value, Tensor):
+            copies[id(value)] = _to_cpu_float32(value)
+    for module in model.modules():
+        if isinstance(module, nn.SyncBatchNorm):  # Its group can't be copied.
+            copies[id(module.process_group)] = module.process_group
+    return copy.deepcopy(model, copies)
 
 
 def _input_names(model: nn.Module, inputs: tuple[Any, ...]) -> list[str]:

@@ -158,8 +158,9 @@ def run_example(caller: str, model: nn.Module, inputs: tuple[Any, ...], session:
         for name, buffer in module.named_buffers(recurse=False)
         if buffer.layout == torch.strided and not buffer.is_meta
     ]
+    gpus = {x.device for x in (*model.parameters(), *tensors(copies)) if x.is_cuda}
     try:
-        with torch.random.fork_rng([]), evaluating(model), torch.no_grad(), session.running():
+        with torch.random.fork_rng(gpus), evaluating(model), torch.no_grad(), session.running():
             return model(*copies)
     except Exception as error:
         given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in tensors(inputs)) or "no tensors"
