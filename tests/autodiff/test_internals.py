@@ -29,6 +29,9 @@ def test_switches():
         assert internals.is_autocasting()
         with internals.no_autocast():
             assert (x @ x).dtype is torch.float32
+    with internals.no_cudnn():
+        assert not torch.backends.cudnn.enabled
+    assert torch.backends.cudnn.enabled
     with torch.enable_grad():
         internals.set_grad_enabled(False)
         assert not torch.is_grad_enabled()

@@ -5,6 +5,7 @@ A traced call goes through these modules, in this order:
     nest        splits the arguments into tensors and a key
     capture     rehearses the body once, leaving no mark, with the help of
       recorder    which writes each operator on a `tape`,
+      draws       which gives back the random numbers,
       lookups     which keeps tables out of the operators' reach,
       backward    which does the same for `.grad`,
       objects     which notices modules and optimizers, and

@@ -3,15 +3,14 @@
 No step is taken until the whole body has been seen, so a refusal never comes too late.
 """
 
+import contextlib
 import functools
 import inspect
-import random
 import threading
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -37,7 +36,10 @@ _VALUE_READS = {
     Tensor.__index__: "by using it as an integer",
 }
 _LITERALS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
-_CONVERSIONS = (Tensor.to, Tensor.long, Tensor.int, Tensor.float, Tensor.cpu, Tensor.contiguous)
+_CONVERSIONS = tuple(
+    getattr(Tensor, name) for name in ("to", "long", "int", "float", "cpu", "cuda", "contiguous")
+)
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _DATA: Any = Tensor.data
 _REQUIRES_GRAD: Any = Tensor.requires_grad
 
@@ -99,7 +101,6 @@ class Capture(TorchFunctionMode):
                 "would keep the first for ever",
                 "Fetch the batch outside the function, and pass it in",
             )
-        draws = _python_draws()
         active.capture = self
         torch.clear_autocast_cache()  # A cast made earlier would pass for a constant.
         try:
@@ -113,7 +114,7 @@ class Capture(TorchFunctionMode):
             if recorder.refused is not None:
                 raise recorder.refused
             recorder.tape.result = nest.transform(result, self._result)
-            self._check_aftermath(draws)
+            self._check_aftermath()
         except BaseException:
             assign(self.watch.changes())
             self._objects.restore_options()
@@ -140,7 +141,7 @@ class Capture(TorchFunctionMode):
         slots = map(self.recorder.known, nest.tensors_in(value))
         return any(slot is not None and slot.state is None for slot in slots)
 
-    def _check_aftermath(self, draws: object) -> None:
+    def _check_aftermath(self) -> None:
         self._objects.check_options()
         self.watch.follow(*map(user_hooks, self.gradients.targets.values()))
         for entry in self.watch.changes():
@@ -151,12 +152,6 @@ class Capture(TorchFunctionMode):
                     "Return the tensor, or write it into an existing one with copy_. If it is a "
                     "cache, fill it by one call beforehand",
                 )
-        if _python_draws() != draws:
-            raise refusal(
-                "the function draws from Python's or NumPy's random generator, and a graph would "
-                "keep this call's numbers for ever",
-                "Draw with torch, or draw outside the function and pass a tensor",
-            )
         given = nest.leaves([(call.args, call.kwargs) for call in self.recorder.tape.calls])
         if self.watch.seeds_generator() and any(isinstance(x, torch.Generator) for x in given):
             raise refusal(
@@ -197,7 +192,9 @@ class Capture(TorchFunctionMode):
             for arg in args
         ):
             self.recorder.refuse(value_read("by listing it in torch.tensor; torch.stack doesn't"))
-        result = func(*args, **kwargs)
+        # cuDNN reaches a recurrent layer's weights by their addresses, which a tape can't follow.
+        with internals.no_cudnn() if func in _RECURRENT else contextlib.nullcontext():
+            result = func(*args, **kwargs)
         if func not in _CONVERSIONS or result is not args[0]:
             self._fix((args, kwargs))
         return result
@@ -278,11 +275,6 @@ class Capture(TorchFunctionMode):
 
 def _listed(tensors: Any) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
-
-
-def _python_draws() -> object:
-    state: Any = np.random.get_state()  # noqa: NPY002
-    return random.getstate(), state[1].tobytes(), state[2:]
 
 
 def _asking_if_calibrated() -> object:

@@ -156,7 +156,8 @@ class _Told:
 def compile_stretch(stretch: Stretch) -> Compiled | None:
     """Return a function from a stretch's inputs to its outputs, or warn and return None."""
     layouts = [slot.layout for slot in stretch.inputs if slot.layout is not None]
-    on_cpu = all(layout.device.type == "cpu" for layout in layouts)
+    made = [slot.layout for call in stretch.calls for slot in call.outputs if slot.layout]
+    on_cpu = all(layout.device.type == "cpu" for layout in (*layouts, *made))
     if on_cpu and not internals.has_cpp_compiler():
         if not _Told.of_no_compiler:
             _Told.of_no_compiler = True

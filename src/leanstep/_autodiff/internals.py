@@ -3,6 +3,7 @@
 tests/autodiff/test_internals.py fails when a new torch changes one of them.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -25,6 +26,17 @@ MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 
 #: Every name under which `.grad` can be reached.
 GRAD_ATTRIBUTES: tuple[Any, ...] = (Tensor.grad, Tensor._grad)
+
+
+@contextlib.contextmanager
+def no_cudnn() -> Iterator[None]:
+    """Unlike `torch.backends.cudnn.flags`, this leaves the other flags alone."""
+    enabled = torch._C._get_cudnn_enabled()
+    torch._C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_cudnn_enabled(enabled)
 
 
 def is_dispatch_watched() -> bool:

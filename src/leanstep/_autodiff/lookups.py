@@ -19,7 +19,7 @@ from leanstep._autodiff.backward import Gradients
 from leanstep._autodiff.recorder import Recorder
 from leanstep._autodiff.refusal import refusal
 from leanstep._autodiff.tape import Kind, Slot
-from leanstep._rows import ID_DTYPES, gather
+from leanstep._rows import ID_DTYPES, check_ids, gather
 from leanstep._torch import untraced
 
 _Pullback = Callable[[Tensor], tuple[Tensor | None, Tensor | None]]
@@ -60,6 +60,10 @@ def _bind(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> di
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
     return dict(bound.arguments)
+
+
+def _blank_rows(table: Tensor, ids: Tensor) -> Tensor:
+    return table.new_empty(ids.shape + table.shape[1:])
 
 
 def _embed(ids: Tensor, table: Tensor, _offsets: None, _weights: None, **options: Any) -> Tensor:
@@ -110,7 +114,16 @@ class Lookups:
             return None  # Torch has the message for that.
         if options["sparse"] if _needs_grad(table) else self._is_state(table):
             return self._rows(table, ids, None if padding is None else padding % len(table))
+        self._check_ids(ids, len(table))
         return None
+
+    def _check_ids(self, ids: Tensor, size: int) -> None:
+        """Check ids ahead of one of torch's own lookups, where a bad one would poison a GPU."""
+        if runtime.is_fragile(ids):
+            self._recorder.call(Kind.LOOKUP, check_ids, "lookup", ids, size)
+            if self._recorder.fake is None:
+                with self._recorder.aside():
+                    check_ids("lookup", ids, size)
 
     def _gather(self, table: Tensor, ids: Tensor) -> Tensor | None:
         self._fix((ids, table))
@@ -130,6 +143,7 @@ class Lookups:
         self._fix(tensor)
         if num_classes < 0:
             return None
+        self._check_ids(tensor, num_classes)
         result = self._example(F.one_hot, tensor, num_classes)
         return self._recorder.call(Kind.LOOKUP, F.one_hot, tensor, num_classes, gives=result)
 
@@ -144,7 +158,7 @@ class Lookups:
         recorder, shape = self._recorder, table.shape
         if _needs_grad(table):
             self._check_sparse(table)
-        result = self._example(runtime.rows, table, ids)
+        result = self._example(runtime.rows if recorder.fake is None else _blank_rows, table, ids)
         recorder.keep_from_compiler(table)
         recorder.call(Kind.LOOKUP, runtime.rows, table, ids, gives=result)
 

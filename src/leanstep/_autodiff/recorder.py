@@ -1,6 +1,7 @@
 """Writing down the operators that a body runs, and undoing what they did."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -9,6 +10,7 @@ from torch import Tag, Tensor
 from torch.nn.parameter import is_lazy
 
 from leanstep._autodiff import internals, nest
+from leanstep._autodiff.draws import Draws
 from leanstep._autodiff.internals import FakeTensor, FakeTensorMode, Operator
 from leanstep._autodiff.refusal import TraceError, refusal, value_read
 from leanstep._autodiff.tape import Call, Kind, Layout, Slot, Tape
@@ -16,9 +18,6 @@ from leanstep._deferred import guard
 from leanstep._torch import is_ordinary, overrides_functions, untraced
 
 aten = torch.ops.aten
-
-# The default generator is seeded with a count of the draws, from here up, to notice tampering.
-_FIRST_MARK = 0x5EED_0F_7A9E
 
 
 class Recorder(internals.TorchDispatchMode):
@@ -42,8 +41,7 @@ class Recorder(internals.TorchDispatchMode):
         self._from_numpy: set[int] = set()  # copies that stand for arrays' own memory
         self._undo: list[Callable[[], object]] = []
         self._count = 0
-        self._mark = _FIRST_MARK
-        self._random_state = torch.get_rng_state()
+        self._draws = Draws()
 
     def refuse(self, error: TraceError) -> NoReturn:
         self.refused = self.refused or error
@@ -52,17 +50,13 @@ class Recorder(internals.TorchDispatchMode):
     @contextlib.contextmanager
     def rehearsing(self) -> Iterator[None]:
         """Record operators. Afterwards, tensors and generators are as they were before."""
-        devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-        with torch.random.fork_rng(devices):
-            torch.default_generator.manual_seed(self._mark)
-            try:
-                with self:
-                    yield
-                self._check_generator()
-            finally:
-                with torch.no_grad(), internals.no_torch_function():
-                    while self._undo:
-                        self._undo.pop()()
+        try:
+            with self._draws.marked(), self:
+                yield
+        finally:
+            with torch.no_grad(), internals.no_torch_function():
+                while self._undo:
+                    self._undo.pop()()
 
     def afterwards(self, undo: Callable[[], object]) -> None:
         """Have `undo` called when the rehearsal ends."""
@@ -220,8 +214,13 @@ class Recorder(internals.TorchDispatchMode):
             self._before_write(func, tensor)
         random = Tag.nondeterministic_seeded in func.tags
         generator = named.get("generator")
-        with self._drawing(generator) if random else contextlib.nullcontext():
-            result = self._run(func, args, kwargs)
+        if generator is not None and self.fake is None:
+            self.afterwards(functools.partial(generator.set_state, generator.get_state()))
+        try:
+            with self._draws.drawing() if random else contextlib.nullcontext():
+                result = self._run(func, args, kwargs)
+        except TraceError as error:
+            self.refuse(error)
         if result is not None and isinstance(result, nest.PLAIN) and not written:
             if func.namespace != "aten":
                 self.refuse(value_read(f"in {func}"))
@@ -291,29 +290,5 @@ class Recorder(internals.TorchDispatchMode):
                 refusal(
                     f"the shape of the result of {func} depends on a tensor's values",
                     "Keep the shape and mask with torch.where, or select outside the function",
-                )
-            )
-
-    @contextlib.contextmanager
-    def _drawing(self, generator: torch.Generator | None) -> Iterator[None]:
-        self._check_generator()
-        if generator is not None and self.fake is None:
-            state = generator.get_state()
-            self._undo.append(lambda: generator.set_state(state))
-        torch.set_rng_state(self._random_state)
-        try:
-            yield
-        finally:
-            self._random_state = torch.get_rng_state()
-            self._mark += 1
-            torch.default_generator.manual_seed(self._mark)
-
-    def _check_generator(self) -> None:
-        if torch.initial_seed() != self._mark:
-            self.refuse(
-                refusal(
-                    "the function seeds or rewinds torch's random generator (manual_seed, "
-                    "fork_rng, or a checkpoint around dropout), which a graph would not repeat",
-                    "Seed outside the function, and keep random layers out of checkpoints",
                 )
             )
