@@ -2,7 +2,6 @@
 
 import pickle
 from collections import deque
-from operator import contains, getitem, is_
 from types import CellType
 from typing import Any, NamedTuple
 
@@ -98,28 +97,44 @@ def assign(entries: list[Entry]) -> None:
 
 
 class Conditions:
-    """Entries that must keep their values, containers their lengths, and keys their absence."""
+    """Entries that must keep their values, containers their lengths, and keys their absence.
+
+    Every call tests them, so they are written out as one expression.
+    """
 
     def __init__(
         self, entries: list[Entry], sized: list[Any], absent: list[tuple[dict[str, Any], str]]
     ) -> None:
-        self._lacking, self._absent = [pair[0] for pair in absent], [pair[1] for pair in absent]
-        self._entries, self._sized, self._lengths = entries, sized, list(map(len, sized))
-        self._containers, self._keys, self._values = ([e[i] for e in entries] for i in range(3))
+        self._entries, self._absent = entries, absent
+        self._lengths = [(container, len(container)) for container in sized]
+        self._scope: dict[str, Any] = {}
+        tests = ["True"]
+        for i, (container, length) in enumerate(self._lengths):
+            self._scope[f"sized{i}"] = container
+            tests.append(f"len(sized{i}) == {length}")
+        for i, (container, key) in enumerate(absent):
+            self._scope[f"lacking{i}"] = container
+            tests.append(f"{key!r} not in lacking{i}")
+        for i, (container, key, value, _) in enumerate(entries):
+            self._scope |= {f"container{i}": container, f"key{i}": key, f"value{i}": value}
+            relation = "==" if isinstance(container, Contents) else "is"
+            tests.append(f"container{i}[key{i}] {relation} value{i}")
+        self._hold = eval(f"lambda: {' and '.join(tests)}", self._scope)
 
     def broken(self) -> str | None:
         """Name something that has changed, if anything has."""
-        if list(map(len, self._sized)) != self._lengths:
-            return "a list, a dict or a module's members"
-        if any(map(contains, self._lacking, self._absent)):
-            return "an object's set of attributes"
         try:
-            if all(map(is_, map(getitem, self._containers, self._keys), self._values)):
+            if self._hold():
                 return None
         except _ABSENT:
             pass
+        if any(len(container) != length for container, length in self._lengths):
+            return "a list, a dict or a module's members"
+        if any(key in container for container, key in self._absent):
+            return "an object's set of attributes"
         for entry in self._entries:
             if entry.has_changed:
                 return f"`{entry.name}`"
-        self._values = [entry.now for entry in self._entries]  # equal, but not the same objects
+        for i, entry in enumerate(self._entries):
+            self._scope[f"value{i}"] = entry.now  # equal, but not the same object
         return None

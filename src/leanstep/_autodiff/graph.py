@@ -1,8 +1,8 @@
 """One captured step, and the conditions under which it stands for the function."""
 
+import copy
 import functools
 from collections.abc import Callable
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,9 +14,6 @@ from leanstep._autodiff.capture import Capture, NeedsValues
 from leanstep._autodiff.conditions import assign
 from leanstep._autodiff.tape import Call, Kind
 from leanstep._torch import unguarded
-
-_traits = attrgetter("requires_grad", "dtype", "shape", "device")
-_placing = attrgetter("shape", "device")
 
 
 class Graph:
@@ -43,52 +40,61 @@ class Graph:
         self.program = program.build(tape, compiled=False)
         operators = (call for call in tape.calls if isinstance(call.function, internals.Operator))
         fixed = capture.fixed.union(*(call.inputs for call in operators))
-        self._arguments = [
-            (i, (slot.layout.shape, slot.layout.device), slot.layout.stride, slot in fixed)
-            for i, slot in enumerate(tape.arguments)
-            if slot.layout is not None
-        ]
+        self._arguments = [(slot.layout, slot in fixed) for slot in tape.arguments if slot.layout]
         self._state = [slot.state for slot in tape.state if slot.state is not None]
         self._targets = [t for t in self._state if id(t) in capture.gradients.targets]
         self._grads = capture.gradients.assumed
-        self._described = self._describe_state()
-        self._hooks = self._describe_hooks()
+        with unguarded():
+            self._traits, self._hooks = self._describe_state(), self._describe_hooks()
+        # How the tensors were when they last fitted, which is quicker to test than why they did.
+        self._as_last_time: Callable[..., bool] = lambda *_: False
+        self._last_hooks: list[Any] = []
 
     def compile(self) -> None:
         self.program, self.compiled = program.build(self._tape, compiled=True), True
 
-    def _describe_state(self) -> tuple[Any, ...]:
-        with unguarded():
-            return *map(_traits, self._state), *map(Tensor.stride, self._state)
-
-    def _describe_hooks(self) -> list[Any]:
-        with unguarded():
-            return [
-                hook
-                for target in filter(internals.has_hooks, self._targets)
-                for hook in user_hooks(target) + internals.accumulation_hooks(target)
-            ]
-
     def misfit(self, tensors: list[Tensor]) -> str | None:
         """Say why the graph doesn't fit a call with these arguments, or return None if it does."""
-        for i, placing, stride, fixed in self._arguments:
-            tensor = tensors[i]
-            if tensor.layout is not torch.strided:
-                return "an argument's layout changed"
-            if (_placing(tensor) != placing or tensor.stride() != stride) and (
-                fixed
-                or tensor.dim() != len(stride)
-                or len(stride) != 1
-                or tensor.device != placing[1]
+        with unguarded():
+            if not (
+                self._as_last_time(*tensors, *self._state)
+                and list(map(internals.hook_tables, self._targets)) == self._last_hooks
             ):
-                return "an argument's shape, strides or device changed"
+                if cause := self._misfit_of_tensors(tensors):
+                    return cause
+                self._remember(tensors)
         if (changed := self._conditions.broken()) is not None:
             return f"{changed} changed"
-        if self._describe_state() != self._described:
-            return "a parameter or buffer was frozen, thawed, converted or resized"
-        if self._describe_hooks() != self._hooks:
-            return "a tensor's hooks changed"
         for tensor, form in self._grads:
             if form_of(tensor) is not form:
                 return "a .grad that the function reads was set or cleared"
         return None
+
+    def _misfit_of_tensors(self, tensors: list[Tensor]) -> str | None:
+        for tensor, (layout, fixed) in zip(tensors, self._arguments, strict=True):
+            if tensor.layout is not torch.strided or tensor.is_nested:
+                return "an argument's layout changed"
+            same = (tensor.shape, tensor.stride()) == (layout.shape, layout.stride)
+            may_vary = not fixed and tensor.dim() == len(layout.shape) == 1
+            if tensor.device != layout.device or not (same or may_vary):
+                return "an argument's shape, strides or device changed"
+        if self._describe_state() != self._traits:
+            return "a parameter or buffer was frozen, thawed, converted or resized"
+        if self._describe_hooks() != self._hooks:
+            return "a tensor's hooks changed"
+        return None
+
+    def _remember(self, tensors: list[Tensor]) -> None:
+        varying = {
+            i for i, (_, fixed) in enumerate(self._arguments) if not fixed and tensors[i].dim() == 1
+        }
+        self._as_last_time = internals.tensor_test([*tensors, *self._state], varying)
+        self._last_hooks = [
+            tuple(map(copy.copy, internals.hook_tables(target))) for target in self._targets
+        ]
+
+    def _describe_state(self) -> list[Any]:
+        return [(t.requires_grad, t.dtype, t.device, t.shape, t.stride()) for t in self._state]
+
+    def _describe_hooks(self) -> list[Any]:
+        return [(user_hooks(t), internals.accumulation_hooks(t)) for t in self._targets]

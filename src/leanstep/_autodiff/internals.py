@@ -4,7 +4,8 @@ tests/autodiff/test_internals.py fails when a new torch changes one of them.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -20,6 +21,9 @@ no_torch_function = torch._C.DisableTorchFunction
 no_autocast = torch._C._DisableAutocast
 is_autocasting = torch._C._is_any_autocast_enabled
 set_grad_enabled = torch._C._set_grad_enabled
+
+#: Gives the dictionaries of a tensor's hooks, or None for a kind that it has never had.
+hook_tables = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 #: The dictionaries in which a module keeps what `__getattr__` finds.
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
@@ -73,8 +77,18 @@ def written_arguments(operator: Operator, named: dict[str, Any]) -> Iterator[Any
             yield named.get(argument.name)
 
 
-def has_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+def tensor_test(tensors: Sequence[Tensor], varying: Container[int]) -> Callable[..., bool]:
+    """Return a quick test that its arguments differ from `tensors` in nothing but their data.
+
+    Those at the positions in `varying` may also have other sizes and strides.
+    """
+    sizes: list[Any] = [list(tensor.shape) for tensor in tensors]
+    strides: list[Any] = [list(tensor.stride()) for tensor in tensors]
+    for i, tensor in enumerate(tensors):
+        if i in varying:
+            sizes[i] = strides[i] = [None] * tensor.dim()
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def gradient_hooks(tensor: Tensor) -> list[Any]:
