@@ -2,7 +2,6 @@
 
 import copy
 import importlib.util
-import inspect
 import itertools
 import logging
 import os
@@ -18,12 +17,12 @@ from torch import Tensor, nn
 
 from ._fake_quant import FakeQuantize
 from ._lower import OPSET, Collector, Lowered
-from ._ops import named_tensors, tensors
+from ._names import name_inputs, name_outputs, rename_ends
+from ._nested import map_tensors, named_tensors, tensors
 from ._plan import Plan
 from ._report import FIXED_BATCH, ExportReport, check_file
 from ._session import evaluating
 from ._simulate import plan_of
-from ._torch import tree_flatten, tree_map_only
 from ._trace import check_inputs, run_example
 
 _SUSPICIOUS_ERROR = 0.1
@@ -68,16 +67,15 @@ def export_onnx(
     _check_environment(path)
     with torch.device("cpu"), torch.autocast("cpu", enabled=False):
         model = _as_cpu_float32(model)
-        inputs = tree_map_only(Tensor, _to_cpu_float32, example_inputs)
+        inputs = map_tensors(_to_cpu_float32, example_inputs)
         plan = plan_of("export_onnx", model)
         collector = Collector(plan, signed_weights)
         outputs = run_example("export_onnx", model, inputs, collector)
         _check_example(collector, outputs)
-        leaves, spec = tree_flatten(inputs)
-        feed = dict(zip(_input_names(model, inputs), tensors(leaves), strict=True))
-        expected = _name_outputs(outputs, taken=set(feed))
+        feed = name_inputs(model, inputs)
+        expected = name_outputs(outputs, taken=feed)
         with evaluating(model), torch.no_grad():
-            lowered = Lowered(model, plan, collector.constants, leaves, spec)
+            lowered = Lowered(model, plan, collector.constants, inputs)
             content = _serialise(lowered, feed, list(expected))
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
         draft = Path(folder) / "model.onnx"
@@ -168,18 +166,6 @@ def _as_cpu_float32(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, copies)
 
 
-def _input_names(model: nn.Module, inputs: tuple[Any, ...]) -> list[str]:
-    arguments = inspect.signature(model.forward).bind(*inputs).arguments
-    return [path for name, value in arguments.items() for path, _ in named_tensors(value, name)]
-
-
-def _name_outputs(outputs: object, taken: set[str]) -> dict[str, Tensor]:
-    return {
-        name if name.isidentifier() and name not in taken else f"output_{name}".rstrip("_"): value
-        for name, value in named_tensors(outputs)
-    }
-
-
 def _serialise(lowered: Lowered, feed: dict[str, Tensor], output_names: list[str]) -> bytes:
     from onnxscript import ir
 
@@ -189,8 +175,6 @@ def _serialise(lowered: Lowered, feed: dict[str, Tensor], output_names: list[str
             program = torch.onnx.export(
                 lowered,
                 tuple(feed.values()),
-                input_names=list(feed),
-                output_names=output_names,
                 opset_version=OPSET,
                 dynamic_shapes=(dynamic,),
                 dynamo=True,
@@ -204,6 +188,7 @@ def _serialise(lowered: Lowered, feed: dict[str, Tensor], output_names: list[str
         ) from error
     assert program is not None
     graph = program.model.graph
+    rename_ends(graph, [*feed, *output_names])
     sizes = [x.shape[0] for x in graph.inputs if x.shape]
     symbols = dict.fromkeys(str(size) for size in sizes if not isinstance(size, int))
     if sizes and not symbols:

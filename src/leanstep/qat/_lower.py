@@ -9,12 +9,14 @@ from torch import Tensor, nn
 from ._fake_quant import FakeQuantize
 from ._fold import to_integers
 from ._grid import UNBOUNDED, Bounds
-from ._ops import Call, Kind, is_global_pool, tensors
+from ._names import free_name
+from ._nested import map_tensors, tensors
+from ._ops import Call, Kind, is_global_pool
 from ._plan import Key, Plan, Site
 from ._session import Session
 from ._simulate import Simulation
 from ._tables import RowFakeQuantize, Rows, pack, unpack
-from ._torch import tree_unflatten, version
+from ._torch import version
 
 OPSET = 21
 # Pairs of products are summed in int16 on x86 without VNNI: 2 * 255 * 63 fits, 2 * 255 * 127 not.
@@ -33,11 +35,8 @@ class Constants(nn.Module):
     def put(self, owner: object, label: str, **parts: Tensor) -> None:
         names = self.groups.setdefault(owner, {})
         for part, value in parts.items():
-            name = f"{label}_{part}".replace(".", "_")
-            while hasattr(self, name):
-                name += "_"
-            names[part] = name
-            self.register_buffer(name, value.detach().contiguous().clone())
+            names[part] = free_name(f"{label}_{part}".replace(".", "_"), self._buffers)
+            self.register_buffer(names[part], value.detach().contiguous().clone())
 
     def of(self, owner: object) -> dict[str, Tensor]:
         return {part: getattr(self, name) for part, name in self.groups[owner].items()}
@@ -124,21 +123,18 @@ class Lowered(nn.Module):
     """The model with flat tensors for arguments and results, run under a `_Lowering`."""
 
     def __init__(
-        self, model: nn.Module, plan: Plan, constants: Constants, leaves: list[Any], spec: Any
+        self, model: nn.Module, plan: Plan, constants: Constants, example: tuple[Any, ...]
     ) -> None:
         super().__init__()
         self.model, self.q = model, constants
-        self._plan, self._spec = plan, spec
-        self._fixed = [
-            (isinstance(x, Tensor), None if isinstance(x, Tensor) else x) for x in leaves
-        ]
+        self._plan, self._example = plan, example
         self.training = False
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         given = iter(inputs)
-        leaves = [next(given).clone() if is_input else value for is_input, value in self._fixed]
+        arguments = map_tensors(lambda _: next(given).clone(), self._example)
         with _Lowering(self._plan, self.q).running():
-            return tuple(tensors(self.model(*tree_unflatten(leaves, self._spec))))
+            return tuple(tensors(self.model(*arguments)))
 
 
 class _Lowering(Session):

@@ -1,9 +1,8 @@
 """The torch functions that matter to quantization, whichever way a model spells them."""
 
-import dataclasses
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -142,28 +141,6 @@ def is_global_pool(call: Call) -> bool:
         return rank > 2 and None not in dims and sorted(d % rank for d in dims) == spatial
     batched = rank == (3 if call.name.endswith("1d") else 4)
     return "adaptive" in call.name and batched and set(_listed(call.get(1, "output_size"))) == {1}
-
-
-def named_tensors(value: object, name: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Find the tensors in nested tuples, lists, mappings and dataclasses, with their paths."""
-    parts: Mapping[Any, object]
-    if isinstance(value, Tensor):
-        yield name, value
-        return
-    if isinstance(value, Mapping):
-        parts = value
-    elif isinstance(value, tuple | list):
-        parts = dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
-    elif dataclasses.is_dataclass(value):
-        parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    else:
-        return
-    for key, part in parts.items():
-        yield from named_tensors(part, f"{name}_{key}" if name else str(key))
-
-
-def tensors(value: object) -> list[Tensor]:
-    return [tensor for _, tensor in named_tensors(value)]
 
 
 def _is_float(value: object) -> bool:

@@ -14,6 +14,7 @@ from torch import nn
 from ._config import QConfig, config_for
 from ._fake_quant import FakeQuantize
 from ._fused import FusedConv
+from ._names import free_name
 from ._ops import Kind
 from ._plan import Note, Plan, Site
 from ._session import evaluating
@@ -155,10 +156,7 @@ class Placement:
     def _activation(self, node: Node, host: Node, label: str) -> FakeQuantize:
         config, hosted = self._config(node), self.activations[host.owner]
         assert config is not None
-        name, count = str(label), 1
-        while name in hosted:
-            count += 1
-            name = f"{label}_{count}"
+        name = free_name(str(label), hosted)
         hosted[name] = config.activation().sized_for(_weight(host.module))
         self.plan.quantizers[_join(host.owner, f"activation_fake_quant.{name}")] = hosted[name]
         return hosted[name]

@@ -9,16 +9,12 @@ import torch
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import checkpoint
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 __all__ = [
     "BatchNorm",
     "checkpointed_functions",
     "in_backward",
     "synchronising_group",
-    "tree_flatten",
-    "tree_map_only",
-    "tree_unflatten",
     "version",
 ]
 

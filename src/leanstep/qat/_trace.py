@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ._ops import Call, Kind, tensors
+from ._nested import map_tensors, tensors
+from ._ops import Call, Kind
 from ._plan import Key, Plan
 from ._session import Session, evaluating
-from ._torch import BatchNorm, tree_map_only, version
+from ._torch import BatchNorm, version
 
 LAYERS: dict[Kind, tuple[type[nn.Module], ...]] = {
     Kind.CONV: (nn.Conv1d, nn.Conv2d),
@@ -74,7 +75,7 @@ class _Tracer(Session):
 
     def handle(self, call: Call, kind: Kind, key: Key | None) -> Any:
         operands = [] if kind is Kind.OTHER else [self._maker(x) for x in call.operands(kind)]
-        result = without_max_norm(call, kind).run()
+        result = _without_max_norm(call, kind).run()
         outputs = [call.input] if call.name == "__setitem__" else tensors(result)
         if not self.position.stack or not (outputs or call.name in _READS):
             return result
@@ -115,7 +116,7 @@ def _value_sources(call: Call, given: list[Tensor]) -> list[Tensor]:
     return given[:1] if call.name in _LIKE_ANOTHER else given
 
 
-def without_max_norm(call: Call, kind: Kind) -> Call:
+def _without_max_norm(call: Call, kind: Kind) -> Call:
     """Keep a lookup from writing to its table."""
     return call.put(3, "max_norm", None) if kind is Kind.LOOKUP else call
 
@@ -150,7 +151,7 @@ def check_inputs(caller: str, example_inputs: object) -> None:
 
 def run_example(caller: str, model: nn.Module, inputs: tuple[Any, ...], session: Session) -> Any:
     """Run the model once in `eval()`, leaving no mark on it, on the inputs or on the seed."""
-    copies = tree_map_only(Tensor, lambda x: x.detach().clone(), inputs)
+    copies = map_tensors(lambda x: x.detach().clone(), inputs)
     session.take_inputs(tensors(copies))
     buffers = [
         (module, name, buffer, buffer.clone())
