@@ -20,6 +20,11 @@ def position() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if has_group() else (0, 1)
 
 
+def has_peers() -> bool:
+    """Tell whether there is anyone to talk to. A lone rank skips every collective."""
+    return position()[1] > 1
+
+
 def run(caller: str, collective: Callable[..., object], *arguments: Any) -> None:
     """Call a collective, and say what it means if it fails."""
     try:
@@ -32,9 +37,13 @@ def run(caller: str, collective: Callable[..., object], *arguments: Any) -> None
         ) from error
 
 
-def all_to_all(caller: str, rows: Tensor, give: Sequence[int], take: Sequence[int]) -> Tensor:
+def all_to_all(
+    caller: str, rows: Tensor, give: Sequence[int], take: Sequence[int], out: Tensor | None = None
+) -> Tensor:
     """Send the next `give[r]` rows to each rank `r`, and return `take[r]` from each, in order."""
-    taken = rows.new_empty((sum(take), *rows.shape[1:]))
+    taken = rows.new_empty((sum(take), *rows.shape[1:])) if out is None else out
+    if not has_peers():
+        return taken.copy_(rows)
     run(caller, dist.all_to_all_single, taken, rows.contiguous(), list(take), list(give))
     return taken
 
@@ -56,7 +65,7 @@ def all_gather(caller: str, value: Tensor) -> Tensor:
 def gather_objects(caller: str, value: _T) -> list[_T]:
     """Return every rank's picklable `value`."""
     values = [value] * position()[1]
-    if len(values) > 1:
+    if has_peers():
         run(caller, dist.all_gather_object, values, value)
     return values
 

@@ -1,11 +1,12 @@
 """Which rank owns which row, and how shards turn into blocks of consecutive rows and back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from leanstep._backends import memory
 from leanstep.distributed import _group
 
 
@@ -50,31 +51,48 @@ class Layout(NamedTuple):
     def _hands(self, rows: Tensor, block: range) -> list[Tensor]:
         return [rows[(r - block.start) % self.ranks :: self.ranks] for r in range(self.ranks)]
 
-    def collect(self, caller: str, shard: Tensor, blocks: Sequence[range]) -> Tensor:
-        """Give each rank `r` the rows `blocks[r]` of the table. The blocks lie end to end."""
-        part, mine = self._own_part(shard, blocks), blocks[self.rank]
-        if self.ranks == 1:
-            return part
-        give = [self.share(block, self.rank) for block in blocks]
-        take = [self.share(mine, rank) for rank in range(self.ranks)]
-        taken = _group.all_to_all(caller, part, give, take)
-        rows = torch.empty_like(taken)
-        for hand, values in zip(self._hands(rows, mine), taken.split(take), strict=True):
-            hand.copy_(values)
-        return rows
+    def _turns(
+        self, shard: Tensor, blocks: Sequence[range]
+    ) -> Iterator[tuple[list[range], Tensor, Tensor]]:
+        """Give each rank one block a turn, if only an empty one, and two buffers for its own.
 
-    def deal(self, caller: str, shard: Tensor, blocks: Sequence[range], rows: Tensor) -> None:
-        """Undo `collect`: write into the shards the rows `blocks[r]` that each rank `r` holds."""
-        if self.ranks > 1:
-            hands = self._hands(rows, blocks[self.rank])
-            take = [self.share(block, self.rank) for block in blocks]
-            rows = _group.all_to_all(caller, torch.cat(hands), [len(hand) for hand in hands], take)
-        self._own_part(shard, blocks).copy_(rows)
-
-    def in_turns(self, blocks: Sequence[range]) -> list[list[range]]:
-        """Group the table's blocks so that each rank has one in each turn, if only an empty one."""
+        The buffers are reused. New ones at each turn would fragment the C library's heap, which
+        then grows by ten blocks or so.
+        """
         padded = [*blocks, *[range(self.rows, self.rows)] * (-len(blocks) % self.ranks)]
-        return [padded[i : i + self.ranks] for i in range(0, len(padded), self.ranks)]
+        shape = (max(map(len, padded[self.rank :: self.ranks])), *shard.shape[1:])
+        in_order, by_owner = (memory.zeros(shape, shard.dtype, shard.device) for _ in range(2))
+        for start in range(0, len(padded), self.ranks):
+            turn = padded[start : start + self.ranks]
+            yield turn, in_order[: len(turn[self.rank])], by_owner[: len(turn[self.rank])]
+
+    def collect(self, caller: str, shard: Tensor, blocks: Sequence[range]) -> Iterator[Tensor]:
+        """Yield the table's rows `blocks[rank::ranks]`, each valid until the next is asked for.
+
+        The blocks lie end to end. Every rank gets as many, so its last may be an empty one.
+        """
+        for turn, rows, taken in self._turns(shard, blocks):
+            hands = self._hands(rows, turn[self.rank])
+            give, take = [self.share(block, self.rank) for block in turn], [*map(len, hands)]
+            _group.all_to_all(caller, self._own_part(shard, turn), give, take, out=taken)
+            for hand, values in zip(hands, taken.split(take), strict=True):
+                hand.copy_(values)
+            yield rows
+
+    def deal(
+        self,
+        caller: str,
+        shard: Tensor,
+        blocks: Sequence[range],
+        read: Callable[[range, Tensor], None],
+    ) -> None:
+        """Undo `collect`: have `read` fill in this rank's blocks, and write them to the shards."""
+        for turn, rows, given in self._turns(shard, blocks):
+            read(turn[self.rank], rows)
+            hands, part = self._hands(rows, turn[self.rank]), self._own_part(shard, turn)
+            give, take = [*map(len, hands)], [self.share(block, self.rank) for block in turn]
+            torch.cat(hands, out=given)
+            part.copy_(_group.all_to_all(caller, given, give, take, out=part.contiguous()))
 
 
 def over_ranks(value: Tensor) -> Tensor:

@@ -96,7 +96,7 @@ def parallelize(model: nn.Module, *, sparse: Iterable[Tensor] = (), **options: A
     dense = [param for name, param in named.items() if name not in left and param.requires_grad]
     wrapped: Parallel
     if dense and _group.has_group():
-        if tables and _group.position()[1] > 1:
+        if tables and _group.has_peers():
             # Ranks that take different branches start to reduce at different points of backward.
             # On one group, DDP's collectives would then cross those of the lookups.
             options["process_group"] = dist.new_group(timeout=_torch.group_timeout(dense[0].device))
@@ -106,7 +106,7 @@ def parallelize(model: nn.Module, *, sparse: Iterable[Tensor] = (), **options: A
         wrapped = WithoutDDP(model)
         unsynced = [*(p for p in model.parameters() if p not in shards), *model.buffers()]
 
-    if _group.position()[1] > 1:
+    if _group.has_peers():
         for tensor in unsynced if options.get("init_sync", True) else ():
             _group.run(_CALLER, dist.broadcast, tensor.detach(), 0)
         if replicated:
@@ -136,7 +136,7 @@ def _replicated_tables(
         )
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-            if module.max_norm is not None and _group.position()[1] > 1:
+            if module.max_norm is not None and _group.has_peers():
                 raise ValueError(
                     f"{_CALLER}: the table {name!r} has max_norm={module.max_norm}, so each rank "
                     "would rescale the rows that it looks up, and the replicas would drift apart. "

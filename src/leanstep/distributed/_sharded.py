@@ -98,7 +98,7 @@ class ShardedTable(nn.Module):
         layout, caller = self._layout, f"{type(self).__name__}.full_weight"
         layout.check(caller)
         shard = self.weight.detach()
-        if layout.ranks == 1:
+        if not _group.has_peers():
             return shard.clone()
         whole = shard.new_empty((layout.rows, self.embedding_dim))
         length = max(1, _GATHERED_AT_ONCE // (layout.ranks * self.embedding_dim))
@@ -190,7 +190,7 @@ class ShardedTable(nn.Module):
 
     def _mark(self) -> None:
         weight = self._parameters.get("weight")
-        if weight is not None and self._layout.ranks > 1:
+        if weight is not None and _group.has_peers():
             mark_as_shard(weight, over_ranks)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:

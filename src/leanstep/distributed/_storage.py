@@ -6,6 +6,7 @@ to a rank at a time. That is why this drives torch's writer and reader itself: `
 all the data up front, which would take a second copy of every shard.
 """
 
+import functools
 import io
 import itertools
 from collections.abc import Mapping
@@ -40,8 +41,8 @@ from torch.distributed.checkpoint.planner import (
 from leanstep.distributed import _group, _manifest
 from leanstep.distributed._layout import Layout
 
-# A block is a sixteenth of a shard, within these limits in bytes.
-_BLOCKS_PER_SHARD, _SMALLEST_BLOCK, _LARGEST_BLOCK = 16, 2**20, 2**26
+# A block is a fortieth of a shard, within these limits in bytes.
+_BLOCKS_PER_SHARD, _SMALLEST_BLOCK, _LARGEST_BLOCK = 40, 2**20, 2**26
 
 _NOTES = "leanstep"  # the key of all that isn't a tensor
 
@@ -155,8 +156,8 @@ def write(directory: Path, entries: Mapping[str, Entry], notes: bytes) -> None:
     for key, (shard, layout, _) in entries.items():
         if layout is not None:
             own = iter(plans[first_file[key] :][: len(blocks[key])][rank::ranks])
-            for turn in layout.in_turns(blocks[key]):
-                plan, rows = next(own, None), layout.collect("save", shard, turn)
+            for rows in layout.collect("save", shard, blocks[key]):
+                plan = next(own, None)
                 data = {plan.items[0].index: rows} if plan else {}
                 _group.together("save", write_file, plan, data)
     written = _group.gather_objects("save", (results, digests))
@@ -219,7 +220,5 @@ class Reader:
         _group.together("load", read_replicas)
         for key, (shard, layout, _) in entries.items():
             if layout is not None:
-                for turn in layout.in_turns(self._blocks(key)):
-                    rows = shard.new_empty((len(turn[layout.rank]), *shard.shape[1:]))
-                    _group.together("load", self._read_block, key, turn[layout.rank], rows)
-                    layout.deal("load", shard, turn, rows)
+                read = functools.partial(_group.together, "load", self._read_block, key)
+                layout.deal("load", shard, self._blocks(key), read)

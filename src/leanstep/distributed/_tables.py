@@ -10,6 +10,7 @@ from torch import Tensor
 from leanstep._backends.base import HALF
 from leanstep._rows import ID_DTYPES, check_ids
 from leanstep._torch import eager
+from leanstep.distributed import _group
 from leanstep.distributed._routing import ask_for_sums
 from leanstep.distributed._sharded import ShardedTable
 
@@ -78,7 +79,7 @@ class ShardedEmbedding(ShardedTable):
         """Return the rows that `input` names, shaped `input.shape + (embedding_dim,)`."""
         caller = self._caller()
         self._layout.check(caller)
-        if self._layout.ranks > 1:
+        if _group.has_peers():
             request, places = self._route(caller, input)
             return F.embedding(places, self._fetch(caller, request), sparse=True)
         self._check_ids(caller, input)
@@ -180,7 +181,7 @@ class ShardedEmbeddingBag(ShardedTable):
         caller, padding = self._caller(), self.padding_idx
         self._layout.check(caller)
         check = functools.partial(self._check_bags, caller, input, offsets, per_sample_weights)
-        if self._layout.ranks > 1:
+        if _group.has_peers():
             request, places = self._route(caller, input, check)
             bags = len(input) if offsets is None else len(offsets) - self.include_last_offset
             if per_sample_weights is None and self._owners_should_pool(bags, len(request.words)):
