@@ -69,7 +69,8 @@ def batch(step):
 
 def loss_of(model, step):
     """The ranks' losses average to the mean over the whole batch."""
-    items, words, targets = batch(step)
+    device = next(model.parameters()).device
+    items, words, targets = (part.to(device) for part in batch(step))
     return (model(items, words) - targets).square().sum() * position()[1] / BATCH
 
 
@@ -103,13 +104,13 @@ def reference(name):
 
 
 def weights(model):
-    """Return copies of the whole parameters."""
+    """Return copies of the whole parameters, on the CPU."""
     model = getattr(model, "module", model)
     found = {name: param.detach().clone() for name, param in model.named_parameters()}
     for name, module in model.named_children():
         if hasattr(module, "full_weight"):
             found[f"{name}.weight"] = module.full_weight()
-    return found
+    return {name: value.cpu() for name, value in found.items()}
 
 
 def expected(name, steps, **options):

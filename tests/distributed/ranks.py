@@ -16,8 +16,14 @@ LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo
 
 _PATIENCE = 300  # seconds until a silent rank counts as hung
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["leanstep.distributed", "torch._dynamo", "pytest"])
+multiprocessing.set_forkserver_preload(["leanstep.distributed", "torch._dynamo", "pytest"])
+
+
+def meet(name):
+    """Wait for every rank, without a collective, which a rank could leave before the others."""
+    store, count = dist.group.WORLD.get_group_store(), dist.get_world_size()
+    store.set(f"{name}-{dist.get_rank()}", "here")
+    store.wait([f"{name}-{rank}" for rank in range(count)], timedelta(seconds=_PATIENCE))
 
 
 def _serve(connection):
@@ -27,18 +33,18 @@ def _serve(connection):
     warnings.simplefilter("error")
     while True:
         try:
-            store, rank, count, timeout, job, arguments = connection.recv()
+            backend, store, rank, count, timeout, job, arguments = connection.recv()
         except EOFError:
             return
         try:
             dist.init_process_group(
-                "gloo",
+                backend,
                 store=dist.FileStore(store, count),
                 rank=rank,
                 world_size=count,
                 timeout=timedelta(seconds=timeout),
             )
-            dist.barrier()
+            meet("start")
             torch.manual_seed(rank)
             reply = ("returned", job(*arguments))
         except BaseException:
@@ -53,21 +59,22 @@ def _serve(connection):
 class Ranks:
     """Runs a module-level function on each of a number of ranks, which are seeded apart."""
 
-    def __init__(self, directory):
+    def __init__(self, directory, start_method="forkserver"):
+        self._context = multiprocessing.get_context(start_method)
         self._stores = (str(directory / f"store-{i}") for i in itertools.count())
         self._workers = []
 
-    def __call__(self, count, job, *arguments, timeout=120, dying=()):
+    def __call__(self, count, job, *arguments, backend="gloo", timeout=120, dying=()):
         """Return each rank's result. The ranks in `dying` must die, and give None."""
         while len(self._workers) < count:
-            ours, theirs = _context.Pipe()
-            process = _context.Process(target=_serve, args=(theirs,), daemon=True)
+            ours, theirs = self._context.Pipe()
+            process = self._context.Process(target=_serve, args=(theirs,), daemon=True)
             process.start()
             theirs.close()
             self._workers.append((process, ours))
         store, connections = next(self._stores), [end for _, end in self._workers[:count]]
         for rank, connection in enumerate(connections):
-            connection.send((store, rank, count, timeout, job, arguments))
+            connection.send((backend, store, rank, count, timeout, job, arguments))
         replies = [_reply(connection) for connection in connections]
         if all(outcome == "returned" for outcome, _ in replies):
             for connection in connections:

@@ -12,6 +12,7 @@ import wordnet
 
 import leanstep
 from tests.distributed.models import assert_identical
+from tests.distributed.ranks import meet
 
 LIMIT = 600
 
@@ -22,6 +23,7 @@ def run(corpus, path, fatal_step=None):
     def step_or_die(optimizer):
         taken.append(step(optimizer))
         if len(taken) == fatal_step:
+            meet("the end")
             os.kill(os.getpid(), signal.SIGKILL)
 
     arguments = f"--epochs 2 --batch-size 49 --save-every 5 --checkpoint {path}".split()

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from leanstep.distributed import ShardedEmbedding, ShardedEmbeddingBag, parallelize
 from tests.distributed import models
 from tests.distributed.models import Model
+from tests.distributed.ranks import meet
 
 IDS, OFFSETS = torch.tensor([1, 2, 3]), torch.tensor([0, 2])
 
@@ -71,6 +72,7 @@ def lose_a_rank(kind, moment):
     loss = models.loss_of(model, 0)
     if moment == "forward":
         loss.backward()
+    meet("the end")
     if dist.get_rank() == 1:
         os.kill(os.getpid(), signal.SIGKILL)
     with pytest.raises(RuntimeError, match="lost touch with another rank"):
@@ -82,7 +84,7 @@ def lose_a_rank(kind, moment):
     [(3, "sharded", "forward"), (2, "sharded", "backward"), (2, "sparse", "backward")],
 )
 def test_a_rank_that_dies_fails_the_others(ranks, count, kind, moment):
-    ranks(count, lose_a_rank, kind, moment, dying=[1], timeout=30)
+    ranks(count, lose_a_rank, kind, moment, dying=[1])
 
 
 def skip_a_lookup():

@@ -127,7 +127,7 @@ def run_reusing():
 def test_branches_dont_cross_the_lookups(ranks):
     model = Reusing(nn.Embedding)
     ((model(0) + model(1)) / 2).backward()
-    for rank, found in enumerate(ranks(2, run_reusing, timeout=30)):
+    for rank, found in enumerate(ranks(2, run_reusing)):
         assert_close(found, gradients(model) | {"table.weight": model.table.weight.grad[rank::2]})
 
 
@@ -153,7 +153,7 @@ def test_a_lookup_can_be_recomputed_in_backward(ranks):
     model = bag_model(nn.EmbeddingBag)
     for ids in BAGS:
         ((model(ids) * model.gain).square().sum() / 2).backward()
-    for rank, found in enumerate(ranks(2, run_recomputed, timeout=30)):
+    for rank, found in enumerate(ranks(2, run_recomputed)):
         assert_close(found, gradients(model) | {"0.weight": model[0].weight.grad[rank::2]})
 
 

@@ -21,11 +21,11 @@ from tests.distributed.models import assert_close, assert_identical, position, r
 WIDTH = 3
 
 
-def compare(cls, plain_cls, rows, options, inputs_of):
+def compare(cls, plain_cls, rows, options, inputs_of, device):
     """Check outputs, gradients and weights against one table that sees every rank's input."""
     rank, ranks = position()
     whole = randn(rows, WIDTH, seed=0)
-    table = cls.from_pretrained(whole, freeze=False, **options)
+    table = cls.from_pretrained(whole.to(device), freeze=False, **options)
     plain = plain_cls.from_pretrained(whole.clone(), freeze=False, **options)
     for other in range(ranks):
         inputs = inputs_of(other)
@@ -35,21 +35,21 @@ def compare(cls, plain_cls, rows, options, inputs_of):
         wanted.backward(grad / ranks)
         if other == rank:
             own = inputs_of(rank)
-            found = table(*own)
-            found.backward(grad)
-            assert_close(found, wanted)
+            found = table(*(part if part is None else part.to(device) for part in own))
+            found.backward(grad.to(device))
+            assert_close(found.cpu(), wanted)
             if len(own) == 3:
                 assert_close(own[2].grad / ranks, inputs[2].grad)
     assert table.weight.grad.is_sparse
-    assert_close(table.weight.grad.to_dense(), plain.weight.grad[rank::ranks])
-    assert_close(table.full_weight(), plain.weight.detach())
+    assert_close(table.weight.grad.to_dense().cpu(), plain.weight.grad[rank::ranks])
+    assert_close(table.full_weight().cpu(), plain.weight.detach())
 
 
 def draw(rows, shape, seed):
     return torch.randint(rows, shape, generator=torch.Generator().manual_seed(seed))
 
 
-def check_embeddings():
+def check_embeddings(device="cpu"):
     shapes = [[(5,), (0,), (2, 3)], [(), (4, 0), (1,)], [(0,)] * 3, [(9000,), (3,), (0,)]]
     options = [{}, {"padding_idx": -1}, {"padding_idx": 0}, {"max_norm": 0.7, "norm_type": 1.0}]
     for rows, shape, option in itertools.product([1, 2, 11, 9001], shapes, options):
@@ -57,10 +57,10 @@ def check_embeddings():
         def inputs_of(rank, rows=rows, shape=shape):
             return (draw(rows, shape[rank], rank).to(torch.int32 if rank == 1 else torch.int64),)
 
-        compare(ShardedEmbedding, nn.Embedding, rows, option, inputs_of)
+        compare(ShardedEmbedding, nn.Embedding, rows, option, inputs_of, device)
 
 
-def check_bags():
+def check_bags(device="cpu"):
     # Long bags are summed by their owners and short ones fetched. Each rank chooses for itself.
     lengths = [
         [[2, 0, 1], [], [0, 0]],
@@ -84,7 +84,7 @@ def check_bags():
             return ids, offsets, randn(*ids.shape, seed=rank).requires_grad_()
 
         option = option | {"mode": "sum" if mode == "weighted" else mode}
-        compare(ShardedEmbeddingBag, nn.EmbeddingBag, 23, option, inputs_of)
+        compare(ShardedEmbeddingBag, nn.EmbeddingBag, 23, option, inputs_of, device)
 
 
 def on_backend(name, check):
