@@ -54,9 +54,19 @@ def test_each_check_catches_its_fault(check):
         testing.check_optimizer(lambda params: Toy(params, fault=check), check)
 
 
-def test_unknown_checks_are_refused():
+def test_mistakes_in_the_call_are_explained():
     with pytest.raises(ValueError, match="no checks"):
         testing.check_optimizer(Toy, "speed")
+    with pytest.raises(ValueError, match=r"dtype=torch\.bfloat16"):
+        testing.check_optimizer(Toy, dtype=torch.bfloat16)
+    with pytest.raises(RuntimeError, match=r"check 'duplicates'.*sparse=False"):
+        testing.check_optimizer(torch.optim.Adam)
+
+
+def test_a_tensor_learning_rate_is_left_alone():
+    lr = torch.tensor(0.25)
+    testing.check_optimizer(lambda p: torch.optim.SGD(p, lr), "learning_rate", sparse=False)
+    assert lr == 0.25
 
 
 @pytest.mark.parametrize(
@@ -69,11 +79,18 @@ def test_unknown_checks_are_refused():
         ({"a": 1}, {"b": 1}),
         ([torch.ones(1)], [torch.ones(1)] * 2),
         (None, 0.0),
+        (torch.float32, torch.float64),
+        (np.ones(2, ">u2"), [1, 2]),
     ],
 )
 def test_assert_close_catches(actual, expected):
     with pytest.raises(AssertionError, match=r"^what: "):
         testing.assert_close(actual, expected, msg="what")
+
+
+def test_assert_close_takes_any_array_and_plain_objects():
+    options = {"dtype": torch.float32, "names": ["a"], "tags": {1}}
+    testing.assert_close([np.ones(2, ">f4"), np.ones(2, "u2"), options], [[1, 1], [1, 1], options])
 
 
 def test_assert_close_takes_both_tolerances_or_neither():
@@ -100,6 +117,18 @@ def test_check_operator_catches(operator, culprit):
 
     with pytest.raises(AssertionError, match=culprit):
         testing.check_operator(operator, reference, [torch.ones(2), torch.ones(2)])
+
+
+def test_check_operator_looks_into_lists_and_dicts():
+    def double(groups):
+        for x in groups["params"]:
+            x *= 2
+
+    groups = {"params": [torch.ones(2), torch.ones(3)]}
+    testing.check_operator(double, double, [groups])
+    with pytest.raises(AssertionError, match=r"argument 0\['params'\]\[0\]"):
+        testing.check_operator(double, lambda groups: None, [groups])
+    assert all((x == 1).all() for x in groups["params"])
 
 
 def test_check_backends_agree_catches_and_cleans_up():

@@ -20,7 +20,12 @@ _TOLERANCES = {
 def _as_tensor(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value.detach().to_dense().cpu()
-    return torch.from_numpy(np.array(value))
+    array = np.asarray(value)
+    return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, Tensor) or np.asarray(value).dtype.kind in "biufc"
 
 
 def assert_close(
@@ -34,7 +39,8 @@ def assert_close(
     """Assert that `|actual - expected| <= atol + rtol * |expected|` everywhere.
 
     It takes tensors (sparse ones too), arrays, numbers, and lists or dicts of them. Shapes must be
-    equal, while dtypes and devices may differ. NaN matches NaN, and only NaN.
+    equal, while dtypes and devices may differ. NaN matches NaN, and only NaN. Anything that isn't
+    a number must be equal.
 
     Args:
         actual: The value under test.
@@ -62,15 +68,17 @@ def assert_close(
             raise AssertionError(f"{prefix}has items {list(mine)}, but expected {list(theirs)}.")
         for key in mine:
             assert_close(mine[key], theirs[key], atol, rtol, msg=f"{msg or 'item '}[{key!r}]")
-    elif isinstance(actual, str | None) or isinstance(expected, str | None):
-        if type(actual) is not type(expected) or actual != expected:
+    elif not (_is_numeric(actual) and _is_numeric(expected)):
+        if type(actual) is not type(expected) or np.any(actual != expected):
             raise AssertionError(f"{prefix}got {actual!r}, but expected {expected!r}.")
     else:
         a, b = _as_tensor(actual), _as_tensor(expected)
         if atol is None:
             atol, rtol = max(_TOLERANCES.get(x.dtype.to_real(), (0, 0)) for x in (a, b))
-        common = torch.promote_types(a.dtype, b.dtype)
-        if common.is_floating_point:
+        common = torch.int64
+        if a.is_complex() or b.is_complex():
+            common = torch.complex128
+        elif a.is_floating_point() or b.is_floating_point():
             common = torch.float64
         torch.testing.assert_close(
             a.to(common),
@@ -106,9 +114,9 @@ def check_operator(
 ) -> None:
     """Check an in-place operator against an in-place NumPy reference.
 
-    The operator gets copies of the tensors and arrays among the arguments, and the reference gets
-    float64 NumPy copies. Afterwards every one of them must match, and so must the two results. So
-    an operator that spoils an input fails too.
+    The operator gets copies of the tensors and arrays among the arguments, those in lists and dicts
+    included, and the reference gets float64 NumPy copies. Afterwards every one of them must match,
+    and so must the two results. So an operator that spoils an input fails too.
 
     Args:
         operator: The operator under test.
@@ -127,23 +135,29 @@ def check_operator(
     """
 
     def copy(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return value.detach().clone()
-        return value.copy() if isinstance(value, np.ndarray) else value
+        return value.detach().clone() if isinstance(value, Tensor) else value.copy()
 
     def widen(value: Any) -> Any:
-        if not isinstance(value, Tensor | np.ndarray):
-            return value
         tensor = _as_tensor(value)
         return (tensor.double() if tensor.is_floating_point() else tensor).numpy().copy()
 
     def run(function: Callable[..., Any], convert: Callable[[Any], Any]) -> dict[Any, Any]:
-        positional = [convert(value) for value in args]
-        named = {name: convert(value) for name, value in (kwargs or {}).items()}
-        result = function(*positional, **named)
-        given = {f"argument {i}": value for i, value in enumerate(positional)} | named
-        arrays = {k: v for k, v in given.items() if isinstance(v, Tensor | np.ndarray)}
-        return arrays | {"the result": result}
+        arrays: dict[str, Any] = {}
+
+        def take(name: str, value: Any) -> Any:
+            if isinstance(value, Tensor | np.ndarray):
+                arrays[name] = convert(value)
+                return arrays[name]
+            if not _is_nested(value):
+                return value
+            items = {key: take(f"{name}[{key!r}]", item) for key, item in _items(value).items()}
+            if isinstance(value, Mapping):
+                return items
+            return getattr(value, "_make", type(value))(items.values())
+
+        positional = [take(f"argument {i}", value) for i, value in enumerate(args)]
+        named = {name: take(name, value) for name, value in (kwargs or {}).items()}
+        return arrays | {"the result": function(*positional, **named)}
 
     actual, expected = run(operator, copy), run(reference, widen)
     for name in expected:

@@ -159,7 +159,8 @@ def _learning_rate(subject: _Subject) -> None:
         for factor in (1.0, 0.5, 0.0):
             params, optimizer = subject.start()
             before = _feed(params, optimizer, subject.gradients(layout, stop=2))
-            optimizer.param_groups[0]["lr"] *= factor
+            group = optimizer.param_groups[0]
+            group["lr"] = group["lr"] * factor  # Not in place: a tensor may be the caller's.
             results[factor] = _feed(params, optimizer, subject.gradients(layout, 2, 4))
         assert_close(results[0.0], before, msg=f"after {layout} steps at lr=0, and before them")
         changed = not torch.equal(results[1.0], results[0.5])
@@ -250,6 +251,8 @@ def check_optimizer(
     layouts = tuple(name for name, taken in (("dense", dense), ("sparse", sparse)) if taken)
     if not layouts:
         raise ValueError("check_optimizer: dense and sparse are both false. Allow one of them.")
+    if dtype not in (torch.float32, torch.float64):
+        raise ValueError(f"check_optimizer: dtype={dtype}. Pass torch.float32 or torch.float64.")
     subject = _Subject(make, layouts, dtype, torch.device(device or torch.get_default_device()))
     for name in names:
         check, needed = _CHECKS[name]
@@ -258,3 +261,9 @@ def check_optimizer(
                 check(subject)
         except AssertionError as error:
             raise AssertionError(f"The check {name!r} failed: {error}") from error
+        except Exception as error:
+            error.add_note(
+                f"Raised in the check {name!r}. If the optimizer takes only one layout of "
+                "gradient, pass sparse=False or dense=False."
+            )
+            raise
