@@ -198,6 +198,19 @@ def test_average_pools_divide_as_torch_does(file):
         assert distance(result, expected) < 0.005
 
 
+def test_numpys_keywords_and_an_empty_operand(file):
+    class Pooled(nn.Sequential):
+        def forward(self, x):
+            x = torch.cat([torch.empty(0), self[0](x).relu()], 1)
+            return self[2](self[1](x).mean(axis=(2, 3), keepdims=True)).relu()
+
+    x = images()
+    model = calibrated(Pooled(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1)), x)
+    report = qat.export_onnx(model, (x,), file)
+    assert report.integer_ops == {"QLinearConv": 3, "QLinearGlobalAveragePool": 1}
+    assert report.error < 0.005
+
+
 @dataclass
 class Looked:
     rows: torch.Tensor

@@ -74,6 +74,18 @@ def test_a_tensor_in_any_container_is_an_input(tmp_path):
     assert names == [["a_value", "b_value", "c_k", "d_k_0", "output"], ["output_2"]]
 
 
+@pytest.mark.parametrize("shape", [(1, 4), (1,)])
+def test_an_input_that_broadcasts_stays_one_row(shape, tmp_path):
+    class Masked(nn.Linear):
+        def forward(self, x, mask):
+            return super().forward(x) * mask
+
+    def make_inputs(count):
+        return [(torch.rand(count, 4), torch.rand(shape))] * 2
+
+    check(Masked(4, 4), make_inputs, tmp_path / "model.onnx", lambda y: [y])
+
+
 def test_the_example_in_a_container_is_left_alone():
     class Doubling(nn.Linear):
         def forward(self, batch, log):

@@ -1,3 +1,4 @@
+import functools
 import subprocess
 import sys
 from functools import partial
@@ -148,7 +149,9 @@ def test_a_learned_step_lowers_the_error():
     ("mistake", "message"),
     [
         (lambda: FakeQuantize(1), "bits=1 is not supported"),
-        (lambda: FakeQuantize(observer=MinMaxObserver()), "Pass the class"),
+        (lambda: FakeQuantize(observer=MinMaxObserver()), "Pass a class"),
+        (lambda: FakeQuantize(observer="mse"), "observer='mse' doesn't make"),
+        (lambda: FakeQuantize(observer=FakeQuantize), "a new leanstep.qat Observer"),
         (lambda: FakeQuantize()(torch.arange(3)), "torch.int64"),
         (lambda: FakeQuantize(per_channel=True)(torch.ones(3)), "sized_for"),
         (lambda: MSEObserver(momentum=0), "momentum=0"),
@@ -157,7 +160,11 @@ def test_a_learned_step_lowers_the_error():
         (lambda: qat.qconfig(embedding_bits=6), "embedding_bits=6"),
         (lambda: qat.qconfig(overrides={"head": 8}), "override for 'head'"),
         (lambda: qat.QConfig(FakeQuantize, FakeQuantize), "symmetric=True"),
-        (lambda: qat.QConfig(FakeQuantize(), FakeQuantize), "Pass a function"),
+        (lambda: qat.QConfig(FakeQuantize(), FakeQuantize), "Pass a class"),
+        (lambda: qat.QConfig(functools.cache(FakeQuantize), FakeQuantize), "at each call"),
+        (lambda: qat.QConfig(8, 8), "activation=8 doesn't make"),
+        (lambda: qat.qconfig(overrides=["head"]), "doesn't map modules' names"),
+        (lambda: qat.qconfig(overrides={torch.nn.Linear: None}), "doesn't map modules' names"),
         (lambda: qat.QConfig(*[qat.default_qat_qconfig.weight] * 2), "per_channel=False"),
     ],
 )

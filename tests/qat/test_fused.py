@@ -105,7 +105,8 @@ def test_it_runs_one_convolution():
 
 
 @pytest.mark.parametrize("prepared", [False, True])
-def test_each_switch_governs_its_own_state(prepared):
+@pytest.mark.parametrize("apply", [nn.Module.apply, lambda model, switch: switch(model)])
+def test_each_switch_governs_its_own_state(prepared, apply):
     plain = floats()
     if prepared:
         model = qat.prepare(plain, (images(),))
@@ -129,7 +130,8 @@ def test_each_switch_governs_its_own_state(prepared):
         (qat.enable_observer, (True, True, False)),
         (qat.enable_fake_quant, (True, True, True)),
     ]:
-        model.apply(switch).eval().train()
+        apply(model, switch)
+        model.eval().train()
         assert effects() == expected, switch.__name__
     model.eval()
     assert effects() == (False, False, True)

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import final
 
-from ._fake_quant import FakeQuantize, check_bits
+from ._fake_quant import FakeQuantize, check_bits, check_factory
 from ._observers import MovingAverageObserver, MSEObserver
 
 
@@ -40,11 +40,7 @@ class QConfig:
 
     def __post_init__(self) -> None:
         for name, make in (("activation", self.activation), ("weight", self.weight)):
-            if isinstance(make, FakeQuantize) or not isinstance(make(), FakeQuantize):
-                raise TypeError(
-                    f"QConfig: {name}={make!r} doesn't make a leanstep.qat.FakeQuantize. Pass a "
-                    "function that does, such as functools.partial(FakeQuantize, bits=8)."
-                )
+            check_factory("QConfig", name, make, FakeQuantize, "FakeQuantize")
         if self.activation().per_channel:
             raise ValueError(
                 "QConfig: the activation quantizer is per-channel, which integer kernels can't "
@@ -57,6 +53,14 @@ class QConfig:
             )
         if self.embedding_bits not in (4, 8):
             raise ValueError(f"QConfig: embedding_bits={self.embedding_bits!r}. Pass 8 or 4.")
+        if not isinstance(self.overrides, Mapping) or not all(
+            isinstance(pattern, str) for pattern in self.overrides
+        ):
+            raise TypeError(
+                f"QConfig: overrides={self.overrides!r} doesn't map modules' names to settings. "
+                'Pass a dict such as {"head": None}.'
+            )
+        object.__setattr__(self, "overrides", dict(self.overrides))  # The class is frozen.
         for pattern, config in self.overrides.items():
             if config is not None and (not isinstance(config, QConfig) or config.overrides):
                 raise ValueError(
@@ -108,7 +112,7 @@ def qconfig(
             learned=learned,
         ),
         embedding_bits=embedding_bits,
-        overrides=dict(overrides or {}),
+        overrides=overrides or {},
     )
 
 

@@ -166,15 +166,14 @@ def _as_cpu_float32(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, copies)
 
 
-def _serialise(lowered: Lowered, feed: dict[str, Tensor], output_names: list[str]) -> bytes:
-    from onnxscript import ir
-
-    dynamic = tuple({0: torch.export.Dim.AUTO} if x.dim() else None for x in feed.values())
+def _program(lowered: Lowered, inputs: tuple[Tensor, ...], batched: list[bool]) -> Any:
+    """Export with the first dimension dynamic in the inputs that are `batched`."""
+    dynamic = tuple({0: torch.export.Dim.AUTO} if each else None for each in batched)
     try:
         with _quiet_exporter():
             program = torch.onnx.export(
                 lowered,
-                tuple(feed.values()),
+                inputs,
                 opset_version=OPSET,
                 dynamic_shapes=(dynamic,),
                 dynamo=True,
@@ -187,14 +186,33 @@ def _serialise(lowered: Lowered, feed: dict[str, Tensor], output_names: list[str
             "branch on a tensor's values, nor an operator that ONNX lacks. Nothing was written."
         ) from error
     assert program is not None
-    graph = program.model.graph
-    rename_ends(graph, [*feed, *output_names])
-    sizes = [x.shape[0] for x in graph.inputs if x.shape]
-    symbols = dict.fromkeys(str(size) for size in sizes if not isinstance(size, int))
-    if sizes and not symbols:
-        raise RuntimeError(FIXED_BATCH.format(sizes[0]))
+    ends = zip(program.model.graph.inputs, inputs, strict=True)
+    sizes = [(end.shape[0], len(x)) for end, x in ends if end.shape]
+    free = {(str(declared), size) for declared, size in sizes if not isinstance(declared, int)}
+    symbols = {symbol for symbol, _ in free}
+    # The exporter gives one symbol to two sizes where one of them broadcasts.
+    if sizes and (not symbols or len(symbols) < len(free)):
+        raise RuntimeError(FIXED_BATCH.format(sizes[0][1]))
     if len(symbols) == 1:
         program.rename_axes(dict.fromkeys(symbols, "batch"))
+    return program
+
+
+def _serialise(lowered: Lowered, feed: dict[str, Tensor], output_names: list[str]) -> bytes:
+    from onnxscript import ir
+
+    inputs = tuple(feed.values())
+    batched = [x.dim() > 0 for x in inputs]
+    try:
+        program = _program(lowered, inputs, batched)
+    except RuntimeError:
+        # Beside a larger batch, a size of 1 may be one that broadcasts, as a shared mask's does.
+        larger = [x.dim() > 0 and len(x) > 1 for x in inputs]
+        if larger == batched or not any(larger):
+            raise
+        program = _program(lowered, inputs, larger)
+    graph = program.model.graph
+    rename_ends(graph, [*feed, *output_names])
     for node in graph.all_nodes():
         node.metadata_props.clear()  # Stack traces: bulky, and full of the author's paths.
     for value in itertools.chain(graph.inputs, graph.outputs, graph.initializers.values()):

@@ -17,6 +17,18 @@ def check_bits(caller: str, name: str, bits: object) -> None:
         raise ValueError(f"{caller}: {name}={bits!r} is not supported. Pass an integer, 2 to 8.")
 
 
+def check_factory(caller: str, name: str, make: object, kind: type, example: str) -> None:
+    """Refuse anything but a maker of new objects: one object can't hold several ranges."""
+    if callable(make) and not isinstance(make, nn.Module):
+        first = make()
+        if isinstance(first, kind) and first is not make():
+            return
+    raise TypeError(
+        f"{caller}: {name}={make!r} doesn't make a new leanstep.qat {kind.__name__} at each call. "
+        f"Pass a class such as qat.{example}, or a functools.partial of it."
+    )
+
+
 @final
 class FakeQuantize(AddedState):
     """Round a float tensor to the values that its integer form can hold.
@@ -56,11 +68,7 @@ class FakeQuantize(AddedState):
         learned: bool = False,
     ) -> None:
         check_bits("FakeQuantize", "bits", bits)
-        if isinstance(observer, Observer):
-            raise TypeError(
-                f"FakeQuantize: observer={observer} is an instance, and each quantizer needs its "
-                "own. Pass the class, or a functools.partial of it."
-            )
+        check_factory("FakeQuantize", "observer", observer, Observer, "MinMaxObserver")
         super().__init__()
         self.bits, self.symmetric, self.per_channel = bits, symmetric, per_channel
         self.fake_quant_enabled = self.observer_enabled = True
@@ -74,7 +82,7 @@ class FakeQuantize(AddedState):
         `prepare` and `ConvBn2d` call this. Call it yourself to use a per-channel quantizer alone.
         """
         shape = (len(weight),) if self.per_channel else ()
-        self.observer.allocate(shape)
+        self.observer._allocate(shape)
         self._has_range = False
         if self.log_gain is not None:
             self.log_gain = nn.Parameter(torch.zeros(shape))
@@ -115,13 +123,13 @@ class FakeQuantize(AddedState):
         self._check_input(x)
         observing = self.training and self.observer_enabled
         if observing and not in_backward():
-            self.observer.observe(x, self.bits, self.symmetric, bounds)
+            self.observer._observe(x, self.bits, self.symmetric, bounds)
         if not self._rounds():
             return x if bounds == UNBOUNDED else nn.functional.hardtanh(x, *bounds, inplace)
         spanned = (
             observing
             and self.symmetric  # Placing the zero point can shift a grid by half a step.
-            and self.observer.spans_latest
+            and self.observer._spans_latest
             and self.observer.low.element_size() >= 4  # A range kept in 16 bits may fall short.
             and self.log_gain is None
             and bounds == UNBOUNDED

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ._fake_quant import FakeQuantize
-from ._grid import MIN_SCALE
+from ._grid import MIN_SCALE, along_rows
 from ._torch import BatchNorm
 
 # Half of int32's range for the bias, and half for the sum of products.
@@ -34,7 +34,7 @@ def fake_quantize_weight(quantize: FakeQuantize, weight: Tensor, norm: BatchNorm
     """
     if norm is None or quantize.per_channel:
         return quantize(weight)
-    gain = _by_channel(_gain(norm), weight)
+    gain = along_rows(_gain(norm), weight)
     folded = quantize(weight * gain)
     if not quantize._rounds():
         return weight
@@ -51,15 +51,15 @@ def to_integers(
     input_scale: Tensor,
 ) -> IntegerLayer:
     """Return the integers of the folded layer, which are those that training rounded to."""
-    grid = quantize._grid().along_rows(weight.dim())
-    gain = _by_channel(_gain(norm), weight) if norm is not None else weight.new_ones(())
+    grid = quantize._grid().along_rows_of(weight)
+    gain = along_rows(_gain(norm), weight) if norm is not None else weight.new_ones(())
     if quantize.per_channel:
         integers, exact = grid.integers(weight) * gain.sign(), grid.scale * gain.abs()
     else:
         integers, exact = grid.integers(weight * gain), grid.scale
     folded = _folded_bias(bias, norm, len(weight), input_scale)
     scale = _weight_scale(quantize, norm, folded, input_scale)
-    integers = torch.round(integers * (exact / _by_channel(scale, weight)))
+    integers = torch.round(integers * (exact / along_rows(scale, weight)))
     steps = torch.round(folded / (scale * input_scale))
     return IntegerLayer(integers.to(torch.int8), scale, steps.to(torch.int32))
 
@@ -107,7 +107,3 @@ def _weight_scale(
     if not quantize.per_channel:
         return quantize.scale.maximum(floor.max())
     return floor.maximum(quantize.scale if norm is None else quantize.scale * _gain(norm).abs())
-
-
-def _by_channel(values: Tensor, weight: Tensor) -> Tensor:
-    return values.reshape(-1, *[1] * (weight.dim() - 1))

@@ -97,9 +97,8 @@ class FusedConv(nn.Conv2d):
     def _parts(cls, caller: str, module: Iterable[nn.Module]) -> tuple[nn.Conv2d, Any]:
         parts: list[Any] = list(module) if isinstance(module, Iterable) else [module]
         kinds = [type(part) for part in parts]
-        if kinds[:2] not in ([nn.Conv2d, nn.BatchNorm2d], [nn.Conv2d, nn.SyncBatchNorm]) or kinds[
-            2:
-        ] not in ([], [nn.ReLU] * cls._relu):
+        starts = [nn.Conv2d, nn.BatchNorm2d], [nn.Conv2d, nn.SyncBatchNorm]
+        if kinds[:2] not in starts or kinds[2:] not in ([], [nn.ReLU] * cls._relu):
             raise TypeError(
                 f"{caller}: got {', '.join(kind.__name__ for kind in kinds)}. Pass Conv2d and "
                 "BatchNorm2d, and a ReLU only to ConvBnReLU2d. For anything else, subclasses "

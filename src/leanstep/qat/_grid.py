@@ -27,15 +27,17 @@ class Grid(NamedTuple):
         low, high = (torch.round(bound / self.scale.detach()) for bound in bounds)
         return Grid(self.scale, self.first.maximum(low), self.last.minimum(high))
 
-    def along_rows(self, rank: int) -> "Grid":
-        """Shape a per-channel grid so that it broadcasts over a tensor of this rank."""
-        if self.scale.dim() == 0:
-            return self
-        return Grid(*(part.reshape(-1, *[1] * (rank - 1)) for part in self))
+    def along_rows_of(self, x: Tensor) -> "Grid":
+        return Grid(*(along_rows(part, x) for part in self)) if self.scale.dim() else self
 
     def integers(self, x: Tensor) -> Tensor:
         """Return the `k` nearest to each element, as floats."""
         return (x / self.scale).round_().clamp_(self.first, self.last)
+
+
+def along_rows(values: Tensor, x: Tensor) -> Tensor:
+    """Shape one value for each channel so that they broadcast over `x`."""
+    return values.reshape(-1, *[1] * (x.dim() - 1))
 
 
 def cover(low: Tensor, high: Tensor, bits: int, symmetric: bool) -> Grid:
@@ -63,7 +65,7 @@ def snap(x: Tensor, grid: Grid, bounds: Bounds, *, may_clip: bool, inplace: bool
     Esser et al., "Learned Step Size Quantization" (2020). With `may_clip=False` the caller vouches
     that the grid spans `x`, that there are no bounds and that the scale isn't learned.
     """
-    grid = grid.along_rows(x.dim())
+    grid = grid.along_rows_of(x)
     return _Snap.apply(x, grid.scale, grid, bounds, may_clip, inplace)
 
 

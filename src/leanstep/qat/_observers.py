@@ -19,21 +19,21 @@ class Observer(nn.Module, ABC):
 
     def __init__(self) -> None:
         super().__init__()
-        self.allocate(())
+        self._allocate(())
 
-    def allocate(self, shape: tuple[int, ...]) -> None:
+    def _allocate(self, shape: tuple[int, ...]) -> None:
         """Start afresh, with one range (shape `()`) or with one for each channel."""
         self.register_buffer("low", torch.zeros(shape))
         self.register_buffer("high", torch.zeros(shape))
         self.register_buffer("batches", torch.zeros((), dtype=torch.int64))
 
     @property
-    def spans_latest(self) -> bool:
+    def _spans_latest(self) -> bool:
         """Whether the range always holds every element of the tensor last observed."""
         return False
 
     @torch.no_grad()
-    def observe(self, x: Tensor, bits: int, symmetric: bool, bounds: Bounds = UNBOUNDED) -> None:
+    def _observe(self, x: Tensor, bits: int, symmetric: bool, bounds: Bounds = UNBOUNDED) -> None:
         """Take in `x.clamp(*bounds)`, unless it is empty or holds NaN or infinity."""
         if x.numel() == 0:
             return
@@ -76,7 +76,7 @@ class MinMaxObserver(Observer):
     """
 
     @property
-    def spans_latest(self) -> bool:
+    def _spans_latest(self) -> bool:
         return True
 
     def _blend(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
@@ -124,7 +124,7 @@ class MovingAverageObserver(_Averaging):
     """
 
     @property
-    def spans_latest(self) -> bool:
+    def _spans_latest(self) -> bool:
         return self.momentum == 1
 
 

@@ -47,6 +47,7 @@ _KINDS = {
     for owner in ((F,) if kind in (Kind.LOOKUP, Kind.NORM) else (F, torch, Tensor))
     if hasattr(owner, name)
 }
+_NUMPY_NAMES = {"dim": "axis", "keepdim": "keepdims"}  # Torch takes these too.
 _SIGNATURES = {f: inspect.signature(f) for f in (F.embedding, F.embedding_bag, F.batch_norm)}
 
 
@@ -65,7 +66,9 @@ class Call(NamedTuple):
         return self.func(*self.args, **self.kwargs)
 
     def get(self, index: int, name: str, default: Any = None) -> Any:
-        return self.args[index] if index < len(self.args) else self.kwargs.get(name, default)
+        if index < len(self.args):
+            return self.args[index]
+        return self.kwargs.get(name if name in self.kwargs else _NUMPY_NAMES.get(name, ""), default)
 
     def put(self, index: int, name: str, value: object) -> "Call":
         if index < len(self.args):

@@ -93,7 +93,7 @@ class Placement:
         """Tell whether an add, a concatenation or a pool is among integer kernels."""
         sources = [_source(operand) for operand in node.operands]
         offers = [self._offered[source][0] for source in sources if source in self._offered]
-        if self._config(node) is None or not offers or _masks_logits(node):
+        if self._config(node) is None or not offers or node.hollow or _masks_logits(node):
             return False
         return (
             any(source in self._results for source in sources)
@@ -179,14 +179,13 @@ class Placement:
         name = node.owner or "(model)"
         if node.call:
             name += f" (call {node.call + 1})"
+        label = name if node.own else f"{name}: {node.name.strip('_')}"
         ends = [end for end, (kernel, _) in self._offered.items() if kernel is node]
         if self._is_layer(node) or (ends and ends[0] in self._results):
-            label = name if node.own else f"{name}: {node.name.strip('_')}"
             self.plan.notes.append(Note(QUANTIZED, label, self._formats(node, ends)))
             if (norm := self._site(node).norm) is not None:
                 self.plan.notes.append(Note(FOLDED, norm, f"into {name}"))
         elif node not in self._absorbed and (reason := self._why_float(node, bool(ends))):
-            label = name if node.own else f"{name}: {node.name.strip('_')}"
             self.plan.notes.append(Note(FLOAT, label, reason))
 
     def _formats(self, node: Node, ends: list[Node]) -> str:
@@ -221,6 +220,8 @@ class Placement:
             if isinstance(node.module, LAYERS[node.kind]):
                 return "its weights are not the layer's own, or vary with the input or the call"
             return "it is called as a function, outside a layer of its kind"
+        if node.hollow:
+            return "one of its operands is empty in the example, so it may never have a range"
         if _masks_logits(node):
             return "it feeds a softmax, so it may add a mask that no integer range could hold"
         if offered or node in self._offered:

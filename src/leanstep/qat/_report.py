@@ -67,7 +67,6 @@ def check_file(
     import onnx
     import onnxruntime
 
-    onnx.checker.check_model(draft)
     fused = draft.with_name("fused.onnx")
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
@@ -75,6 +74,7 @@ def check_file(
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 4  # Errors arrive as exceptions.
     try:
+        onnx.checker.check_model(draft)
         session = onnxruntime.InferenceSession(draft, options, providers=["CPUExecutionProvider"])
         arrays = {given.name: feed[given.name].numpy() for given in session.get_inputs()}
         results = session.run(list(expected), arrays)

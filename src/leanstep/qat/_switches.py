@@ -1,54 +1,58 @@
-"""Switches for `model.apply`. Each ignores the modules that it has nothing to do with."""
+"""Switches for `model.apply`. Called on a module directly, each reaches all that it holds."""
 
 from torch import nn
 
-from ._fake_quant import FakeQuantize
-from ._state import NormSwitch
-from ._tables import RowFakeQuantize
+from ._state import AddedState
+
+
+def _set(module: nn.Module, switch: str, on: bool) -> None:
+    for part in module.modules():
+        if isinstance(part, AddedState) and switch in part._switches:
+            setattr(part, switch, on)
 
 
 def enable_fake_quant(module: nn.Module) -> None:
     """Round weights, activations and table rows. This is how a model starts.
 
+    >>> from leanstep.qat import FakeQuantize
     >>> FakeQuantize().apply(disable_fake_quant).apply(enable_fake_quant).fake_quant_enabled
     True
     """
-    if isinstance(module, FakeQuantize | RowFakeQuantize):
-        module.fake_quant_enabled = True
+    _set(module, "fake_quant_enabled", True)
 
 
 def disable_fake_quant(module: nn.Module) -> None:
     """Compute in float. Observers go on observing.
 
     >>> import torch
+    >>> from leanstep.qat import FakeQuantize
     >>> FakeQuantize(bits=2).apply(disable_fake_quant)(torch.tensor([0.1, 3.0]))
     tensor([0.1000, 3.0000])
     """
-    if isinstance(module, FakeQuantize | RowFakeQuantize):
-        module.fake_quant_enabled = False
+    _set(module, "fake_quant_enabled", False)
 
 
 def enable_observer(module: nn.Module) -> None:
     """Update the ranges on every forward pass in `train()`. This is how a model starts.
 
+    >>> from leanstep.qat import FakeQuantize
     >>> FakeQuantize().apply(disable_observer).apply(enable_observer).observer_enabled
     True
     """
-    if isinstance(module, FakeQuantize):
-        module.observer_enabled = True
+    _set(module, "observer_enabled", True)
 
 
 def disable_observer(module: nn.Module) -> None:
     """Keep the ranges as they are, so that the weights can settle on a fixed grid.
 
     >>> import torch
+    >>> from leanstep.qat import FakeQuantize
     >>> quantize = FakeQuantize(bits=2)
     >>> _ = quantize(torch.tensor([0.0, 3.0]))
     >>> quantize.apply(disable_observer)(torch.tensor([100.0]))
     tensor([3.])
     """
-    if isinstance(module, FakeQuantize):
-        module.observer_enabled = False
+    _set(module, "observer_enabled", False)
 
 
 def freeze_bn_stats(module: nn.Module) -> None:
@@ -61,8 +65,7 @@ def freeze_bn_stats(module: nn.Module) -> None:
     >>> ConvBn2d(1, 1, 1).apply(freeze_bn_stats).train().freeze_bn
     True
     """
-    if isinstance(module, NormSwitch):
-        module.frozen = True
+    _set(module, "frozen", True)
 
 
 def update_bn_stats(module: nn.Module) -> None:
@@ -72,5 +75,4 @@ def update_bn_stats(module: nn.Module) -> None:
     >>> ConvBn2d(1, 1, 1, freeze_bn=True).apply(update_bn_stats).freeze_bn
     False
     """
-    if isinstance(module, NormSwitch):
-        module.frozen = False
+    _set(module, "frozen", False)

@@ -36,6 +36,7 @@ class Node:
         own: Whether the call is its module's own operation, on that module's weights.
         batched: Whether the result's channels are dimension 1, where a batch norm looks for them.
         computes: Whether the result is floating point.
+        hollow: Whether an operand has no elements.
         returned: Whether the model returns the result.
     """
 
@@ -49,6 +50,7 @@ class Node:
     own: bool = False
     batched: bool = False
     computes: bool = False
+    hollow: bool = False
     returned: bool = False
     users: list["Node"] = field(default_factory=list)
 
@@ -74,7 +76,8 @@ class _Tracer(Session):
         return call
 
     def handle(self, call: Call, kind: Kind, key: Key | None) -> Any:
-        operands = [] if kind is Kind.OTHER else [self._maker(x) for x in call.operands(kind)]
+        activations = [] if kind is Kind.OTHER else call.operands(kind)
+        operands = [self._maker(x) for x in activations]
         result = _without_max_norm(call, kind).run()
         outputs = [call.input] if call.name == "__setitem__" else tensors(result)
         if not self.position.stack or not (outputs or call.name in _READS):
@@ -82,6 +85,7 @@ class _Tracer(Session):
         owner, number, module = self.position.stack[-1]
         node = Node(kind, call.name, key, owner, number, module, operands)
         node.computes = any(output.is_floating_point() for output in outputs)
+        node.hollow = any(x.numel() == 0 for x in activations)
         if isinstance(module, LAYERS.get(kind, ())):
             node.own = _is_own(call, kind, module) and self._is_constant(call, kind, module)
             node.batched = kind is not Kind.LOOKUP and _is_batched(call, kind)
