@@ -1,11 +1,16 @@
 """A whole training step: traced, beside stock PyTorch and `torch.compile`.
 
-Run it as `python -m benchmarks.trace`. The first calls' times depend on Inductor's cache: for cold
-ones, point TORCHINDUCTOR_CACHE_DIR at an empty directory.
+Run it as `python -m benchmarks.trace`. A first call, with its capture and compilation, is timed in
+a new process, and so includes loading the compiler: cold with an empty Inductor cache, and then
+warm with the cache that this left.
 """
 
 import itertools
 import logging
+import os
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -99,29 +104,38 @@ def feeding(step: TrainStep, batches: Sequence[tuple[Tensor, ...]]) -> Step:
     return lambda: step(*next(stream))
 
 
+def print_first_call(index: int, name: str) -> None:
+    workload = WORKLOADS[index]
+    step, batch = CONTENDERS[name](workload.model()), workload.batch()
+    start = time.perf_counter()
+    step(*batch)
+    print(f"{time.perf_counter() - start:.2f}")
+
+
+def cold_and_warm(workload: Workload, name: str) -> list[str]:
+    code = f"import benchmarks.trace as b; b.print_first_call{WORKLOADS.index(workload), name}"
+    with tempfile.TemporaryDirectory() as cache:
+        # Precompiled headers go to the temporary directory, wherever the rest of the cache is.
+        env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache}
+        command = [sys.executable, "-c", code]
+        return [subprocess.check_output(command, env=env, text=True).strip() for _ in range(2)]
+
+
 def measure(workload: Workload) -> Iterator[tuple[str, ...]]:
     batches = [workload.batch() for _ in range(4096)]
-    steps, first = {}, {}
-    for name, make in CONTENDERS.items():
-        steps[name] = feeding(make(workload.model()), batches)
-        start = time.perf_counter()
-        steps[name]()
-        first[name] = time.perf_counter() - start
+    steps = {name: feeding(make(workload.model()), batches) for name, make in CONTENDERS.items()}
     # Rows that have been seen before cost the most to catch up, so get past the first ones.
     times = race(steps, warmup=1000)
     for name, ms in times.items():
-        yield name, f"{ms:.3f}", f"{times['torch, eager'] / ms:.2f}x", f"{first[name]:.2f}"
+        speed_up = times["torch, eager"] / ms
+        yield name, f"{ms:.3f}", f"{speed_up:.2f}x", *cold_and_warm(workload, name)
 
 
 def main() -> None:
     logging.getLogger("torch._dynamo").setLevel(logging.ERROR)
     torch.manual_seed(0)
     print(machine())
-    # Inductor's start-up is paid once in a process, so it is kept out of everyone's first call.
-    start = time.perf_counter()
-    torch.compile(torch.sin)(torch.ones(8))
-    print(f"Inductor's start-up: {time.perf_counter() - start:.1f} s")
-    header = ("step", "ms a step", "speed-up", "first call, with capture and compilation (s)")
+    header = ("step", "ms a step", "speed-up", "first call, cold (s)", "first call, warm (s)")
     for workload in WORKLOADS:
         print_table(workload.name, header, measure(workload))
 

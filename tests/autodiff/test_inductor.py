@@ -59,6 +59,31 @@ def test_a_bad_id_in_compiled_code_on_two_threads():
     assert inner.__module__ == internals.__name__, "The generated code is no longer called bare."
 
 
+@needs_compiler
+def test_compiled_code_checks_the_strides_that_it_assumes(monkeypatch):
+    attempts = []
+    compile_graph = internals.compile_graph
+    monkeypatch.setattr(
+        internals, "compile_graph", lambda *args: attempts.append(args) or compile_graph(*args)
+    )
+    function, x = leanstep.trace(symbolic=True)(lambda x: x.sin().cos().exp() * 2), torch.ones(2, 2)
+    torch.testing.assert_close(function(x), x.sin().cos().exp() * 2)
+    assert len(attempts) == 1, "Inductor's C++ wrapper no longer builds."
+    with pytest.raises((AssertionError, RuntimeError), match="stride"):
+        function._cache.entries[0].graph.program.run(x.T)
+
+
+@pytest.mark.parametrize("symbolic", [True], indirect=True)
+def test_kernels_are_called_from_python_where_cpp_fails(symbolic, monkeypatch):
+    def compile_graph(module, examples, options, bare):
+        return 1 / 0 if options.get("cpp_wrapper") else module.forward
+
+    monkeypatch.setattr(internals, "compile_graph", compile_graph)
+    function = leanstep.trace(symbolic=symbolic)(lambda x: x.abs().neg().add(1).sum())
+    assert function(torch.ones(2)) == 0
+    assert "def compiled" in function.graph
+
+
 INDEXING = {
     "index": lambda x, ids: x[:, ids],
     "index_select": lambda x, ids: x.index_select(1, ids),

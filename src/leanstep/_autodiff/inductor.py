@@ -1,5 +1,7 @@
 """Compiling a stretch of operators with Inductor."""
 
+import contextlib
+import copy
 import math
 import operator
 import warnings
@@ -11,7 +13,7 @@ from torch import Tensor, fx
 
 from leanstep._autodiff import internals, nest
 from leanstep._autodiff.schedule import Stretch
-from leanstep._autodiff.tape import Call, Slot
+from leanstep._autodiff.tape import Call, Layout, Slot
 from leanstep._rows import ID_DTYPES, out_of_range
 
 aten = torch.ops.aten
@@ -20,6 +22,10 @@ Compiled = Callable[..., Sequence[Tensor]]
 
 # Calling compiled code costs about as much as this many operators do.
 _FEWEST_OPERATORS = 4
+
+# A small graph's kernels are called from C++, which saves a third of its time. A bigger graph
+# would gain little, and take long to build.
+_MOST_NODES_IN_CPP = 200
 
 _OPTIONS = {
     "fallback_random": True,  # Draw the numbers that eager would.
@@ -149,6 +155,21 @@ def _checking(compiled: Compiled, count: int, checks: list[_Ids]) -> Compiled:
     return compiled_with_checks
 
 
+def _compile(graph: fx.Graph, layouts: list[Layout], bare: bool) -> Compiled:
+    def attempt(**options: bool) -> Compiled:
+        with internals.fake_mode_for_compiling():
+            examples = [layout.empty() for layout in layouts]
+        with torch.no_grad(), internals.no_autocast(), warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # torch's own, about itself
+            module = fx.GraphModule(torch.nn.Module(), copy.deepcopy(graph))
+            return internals.compile_graph(module, examples, _OPTIONS | options, bare)
+
+    if bare and len(graph.nodes) <= _MOST_NODES_IN_CPP and internals.CPP_CHECKS_STRIDES:
+        with contextlib.suppress(Exception):  # Python can call some operators that C++ can't.
+            return attempt(cpp_wrapper=True)
+    return attempt()
+
+
 class _Told:
     of_no_compiler = False
 
@@ -172,13 +193,8 @@ def compile_stretch(stretch: Stretch) -> Compiled | None:
     builder = _Builder(stretch)
     given = {slot.layout.storage for slot in stretch.outputs if slot.layout is not None}
     bare = on_cpu and (given | stretch.writes).isdisjoint(layout.storage for layout in layouts)
-    with internals.fake_mode_for_compiling():
-        examples = [layout.empty() for layout in layouts]
     try:
-        with torch.no_grad(), internals.no_autocast(), warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # torch's own, about itself
-            module = fx.GraphModule(torch.nn.Module(), builder.graph)
-            compiled = internals.compile_graph(module, examples, _OPTIONS, bare)
+        compiled = _compile(builder.graph, layouts, bare)
     except Exception as error:
         summary = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
         warnings.warn(

@@ -22,6 +22,9 @@ no_autocast = torch._C._DisableAutocast
 is_autocasting = torch._C._is_any_autocast_enabled
 set_grad_enabled = torch._C._set_grad_enabled
 
+#: Whether Inductor's C++ wrapper checks what its kernels assume, as its Python wrapper does.
+CPP_CHECKS_STRIDES = torch.__version__ >= "2.13"
+
 #: Gives the dictionaries of a tensor's hooks, or None for a kind that it has never had.
 hook_tables = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
