@@ -25,7 +25,7 @@ from torch.multiprocessing.spawn import spawn
 
 import leanstep
 from benchmarks import harness
-from leanstep.distributed import ShardedEmbeddingBag, parallelize
+from leanstep.distributed import ShardedEmbeddingBag, look_up, parallelize
 
 WIDTH, LR, BATCHES = 64, 0.05, 16
 
@@ -61,32 +61,23 @@ Trainer = Callable[[int], Tensor]
 
 
 class Tables(nn.Module):
-    def __init__(self, work: Workload) -> None:
+    """Separate tables, looked up in one call as TorchRec's are, or else in one call each."""
+
+    def __init__(self, work: Workload, together: bool) -> None:
         super().__init__()
+        self.together = together
         self.tables = nn.ModuleList(
             ShardedEmbeddingBag(work.rows, WIDTH, mode="sum") for _ in range(work.tables)
         )
 
     def forward(self, ids: Tensor) -> Tensor:
-        pooled = [table(bags) for table, bags in zip(self.tables, ids, strict=True)]
+        calls = zip(self.tables, ids, strict=True)
+        pooled = look_up(calls) if self.together else [table(bags) for table, bags in calls]
         return torch.cat(pooled, 1) if len(pooled) > 1 else pooled[0]
 
 
-class StackedTables(nn.Module):
-    """The same rows as one table, which takes one exchange. TorchRec joins its tables too."""
-
-    def __init__(self, work: Workload) -> None:
-        super().__init__()
-        self.table = ShardedEmbeddingBag(work.tables * work.rows, WIDTH, mode="sum")
-        self.starts = work.rows * torch.arange(work.tables)[:, None]
-
-    def forward(self, ids: Tensor) -> Tensor:
-        bags = ids.transpose(0, 1) + self.starts
-        return self.table(bags.flatten(0, 1)).view(len(bags), -1)
-
-
-def ours(cls: type[nn.Module], work: Workload, batches: list[Tensor], grad: Tensor) -> Trainer:
-    model = parallelize(cls(work))
+def ours(together: bool, work: Workload, batches: list[Tensor], grad: Tensor) -> Trainer:
+    model = parallelize(Tables(work, together))
     optimizer = leanstep.optim.RowWiseAdagrad(model.parameters(), lr=LR)
 
     def step(i: int) -> Tensor:
@@ -177,9 +168,9 @@ def prepare(make: Callable[..., Trainer], work: Workload) -> tuple[Trainer, floa
 
 
 def measure(work: Workload, rounds: int) -> list[list[Any]]:
-    makers: dict[str, Callable[..., Trainer]] = {"leanstep": functools.partial(ours, Tables)}
+    makers: dict[str, Callable[..., Trainer]] = {"leanstep": functools.partial(ours, True)}
     if work.tables > 1:
-        makers["leanstep, stacked"] = functools.partial(ours, StackedTables)
+        makers["leanstep, a call for each table"] = functools.partial(ours, False)
     for sharding in ("table", "column")[: dist.get_world_size()]:  # At one rank they are alike.
         makers[f"TorchRec, by {sharding}"] = functools.partial(torchrec, sharding)
     built = {name: prepare(make, work) for name, make in makers.items()}

@@ -1,5 +1,6 @@
 """Real processes on loopback, kept between tests because starting one costs more than a test."""
 
+import contextlib
 import itertools
 import multiprocessing
 import os
@@ -8,6 +9,7 @@ import socket
 import traceback
 import warnings
 from datetime import timedelta
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -24,6 +26,19 @@ def meet(name):
     store, count = dist.group.WORLD.get_group_store(), dist.get_world_size()
     store.set(f"{name}-{dist.get_rank()}", "here")
     store.wait([f"{name}-{rank}" for rank in range(count)], timedelta(seconds=_PATIENCE))
+
+
+@contextlib.contextmanager
+def watching_traffic():
+    """Collect how many elements each all-to-all sends and receives."""
+    calls, all_to_all = [], dist.all_to_all_single
+
+    def spy(output, input, *splits):
+        calls.append((input.numel(), output.numel()))
+        all_to_all(output, input, *splits)
+
+    with mock.patch.object(dist, "all_to_all_single", spy):
+        yield calls
 
 
 def _serve(connection):

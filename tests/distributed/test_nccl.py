@@ -14,6 +14,7 @@ from leanstep.distributed import ShardedEmbedding, _group, load, parallelize, sa
 from tests.distributed import models
 from tests.distributed.models import Model, assert_close, assert_identical, train, weights
 from tests.distributed.ranks import Ranks
+from tests.distributed.test_look_up import check_many
 from tests.distributed.test_tables import check_bags, check_embeddings
 
 BEFORE, AFTER = range(5), range(5, 10)
@@ -50,7 +51,7 @@ def run(request):
     return lambda job, *arguments: call(job, device, *arguments)
 
 
-@pytest.mark.parametrize("check", [check_embeddings, check_bags])
+@pytest.mark.parametrize("check", [check_embeddings, check_bags, check_many])
 def test_lookups_match_torch(run, check):
     run(check)
 

@@ -1,6 +1,5 @@
 """Sharded lookups against torch's, option by option, and what each rank holds and sends."""
 
-import contextlib
 import itertools
 import os
 from pathlib import Path
@@ -17,6 +16,7 @@ import leanstep
 from leanstep.distributed import ShardedEmbedding, ShardedEmbeddingBag, _routing, _sharded
 from leanstep.distributed._layout import Layout
 from tests.distributed.models import assert_close, assert_identical, position, randn
+from tests.distributed.ranks import watching_traffic
 
 WIDTH = 3
 
@@ -159,19 +159,6 @@ def test_rows_start_normal_and_distinct_on_ranks_seeded_alike(ranks):
         assert_identical(other, (whole, draw))
 
 
-@contextlib.contextmanager
-def watching_traffic():
-    """Collect how many elements each all-to-all sends, and how many rows it receives."""
-    calls, all_to_all = [], dist.all_to_all_single
-
-    def spy(output, input, *splits):
-        calls.append((input.numel(), len(output)))
-        all_to_all(output, input, *splits)
-
-    with mock.patch.object(dist, "all_to_all_single", spy):
-        yield calls
-
-
 def count_traffic():
     table, bags = ShardedEmbedding(100_000, 8), ShardedEmbeddingBag(100_000, 8)
     with watching_traffic() as repeated:
@@ -186,8 +173,8 @@ def count_traffic():
 def test_traffic_is_deduplicated_pooled_and_balanced(ranks):
     results = ranks(3, count_traffic)
     for repeated, _, pooled in results:
-        assert repeated[1:] == [(3 * 8, 3), (3 * 8, 3)]
-        assert pooled[1:] == [(15 * 8, 15), (15 * 8, 15)]
+        assert repeated[1:] == [(3 * 8, 3 * 8)] * 2
+        assert pooled[1:] == [(15 * 8, 15 * 8)] * 2
     served = [rows for _, rows, _ in results]
     assert max(served) < 1.05 * min(served)
 

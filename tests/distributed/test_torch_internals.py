@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 
+import pytest
 import torch
 from torch import nn
 
@@ -20,6 +21,14 @@ def test_a_compiled_module_gives_up_the_original():
     model = nn.Sequential()
     assert _torch.uncompiled(torch.compile(model, backend="eager")) is model
     assert _torch.uncompiled(model) is model
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_hooks_are_seen(kind):
+    model = nn.Identity()
+    with getattr(model, f"register_{kind}_hook")(print):
+        assert _torch.has_hooks(model)
+    assert not _torch.has_hooks(model)
 
 
 def use_ddp():

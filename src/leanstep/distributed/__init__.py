@@ -4,7 +4,8 @@ Everything here uses the default process group. Without one, it works as the onl
 """
 
 from leanstep.distributed._checkpoint import load, save
+from leanstep.distributed._look_up import look_up
 from leanstep.distributed._parallelize import parallelize
 from leanstep.distributed._tables import ShardedEmbedding, ShardedEmbeddingBag
 
-__all__ = ["ShardedEmbedding", "ShardedEmbeddingBag", "load", "parallelize", "save"]
+__all__ = ["ShardedEmbedding", "ShardedEmbeddingBag", "load", "look_up", "parallelize", "save"]

@@ -31,6 +31,11 @@ class Request(NamedTuple):
     counts: list[int]  # the length of each part
     bags: int = 0
 
+    @property
+    def fetched(self) -> list[int]:
+        """How many rows each owner answers with."""
+        return [self.bags or count for count in self.counts]
+
 
 def _is_native(tensor: Tensor) -> bool:
     return tensor.is_cpu and _backends.forced() != "portable"

@@ -1,8 +1,8 @@
 """What the sharded tables have in common: a shard that knows its place, and fetching rows."""
 
 import zlib
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -12,14 +12,22 @@ from leanstep._backends import memory
 from leanstep._rows import ID_DTYPES
 from leanstep._shards import mark_as_shard
 from leanstep._torch import is_recording
-from leanstep.distributed import _exchange, _group, _routing
+from leanstep.distributed import _exchange, _group
 from leanstep.distributed._layout import Layout, over_ranks
+from leanstep.distributed._routing import Request
 from leanstep.distributed._torch import inside_ddp
 
 #: The key under which torch puts `get_extra_state()` in a state dict.
 OWNER_KEY = "_extra_state"
 
 _GATHERED_AT_ONCE = 2**22  # elements
+
+
+class Query(NamedTuple):
+    """A lookup that is ready to be sent."""
+
+    request: Request
+    finish: Callable[[Tensor], Tensor]  # makes its result from the owners' answers
 
 
 class ShardedTable(nn.Module):
@@ -29,6 +37,8 @@ class ShardedTable(nn.Module):
     """
 
     weight: nn.Parameter
+    #: Given a caller and the arguments of `forward`, checks them and works out what to fetch.
+    _ask: Callable[..., Query]
 
     def __init__(
         self,
@@ -119,7 +129,14 @@ class ShardedTable(nn.Module):
                 "Transform the rows that it returns instead. Nothing was changed."
             )
 
-    def _check_ids(self, caller: str, ids: Tensor) -> None:
+    def _check_call(self, caller: str, ids: Tensor) -> None:
+        """Check all that any lookup needs, but for the range of the ids."""
+        self._layout.check(caller)
+        if self._name is None and _group.has_peers() and inside_ddp():
+            raise RuntimeError(
+                f"{caller}: DistributedDataParallel takes shards for replicas, and has copied "
+                "rank 0's over the others. Use leanstep.distributed.parallelize in its place."
+            )
         if not isinstance(ids, Tensor) or ids.dtype not in ID_DTYPES or ids.is_nested:
             found = type(ids).__name__
             if isinstance(ids, Tensor):
@@ -137,45 +154,17 @@ class ShardedTable(nn.Module):
     def _caller(self) -> str:
         return f"{type(self).__name__} {self._name!r}" if self._name else type(self).__name__
 
-    def _route(
-        self, caller: str, ids: Tensor, check: Callable[[], None] | None = None
-    ) -> tuple[_routing.Request, Tensor]:
-        """Return a request for the rows that `ids` name, and each id's place in the answer.
+    def _facts(self) -> tuple[object, ...]:
+        """Return all that ranks must agree on for a lookup."""
+        learning = self.weight.requires_grad and torch.is_grad_enabled()
+        return self._name, self.num_embeddings, self.embedding_dim, self.weight.dtype, learning
 
-        If the ids are bad, or `check` raises, the other ranks raise too, in `_fetch`.
-        """
-        if is_recording():
-            raise RuntimeError(
-                f"{caller}: a sharded lookup can't be traced, since what it sends depends on the "
-                "ids. Call it outside the traced function. torch.compile does that by itself."
-            )
-        try:
-            if self._name is None and inside_ddp():
-                raise RuntimeError(
-                    f"{caller}: DistributedDataParallel takes shards for replicas, and has copied "
-                    "rank 0's over the others. Use leanstep.distributed.parallelize in its place."
-                )
-            self._check_ids(caller, ids)
-            if check is not None:
-                check()
-            return _routing.ask_for_rows(caller, ids, self._layout)
-        except Exception as error:
-            _exchange.refuse(caller, self._layout, error, self.weight.device)
-            raise
-
-    def _fetch(self, caller: str, request: _routing.Request) -> Tensor:
-        """Serve every rank's request, and return the answer to this rank's."""
-        layout, weight = self._layout, self.weight
-        learning = weight.requires_grad and torch.is_grad_enabled()
-        facts = (self._name, layout.rows, self.embedding_dim, weight.dtype, learning)
-        tag = zlib.crc32(repr(facts).encode()) >> 1
-        traffic, ids, offsets = _exchange.send(caller, layout, tag, request)
-        options = self._options(layout.place_of(self.padding_idx))
-        if offsets is None:
-            served = F.embedding(ids, weight, **options)
-        else:
-            served = F.embedding_bag(ids, weight, offsets, mode="sum", **options)
-        return _exchange.Deliver.apply(served, traffic)
+    def _serve(self, orders: _exchange.Orders) -> Tensor:
+        """Return the rows that the ranks want from this shard."""
+        options = self._options(self._layout.place_of(self.padding_idx))
+        if orders.offsets is None:
+            return F.embedding(orders.ids, self.weight, **options)
+        return F.embedding_bag(orders.ids, self.weight, orders.offsets, mode="sum", **options)
 
     def _options(self, padding_idx: int | None) -> dict[str, Any]:
         """Return the options for torch's lookups in the shard."""
@@ -244,6 +233,32 @@ class ShardedTable(nn.Module):
         options = [f"{k}={getattr(self, k)}" for k, v in defaults.items() if getattr(self, k) != v]
         place = f"rank {self._layout.rank} of {self._layout.ranks}"
         return ", ".join([str(self.num_embeddings), str(self.embedding_dim), *options, place])
+
+
+def exchange(caller: str, calls: Sequence[Sequence[Any]]) -> list[Tensor]:
+    """Make lookups, each a table and its arguments, in tables of one dtype and device.
+
+    If one rank's arguments are bad, every rank raises.
+    """
+    if is_recording():
+        raise RuntimeError(
+            f"{caller}: a sharded lookup can't be traced, since what it sends depends on the "
+            "ids. Call it outside the traced function. torch.compile does that by itself."
+        )
+    tables: list[ShardedTable] = [call[0] for call in calls]
+    try:
+        queries = [table._ask(table._caller(), *arguments) for table, *arguments in calls]
+    except Exception as error:
+        _exchange.refuse(caller, error, tables[0].weight.device)
+        raise
+    tag = zlib.crc32(repr([table._facts() for table in tables]).encode()) >> 1
+    narrow = all(table._layout.rows <= table._layout.ranks << 31 for table in tables)
+    requests = [query.request for query in queries]
+    orders = _exchange.send(caller, tag, requests, torch.int32 if narrow else torch.int64)
+    served, fetched = [o.served for o in orders], [request.fetched for request in requests]
+    rows = map(ShardedTable._serve, tables, orders)
+    answers = _exchange.Deliver.apply(caller, served, fetched, *rows)
+    return [query.finish(answer) for query, answer in zip(queries, answers, strict=True)]
 
 
 def sharded_tables(model: nn.Module) -> dict[str, ShardedTable]:

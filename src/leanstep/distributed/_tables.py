@@ -11,8 +11,8 @@ from leanstep._backends.base import HALF
 from leanstep._rows import ID_DTYPES, check_ids
 from leanstep._torch import eager
 from leanstep.distributed import _group
-from leanstep.distributed._routing import ask_for_sums
-from leanstep.distributed._sharded import ShardedTable
+from leanstep.distributed._routing import ask_for_rows, ask_for_sums
+from leanstep.distributed._sharded import Query, ShardedTable, exchange
 
 _MODES = ("sum", "mean", "max")
 
@@ -78,15 +78,18 @@ class ShardedEmbedding(ShardedTable):
     def forward(self, input: Tensor) -> Tensor:
         """Return the rows that `input` names, shaped `input.shape + (embedding_dim,)`."""
         caller = self._caller()
-        self._layout.check(caller)
         if _group.has_peers():
-            request, places = self._route(caller, input)
-            return F.embedding(places, self._fetch(caller, request), sparse=True)
-        self._check_ids(caller, input)
+            return exchange(caller, [(self, input)])[0]
+        self._check_call(caller, input)
         check_ids(caller, input, self.num_embeddings)
         # Torch's sparse backward pass fails on a 0-d id if there is a padding row.
         rows = F.embedding(input.reshape(-1), self.weight, **self._options(self.padding_idx))
         return rows.view(*input.shape, self.embedding_dim)
+
+    def _ask(self, caller: str, ids: Tensor) -> Query:
+        self._check_call(caller, ids)
+        request, places = ask_for_rows(caller, ids, self._layout)
+        return Query(request, lambda rows: F.embedding(places, rows, sparse=True))
 
 
 class ShardedEmbeddingBag(ShardedTable):
@@ -178,30 +181,43 @@ class ShardedEmbeddingBag(ShardedTable):
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         """Pool each bag: each row of a 2-d `input`, or each run of a 1-d one from its offset on."""
-        caller, padding = self._caller(), self.padding_idx
-        self._layout.check(caller)
-        check = functools.partial(self._check_bags, caller, input, offsets, per_sample_weights)
+        caller, weights = self._caller(), per_sample_weights
         if _group.has_peers():
-            request, places = self._route(caller, input, check)
-            bags = len(input) if offsets is None else len(offsets) - self.include_last_offset
-            if per_sample_weights is None and self._owners_should_pool(bags, len(request.words)):
-                return self._pool_at_owners(caller, input, offsets, bags)
-            rows = self._fetch(caller, request)
-        else:
-            self._check_ids(caller, input)
-            check()
-            check_ids(caller, input, self.num_embeddings)
-            if self.mode != "max":
-                options = self._options(padding)
-                return self._pool(input, self.weight, offsets, per_sample_weights, options)
-            # Torch has no sparse gradient for a maximum, so it is taken over a copy of the rows.
-            distinct, places = input.unique(return_inverse=True)
-            rows = F.embedding(distinct, self.weight, **self._options(padding))
-        if padding is not None:
-            found = places[input == padding]
-            padding = int(found[0]) if len(found) else None
+            return exchange(caller, [(self, input, offsets, weights)])[0]
+        self._check_bags(caller, input, offsets, weights)
+        check_ids(caller, input, self.num_embeddings)
+        options = self._options(self.padding_idx)
+        if self.mode != "max":
+            return self._pool(input, self.weight, offsets, weights, options)
+        # Torch has no sparse gradient for a maximum, so it is taken over a copy of the rows.
+        distinct, places = input.unique(return_inverse=True)
+        rows = F.embedding(distinct, self.weight, **options)
+        return self._pool_copies(input, places, offsets, weights, rows)
+
+    def _ask(
+        self, caller: str, ids: Tensor, offsets: Tensor | None = None, weights: Tensor | None = None
+    ) -> Query:
+        self._check_bags(caller, ids, offsets, weights)
+        request, places = ask_for_rows(caller, ids, self._layout)
+        bags = len(ids) if offsets is None else len(offsets) - self.include_last_offset
+        if weights is None and self._owners_should_pool(bags, len(request.words)):
+            return self._ask_for_sums(ids, offsets, bags)
+        return Query(request, functools.partial(self._pool_copies, ids, places, offsets, weights))
+
+    def _pool_copies(
+        self,
+        ids: Tensor,
+        places: Tensor,
+        offsets: Tensor | None,
+        weights: Tensor | None,
+        rows: Tensor,
+    ) -> Tensor:
+        """Pool a copy of the distinct `rows`, in which `ids` have the given `places`."""
+        padding = None
+        if self.padding_idx is not None and len(found := places[ids == self.padding_idx]):
+            padding = int(found[0])
         options = {"padding_idx": padding, "sparse": self.mode != "max"}
-        return self._pool(places, rows, offsets, per_sample_weights, options)
+        return self._pool(places, rows, offsets, weights, options)
 
     def _pool(
         self,
@@ -229,25 +245,28 @@ class ShardedEmbeddingBag(ShardedTable):
         exact = self.mode != "max" and self.weight.dtype not in HALF
         return exact and 0 < bags * self._layout.ranks < distinct
 
-    def _pool_at_owners(
-        self, caller: str, ids: Tensor, offsets: Tensor | None, bags: int
-    ) -> Tensor:
+    def _ask_for_sums(self, ids: Tensor, offsets: Tensor | None, bags: int) -> Query:
         if offsets is None:
             offsets = torch.arange(0, ids.numel(), ids.shape[1], device=ids.device)
         ids = ids.reshape(-1)
         edges = F.pad(offsets[:bags], (0, 1), value=len(ids))
-        shares = self._fetch(caller, ask_for_sums(ids, edges.diff(), self._layout))
-        sums = shares.view(self._layout.ranks, bags, self.embedding_dim).sum(0)
-        if self.mode == "sum":
-            return sums
-        if self.padding_idx is not None:  # The owners have left it out of the sums.
-            edges = F.pad((ids != self.padding_idx).cumsum(0), (1, 0))[edges]
-        return sums / edges.diff().clamp(min=1)[:, None]
+
+        def finish(shares: Tensor) -> Tensor:
+            sums = shares.view(self._layout.ranks, bags, self.embedding_dim).sum(0)
+            if self.mode == "sum":
+                return sums
+            counted = edges
+            if self.padding_idx is not None:  # The owners have left it out of the sums.
+                counted = F.pad((ids != self.padding_idx).cumsum(0), (1, 0))[edges]
+            return sums / counted.diff().clamp(min=1)[:, None]
+
+        return Query(ask_for_sums(ids, edges.diff(), self._layout), finish)
 
     def _check_bags(
         self, caller: str, ids: Tensor, offsets: Tensor | None, weights: Tensor | None
     ) -> None:
         """Find now what torch would refuse on this rank alone, once the others had moved on."""
+        self._check_call(caller, ids)
         if ids.dim() != (2 if offsets is None else 1) or (offsets is None and not ids.shape[1]):
             raise ValueError(
                 f"{caller}: got ids of shape {tuple(ids.shape)} "

@@ -41,6 +41,12 @@ def ignored_by_ddp(model: nn.Module) -> list[str]:
     return list(getattr(model, _IGNORED, ()))
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Tell whether a module has hooks of its own around its forward or backward pass."""
+    forward = module._forward_pre_hooks or module._forward_hooks
+    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
+
+
 def group_timeout(device: torch.device) -> timedelta:
     """Return how long the default process group waits for a collective."""
     group: Any = dist.group.WORLD

@@ -1,0 +1,60 @@
+"""Lookups in several tables for the latency of one."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from leanstep._torch import eager
+from leanstep.distributed import _group
+from leanstep.distributed._sharded import exchange
+from leanstep.distributed._tables import ShardedEmbedding, ShardedEmbeddingBag
+from leanstep.distributed._torch import has_hooks
+
+
+@eager
+def look_up(calls: Iterable[Sequence[Any]]) -> list[Tensor]:
+    """Return `[table(*arguments) for table, *arguments in calls]`, in one exchange between ranks.
+
+    The sharded tables may differ in class, size and width. Each dtype and device among them takes
+    an exchange. Any other module, and a table with hooks or another `forward`, is simply called.
+
+    Tables that share an exchange share its backward pass. So one whose result the loss leaves out
+    gets a gradient of zeros, not None.
+
+    Args:
+        calls: Tuples of a table and its positional arguments. Every rank lists the same tables.
+
+    Example:
+        >>> import torch
+        >>> from leanstep.distributed import ShardedEmbedding, ShardedEmbeddingBag, look_up
+        >>> users, words = ShardedEmbedding(100, 8), ShardedEmbeddingBag(500, 4)
+        >>> ids, offsets = torch.tensor([7, 99]), torch.tensor([0, 1])
+        >>> [rows.shape for rows in look_up([(users, ids), (words, ids, offsets)])]
+        [torch.Size([2, 8]), torch.Size([2, 4])]
+    """
+    calls = list(calls)
+    for i, call in enumerate(calls):
+        if not (isinstance(call, Sequence) and call and isinstance(call[0], nn.Module)):
+            raise TypeError(
+                f"look_up: calls[{i}] is a {type(call).__name__}, but must be a tuple that starts "
+                "with a table. Write look_up([(table, ids), ...]) or look_up(zip(tables, ids))."
+            )
+    results: dict[int, Tensor] = {}
+    groups: dict[object, list[int]] = defaultdict(list)
+    for i, (table, *arguments) in enumerate(calls):
+        if _group.has_peers() and _is_plain(table):
+            groups[table.weight.device, table.weight.dtype].append(i)
+        else:
+            results[i] = table(*arguments)
+    for members in groups.values():
+        results.update(zip(members, exchange("look_up", [calls[i] for i in members]), strict=True))
+    return [results[i] for i in range(len(calls))]
+
+
+def _is_plain(table: nn.Module) -> bool:
+    """Tell whether calling a module does nothing but a sharded lookup."""
+    forward = getattr(table.forward, "__func__", None)
+    ours = forward in (ShardedEmbedding.forward, ShardedEmbeddingBag.forward)
+    return ours and not has_hooks(table)
