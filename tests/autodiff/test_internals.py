@@ -32,9 +32,9 @@ def test_switches():
     with internals.no_cudnn():
         assert not torch.backends.cudnn.enabled
     assert torch.backends.cudnn.enabled
-    with torch.enable_grad():
-        internals.set_grad_enabled(False)
-        assert not torch.is_grad_enabled()
+    assert not internals.count_function_modes()
+    with torch.device("meta"):
+        assert internals.count_function_modes() == 1
 
 
 def test_fake_tensors_and_storages():

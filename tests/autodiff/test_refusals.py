@@ -1,5 +1,6 @@
 """What a graph can't repeat is refused, with nothing changed."""
 
+import collections
 import random
 import types
 
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
 import leanstep
@@ -43,6 +45,10 @@ CASES = {
     "tolist": (lambda s: s.model.bias.tolist(), "tolist"),
     "format": (lambda s: f"{s.loss:.2f}", "formatting"),
     "literal": (lambda s: torch.tensor([s.loss, s.loss]), "torch.stack"),
+    "literal by name": (lambda s: torch.tensor(data=[s.loss]), "torch.stack"),
+    "listed index": (lambda s: torch.ones(2, 2)[[s.loss.long() * 0], 0], "index; torch.stack"),
+    "split": (lambda s: torch.ones(3).tensor_split(s.loss[None].long()), "split"),
+    "packing": (lambda s: pack_padded_sequence(torch.ones(2, 1), torch.tensor([1])), "packed"),
     "equal": (lambda s: torch.equal(s.loss, s.loss), "aten.equal"),
     "address": (lambda s: s.loss.data_ptr(), "address"),
     "swallowed": (swallowed, r"float\(\)"),
@@ -162,6 +168,53 @@ def test_a_backward_pass_through_weights_that_were_stepped(symbolic):
 
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         step()
+
+
+@pytest.mark.parametrize("log", [list, collections.deque])
+def test_a_tensor_added_to_a_log(log, symbolic):
+    losses = log()
+    with pytest.raises(RuntimeError, match=r"adds a tensor to `losses`.*outside"):
+        leanstep.trace(lambda x: losses.append(x.sum()), symbolic=symbolic)(torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    "change", [lambda d: d.pop("h"), lambda d: d.update(h=d["h"] * 2), lambda d: d["n"].append(1)]
+)
+def test_a_change_to_an_arguments_members(change, symbolic):
+    with pytest.raises(RuntimeError, match=r"among its arguments.*Change a copy"):
+        leanstep.trace(change, symbolic=symbolic)({"h": torch.ones(2), "n": []})
+
+
+def test_an_offset_into_an_arguments_storage(symbolic):
+    function = leanstep.trace(lambda x: x.as_strided((2,), (1,), 1), symbolic=symbolic)
+    with pytest.raises(RuntimeError, match=r"offset.*Slice"):
+        function(torch.ones(5)[2:])
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_torchscript_module(symbolic):
+    layer = torch.jit.trace(nn.ReLU(), torch.ones(1))
+    with pytest.raises(RuntimeError, match="TorchScript"):
+        leanstep.trace(lambda x: layer(x), symbolic=symbolic)(torch.ones(2))
+
+
+def test_differentiating_a_traced_forward_pass(symbolic):
+    first, second = nn.Linear(2, 2), nn.Linear(2, 1)
+    features, x = leanstep.trace(first, symbolic=symbolic), torch.ones(2)
+    assert torch.equal(features(x).relu_(), first(x).relu())
+    with pytest.raises(RuntimeError, match="Move the backward pass into the function"):
+        second(features(x)).backward()
+
+
+def test_a_custom_operator_whose_shape_varies():
+    @torch.library.custom_op("leanstep_tests::positive", mutates_args=())
+    def positive(x: torch.Tensor) -> torch.Tensor:
+        return x[x > 0]
+
+    function = leanstep.trace(lambda x: (kept := positive(x)).sum() / len(kept))
+    assert function(torch.tensor([1.0, 3.0])) == 2
+    with pytest.raises(RuntimeError, match=r"shape \(1,\), and the graph was made for \(2,\)"):
+        function(torch.tensor([1.0, -3.0]))
 
 
 def test_bad_arguments():

@@ -208,6 +208,20 @@ def test_logs_that_the_body_only_adds_to_are_no_condition(symbolic):
     assert function.captures == 1
 
 
+def test_a_count_that_only_a_library_reads_is_no_log(symbolic):
+    def scenario(decorate):
+        layer = nn.LeakyReLU(0.0)
+
+        @decorate
+        def function(x):
+            layer.negative_slope += 0.25
+            return layer(x)
+
+        return [function(-torch.ones(1)) for _ in range(3)]
+
+    same_as_undecorated(scenario, symbolic)
+
+
 def test_a_write_to_an_array_is_refused_and_its_repair_works(symbolic):
     array, trace = np.zeros(300), leanstep.trace(symbolic=symbolic)
     with pytest.raises(RuntimeError, match=r"NumPy array.*from_numpy outside"):

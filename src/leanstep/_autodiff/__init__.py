@@ -6,6 +6,7 @@ A traced call goes through these modules, in this order:
     capture     rehearses the body once, leaving no mark, with the help of
       recorder    which writes each operator on a `tape`,
       draws       which gives back the random numbers,
+      reads       which knows the functions that read values,
       lookups     which keeps tables out of the operators' reach,
       backward    which does the same for `.grad`,
       objects     which notices modules and optimizers, and

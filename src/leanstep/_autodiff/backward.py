@@ -122,6 +122,7 @@ class Gradients:
                 )
             )
         self.targets[key] = target
+        self._recorder.tape.holders.add(self._recorder.slot(target))
         if dense is not None:
             self._forms[key], self._latest[key] = Form.DENSE, dense
         elif self._forms.get(key) is not Form.DENSE:
@@ -156,6 +157,7 @@ class Gradients:
         self._deferred.append((table, make))
 
     def clear(self, tensors: list[Tensor], *, set_to_none: bool = True) -> None:
+        self._recorder.tape.holders.update(map(self._recorder.slot, tensors))
         function = runtime.clear_grads if set_to_none else runtime.zero_grads
         self._recorder.call(Kind.EFFECT, function, tensors)
         if set_to_none:
@@ -171,6 +173,7 @@ class Gradients:
         if grad is None:
             self.clear([tensor])
         elif grad is not self._handed_out.get(id(tensor)):
+            self._recorder.tape.holders.add(self._recorder.slot(tensor))
             self._recorder.call(Kind.EFFECT, runtime.set_grad, tensor, grad)
             self._forms[id(tensor)], self._handed_out[id(tensor)] = Form.DENSE, grad
 

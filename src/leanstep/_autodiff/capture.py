@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from leanstep._autodiff import internals, nest
+from leanstep._autodiff import internals, nest, reads, runtime
 from leanstep._autodiff.backward import Gradients, user_hooks
 from leanstep._autodiff.conditions import assign
 from leanstep._autodiff.lookups import Lookups
@@ -26,16 +26,6 @@ from leanstep._autodiff.tape import Kind, Slot
 from leanstep._autodiff.watch import Watch
 from leanstep.optim import clip_grad_norm_, clip_grad_value_
 
-_VALUE_READS = {
-    Tensor.__bool__: "as `if tensor:` does",
-    Tensor.__array__: "by making it a NumPy array",
-    Tensor.__dlpack__: "through DLPack",
-    Tensor.data_ptr: "by taking its address for a kernel of its own",
-    **{getattr(Tensor, name): f"with .{name}()" for name in ("item", "numpy", "tolist", "apply_")},
-    **{getattr(Tensor, f"__{name}__"): f"with {name}()" for name in ("float", "int", "complex")},
-    Tensor.__index__: "by using it as an integer",
-}
-_LITERALS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 _CONVERSIONS = tuple(
     getattr(Tensor, name) for name in ("to", "long", "int", "float", "cpu", "cuda", "contiguous")
 )
@@ -101,6 +91,7 @@ class Capture(TorchFunctionMode):
                 "would keep the first for ever",
                 "Fetch the batch outside the function, and pass it in",
             )
+        given = _identities(args, kwargs)
         active.capture = self
         torch.clear_autocast_cache()  # A cast made earlier would pass for a constant.
         try:
@@ -113,6 +104,12 @@ class Capture(TorchFunctionMode):
                 result = function(*args, **kwargs)
             if recorder.refused is not None:
                 raise recorder.refused
+            if _identities(args, kwargs) != given:
+                raise refusal(
+                    "the function changes a list, dict or dataclass among its arguments, and the "
+                    "caller would never see that",
+                    "Change a copy, as in `batch = dict(batch)`, and return what the caller needs",
+                )
             recorder.tape.result = nest.transform(result, self._result)
             self._check_aftermath()
         except BaseException:
@@ -129,7 +126,12 @@ class Capture(TorchFunctionMode):
 
     def _result(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            return self.recorder.slot(value)
+            slot = self.recorder.slot(value)
+            if value.grad_fn is None or self.gradients.targets:
+                return slot
+            # A forward pass alone. The caller may try to differentiate it, and has to be told.
+            gives = self.recorder.opaque()
+            return self.recorder.call(Kind.EFFECT, runtime.dead_end, value, gives=gives)
         if not isinstance(value, nest.PLAIN):
             raise refusal(
                 f"the function returns a {type(value).__name__}, which a graph can't make anew",
@@ -151,6 +153,13 @@ class Capture(TorchFunctionMode):
                     "happen on the first call only",
                     "Return the tensor, or write it into an existing one with copy_. If it is a "
                     "cache, fill it by one call beforehand",
+                )
+        for name, added in self.watch.logged():
+            if self._is_from_tape(added):
+                raise refusal(
+                    f"the function adds a tensor to `{name}`, which would get the rehearsal's "
+                    "tensor and none from later calls",
+                    "Return the tensor, and add it outside the function",
                 )
         given = nest.leaves([(call.args, call.kwargs) for call in self.recorder.tape.calls])
         if self.watch.seeds_generator() and any(isinstance(x, torch.Generator) for x in given):
@@ -180,18 +189,11 @@ class Capture(TorchFunctionMode):
             return func(*args, **kwargs)
         if func in self._handlers:
             return self._handlers[func](*args, **kwargs)
+        if how := reads.how_it_reads(func, args, kwargs):
+            return self._read_value(func, how, args)
         if func in self._lookups:
             result = self._lookups[func](*args, **kwargs)
             return func(*args, **kwargs) if result is None else result
-        if func in _VALUE_READS:
-            return self._read_value(func, args[0])
-        if func is Tensor.__format__:  # A message is no part of the graph, but its text could be.
-            self.recorder.refuse(value_read("by formatting it"))
-        if func in _LITERALS and any(
-            isinstance(arg, list | tuple) and any(True for _ in nest.tensors_in(arg))
-            for arg in args
-        ):
-            self.recorder.refuse(value_read("by listing it in torch.tensor; torch.stack doesn't"))
         # cuDNN reaches a recurrent layer's weights by their addresses, which a tape can't follow.
         with internals.no_cudnn() if func in _RECURRENT else contextlib.nullcontext():
             result = func(*args, **kwargs)
@@ -199,14 +201,14 @@ class Capture(TorchFunctionMode):
             self._fix((args, kwargs))
         return result
 
-    def _read_value(self, func: Any, tensor: Tensor) -> bool:
-        quantizer = _asking_if_calibrated() if func is Tensor.__bool__ else None
+    def _read_value(self, func: Any, how: str, args: Sequence[Any]) -> bool:
+        quantizer = reads.quantizer_asking() if func is Tensor.__bool__ else None
         if quantizer is None:
-            self.recorder.refuse(value_read(_VALUE_READS[func]))
+            self.recorder.refuse(value_read(how))
         if self.recorder.fake is not None:
             raise NeedsValues
         with self.recorder.aside():
-            answer = bool(tensor)
+            answer = bool(args[0])
         self.reusable &= answer
         self.watch.settle(vars(quantizer))
         return answer
@@ -273,19 +275,10 @@ class Capture(TorchFunctionMode):
         )
 
 
+def _identities(*arguments: Any) -> Any:
+    """Return a key for a nest's shape and for which objects its leaves are."""
+    return nest.describe(nest.transform(arguments, id), [], [])
+
+
 def _listed(tensors: Any) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
-
-
-def _asking_if_calibrated() -> object:
-    """Return the quantizer of ours that is asking whether it has a range yet, if one is.
-
-    That is the one read of a value that is allowed. A quantizer remembers a yes in a flag, which
-    the graph's conditions include, and asks no more.
-    """
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_qualname == "FakeQuantize.calibrated":
-            return frame.f_locals["self"] if "leanstep" in frame.f_globals["__name__"] else None
-        frame = frame.f_back
-    return None

@@ -64,6 +64,9 @@ class Contents:
     def __setitem__(self, _: str, value: Any) -> None:
         pass
 
+    def members(self) -> list[Any]:
+        return list(self._owner) if isinstance(self._owner, deque | set) else []
+
 
 class Entry(NamedTuple):
     """`container[key]` was `value`. `name` is what the code calls it, or the container."""

@@ -44,6 +44,11 @@ class Graph:
         self._state = [slot.state for slot in tape.state if slot.state is not None]
         self._targets = [t for t in self._state if id(t) in capture.gradients.targets]
         self._grads = capture.gradients.assumed
+        # Compiled code takes an argument not to overlap what it writes, unless this call's did.
+        self._written = {storage for call in tape.calls for storage in call.writes}.intersection(
+            slot.layout.storage for slot in tape.state if slot.layout
+        )
+        self._overlaps = [layout.storage in self._written for layout, _ in self._arguments]
         with unguarded():
             self._traits, self._hooks = self._describe_state(), self._describe_hooks()
         # How the tensors were when they last fitted, which is quicker to test than why they did.
@@ -63,6 +68,10 @@ class Graph:
                 if cause := self._misfit_of_tensors(tensors):
                     return cause
                 self._remember(tensors)
+        if self._written and self.compiled:
+            overlaps = [internals.storage_key(tensor) in self._written for tensor in tensors]
+            if overlaps != self._overlaps:
+                return "an argument came to share memory with a buffer, or ceased to"
         if (changed := self._conditions.broken()) is not None:
             return f"{changed} changed"
         for tensor, form in self._grads:

@@ -20,10 +20,13 @@ __all__ = ["FakeTensor", "FakeTensorMode", "Operator", "TorchDispatchMode"]
 no_torch_function = torch._C.DisableTorchFunction
 no_autocast = torch._C._DisableAutocast
 is_autocasting = torch._C._is_any_autocast_enabled
-set_grad_enabled = torch._C._set_grad_enabled
+count_function_modes = torch._C._len_torch_function_stack
 
 #: Whether Inductor's C++ wrapper checks what its kernels assume, as its Python wrapper does.
 CPP_CHECKS_STRIDES = torch.__version__ >= "2.13"
+
+#: The functions behind `pack_padded_sequence` and `pad_packed_sequence`.
+PACKING = (torch._pack_padded_sequence, torch._pad_packed_sequence)
 
 #: Gives the dictionaries of a tensor's hooks, or None for a kind that it has never had.
 hook_tables = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")

@@ -6,6 +6,7 @@ attributes' reads: however the body came by a module, we learn which of its sett
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -84,6 +85,8 @@ class Objects:
             if threading.get_ident() == self._thread:
                 with self._unreported():
                     stand_in = reader(owner, name)
+                if (caller := sys._getframe(1).f_globals.get("__name__")) != __name__:
+                    self._watch.read_by(caller, name)
             return object.__getattribute__(owner, name) if stand_in is None else stand_in
 
         return get
@@ -115,6 +118,14 @@ class Objects:
                         "would skip, leaving each process with its own gradients",
                         "Trace the unwrapped model and all-reduce in a GradManager callback, or "
                         "leave this step untraced",
+                    )
+                )
+            if isinstance(module, torch.jit.ScriptModule):
+                self._recorder.refuse(
+                    refusal(
+                        "the function uses a TorchScript module, whose settings (train or eval, "
+                        "say) a graph can't follow",
+                        "Use the module that it was made from, or call it outside the function",
                     )
                 )
             watch.writes(own)
@@ -164,24 +175,23 @@ class Objects:
         elif name == "flush":
             return functools.partial(self._recorder.call, Kind.EFFECT, optimizer.flush)
         elif name in ("zero_grad", "clear_grad"):
-            return functools.partial(self._clear, optimizer, groups)
+            return functools.partial(self._clear, name, optimizer, groups)
         return None
 
-    def _step(self, optimizer: Optimizer, groups: Any, closure: Any = None) -> Any:
+    def _step(self, optimizer: Optimizer, groups: Any, closure: Any = None, **options: Any) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        self._recorder.call(Kind.EFFECT, runtime.step, optimizer)
+        self._recorder.call(Kind.EFFECT, runtime.step, optimizer, **options)
         with unguarded():  # Autograd must refuse a backward pass through the old weights.
             known = [p for p in _parameters(groups) if id(p) in self._gradients.targets]
             torch.autograd.graph.increment_version(known)
         return loss
 
-    def _clear(self, optimizer: Optimizer, groups: Any, set_to_none: bool = True) -> None:
-        if set_to_none:
-            self._recorder.call(Kind.EFFECT, runtime.clear_grad, optimizer)
+    def _clear(self, name: str, optimizer: Optimizer, groups: Any, *args: Any, **kw: Any) -> None:
+        """The method is called as the body called it, since a subclass may have its own."""
+        self._recorder.call(Kind.EFFECT, getattr(runtime, name), optimizer, *args, **kw)
+        if all((*args, kw.get("set_to_none", True))):
             self._gradients.forget(_parameters(groups))
-        else:
-            self._recorder.call(Kind.EFFECT, runtime.zero_grad, optimizer)
 
     def _unseen_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if threading.get_ident() == self._thread:

@@ -9,7 +9,7 @@ import torch
 from torch import Tag, Tensor
 from torch.nn.parameter import is_lazy
 
-from leanstep._autodiff import internals, nest
+from leanstep._autodiff import internals, nest, runtime
 from leanstep._autodiff.draws import Draws
 from leanstep._autodiff.internals import FakeTensor, FakeTensorMode, Operator
 from leanstep._autodiff.refusal import TraceError, refusal, value_read
@@ -34,6 +34,7 @@ class Recorder(internals.TorchDispatchMode):
         self.fake = None if values else FakeTensorMode()
         self._slots: dict[int, tuple[Slot, Tensor]] = {}  # The tensor is kept, to keep its id.
         self._twins: dict[int, tuple[Tensor, Tensor]] = {}
+        self._aliases: dict[int, Tensor] = {}  # by the argument's id
         self._storages: dict[int, int] = {}  # from a twin's to its real tensor's
         self._lasting: set[int] = set()  # the storages of arguments and of state
         self._uncompiled: set[int] = set()  # those to which compiled code must not write
@@ -82,7 +83,7 @@ class Recorder(internals.TorchDispatchMode):
         self._uncompiled.add(self.storage(alias))  # On another call, arguments may overlap.
         alias = self.example(alias)
         self._slots[id(alias)] = slot, alias
-        return alias
+        return self._aliases.setdefault(id(tensor), alias)  # The body may ask `x is y`.
 
     def slot(self, tensor: Tensor) -> Slot:
         """Return a tensor's slot. One that the tape didn't make is taken to outlive the call."""
@@ -122,9 +123,17 @@ class Recorder(internals.TorchDispatchMode):
         """Run writes to this tensor uncompiled, since the compiler may copy all of it for one."""
         self._uncompiled.add(self.storage(tensor))
 
-    def call(self, kind: Kind, function: Callable[..., Any], *args: Any, gives: Any = None) -> Any:
+    def call(
+        self,
+        kind: Kind,
+        function: Callable[..., Any],
+        /,
+        *args: Any,
+        gives: Any = None,
+        **kwargs: Any,
+    ) -> Any:
         """Record a call of Python without making it. `gives` has examples of its results."""
-        call = Call(kind, function, self.to_slots(args), results=self._bind(gives))
+        call = Call(kind, function, self.to_slots(args), self.to_slots(kwargs), self._bind(gives))
         self.tape.calls.append(call)
         return gives
 
@@ -229,9 +238,14 @@ class Recorder(internals.TorchDispatchMode):
         call.pinned = random or bool(written) or not call.outputs or func.namespace != "aten"
         if generator is not None or call.writes & self._uncompiled or not (call.outputs or written):
             call.kind = Kind.EFFECT
+        if "as_strided" in func.name() and self.storage(args[0]) in self._lasting:
+            call.kind = Kind.EFFECT  # The compiler takes its inputs to start their storages.
         if Tag.inplace_view in func.tags:
             self._reshaped(call, written[0])
         self.tape.calls.append(call)
+        if func.namespace != "aten":  # Only torch's own operators say when their shapes vary.
+            for tensor in nest.tensors_in(result):
+                self.call(Kind.EFFECT, runtime.check_shape, str(func), tensor, tuple(tensor.shape))
         return result
 
     def _run(self, func: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -279,6 +293,16 @@ class Recorder(internals.TorchDispatchMode):
             )
         if Tag.data_dependent_output in func.tags:
             self.refuse(value_read(f"in {func}"))
+        if "as_strided" in func.name() and named.get("storage_offset") is not None:
+            given = {slot.layout.storage for slot in self.tape.arguments if slot.layout}
+            if self.storage(named["self"]) in given:
+                self.refuse(
+                    refusal(
+                        f"{func} is given an offset into an argument's storage, where the next "
+                        "call's argument may lie elsewhere",
+                        "Slice the argument first, and leave the offset out",
+                    )
+                )
         if func is aten.index.Tensor:
             varies = any(
                 i.dtype in (torch.bool, torch.uint8) for i in nest.tensors_in(named["indices"])

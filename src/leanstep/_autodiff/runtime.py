@@ -1,7 +1,7 @@
 """What a replay calls besides torch's operators. All of it runs with gradients off."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -86,6 +86,14 @@ class Eager:
         return [grad if grad.is_sparse else grad.contiguous() for grad in grads]
 
 
+def check_shape(operator: str, result: Tensor, shape: tuple[int, ...]) -> None:
+    if result.shape != shape:
+        raise RuntimeError(
+            f"trace: {operator} returned the shape {tuple(result.shape)}, and the graph was made "
+            f"for {shape}. Pad its result to a fixed shape, or call it outside the function."
+        )
+
+
 def add(first: Tensor, second: Tensor) -> Tensor:
     """Add two gradients, of any layouts."""
     return second + first if first.is_sparse and not second.is_sparse else first + second
@@ -159,13 +167,33 @@ def get_grad(tensor: Tensor, stride: tuple[int, ...]) -> Tensor:
     return grad
 
 
-def step(optimizer: Optimizer) -> None:
-    optimizer.step()
+def step(optimizer: Optimizer, **options: Any) -> None:
+    optimizer.step(**options)
 
 
 def clear_grad(optimizer: Optimizer) -> None:
     optimizer.clear_grad()
 
 
-def zero_grad(optimizer: Optimizer) -> None:
-    optimizer.zero_grad(set_to_none=False)
+def zero_grad(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+    optimizer.zero_grad(*args, **kwargs)
+
+
+class _DeadEnd(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, result: list[Tensor]) -> Tensor:
+        return result[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> NoReturn:
+        raise RuntimeError(
+            "trace: a backward pass has reached the result of a traced function, and a graph "
+            "keeps nothing to differentiate. Move the backward pass into the function, or detach "
+            "its result."
+        )
+
+
+def dead_end(result: Tensor) -> Tensor:
+    """Make a result refuse a gradient, which would otherwise be dropped in silence."""
+    with torch.enable_grad():
+        return _DeadEnd.apply(result.new_empty(0, requires_grad=True), [result])

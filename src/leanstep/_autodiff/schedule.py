@@ -42,7 +42,9 @@ def pruned(tape: Tape) -> Tape:
     for call in tape.calls:
         call = replace(call, args=resolve(call.args), kwargs=resolve(call.kwargs))
         is_alias = call.function is torch.ops.aten.detach.default and not aliases_matter
-        if is_alias and call.args[0].state is None:
+        if not tape.holders.isdisjoint(call.outputs) and call.kind is Kind.OPERATOR:
+            calls.append(replace(call, kind=Kind.EFFECT))
+        elif is_alias and call.args[0].state is None:
             same[call.results] = call.args[0]
         else:
             calls.append(call)

@@ -72,10 +72,17 @@ class Call:
 
 @dataclass
 class Tape:
+    """The calls that make `result`, a nest of slots.
+
+    Attributes:
+        holders: The tensors whose `.grad` is set, which must therefore be objects of their own.
+    """
+
     arguments: list[Slot] = field(default_factory=list)
     state: list[Slot] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     result: Any = None
+    holders: set[Slot] = field(default_factory=set)
 
 
 def slots_in(value: Any) -> list[Slot]:

@@ -15,6 +15,7 @@ from torch import Tensor
 from leanstep._autodiff import internals, nest
 from leanstep._autodiff.capture import active
 from leanstep._autodiff.graph import Graph
+from leanstep._torch import set_grad_enabled
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -113,6 +114,8 @@ class Traced(Generic[_P, _R]):
             grad_enabled,
             autocast,
             torch.get_default_dtype(),
+            internals.count_function_modes() and torch.get_default_device(),
+            len(set(map(id, tensors))) < len(tensors) and _repeats(tensors),
         )
         entries = cache.entries
         if entries and entries[0].key == key and entries[0].graph.misfit(tensors) is None:
@@ -123,14 +126,14 @@ class Traced(Generic[_P, _R]):
             graph.calls += 1
             if graph.calls == _CALLS_BEFORE_COMPILING:
                 graph.compile()
-        internals.set_grad_enabled(False)
+        set_grad_enabled(False)
         try:
             if not autocast:
                 return graph.program.run(*tensors)
             with internals.no_autocast():  # The casts are on the tape.
                 return graph.program.run(*tensors)
         finally:
-            internals.set_grad_enabled(grad_enabled)
+            set_grad_enabled(grad_enabled)
 
     def _find(self, key: Any, tensors: list[Tensor]) -> Graph | None:
         entries = self._cache.entries
@@ -171,6 +174,11 @@ def _autocast_state() -> tuple[Any, ...]:
         torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         for device in _AUTOCAST_DEVICES
     )
+
+
+def _repeats(tensors: list[Tensor]) -> list[int]:
+    ids = list(map(id, tensors))
+    return list(map(ids.index, ids))
 
 
 def _named(function: Callable[..., Any]) -> Any:

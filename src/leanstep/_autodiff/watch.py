@@ -35,20 +35,8 @@ _SPECIAL = frozenset(
     f"__{name}__"
     for name in (
         *("call", "wrapped", "getitem", "setitem", "missing", "getattr", "get", "enter", "exit"),
-        *(
-            "len",
-            "iter",
-            "contains",
-            "bool",
-            "int",
-            "float",
-            "index",
-            "neg",
-            "lt",
-            "le",
-            "gt",
-            "ge",
-        ),
+        *("len", "iter", "contains", "bool", "int", "float", "index", "neg"),
+        *("lt", "le", "gt", "ge"),
         *(side + operation for side in ("", "r", "i") for operation in _ARITHMETIC),
     )
 )
@@ -110,6 +98,11 @@ class Watch:
     def lacks(self, container: dict[str, Any], key: str) -> None:
         """Depend on a key's staying absent."""
         self._absent[id(container), key] = container, key
+
+    def read_by(self, module_name: str | None, name: str) -> None:
+        """Note that code has read an attribute. If it's a library's, we haven't seen the name."""
+        if self._is_foreign(module_name):
+            self._names.used.add(name)
 
     def special_methods(self, owner: Any) -> None:
         """Follow those of an object's methods that Python calls without looking them up on it."""
@@ -261,24 +254,36 @@ class Watch:
                 entries[id(container), key] = Entry(container, key, MISSING, str(key))
         return [entry for entry in entries.values() if entry.has_changed]
 
-    def outcome(self) -> Outcome:
-        """Work out when the body would do the same again.
-
-        That is when all that it read is as it was on entry. Logs are the exception: a list that
-        it only lengthens, or a number that it only counts up, can't affect the graph.
-        """
-        logs = {
+    def _logs(self) -> set[int]:
+        return {
             key
             for key, (sized, length) in self._sized.items()
             if isinstance(sized, list)
             and len(sized) > length
             and self._list_names[key] not in self._names.used
         }
+
+    def logged(self) -> Iterator[tuple[str | None, list[Any]]]:
+        """Yield the name of each list or deque that the body only adds to, and what it added."""
+        for key in self._logs():
+            log, length = self._sized[key]
+            yield self._list_names[key], log[length:]
+        for entry in self.changes():
+            if isinstance(entry.container, Contents) and entry.name in self._names.unread:
+                yield entry.name, entry.container.members()
+
+    def outcome(self) -> Outcome:
+        """Work out when the body would do the same again.
+
+        That is when all that it read is as it was on entry. Logs are the exception: a list that
+        it only lengthens, or a number that it only counts up, can't affect the graph.
+        """
+        logs = self._logs()
         sized = [pair for key, pair in self._sized.items() if key not in logs]
         repeatable = all(len(container) == length for container, length in sized)
         entries = {place: entry for place, entry in self._entries.items() if place[0] not in logs}
         assignments = []
-        unread = self._names.counted - self._names.used
+        unread = self._names.unread
         for place, entry in self._entries.items():
             if isinstance(entry.container, Contents) and entry.name in unread:
                 del entries[place]
