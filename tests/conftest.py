@@ -44,3 +44,12 @@ def backend(request, monkeypatch):
         monkeypatch.setenv("LEANSTEP_BACKEND", name)
     with torch.device(device) if device else contextlib.nullcontext():
         yield name
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """Run a test through the Triton kernels: on a GPU, or without one in the interpreter."""
+    pytest.importorskip("triton")
+    monkeypatch.setenv("LEANSTEP_BACKEND", "triton")
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        yield

@@ -39,18 +39,23 @@ BETWEEN_STEPS = {
     "no state": lambda params, opt: opt.state.pop(params[1]),
     "count": lambda params, opt: opt.state[params[1]]["step"].fill_(50),
     "option": lambda params, opt: opt.param_groups[0].update(maximize=True, lr=0.3),
+    "all state": lambda params, opt: setattr(opt, "state", type(opt.state)(dict)),
     "guard": guard_by_another_optimizer,
 }
 GRADIENTS = {
     "none": lambda grad: None,
     "strided": lambda grad: grad.t().contiguous().t(),
     "negated": lambda grad: torch.complex(grad, -grad).conj().imag,
+    "unaligned": lambda grad: torch.cat([grad[0], grad.flatten()])[3:].view(3, 3),
     "sparse": lambda grad: grad.to_sparse(1),
 }
 
 
 @pytest.mark.parametrize("name", [*BETWEEN_STEPS, *GRADIENTS])
-def test_a_change_is_noticed(name):
+@pytest.mark.parametrize("fused", ["cpu", "triton"])
+def test_a_change_is_noticed(name, fused, request):
+    if fused == "triton":
+        request.getfixturevalue("kernels")
     results = []
     for module in (optim, torch.optim):
         torch.manual_seed(0)
@@ -86,3 +91,35 @@ def test_a_routine_leaves_bad_input_and_tables_to_the_ordinary_path():
         opt.step()
     assert dense.tolist() == [-3.0] * 4
     assert table[:, 0].tolist() == [1, -3, 1, 1, 1]
+
+
+@pytest.mark.parametrize("container", [torch.tensor, list])
+def test_an_option_that_changes_in_place_is_noticed(container):
+    results = []
+    for module in (optim, torch.optim):
+        param = nn.Parameter(torch.ones(3).double())
+        opt, betas = module.Adam([param], lr=0.1), container([0.5, 0.75])
+        opt.param_groups[0]["betas"] = tuple(betas) if container is torch.tensor else betas
+        for step in range(6):
+            betas[0] = step / 8
+            param.grad = param.detach() * step
+            opt.step()
+        results.append(param)
+    assert_close(*results, atol=1e-7, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_routine_rounds_as_the_ordinary_path_does(dtype):
+    results = []
+    for routine in (True, False):
+        params = [nn.Parameter(torch.ones(1, 100, dtype=dtype)) for _ in range(2)]
+        opt = optim.SGD(params, lr=1e-3)
+        for _ in range(6):
+            for param in params:
+                param.grad = torch.ones_like(param)
+            if not routine:
+                opt._planner._routines.clear()
+            opt.step()
+        assert bool(opt._planner._routines) == routine
+        results.append(torch.cat(params))
+    assert torch.equal(*results)

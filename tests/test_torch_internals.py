@@ -52,6 +52,16 @@ def test_eager_functions_are_hidden_from_the_compiler():
     assert torch.compile(lambda: hidden(), backend="eager")() is False
 
 
+def test_resemblance_sees_all_that_a_kernel_depends_on():
+    like = torch.ones(2, 1, 2)
+    check = _torch.resemblance([like])
+    assert check(like + 1)
+    assert check(like.as_strided(like.shape, (2, 7, 1)))  # That stride is never used.
+    others = [None, like.double(), like[:1], like.transpose(0, 2), like.to("meta")]
+    others += [like.to_sparse(), torch._neg_view(like), like.as_subclass(Loud)]
+    assert not any(map(check, others))
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="other builds of torch may have no OpenMP")
 def test_torchs_openmp_is_within_reach():
     assert threads.count_for(2**30) == torch.get_num_threads()

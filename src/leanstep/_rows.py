@@ -46,8 +46,8 @@ def check_ids(caller: str, ids: Tensor, rows: int) -> None:
 def as_sparse(ids: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
     """Wrap rows as an uncoalesced COO tensor, as `nn.Embedding(sparse=True)` does."""
     if ids.dim() != 1:
-        values = values.reshape(ids.numel(), *shape[1:])
-    return unchecked_sparse(ids.reshape(1, -1), values, shape)
+        ids, values = ids.reshape(-1), values.reshape(ids.numel(), *shape[1:])
+    return unchecked_sparse(ids[None], values, shape)
 
 
 def as_rows(caller: str, grad: Tensor) -> RowGradient:
@@ -92,7 +92,8 @@ class Lookup(torch.autograd.Function):
         if ctx.source is not None:
             ctx.source.vouch(ids.numel())
         # `.grad` outlives this call, and the caller may fill the same ids with the next batch.
-        return as_sparse(ids.to(torch.int64, copy=True), grad, ctx.shape), None, None, None
+        ids = ids.clone() if ids.dtype is torch.int64 else ids.long()
+        return as_sparse(ids, grad, ctx.shape), None, None, None
 
 
 def gather(param: Tensor, indices: Tensor) -> Tensor:

@@ -5,11 +5,12 @@ tests/test_torch_internals.py fails when a new torch changes one of them.
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import (
     Optimizer,
@@ -83,6 +84,20 @@ def overrides_functions(cls: type[Tensor]) -> bool:
         hook is not torch._C._disabled_torch_function_impl
         and getattr(hook, "__func__", hook) is not default.__func__
     )
+
+
+def resemblance(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Return a check that its arguments are like these, in one call of C.
+
+    It compares class, dtype, device, layout, shape, strides, `requires_grad` and implicit negation.
+    It also fails after a change of mode, such as autocast, and keeps no tensor alive.
+    """
+    sizes: Any = [list(tensor.shape) for tensor in tensors]
+    strides: Any = [
+        [None if size == 1 else step for size, step in zip(t.shape, t.stride(), strict=True)]
+        for t in tensors
+    ]
+    return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def sparse_parts(sparse: Tensor) -> tuple[Tensor, Tensor]:

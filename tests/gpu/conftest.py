@@ -1,14 +1,4 @@
 import pytest
-import torch
-
-
-@pytest.fixture
-def kernels(monkeypatch):
-    """Run a test through the Triton kernels: on a GPU, or without one in the interpreter."""
-    pytest.importorskip("triton")
-    monkeypatch.setenv("LEANSTEP_BACKEND", "triton")
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        yield
 
 
 @pytest.fixture
@@ -17,5 +7,5 @@ def launches(kernels, monkeypatch):
     from leanstep._backends.gpu import selfcheck
 
     modes = []
-    monkeypatch.setattr(selfcheck, "passes", lambda task: not modes.append(task.variant.mode))
+    monkeypatch.setattr(selfcheck, "passes", lambda task, variant: not modes.append(variant.mode))
     return modes

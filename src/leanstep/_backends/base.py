@@ -1,7 +1,7 @@
 """What a back end is given, and what it must do."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -42,6 +42,14 @@ def plain(tensor: Tensor) -> Tensor:
     return tensor.contiguous()
 
 
+def lying_like(table: "Table", grad: Tensor) -> Tensor:
+    """Return a gradient whose memory holds its values in the order of a flat table's."""
+    fits = grad.is_contiguous() if table.contiguous else grad.stride() == table.weights.stride()
+    if fits and not grad.is_neg() and grad.data_ptr():
+        return grad
+    return torch.empty_like(table.weights).copy_(grad)
+
+
 def _is_gapless(tensor: Tensor) -> bool:
     order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
     return tensor.permute(order).is_contiguous()
@@ -62,7 +70,7 @@ class Table:
     def __init__(self, param: Tensor, state: Sequence[Tensor] = ()) -> None:
         self.tensors = tuple(as_table(tensor.data) for tensor in (param, *state))
         self.weights = weights = self.tensors[0]
-        self.dtype = weights.dtype
+        self.dtype, self.device = weights.dtype, weights.device
         self.shape = weights.shape
         self.rows = self.shape[0]
         self.width = math.prod(self.shape[1:])
@@ -102,10 +110,19 @@ class Backlog(NamedTuple):
 
 
 class Groups(NamedTuple):
-    """A list of ids, sorted out: `ids` are the distinct ones, and `plan` is the back end's own."""
+    """A list of ids, sorted out. `plan` is the back end's own."""
 
-    ids: Tensor
+    listed: Tensor  # int64. It starts with the distinct ids.
+    distinct: int
     plan: Any
+
+    @property
+    def ids(self) -> Tensor:
+        return self.listed[: self.distinct]
+
+
+#: Plays an elementwise update over tables that were named beforehand, given their gradients.
+DenseStep = Callable[[Update, Sequence[Tensor]], None]
 
 
 class Backend(Protocol):
@@ -124,6 +141,12 @@ class Backend(Protocol):
 
     def step_dense(self, update: Update, work: Sequence[tuple[Table, Tensor]]) -> None:
         """Update every row of each table, given its gradient. The tables share a dtype."""
+
+    def prepare_dense(self, tables: Sequence[Table]) -> DenseStep:
+        """Make ready to step flat tables of one dtype, for as long as they stay where they are.
+
+        Each gradient must then lie in memory as its table does. See `lying_like`.
+        """
 
     def step_rows(
         self, update: Update, table: Table, groups: Groups, values: Tensor, backlog: Backlog | None

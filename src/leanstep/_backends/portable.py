@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from leanstep._backends import rounding
-from leanstep._backends.base import HALF, Backlog, Groups, Table, working_dtype
+from leanstep._backends.base import HALF, Backlog, DenseStep, Groups, Table, working_dtype
 from leanstep._history.history import TERMS
 from leanstep._rows import check_ids
 from leanstep._rules.rule import Kind
@@ -20,12 +20,13 @@ Rows = Tensor | slice
 
 def group(caller: str, ids: Tensor, rows: int) -> Groups:
     check_ids(caller, ids, rows)
-    return Groups(*ids.long().unique(return_inverse=True))
+    distinct, numbers = ids.long().unique(return_inverse=True)
+    return Groups(distinct, len(distinct), numbers)
 
 
 def sum_duplicates(groups: Groups, values: Tensor) -> Tensor:
     values = values.to(working_dtype(values.dtype))
-    sums = values.new_zeros((len(groups.ids), *values.shape[1:]))
+    sums = values.new_zeros((groups.distinct, *values.shape[1:]))
     # Each of these is the deterministic one on its kind of device.
     if values.is_cpu:
         return sums.index_add_(0, groups.plan, values)
@@ -36,6 +37,10 @@ def step_dense(update: Update, work: Sequence[tuple[Table, Tensor]]) -> None:
     for table, grad in work:
         for rows in _chunks(table, range(table.rows)):
             _commit(_changes(update, table, rows, _take(grad, rows), None), rows)
+
+
+def prepare_dense(tables: Sequence[Table]) -> DenseStep:
+    return lambda update, grads: step_dense(update, list(zip(tables, grads, strict=True)))
 
 
 def step_rows(

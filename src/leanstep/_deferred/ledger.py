@@ -46,15 +46,16 @@ class Ledger:
         self.audit = Audit()
         self.key = torch.tensor(id(self), device="cpu")
         self._backend = _backends.select(table, by_row=True)
-        self._row_shape, self._dtype, self._device = like.shape[1:], like.dtype, like.device
+        self._row_shape, self._device = tuple(like.shape[1:]), like.device
+        self._nothing = torch.empty(0, dtype=like.dtype, device=like.device)
         size = 1 << (table.rows // _ROWS_PER_ENTRY).bit_length()
         size = min(max(size, _SHORTEST_HISTORY), _LONGEST_HISTORY)
         self._history = History(size, double=table.dtype == torch.float64)
         stamps = memory.zeros((table.rows,), torch.int32, self._device)
         self._backlog = Backlog(stamps, self._history, catch_up)
         self.lock = threading.RLock()
-        self._steps = self._cursor = 0  # since the last flush; the next row to be checked for age
-        self._unfinished: tuple[Idle, int, Tensor] | None = None
+        self._cursor = 0  # the next row to be checked for age
+        self._unfinished: tuple[Idle, int, Groups] | None = None
         LEDGERS[id(self)] = self
 
     def step(self, update: Update, idle: Idle, groups: Groups, values: Tensor, noise: int) -> None:
@@ -68,18 +69,18 @@ class Ledger:
             self._retire_old_rows()
             self.behind = True
             self.table.noise = noise
-            self._unfinished = (idle, self._history.following, groups.ids)
+            self._unfinished = (idle, self._history.following, groups)
             self._backend.step_rows(update, self.table, groups, values, self._backlog)
             self._history.advance(idle)
             self._unfinished = None
-            self._steps += 1
             self.audit.next_step()
 
     def _finish_step(self) -> None:
         """If an exception struck between updating rows and recording the step, record it."""
         if self._unfinished is not None:
-            idle, stamp, ids = self._unfinished
-            if self._history.now != stamp and (self._backlog.stamps[ids[:1]] == stamp).any():
+            idle, stamp, groups = self._unfinished
+            first = groups.ids[:1]
+            if self._history.now != stamp and (self._backlog.stamps[first] == stamp).any():
                 self._history.advance(idle)
             self._unfinished = None
 
@@ -88,7 +89,7 @@ class Ledger:
         if self._history.now:
             self._backlog.stamps.zero_()
         self._history.restart()
-        self._steps = self._cursor = 0
+        self._cursor = 0
 
     def _retire_old_rows(self) -> None:
         """Keep every stamp within the history, without ever stalling for the whole table.
@@ -97,7 +98,7 @@ class Ledger:
         half of it. So none gets older than three quarters.
         """
         size, rows = self._history.size, self.table.rows
-        if self._steps >= size // 2:
+        if self._history.steps >= size // 2:
             stop = min(self._cursor + -(-rows // (size // 4)), rows)
             part = range(self._cursor, stop)
             self._backend.settle_rows(self.table, self._backlog, part, min_age=size // 2)
@@ -111,9 +112,9 @@ class Ledger:
 
     def read(self, ids: Tensor) -> Tensor:
         """Return the current weights of some rows. Nothing is written, so training can't tell."""
-        out = torch.empty((*ids.shape, *self._row_shape), dtype=self._dtype, device=self._device)
+        out = self._nothing.new_empty((*ids.shape, *self._row_shape))
         rows = out
-        if ids.dim() != 1 or self._dtype.is_complex:
+        if ids.dim() != 1 or out.is_complex():
             ids, rows = ids.reshape(-1), as_table(out.view(ids.numel(), *self._row_shape))
         with self.lock:
             self._finish_step()
@@ -145,7 +146,7 @@ class Ledger:
             self.behind = False
             if cause is None or self.sweeps < 0:
                 return
-            self.sweeps = self.sweeps + 1 if self._steps == 1 else 1
+            self.sweeps = self.sweeps + 1 if self._history.steps == 1 else 1
             if self.sweeps == _SWEEPS_BEFORE_WARNING:
                 self.sweeps = -1
                 warn_dense_cost(

@@ -40,7 +40,7 @@ def _needs_grad(table: Tensor) -> bool:
 
 def _can_read(ledger: Ledger, table: Tensor, ids: Tensor) -> bool:
     """Only weights can be computed on the side. State has to be settled."""
-    return table.data_ptr() == ledger.table.weights.data_ptr() and ids.device == table.device
+    return table.data_ptr() == ledger.table.weights.data_ptr() and ids.device == ledger.table.device
 
 
 def _settle(ledger: Ledger, table: Tensor, rows: Tensor | range) -> object:

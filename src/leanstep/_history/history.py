@@ -67,6 +67,9 @@ class History:
     Args:
         size: A power of two, no less than `LONGEST_PANEL`.
         double: Whether the weights need float64's accuracy, rather than float32's.
+
+    Attributes:
+        steps: How many have been recorded since the last restart.
     """
 
     def __init__(self, size: int, *, double: bool) -> None:
@@ -102,10 +105,10 @@ class History:
 
     def restart(self) -> None:
         """Forget every step, and return to stamp 0."""
-        self._steps = self._described = 0
+        self.steps = self._described = 0
         self._drafts["open"] = 0
         self._entries["span"][0] = Span()
-        self._header.now = self._header.cautious = 0
+        self._header.now = self._header.cautious = self._header.growing = 0
 
     def accepts(self, idle: Idle) -> bool:
         """Tell whether `advance` can take this step. After `restart` it can take any."""
@@ -118,14 +121,14 @@ class History:
         self._step[:] = [*idle.span, *(idle.drift or (0.0, 0.0, 0.0))]
         self._described = 0
         _advance(self._header)
-        self._steps += 1
+        self.steps += 1
 
     def recent(self, ages: int) -> tuple[int, int]:
         """Tabulate the coefficients of ages 1 to about `ages`, for a batch in which many recur.
 
         Returns the table's address and its length. It holds until the next step.
         """
-        ages = min(ages, self._steps, len(self._recent))
+        ages = min(ages, self.steps, len(self._recent))
         address = self._recent.ctypes.data
         if ages > self._described:
             _describe(_Query(self.address, 0, ages, address, RECENT_WIDTH))

@@ -19,8 +19,9 @@ NODES = 4
 LONGEST_PANEL = 512
 
 Header, HEADER = struct(
-    # `size` is a power of two, and `now` a position. The last four are addresses.
-    "size now cautious entries blocks drafts step",
+    # `size` is a power of two, and `now` a position. No panel but the newest `growing` is open.
+    # The last four are addresses.
+    "size now cautious growing entries blocks drafts step",
     # The relative error allowed in the drift, and the factor below which state counts as gone.
     "tolerance tiny",
 )

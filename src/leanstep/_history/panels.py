@@ -43,14 +43,16 @@ def extend(header: Any, step: Any) -> None:
     draft.moments[:] = 0.0
     if not draft.open:
         newest.momentum = 0.0
+        header.growing += 1
         return
-    for age in range(LONGEST_PANEL):
+    reach, header.growing = min(header.growing + 1, LONGEST_PANEL), 0
+    for age in range(reach):
         at = (header.now - age) & (header.size - 1)
         entry, draft = entries[at], drafts[at % LONGEST_PANEL]
         if draft.open:
             draft.open = _grow(entry, draft, step, header.tolerance, work)
             if draft.open:
-                entry.end = following
+                entry.end, header.growing = following, age + 1
                 draft.open = not _has_died(header, entry.momentum, entry.root)
 
 

@@ -46,6 +46,13 @@ def solve(moments: Any, tolerance: float, work: Any) -> int:
 @helper
 def _diagonalise(diagonal: Any, beta: Any, shares: Any, size: int) -> None:
     """Turn a Jacobi matrix into nodes and weights (Golub and Welsch), by shifted QR steps."""
+    if size == 2:  # The usual case has a closed form.
+        middle, half = (diagonal[0] + diagonal[1]) / 2, (diagonal[0] - diagonal[1]) / 2
+        radius = math.copysign(math.sqrt(half * half + beta[1]), half)
+        diagonal[0], diagonal[1] = middle + radius, middle - radius
+        shares[1] = beta[1] / (2 * radius * (radius + half))
+        shares[0] = 1 - shares[1]
+        return
     off = beta  # off[i] couples i - 1 and i.
     for i in range(size):
         off[i] = math.sqrt(beta[i])

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from leanstep import _backends
-from leanstep._backends import memory
+from leanstep._backends import memory, rounding
 from leanstep._backends.base import HALF, Table
 from leanstep._deferred import guard
 from leanstep._deferred.ledger import Ledger
@@ -81,6 +81,10 @@ class Binding:
         param = self.param
         layout = (param.data_ptr(), param.dtype, param.shape, param.stride())
         return layout == self._layout and setup == self.setup and state is self.state
+
+    def noise(self) -> int:
+        """Return the key for this step's stochastic rounding."""
+        return 0 if self.seed is None else rounding.noise_key(int(self.seed), self.count.value)
 
     def obstacle(self) -> str | None:
         """Say why this parameter's rows can't be left behind, if they can't."""

@@ -1,17 +1,18 @@
 """What an optimizer remembers about its parameters between steps, and how it plans one."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from leanstep import _backends
 from leanstep._backends import memory
-from leanstep._rules.rule import Hyper, Rule
+from leanstep._rules.rule import Hyper, Rule, Slot
 from leanstep.optim import _state
 from leanstep.optim._binding import Binding
-from leanstep.optim._routine import Routine
+from leanstep.optim._routine import Routine, are
 from leanstep.optim._step import Step
 
 Groups = list[dict[str, Any]]
@@ -19,6 +20,20 @@ States = Mapping[Tensor, dict[str, Any]]
 
 # Where gradients come and go, a routine breaks at once, so don't make one on every step.
 _STEPS_BETWEEN_ROUTINES = 16
+
+_IMMUTABLE = frozenset({float, int, bool, str, type(None)})
+
+
+class _Options(NamedTuple):
+    """A group's options, checked. They hold while it has the very same `contents`."""
+
+    contents: list[Any]
+    values: Mapping[str, Any]
+    slots: tuple[Slot, ...]
+
+
+def _is_immutable(value: Any) -> bool:
+    return type(value) in _IMMUTABLE or (type(value) is tuple and all(map(_is_immutable, value)))
 
 
 class Planner:
@@ -34,6 +49,8 @@ class Planner:
         self._caller, self._rule, self._by_entry = caller, rule, by_entry
         self._bindings: dict[int, Binding] = {}  # by the parameter's id
         self._routines: dict[int, Routine] = {}  # by the group's position
+        self._options: dict[int, _Options] = {}  # likewise
+        self._states: list[Any] = []  # the keys and values of the state that the routines know
         self._plans = 0
 
     def plan(self, groups: Groups, states: States, read: Callable[[dict[str, Any]], Hyper]) -> Step:
@@ -41,14 +58,16 @@ class Planner:
         step, forced = Step(self._caller, by_entry=self._by_entry), _backends.forced()
         start, rebound = 0, False
         self._plans += 1
+        if not are([*states, *states.values()], self._states):
+            self._states, self._routines = [*states, *states.values()], {}
         for number, group in enumerate(groups):
-            h, params = read(group), group["params"]
+            options, params = self._options_of(number, group, read), group["params"]
+            h, setup = SimpleNamespace(**options.values), (options.slots, forced)
             step.begin_group(h)
-            setup = (_state.active_slots(self._rule, h), forced)
             routine = self._routines.get(number)
-            take = None if routine is None else routine.prepare(params, states, setup)
-            if routine is not None and take is not None:
-                step.add_routine(routine, take)
+            grads = None if routine is None else routine.gradients(params, setup)
+            if routine is not None and grads is not None:
+                step.add_routine(routine, grads)
             else:
                 routine = None
                 self._routines.pop(number, None)
@@ -68,6 +87,21 @@ class Planner:
         if rebound and self._review(groups):
             return self.plan(groups, states, read)
         return step
+
+    def _options_of(
+        self, number: int, group: dict[str, Any], read: Callable[[dict[str, Any]], Hyper]
+    ) -> _Options:
+        known, contents = self._options.get(number), [*group, *group.values()]
+        if known is not None and are(contents, known.contents):
+            return known
+        h = read(group)
+        options = _Options(contents, vars(h), _state.active_slots(self._rule, h))
+        # A tensor or a list can change in place. With a schedule, there is no point in looking.
+        if self._plans % _STEPS_BETWEEN_ROUTINES == 1 and all(
+            _is_immutable(group[name]) for name in options.values if name in group
+        ):
+            self._options[number] = options
+        return options
 
     def _bind(self, h: Hyper, param: Tensor, index: int, state: dict[str, Any]) -> Binding:
         previous = self._bindings.get(id(param))

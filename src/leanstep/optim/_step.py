@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from leanstep._backends import portable, rounding
+from leanstep._backends import portable
 from leanstep._backends.base import Backend, Groups, Table, as_table, refuse_capture
 from leanstep._deferred import guard
 from leanstep._rows import as_rows, check_ids, sum_of_squares
@@ -93,9 +93,9 @@ class Step:
         else:
             self._add_rows(binding, grad)
 
-    def add_routine(self, routine: Routine, step: Callable[[Update], None]) -> None:
-        """Plan the update of a routine's parameters, given what its `prepare` returned."""
-        self._actions.append(functools.partial(step, self._update(routine.leader)))
+    def add_routine(self, routine: Routine, grads: list[Tensor]) -> None:
+        """Plan the update of a routine's parameters."""
+        self._actions.append(functools.partial(routine.step, self._update(routine.leader), grads))
 
     def routine_candidates(self) -> list[Binding]:
         """Return the most parameters of this group that a routine could take from now on."""
@@ -110,8 +110,8 @@ class Step:
         for binding in self._bindings:
             binding.count.value += 1
             binding.first = False
-        # The kernels write behind autograd's back, and it must notice as it does with torch's.
-        torch.autograd.graph.increment_version([binding.param for binding in self._bindings])
+        if self._bindings:  # The kernels write behind autograd's back, and it must notice.
+            torch.autograd.graph.increment_version([binding.param for binding in self._bindings])
 
     def _hyper(self, binding: Binding) -> Hyper:
         h = self._h
@@ -135,16 +135,11 @@ class Step:
         self._updates[key] = update = record_update(binding.rule, binding.slots, h)
         return update
 
-    def _noise(self, binding: Binding) -> int:
-        seed = binding.seed
-        return 0 if seed is None else rounding.noise_key(int(seed), binding.count.value)
-
     def _without_ledger(self, binding: Binding) -> None:
         """Prepare for an update that knows nothing of rows being behind."""
         if binding.ledger is not None:
             binding.release()
-        if binding.seed is not None:
-            binding.table.noise = self._noise(binding)
+        binding.table.noise = binding.noise()
 
     def _add_dense(self, binding: Binding, grad: Tensor) -> None:
         if not binding.is_plain:
@@ -189,10 +184,7 @@ class Step:
             action = functools.partial(backend.step_rows, update, table, groups, values, None)
         else:
             binding.open_ledger()
-            noise = self._noise(binding)
-            action = functools.partial(
-                _step_and_defer, binding, update, idle, groups, values, noise
-            )
+            action = functools.partial(_step_and_defer, binding, update, idle, groups, values)
         self._actions.append(action)
 
     def _idle(self, binding: Binding) -> Idle | None:
@@ -239,7 +231,7 @@ class Step:
 
 
 def _step_and_defer(
-    binding: Binding, update: Update, idle: Idle, groups: Groups, values: Tensor, noise: int
+    binding: Binding, update: Update, idle: Idle, groups: Groups, values: Tensor
 ) -> None:
     ledger = binding.open_ledger()
     with ledger.lock:
@@ -248,7 +240,7 @@ def _step_and_defer(
         # whether there are any, and with no momentum so far, only decay leaves rows behind.
         untried = binding.count.value == 0 and (idle.span.p != 1 or idle.span.m_from_p)
         sweep = untried or ledger.audit.unseen or ledger.audit.proven
-        ledger.step(update, idle, groups, values, noise)
+        ledger.step(update, idle, groups, values, binding.noise())
         if sweep:
             ledger.flush()
 

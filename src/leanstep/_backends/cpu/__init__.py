@@ -7,9 +7,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from leanstep._backends.base import Backlog, Groups, Table, plain, working_dtype
+from leanstep._backends.base import (
+    HALF,
+    Backlog,
+    DenseStep,
+    Groups,
+    Table,
+    lying_like,
+    plain,
+    working_dtype,
+)
 from leanstep._backends.cpu import loops, threads
-from leanstep._backends.cpu.bodies import body, fetcher, host_features
+from leanstep._backends.cpu.bodies import body, fetchers, host_features
 from leanstep._rows import out_of_range
 from leanstep._rules.rule import Kind
 from leanstep._rules.tape import Tape, Update, chain
@@ -32,15 +41,15 @@ def group(caller: str, ids: Tensor, rows: int) -> Groups:
     count = ids.numel()
     if count > _MOST_IDS:
         raise ValueError(f"{caller}: {count} ids are too many for one step. Use a smaller batch.")
-    plan = torch.empty((3, count), dtype=torch.int64, device="cpu")
+    plan = ids.new_empty(3 * count, dtype=torch.int64)
     start = plan.data_ptr()
     task = loops.Grouping(distinct=start, firsts=start + 8 * count, links=start + 16 * count)
     _check(caller, ids, rows, task)
-    return Groups(plan[0, : task.found], task)
+    return Groups(plan, task.found, task)
 
 
 def sum_duplicates(groups: Groups, values: Tensor) -> Tensor:
-    shape = (len(groups.ids), *values.shape[1:])
+    shape = (groups.distinct, *values.shape[1:])
     sums = Table(values.new_empty(shape, dtype=working_dtype(values.dtype)))
     task = loops.Rows(count=sums.rows, places=groups.plan.firsts, new_stamp=-1)
     task.fresh = body(_SUM, values.dtype, "sum", sums.width)
@@ -48,49 +57,34 @@ def sum_duplicates(groups: Groups, values: Tensor) -> Tensor:
     return sums.weights
 
 
-class DenseJobs:
-    """Flat tables of one dtype, to be stepped together for as long as they stay where they are."""
+def prepare_dense(tables: Sequence[Table]) -> DenseStep:
+    dtype, fields = tables[0].dtype, loops.TENSORS + len(tables[0].tensors)
+    size, jobs = sum(table.size for table in tables), array("q")
+    for table in tables:
+        jobs.extend((table.size, 0, 0, 0, *table.addresses()))
+    task = loops.Dense(jobs=jobs.buffer_info()[0], count=len(tables), fields=fields)
 
-    def __init__(self, tables: Sequence[Table]) -> None:
-        self._dtype, self._count = tables[0].dtype, len(tables)
-        self._fields = loops.TENSORS + len(tables[0].tensors)
-        self._size = sum(table.size for table in tables)
-        self._jobs = array("q")
-        for table in tables:
-            self._jobs.extend((table.size, 0, table.noise, 0, *table.addresses()))
-
-    def step(self, update: Update, gradients: Sequence[int]) -> None:
-        """Play an elementwise update, given where gradients lie in the tables' layout."""
-        jobs, fields, scalars = self._jobs, self._fields, array("d", update.scalars)
-        jobs[loops.SCALARS :: fields] = array("q", scalars.buffer_info()[:1]) * self._count
-        jobs[loops.VALUES :: fields] = array("q", gradients)
-        count = threads.count_for(self._size)
-        task = loops.Dense(
-            chunk=min(max(self._size // (8 * count), 4096), 2**17) & -loops.LINE,
-            body=body(update.tape, self._dtype, "dense"),
-            jobs=jobs.buffer_info()[0],
-            count=self._count,
-            fields=fields,
-        )
+    def step(update: Update, grads: Sequence[Tensor]) -> None:
+        scalars, count = array("d", update.scalars), threads.count_for(size)
+        jobs[loops.SCALARS :: fields] = array("q", scalars.buffer_info()[:1]) * len(tables)
+        jobs[loops.VALUES :: fields] = array("q", map(Tensor.data_ptr, grads))
+        if dtype in HALF:
+            jobs[loops.NOISE :: fields] = array("q", [table.noise for table in tables])
+        task.taken, task.body = 0, body(update.tape, dtype, "dense")
+        task.chunk = min(max(size // (8 * count), 4096), 2**17) & -loops.LINE
         threads.run(loops.over_elements, task, count)
+
+    return step
 
 
 def step_dense(update: Update, work: Sequence[tuple[Table, Tensor]]) -> None:
     if update.tape.is_elementwise:
-        grads = [_lying_like(table, grad) for table, grad in work]
-        DenseJobs([table for table, _ in work]).step(update, [grad.data_ptr() for grad in grads])
+        prepare_dense([table for table, _ in work])(update, [lying_like(*pair) for pair in work])
         return
     for table, grad in work:
         task = loops.Rows(count=table.rows, new_stamp=-1)
         task.fresh = body(update.tape, table.dtype, "whole", table.width)
         _run(task, table, update.scalars, plain(grad))
-
-
-def _lying_like(table: Table, grad: Tensor) -> Tensor:
-    fits = grad.is_contiguous() if table.contiguous else grad.stride() == table.weights.stride()
-    if fits and not grad.is_neg() and grad.data_ptr():
-        return grad
-    return torch.empty_like(table.weights).copy_(grad)
 
 
 def step_rows(
@@ -147,18 +141,13 @@ def _run(
     addresses, numbers = table.addresses(), array("d", scalars)
     values_at = 0 if values is None else values.data_ptr()
     job = array("q", [links, numbers.buffer_info()[0], table.noise, values_at, *addresses])
-    streams = array("q")
     if backlog is not None:
         task.stamps, task.history = backlog.stamps.data_ptr(), backlog.history.address
-        streams.extend((task.stamps, 4))
         if task.ids and task.count >= 1024:
             task.recent, task.ages = backlog.history.recent(task.count // 8)
     if task.ids:
-        task.fetch = fetcher(table.row_sizes)
-        for pair in zip(addresses, table.row_sizes, strict=True):
-            streams.extend(pair)
-    task.job, task.streams = job.buffer_info()[0], streams.buffer_info()[0]
-    task.stream_count = len(streams) // 2
+        task.open, task.fetch = fetchers(table.row_sizes)
+    task.job = job.buffer_info()[0]
     count = threads.count_for(task.count * (table.width + 32))  # Each row has a fixed cost too.
     task.chunk = task.count if count == 1 else min(max(task.count // (16 * count), 1), 4096)
     threads.run(loops.over_rows, task, count)

@@ -46,20 +46,39 @@ def body(tape: Tape, dtype: torch.dtype, mode: Mode, width: int = 0) -> int:
 
 
 @functools.cache
-def fetcher(row_sizes: tuple[int, ...]) -> int:
-    """Return the address of a body that prefetches a row, given each tensor's bytes per row."""
+def fetchers(row_sizes: tuple[int, ...]) -> tuple[int, int]:
+    """Return the addresses of two bodies that prefetch, given each tensor's bytes per row.
 
-    def write(function: Any) -> None:
-        b, (job, row, _, _) = Builder(function.append_basic_block()), function.args
+    `open(job, ids, first, last)` asks for the first line of each of the rows `ids[first:last]`, and
+    `fetch(job, row, place, 0)` for the rest of one, and for its values unless `place` is negative.
+    """
+
+    def open_rows(function: Any) -> None:
+        b, (job, ids, first, last) = Builder(function.append_basic_block()), function.args
         for i, size in enumerate(row_sizes):
-            start = b.add(b.integer(job, I64(loops.TENSORS + i)), b.mul(row, I64(size)))
-            # The loop has asked for the first line. The last byte may be in a line of its own.
-            reach = min(size, _PREFETCHED)
-            for offset in [*range(loops.LINE, reach, loops.LINE), reach - 1] if size > 8 else []:
-                emit_prefetch(b, b.add(start, I64(offset)))
+            base = b.integer(job, I64(loops.TENSORS + i))
+            with b.loop(first, "<", last) as turn:
+                emit_prefetch(b, b.add(base, b.mul(b.integer(ids, turn[0]), I64(size))))
+                turn[0] = b.add(turn[0], I64(1))
         b.ret_void()
 
-    return _compile(write)
+    def fetch(function: Any) -> None:
+        b, (job, row, place, _) = Builder(function.append_basic_block()), function.args
+
+        def lines(field: int, row: Reg, size: int, first: int) -> None:
+            start = b.add(b.integer(job, I64(field)), b.mul(row, I64(size)))
+            reach = min(size, _PREFETCHED)
+            straddles = loops.LINE % size and size % loops.LINE if size else False
+            for offset in [*range(first, reach, loops.LINE), *([reach - 1] if straddles else [])]:
+                emit_prefetch(b, b.add(start, I64(offset)))
+
+        for i, size in enumerate(row_sizes):
+            lines(loops.TENSORS + i, row, size, loops.LINE)
+        with b.if_then(b.icmp_signed(">=", place, I64(0))):
+            lines(loops.VALUES, place, row_sizes[0], 0)
+        b.ret_void()
+
+    return _compile(open_rows), _compile(fetch)
 
 
 def _compile(write: Callable[[Any], None]) -> int:
@@ -89,7 +108,8 @@ class _Writer:
         self.tape, self.dtype, self.mode, self.width = tape, dtype, mode, width
         self.working = working_dtype(dtype)
         self.element = STORED[self.working]
-        self.lanes = loops.LINE // self.working.itemsize
+        # A row's inner loops, over duplicates and over terms, cost less with more in each turn.
+        self.lanes = (1 if mode == "dense" else 2) * loops.LINE // self.working.itemsize
         # A dense body's two middle arguments are where it starts and stops.
         job, self.row, self.place, self.coefficients = function.args
         self.job = [b.integer(job, I64(i)) for i in range(loops.TENSORS + len(tape.kinds))]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from leanstep._history.history import RECENT_WIDTH, TERMS, write_coefficients
-from leanstep._history.layout import HEADER
+from leanstep._history.layout import ENTRY, HEADER
 from leanstep._jit import Kernel, call, fetch_add, helper, prefetch, struct, view
 
 # A job's fields. EXTENT is a dense job's number of elements. In a row job, LINKS is the address
@@ -18,15 +18,17 @@ EXTENT = LINKS = 0
 SCALARS, NOISE, VALUES, TENSORS = 1, 2, 3, 4
 
 LINE = 64  # bytes in a cache line
-_BURST = 32  # The first lines of so many rows are prefetched together, a burst ahead.
-_AHEAD = 4  # The rest of a row is prefetched so many rows ahead.
+_BURST = 32  # The first lines of so many rows are prefetched together,
+_LEAD = 16  # starting so many rows ahead.
+_AHEAD = 3  # The rest of a row is prefetched so many rows ahead.
 _RECENT_TERMS = (RECENT_WIDTH - TERMS) // 2
+_ENTRY_SIZE = ENTRY.itemsize
 
 # `taken` comes first in these, since its address is the record's.
 Dense, _DENSE = struct("taken chunk body jobs count fields")
 Rows, _ROWS = struct(
-    "taken chunk fetch fresh behind job count ids start places stamps history min_age new_stamp "
-    "streams stream_count recent ages"
+    "taken chunk open fetch fresh behind job count ids start places stamps history min_age "
+    "new_stamp recent ages"
 )
 Grouping, _GROUPING = struct("ids count rows distinct firsts links found bad")
 
@@ -55,7 +57,7 @@ def over_rows(address: int) -> None:
     """Call `fresh` or `behind` as `body(job, row, place, coefficients)` on each row.
 
     The rows are `ids`, or without them a range from `start`. `places` are their positions among
-    the job's values. `streams` holds the address and the bytes per row of all to prefetch.
+    the job's values. `open` and `fetch` prefetch listed rows.
     `recent` and `ages` are what `History.recent` returned.
     """
     task = view(address, 1, _ROWS)[0]
@@ -79,11 +81,20 @@ def _open_rows(task: Any, ids: Any, first: int, last: int) -> None:
     A prefetch stalls the processor until its address is translated, and in a big table each row is
     on another page. Side by side, those translations overlap.
     """
-    streams = view(task.streams, 2 * task.stream_count, np.int64)
-    for k in range(task.stream_count):
-        base, size = streams[2 * k], streams[2 * k + 1]
+    if task.stamps:
         for i in range(first, last):
-            prefetch(base + ids[np.uint64(i)] * size)
+            prefetch(task.stamps + 4 * ids[np.uint64(i)])
+    call(task.open, task.job, task.ids, first, last)
+
+
+@helper
+def _fetch_coefficients(task: Any, header: Any, stamp: int) -> None:
+    """Prefetch what a row's catch-up will look up. The rows streaming past keep evicting it."""
+    age = (header.now - stamp) & (header.size - 1)
+    tabulated = task.recent + 8 * (age - 1) * RECENT_WIDTH
+    start = tabulated if age <= task.ages else header.entries + stamp * _ENTRY_SIZE
+    prefetch(start)
+    prefetch(start + LINE)
 
 
 @helper
@@ -98,14 +109,16 @@ def _some_rows(task: Any, first: int, last: int, scratch: int, room: int) -> tup
     coefficients, described = view(np.int64(scratch), room, np.float64), -1
     recent = view(task.recent, task.ages * RECENT_WIDTH, np.float64)
     if listed:
-        _open_rows(task, ids, first, min(first + _BURST, last))
+        _open_rows(task, ids, first, min(first + _LEAD, last))
     for i in range(first, last):
         row = task.start + i
         if listed:
             if (i - first) & (_BURST - 1) == 0:
-                _open_rows(task, ids, i + _BURST, min(i + 2 * _BURST, last))
-            row = ids[np.uint64(i)]
-            call(task.fetch, task.job, ids[np.uint64(min(i + _AHEAD, last - 1))], 0, 0)
+                _open_rows(task, ids, i + _LEAD, min(i + _LEAD + _BURST, last))
+            row, soon = ids[np.uint64(i)], np.uint64(min(i + _AHEAD, last - 1))
+            call(task.fetch, task.job, ids[soon], places[soon] if placed else -1, 0)
+            if stamped:
+                _fetch_coefficients(task, header, stamps[np.uint64(ids[soon])])
         place = places[np.uint64(i)] if placed else i
         stamp = stamps[np.uint64(row)] if stamped else 0
         age = (header.now - stamp) & (header.size - 1) if stamped else 0

@@ -9,10 +9,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from leanstep._backends.base import Backlog, Groups, Table, plain, working_dtype
+from leanstep._backends.base import (
+    Backlog,
+    DenseStep,
+    Groups,
+    Table,
+    lying_like,
+    plain,
+    working_dtype,
+)
 from leanstep._backends.gpu import grouping, history, selfcheck, streams
 from leanstep._backends.gpu.grouping import LONGEST_RUN, Runs
-from leanstep._backends.gpu.tasks import DEVICE_TYPE, Elements, Rows, is_aligned
+from leanstep._backends.gpu.program import lower
+from leanstep._backends.gpu.tasks import DEVICE_TYPE, Elements, Flat, Rows, is_aligned
 from leanstep._rows import check_ids
 from leanstep._rules.rule import Kind
 from leanstep._rules.tape import Tape, Update
@@ -33,6 +42,18 @@ def sum_duplicates(groups: Groups, values: Tensor) -> Tensor:
     return _sum(*_shorten(groups.plan, plain(values)))
 
 
+def prepare_dense(tables: Sequence[Table]) -> DenseStep:
+    together = Flat(tables)
+
+    def step(update: Update, grads: Sequence[Tensor]) -> None:
+        if together.aligned and is_aligned(grads):
+            _run(Elements(update, together, grads, aligned=True))
+        else:
+            step_dense(update, list(zip(tables, grads, strict=True)))
+
+    return step
+
+
 def step_dense(update: Update, work: Sequence[tuple[Table, Tensor]]) -> None:
     if not update.tape.is_elementwise:
         for table, grad in work:
@@ -40,14 +61,12 @@ def step_dense(update: Update, work: Sequence[tuple[Table, Tensor]]) -> None:
         return
     by_alignment: dict[bool, list[tuple[Table, Tensor]]] = {}
     for table, grad in work:
-        if table.contiguous:
-            grad = plain(grad)
-        elif grad.stride() != table.weights.stride() or grad.is_neg() or not grad.data_ptr():
-            grad = torch.empty_like(table.weights).copy_(grad)
         if table.size:
+            grad = lying_like(table, grad)
             by_alignment.setdefault(is_aligned([*table.tensors, grad]), []).append((table, grad))
     for aligned, part in by_alignment.items():
-        _run(Elements(update, part, aligned))
+        tables, grads = zip(*part, strict=True)
+        _run(Elements(update, Flat(tables), grads, aligned))
 
 
 def step_rows(
@@ -94,7 +113,8 @@ def _run_rows(task: Rows) -> None:
 
 
 def _run(task: Elements | Rows) -> None:
-    if selfcheck.passes(task):
-        task.launch()
+    variant = task.variant
+    if selfcheck.passes(task, variant):
+        task.launch(lower(variant))
     else:
         task.run_portably()

@@ -36,7 +36,7 @@ def group(caller: str, ids: Tensor, rows: int) -> Groups:
     count = len(ids)
     if not count:
         none = ids.long()
-        return Groups(none, Runs(none, none.new_zeros(1), 0))
+        return Groups(none, 0, Runs(none, none.new_zeros(1), 0))
     # A radix sort's time goes with the width of its keys. Bad ids stay bad when clamped.
     keys = ids.clamp(-1, rows).int() if rows < 2**31 else ids
     keys, order = keys.sort(stable=True)
@@ -46,11 +46,11 @@ def group(caller: str, ids: Tensor, rows: int) -> Groups:
     low, high, last, longest = facts.tolist()
     if low < 0 or high >= rows:
         check_ids(caller, ids, rows)
-    return Groups(keys[edges[: last + 1]].long(), Runs(order, edges[: last + 2], longest))
+    return Groups(keys[edges[: last + 1]].long(), last + 1, Runs(order, edges[: last + 2], longest))
 
 
 def as_portable(ids: Tensor, runs: Runs) -> Groups:
     """Express runs as the portable back end does: by the group to which each value belongs."""
     positions = torch.arange(len(runs.order), device=ids.device)
     numbers = torch.searchsorted(runs.edges, positions, right=True) - 1
-    return Groups(ids, torch.empty_like(numbers).index_copy_(0, runs.order, numbers))
+    return Groups(ids, len(ids), torch.empty_like(numbers).index_copy_(0, runs.order, numbers))

@@ -14,7 +14,7 @@ from torch import Tensor
 from leanstep._backends.base import HALF, Backlog, Table, working_dtype
 from leanstep._backends.gpu import grouping
 from leanstep._backends.gpu.program import Variant, lower
-from leanstep._backends.gpu.tasks import Elements, Rows
+from leanstep._backends.gpu.tasks import Elements, Flat, Rows
 from leanstep._history import History, layout
 from leanstep._rules.rule import Drift, Idle, Kind, Span
 from leanstep._rules.tape import Update
@@ -25,17 +25,18 @@ _STEPS = layout.BLOCK * 2 + 3  # of the made-up history
 _verdicts: dict[tuple[Variant, torch.device], bool] = {}
 
 
-def passes(task: Elements | Rows) -> bool:
+def passes(task: Elements | Rows, variant: Variant) -> bool:
     """Tell whether the task's kernel can be trusted. Warn the first time that it can't."""
-    key = (task.variant, task.device)
+    key = (variant, task.device)
     if key not in _verdicts:
         fault = _find_fault(task)
         _verdicts[key] = fault is None
         if fault is not None:
             warnings.warn(
-                f"leanstep: the Triton kernel {key[0].mode!r} for {key[0].dtype} on {task.device} "
-                f"failed its self-check: {fault}. The portable back end takes its place, so "
-                "results are right but slower. LEANSTEP_BACKEND=portable skips the attempt.",
+                f"leanstep: the Triton kernel {variant.mode!r} for {variant.dtype} on "
+                f"{task.device} failed its self-check: {fault}. The portable back end takes its "
+                "place, so results are right but slower. LEANSTEP_BACKEND=portable skips the "
+                "attempt.",
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -47,7 +48,7 @@ def _find_fault(task: Elements | Rows) -> str | None:
     reference.run_portably()
     trial, found = _miniature(task, task.device)
     try:
-        trial.launch()
+        trial.launch(lower(task.variant))
         found = [tensor.cpu() for tensor in found]
     except Exception as error:  # No C compiler, an old driver or GPU, another Triton, ...
         cause: BaseException = error
@@ -86,11 +87,9 @@ def _miniature(task: Elements | Rows, device: torch.device) -> tuple[Elements | 
 
     if isinstance(task, Elements):
         sizes = (program.columns + 37, 5, program.columns)  # Whole tiles, and parts of them.
-        work = [
-            (_table(variant, (size,), uniform), uniform((size,), variant.dtype, -1, 1))
-            for size in sizes
-        ]
-        return task._replace(update=update, work=work), made
+        flat = Flat([_table(variant, (size,), uniform) for size in sizes])
+        grads = [uniform((size,), variant.dtype, -1, 1) for size in sizes]
+        return Elements(update, flat, grads, task.aligned), made
 
     count = program.rows + 2  # Enough for two programs.
     table = _table(variant, (count + 1, variant.width), uniform)

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from array import array
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from leanstep._backends import portable
 from leanstep._backends.base import Backlog, Groups, Table
 from leanstep._backends.gpu import grouping, history, kernels, transfer
-from leanstep._backends.gpu.program import WARPS, Mode, Program, Variant, lower
+from leanstep._backends.gpu.program import TILE, WARPS, Mode, Program, Variant
 from leanstep._rules.tape import Update, chain
 
 # Triton's own functions are made for the compiler or for the interpreter when it is first imported,
@@ -29,34 +30,49 @@ OPTIONS = {"num_warps": WARPS, "enable_fp_fusion": False, "sanitize_overflow": F
 _interpreter = threading.Lock()  # It keeps its state in globals.
 
 
+class Flat:
+    """Flat tables of one dtype, and the part of their dense job that stays the same."""
+
+    def __init__(self, tables: Sequence[Table]) -> None:
+        self.tables = tables
+        self.aligned = all(is_aligned(table.tensors) for table in tables)
+        tiles = (-(-table.size // TILE) for table in tables)
+        *firsts, self.programs = itertools.accumulate(tiles, initial=0)
+        self._head = array("q", [len(tables), *firsts])
+        self._records = array("q")
+        for table in tables:
+            self._records.extend((table.size, 0, *table.addresses(), 0))
+
+    def job(self, grads: Sequence[Tensor], scalars: Sequence[float]) -> "array[int]":
+        records, length = self._records, len(self._records) // len(self.tables)
+        records[1::length] = array("q", [table.noise for table in self.tables])
+        records[length - 1 :: length] = array("q", map(Tensor.data_ptr, grads))
+        return self._head + records + transfer.as_words(scalars)
+
+
 class Elements(NamedTuple):
     """A dense step over flat tables, each with a gradient that lies in memory as it does."""
 
     update: Update
-    work: Sequence[tuple[Table, Tensor]]
+    flat: Flat
+    grads: Sequence[Tensor]
     aligned: bool
 
     @property
     def device(self) -> torch.device:
-        return self.work[0][1].device
+        return self.flat.tables[0].device
 
     @property
     def variant(self) -> Variant:
-        dtype = self.work[0][0].dtype
+        dtype = self.flat.tables[0].dtype
         return Variant("dense", self.update.tape, dtype, dtype, 0, False, self.aligned)
 
-    def launch(self) -> None:
-        program = lower(self.variant)
-        tiles = (-(-table.size // program.columns) for table, _ in self.work)
-        *firsts, programs = itertools.accumulate(tiles, initial=0)
-        job = [len(self.work), *firsts]
-        for table, grad in self.work:
-            job += (table.size, table.noise, *table.addresses(), grad.data_ptr())
-        job += transfer.as_words(self.update.scalars)
-        _launch(kernels.over_elements, programs, job, program, self.device)
+    def launch(self, program: Program) -> None:
+        job = self.flat.job(self.grads, self.update.scalars)
+        _launch(kernels.over_elements, self.flat.programs, job, program, self.device)
 
     def run_portably(self) -> None:
-        portable.step_dense(self.update, self.work)
+        portable.prepare_dense(self.flat.tables)(self.update, self.grads)
 
 
 class Rows(NamedTuple):
@@ -95,8 +111,8 @@ class Rows(NamedTuple):
             return chain(self.backlog.catch_up, self.update)
         return self.update
 
-    def launch(self) -> None:
-        program, rows, runs, backlog = lower(self.variant), self.rows, self.runs, self.backlog
+    def launch(self, program: Program) -> None:
+        rows, runs, backlog = self.rows, self.runs, self.backlog
         job = [len(rows), self.table.noise]
         job += (0, rows.start) if isinstance(rows, range) else (rows.data_ptr(), 0)
         job += (0, 0) if runs is None else (runs.order.data_ptr(), runs.edges.data_ptr())
@@ -125,7 +141,7 @@ class Rows(NamedTuple):
         elif isinstance(rows, range):
             portable.settle_rows(table, backlog, rows, min_age)
         elif mode == "settle":
-            portable.settle_rows(table, backlog, Groups(rows, None), min_age)
+            portable.settle_rows(table, backlog, Groups(rows, len(rows), None), min_age)
         else:
             portable.read_rows(table, backlog, rows, values)
 
@@ -136,7 +152,7 @@ def is_aligned(tensors: Iterable[Tensor]) -> bool:
 
 
 def _launch(
-    kernel: Any, programs: int, job: list[int], program: Program, device: torch.device
+    kernel: Any, programs: int, job: Sequence[int], program: Program, device: torch.device
 ) -> None:
     words = transfer.upload(job, device)
     if DEVICE_TYPE == "cpu":

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-def as_words(numbers: Sequence[float]) -> Sequence[int]:
+def as_words(numbers: Sequence[float]) -> "array[int]":
     """Return the bits of float64s, as int64s."""
     return array("q", array("d", numbers).tobytes())
 
