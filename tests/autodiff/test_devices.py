@@ -7,7 +7,7 @@ from torch import nn
 
 import leanstep
 from leanstep import optim
-from leanstep._autodiff import internals, runtime
+from leanstep._autodiff import internals
 from leanstep._autodiff.internals import compile_graph
 from tests.autodiff.helpers import ROWS, Recommender, batch, same_as_undecorated, snapshot
 
@@ -72,8 +72,7 @@ def test_a_bad_id_is_an_index_error_and_takes_no_step(steps_before, device, symb
 
 
 @pytest.mark.parametrize("kind", ["sparse", "dense", "one_hot"])
-def test_ids_are_checked_before_torch_sees_them(kind, device, symbolic, monkeypatch):
-    monkeypatch.setattr(runtime, "is_fragile", lambda ids: True)
+def test_ids_are_checked_before_torch_sees_them(kind, device, symbolic):
     table = nn.Embedding(ROWS, 2, sparse=kind == "sparse", device=device)
     function = (lambda ids: F.one_hot(ids, ROWS)) if kind == "one_hot" else table
     traced, ids = leanstep.trace(function, symbolic=symbolic), torch.tensor([3, 1], device=device)

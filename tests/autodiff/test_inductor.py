@@ -42,7 +42,9 @@ def test_a_compiled_step_is_the_undecorated_one():
 @needs_compiler
 def test_a_bad_id_in_compiled_code_on_two_threads():
     table, threads = nn.Embedding(10, 64), torch.get_num_threads()
-    step = leanstep.trace(symbolic=True)(lambda ids: table(ids).sin().sum().backward())
+    step = leanstep.trace(symbolic=True)(
+        lambda ids: table.weight.index_select(0, ids).sin().sum().backward()
+    )
     torch.set_num_threads(2)
     try:
         for bad in (10, -1, 2**40):

@@ -155,6 +155,23 @@ def test_an_id_out_of_range(where, bad, warm, symbolic):
     assert opt.auxiliary_parameters().shared[0] == warm + 1
 
 
+def test_a_bad_id_in_a_dense_lookup_leaves_later_buffers_alone(symbolic):
+    model = nn.Sequential(nn.Embedding(ROWS, 2), nn.BatchNorm1d(2))
+    step = leanstep.trace(lambda ids: model(ids[0]).sin().sum().backward(), symbolic=symbolic)
+    step(torch.tensor([[1, 2]]))
+    before = snapshot(model)
+    with pytest.raises(IndexError, match="Nothing was updated"):
+        step(torch.tensor([[1, ROWS]]))
+    torch.testing.assert_close(snapshot(model), before, rtol=0, atol=0)
+
+
+def test_an_argument_that_is_negated_lazily(symbolic):
+    function, z = leanstep.trace(torch.sin, symbolic=symbolic), torch.ones(2, dtype=torch.cfloat)
+    function(z.imag)
+    with pytest.raises(RuntimeError, match="resolve_neg"):
+        function(z.conj().imag)
+
+
 def test_a_backward_pass_through_weights_that_were_stepped(symbolic):
     weight = nn.Parameter(torch.ones(2))
     opt = optim.SGD([weight])

@@ -81,7 +81,7 @@ class Graph:
 
     def _misfit_of_tensors(self, tensors: list[Tensor]) -> str | None:
         for tensor, (layout, fixed) in zip(tensors, self._arguments, strict=True):
-            if tensor.layout is not torch.strided or tensor.is_nested:
+            if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
                 return "an argument's layout changed"
             same = (tensor.shape, tensor.stride()) == (layout.shape, layout.stride)
             may_vary = not fixed and tensor.dim() == len(layout.shape) == 1

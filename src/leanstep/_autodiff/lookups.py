@@ -118,12 +118,17 @@ class Lookups:
         return None
 
     def _check_ids(self, ids: Tensor, size: int) -> None:
-        """Check ids ahead of one of torch's own lookups, where a bad one would poison a GPU."""
-        if runtime.is_fragile(ids):
-            self._recorder.call(Kind.LOOKUP, check_ids, "lookup", ids, size)
-            if self._recorder.fake is None:
-                with self._recorder.aside():
-                    check_ids("lookup", ids, size)
+        """Check ids ahead of one of torch's own lookups.
+
+        A bad one would poison a GPU, and compiled code reports it only after updating buffers.
+        """
+        self._recorder.call(Kind.LOOKUP, check_ids, "lookup", ids, size)
+        self._check_now(ids, size)
+
+    def _check_now(self, ids: Tensor, size: int) -> None:
+        if self._recorder.fake is None:
+            with self._recorder.aside():
+                check_ids("lookup", ids, size)
 
     def _gather(self, table: Tensor, ids: Tensor) -> Tensor | None:
         self._fix((ids, table))
@@ -191,8 +196,7 @@ class Lookups:
             self._check_sparse(table)
         # Renormalising writes to the table, which a rehearsal must not.
         harmless = functools.partial(function, **options | {"max_norm": None})
-        if recorder.fake is None:
-            self._example(runtime.rows, table, ids)  # for its IndexError
+        self._check_now(ids, len(table))
         result, saved = self._example(harmless, *inputs), recorder.opaque()
         eager = runtime.Eager(functools.partial(function, **options), len(table), wanted, sparse)
         recorder.keep_from_compiler(table)

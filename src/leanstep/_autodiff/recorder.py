@@ -146,6 +146,13 @@ class Recorder(internals.TorchDispatchMode):
         return nest.transform(value, lambda x: self.slot(x) if isinstance(x, Tensor) else x)
 
     def _outside(self, tensor: Tensor) -> Layout:
+        if tensor.is_neg():
+            self.refuse(
+                refusal(
+                    "a tensor is negated lazily, as `z.conj().imag` is, which a graph would miss",
+                    "Use tensor.resolve_neg()",
+                )
+            )
         layout = Layout(tensor, self.storage(tensor))
         self._lasting.add(layout.storage)
         if self.fake is not None:

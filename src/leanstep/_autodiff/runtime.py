@@ -23,11 +23,6 @@ def current(*tensors: Tensor) -> None:
             guard.release(tensor, "an operator in a traced function")
 
 
-def is_fragile(ids: Tensor) -> bool:
-    """Tell whether a bad id would poison the device, rather than raise."""
-    return not ids.is_cpu
-
-
 def rows(table: Tensor, ids: Tensor) -> Tensor:
     """Return `table[ids]`, up to date."""
     ledger = guard.ledger_of(table)
@@ -36,7 +31,7 @@ def rows(table: Tensor, ids: Tensor) -> Tensor:
             found = _read_guarded(ledger, table, ids)
             if found is not lookups.PROCEED:
                 return found
-        if is_fragile(ids):
+        if not table.is_cpu:  # There a bad id would poison the device.
             check_ids("lookup", ids, len(table))
         try:
             return table.index_select(0, ids.reshape(-1)).view(ids.shape + table.shape[1:])

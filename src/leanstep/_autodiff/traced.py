@@ -211,7 +211,7 @@ def trace(function: Callable[..., Any] | None = None, /, *, symbolic: bool = Fal
 
     Args:
         function: A function or a method. Its arguments and results may be nested in tuples,
-            lists, dicts, named tuples and dataclasses. Results are detached.
+            lists, dicts, named tuples and dataclasses. Results can't be differentiated.
         symbolic: If false, the function is recorded on real tensors, and replayed operator by
             operator. If true, it is captured without values and compiled by Inductor, which takes
             seconds and needs a C++ compiler; without one it warns, and replays.
