@@ -123,3 +123,21 @@ def test_a_routine_rounds_as_the_ordinary_path_does(dtype):
         assert bool(opt._planner._routines) == routine
         results.append(torch.cat(params))
     assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_rows_that_straddle_chunks_of_work_are_stepped_once(threads):
+    shapes = [(7, 9001), (3,), (0, 4), (4, 0), (700, 33), (2, 70_000)]
+    params = [nn.Parameter(torch.randn(shape).double()) for shape in shapes]
+    expected = [param.detach().clone() for param in params]
+    opt, before = optim.RowWiseAdagrad(params, lr=1.0, eps=0.0), torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        for step in range(1, 5):
+            for param, twin in zip(params, expected, strict=True):
+                param.grad = torch.randn_like(param).sign()  # Each row's mean square is 1.
+                twin -= param.grad / step**0.5
+            opt.step()
+    finally:
+        torch.set_num_threads(before)
+    assert_close(params, expected)

@@ -132,10 +132,13 @@ def gather(param: Tensor, indices: Tensor) -> Tensor:
     return Lookup.apply(param, indices, None, None)
 
 
-def sum_of_squares(values: Tensor) -> Tensor:
-    """Add up the squares of real values, accurately, into a float64 on the host."""
+def sum_of_squares(values: Tensor) -> float:
+    """Add up the squares of real values, accurately. Some devices have no float64."""
+    if values.is_cpu and values.numel() <= 2**15:
+        norm = torch.linalg.vector_norm(values, dtype=torch.float64).item()
+        return norm * norm
     flat = values.reshape(-1)
     whole = len(flat) - len(flat) % 1024
     dtype = torch.promote_types(flat.dtype, torch.float32)
     runs = torch.linalg.vector_norm(flat[:whole].view(-1, 1024), dim=1, dtype=dtype)
-    return torch.cat([runs, flat[whole:]]).cpu().double().square().sum()
+    return torch.cat([runs, flat[whole:]]).cpu().double().square().sum().item()

@@ -121,7 +121,7 @@ class Groups(NamedTuple):
         return self.listed[: self.distinct]
 
 
-#: Plays an elementwise update over tables that were named beforehand, given their gradients.
+#: Plays an update over tables that were named beforehand, given their gradients.
 DenseStep = Callable[[Update, Sequence[Tensor]], None]
 
 

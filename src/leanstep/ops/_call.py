@@ -55,8 +55,8 @@ class Call(Operands):
     def sum_of_squares(self) -> float:
         """Return the gradient's, once its duplicates have been summed."""
         if self.ids is None:
-            return float(sum_of_squares(self._values))
-        return float(sum_of_squares(self._backend.sum_duplicates(self._groups, self._values)))
+            return sum_of_squares(self._values)
+        return sum_of_squares(self._backend.sum_duplicates(self._groups, self._values))
 
     def apply(self, rule: Rule, h: Hyper, *extras: tuple[Tensor, Any, float]) -> None:
         """Play the rule, and for each of the `extras` do `target[index] = value`."""

@@ -79,10 +79,9 @@ class Planner:
                 if binding is None or not binding.is_current(state, setup):
                     binding, rebound = self._bind(h, param, start + index, state), True
                 step.add(binding, grad)
-            if routine is None and self._plans % _STEPS_BETWEEN_ROUTINES == 2 and not rebound:
-                candidates = [b for b in step.routine_candidates() if not b.first]
-                if candidates:
-                    self._routines[number] = Routine(candidates, params)
+            due = routine is None and self._plans % _STEPS_BETWEEN_ROUTINES == 2 and not rebound
+            if due and (routine := step.make_routine(params)) is not None:
+                self._routines[number] = routine
             start += len(params)
         if rebound and self._review(groups):
             return self.plan(groups, states, read)

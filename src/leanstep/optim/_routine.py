@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep._backends import portable
+from leanstep._backends.base import Backend
 from leanstep._rules.tape import Update
 from leanstep._torch import resemblance
 from leanstep.optim._binding import Binding
@@ -24,10 +24,11 @@ _grad, _value = attrgetter("grad"), attrgetter("value")
 def suits(binding: Binding) -> bool:
     """Tell whether a parameter's dense step needs nothing done for it alone."""
     return (
-        binding.elementwise is not portable
+        binding.table.ordinary
         and binding.is_plain
         and binding.table.size > 0
         and binding.ledger is None
+        and not binding.first
         and binding.rule.total is None
     )
 
@@ -46,7 +47,9 @@ class Routine:
         others: The rest of the group, each with its position in it.
     """
 
-    def __init__(self, bindings: Sequence[Binding], group: Sequence[Tensor]) -> None:
+    def __init__(
+        self, backend: Backend, bindings: Sequence[Binding], group: Sequence[Tensor]
+    ) -> None:
         self.leader, self._bindings = bindings[0], bindings
         self._params = params = [binding.param for binding in bindings]
         members = set(map(id, params))
@@ -58,7 +61,7 @@ class Routine:
         self._tensors = params + [value for value in entries if isinstance(value, Tensor)]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         tables = [binding.table for binding in bindings]
-        self._jobs = self.leader.elementwise.prepare_dense(tables)
+        self._jobs = backend.prepare_dense(tables)
         # A gradient must lie like its weights. Another optimizer's guard would change a class.
         self._look_the_same = resemblance(params + [table.weights for table in tables])
 

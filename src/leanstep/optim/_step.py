@@ -13,7 +13,7 @@ from leanstep._deferred import guard
 from leanstep._rows import as_rows, check_ids, sum_of_squares
 from leanstep._rules.rule import Hyper, Idle, L2DecayError, NoClosedFormError
 from leanstep._rules.tape import Update, record_update
-from leanstep._shards import over_shards
+from leanstep._shards import is_shard, over_shards
 from leanstep._torch import sparse_parts
 from leanstep._warnings import warn_dense_cost
 from leanstep.optim._binding import Binding
@@ -97,10 +97,13 @@ class Step:
         """Plan the update of a routine's parameters."""
         self._actions.append(functools.partial(routine.step, self._update(routine.leader), grads))
 
-    def routine_candidates(self) -> list[Binding]:
-        """Return the most parameters of this group that a routine could take from now on."""
-        batches = (b for b in self._open_batches.values() if b.update.tape.is_elementwise)
-        return max((list(filter(suits, b.bindings)) for b in batches), key=len, default=[])
+    def make_routine(self, group: list[Tensor]) -> Routine | None:
+        """Return a routine for the most parameters of this group that one could take."""
+        choices = [
+            (b.backend, list(filter(suits, b.bindings))) for b in self._open_batches.values()
+        ]
+        backend, bindings = max(choices, key=lambda choice: len(choice[1]), default=(portable, []))
+        return Routine(backend, bindings, group) if bindings else None
 
     def run(self) -> None:
         for batch in self._batches:
@@ -119,7 +122,7 @@ class Step:
         h.first = binding.first or h.step == 1
         return h
 
-    def _update(self, binding: Binding, squares: Callable[[], Tensor] | None = None) -> Update:
+    def _update(self, binding: Binding, squares: Callable[[], float] | None = None) -> Update:
         """Record the rule for a parameter, or reuse what its group has recorded."""
         total, key = binding.rule.total, (binding.count.value, binding.first)
         if total is None and key in self._updates:
@@ -128,8 +131,11 @@ class Step:
         if h.step < 1:
             raise ValueError(f"{self._caller}: a parameter's step count is {h.step - 1}. Reset it.")
         if total is not None and squares is not None:
-            held = binding.state[total.name]
-            value = float(held + over_shards(binding.param, squares()).sum())
+            held, added = binding.state[total.name], squares()
+            if is_shard(binding.param):
+                mine = torch.tensor(added, dtype=torch.float64, device="cpu")
+                added = float(over_shards(binding.param, mine).sum())
+            value = held.item() + added
             setattr(h, total.name, value)
             self._actions.append(functools.partial(held.fill_, value))
         self._updates[key] = update = record_update(binding.rule, binding.slots, h)

@@ -61,30 +61,35 @@ def prepare_dense(tables: Sequence[Table]) -> DenseStep:
     dtype, fields = tables[0].dtype, loops.TENSORS + len(tables[0].tensors)
     size, jobs = sum(table.size for table in tables), array("q")
     for table in tables:
-        jobs.extend((table.size, 0, 0, 0, *table.addresses()))
+        jobs.extend((table.size, 0, 0, 0, 0, *table.addresses()))
     task = loops.Dense(jobs=jobs.buffer_info()[0], count=len(tables), fields=fields)
 
+    played: Tape | None = None
+
     def step(update: Update, grads: Sequence[Tensor]) -> None:
+        nonlocal played
         scalars, count = array("d", update.scalars), threads.count_for(size)
         jobs[loops.SCALARS :: fields] = array("q", scalars.buffer_info()[:1]) * len(tables)
         jobs[loops.VALUES :: fields] = array("q", map(Tensor.data_ptr, grads))
         if dtype in HALF:
             jobs[loops.NOISE :: fields] = array("q", [table.noise for table in tables])
-        task.taken, task.body = 0, body(update.tape, dtype, "dense")
-        task.chunk = min(max(size // (8 * count), 4096), 2**17) & -loops.LINE
+        if update.tape is not played:
+            jobs[loops.BODY :: fields] = array("q", [_dense_body(update.tape, t) for t in tables])
+            played = update.tape
+        task.taken, task.chunk = 0, min(max(size // (8 * count), 4096), 2**17) & -loops.LINE
         threads.run(loops.over_elements, task, count)
 
     return step
 
 
+def _dense_body(tape: Tape, table: Table) -> int:
+    if tape.is_elementwise:
+        return body(tape, table.dtype, "dense")
+    return body(tape, table.dtype, "whole", table.width or 1)
+
+
 def step_dense(update: Update, work: Sequence[tuple[Table, Tensor]]) -> None:
-    if update.tape.is_elementwise:
-        prepare_dense([table for table, _ in work])(update, [lying_like(*pair) for pair in work])
-        return
-    for table, grad in work:
-        task = loops.Rows(count=table.rows, new_stamp=-1)
-        task.fresh = body(update.tape, table.dtype, "whole", table.width)
-        _run(task, table, update.scalars, plain(grad))
+    prepare_dense([table for table, _ in work])(update, [lying_like(*pair) for pair in work])
 
 
 def step_rows(
@@ -140,7 +145,7 @@ def _run(
         return
     addresses, numbers = table.addresses(), array("d", scalars)
     values_at = 0 if values is None else values.data_ptr()
-    job = array("q", [links, numbers.buffer_info()[0], table.noise, values_at, *addresses])
+    job = array("q", [links, 0, numbers.buffer_info()[0], table.noise, values_at, *addresses])
     if backlog is not None:
         task.stamps, task.history = backlog.stamps.data_ptr(), backlog.history.address
         if task.ids and task.count >= 1024:

@@ -21,9 +21,9 @@ from leanstep._jit import emit_prefetch
 from leanstep._rules.rule import Kind
 from leanstep._rules.tape import Tape
 
-#: `dense` steps a range of elements, `update` a row of a sparse gradient, and `whole` a row of a
-#: dense one. `read` only puts a row's new weights among the job's values, and `sum` puts the
-#: tape's result in a row of the working dtype.
+#: `dense` steps a range of elements, `whole` the rows that start in such a range, and `update` a
+#: row of a sparse gradient. `read` only puts a row's new weights among the job's values, and `sum`
+#: puts the tape's result in a row of the working dtype.
 Mode = Literal["dense", "update", "whole", "read", "sum"]
 
 _PREFETCHED = 8 * loops.LINE  # Further into a row, the hardware has seen the pattern.
@@ -110,7 +110,7 @@ class _Writer:
         self.element = STORED[self.working]
         # A row's inner loops, over duplicates and over terms, cost less with more in each turn.
         self.lanes = (1 if mode == "dense" else 2) * loops.LINE // self.working.itemsize
-        # A dense body's two middle arguments are where it starts and stops.
+        # Over a range, the two middle arguments are where it starts and stops.
         job, self.row, self.place, self.coefficients = function.args
         self.job = [b.integer(job, I64(i)) for i in range(loops.TENSORS + len(tape.kinds))]
         self.writes = {0: tape.outputs[0]} if mode in ("read", "sum") else tape.writes
@@ -118,6 +118,21 @@ class _Writer:
         self.splats: dict[int, Reg] = {}
 
     def write(self) -> None:
+        b = self.b
+        if self.mode == "whole":
+            first, stop = (
+                b.udiv(b.add(end, I64(self.width - 1)), I64(self.width))
+                for end in (self.row, self.place)
+            )
+            with b.loop(first, "<", stop) as turn:
+                self.row = self.place = turn[0]
+                self._play()
+                turn[0] = b.add(turn[0], I64(1))
+        else:
+            self._play()
+        b.ret_void()
+
+    def _play(self) -> None:
         b, tape = self.b, self.tape
         for at in tape.needed_for(self.writes.values()):
             if tape.per_row[at]:
@@ -133,7 +148,6 @@ class _Writer:
                 elif self.element == F32:
                     value = b.recast("fptrunc", value, F32)
                 b.write(self.job[loops.TENSORS + i], self.row, value)
-        b.ret_void()
 
     def _columns(self) -> Iterator[tuple[Reg, int]]:
         """Emit the loops over a row or a range, yielding a column and its lanes inside each."""

@@ -12,10 +12,11 @@ from leanstep._history.history import RECENT_WIDTH, TERMS, write_coefficients
 from leanstep._history.layout import ENTRY, HEADER
 from leanstep._jit import Kernel, call, fetch_add, helper, prefetch, struct, view
 
-# A job's fields. EXTENT is a dense job's number of elements. In a row job, LINKS is the address
-# of each gradient row's next duplicate. VALUES is the gradient, or where a read puts its rows.
+# A job's fields. EXTENT is a dense job's number of elements, and BODY its body. In a row job, LINKS
+# is the address of each gradient row's next duplicate. VALUES is the gradient, or where a read puts
+# its rows.
 EXTENT = LINKS = 0
-SCALARS, NOISE, VALUES, TENSORS = 1, 2, 3, 4
+BODY, SCALARS, NOISE, VALUES, TENSORS = 1, 2, 3, 4, 5
 
 LINE = 64  # bytes in a cache line
 _BURST = 32  # The first lines of so many rows are prefetched together,
@@ -25,7 +26,7 @@ _RECENT_TERMS = (RECENT_WIDTH - TERMS) // 2
 _ENTRY_SIZE = ENTRY.itemsize
 
 # `taken` comes first in these, since its address is the record's.
-Dense, _DENSE = struct("taken chunk body jobs count fields")
+Dense, _DENSE = struct("taken chunk jobs count fields")
 Rows, _ROWS = struct(
     "taken chunk open fetch fresh behind job count ids start places stamps history min_age "
     "new_stamp recent ages"
@@ -46,7 +47,8 @@ def over_elements(address: int) -> None:
             extent = jobs[job * task.fields + EXTENT]
             low, high = max(start - offset, 0), min(stop - offset, extent)
             if low < high:
-                call(task.body, task.jobs + 8 * job * task.fields, low, high, 0)
+                body = jobs[job * task.fields + BODY]
+                call(body, task.jobs + 8 * job * task.fields, low, high, 0)
             if offset + extent > stop:
                 break
             job, offset = job + 1, offset + (extent + LINE - 1) // LINE * LINE

@@ -46,7 +46,7 @@ def prepare_dense(tables: Sequence[Table]) -> DenseStep:
     together = Flat(tables)
 
     def step(update: Update, grads: Sequence[Tensor]) -> None:
-        if together.aligned and is_aligned(grads):
+        if update.tape.is_elementwise and together.aligned and is_aligned(grads):
             _run(Elements(update, together, grads, aligned=True))
         else:
             step_dense(update, list(zip(tables, grads, strict=True)))
