@@ -80,6 +80,14 @@ def test_graphs_are_kept_for_each_shape_and_mode(symbolic):
     same_as_undecorated(scenario, symbolic, captures=3)
 
 
+def test_an_argument_that_changes_after_many_calls(symbolic):
+    function, x = leanstep.trace(lambda x: x.flatten(), symbolic=symbolic), torch.randn(3, 3)
+    for captures, other in enumerate([x, x.T, x[:2], x.double()], 1):
+        for given in (other, other, x, x):
+            assert torch.equal(function(given), given.flatten())
+        assert function.captures == captures
+
+
 def test_a_bags_length_matters_once_the_body_looks_at_it(symbolic):
     def scenario(decorate):
         bag, offsets = nn.EmbeddingBag(9, 2, sparse=True), torch.tensor([0, 1])

@@ -47,15 +47,6 @@ def test_fake_tensors_and_storages():
         assert internals.storage_key(a) == internals.storage_key(a[1:]) != internals.storage_key(b)
 
 
-def test_the_quick_test_of_tensors():
-    matrix, ids = torch.ones(2, 2), torch.arange(4)
-    test = internals.tensor_test([matrix, ids], varying={1})
-    assert test(torch.zeros(2, 2), ids[::2])
-    assert not test(matrix, ids[None])
-    others = (matrix.T, matrix[:1], matrix.double(), matrix.to("meta"), matrix.to_sparse())
-    assert not any(test(other, ids) for other in (*others, matrix.clone().requires_grad_()))
-
-
 def test_transformed_tensors():
     seen = []
     torch.func.grad(lambda x: seen.append(internals.is_transformed(x)) or x)(torch.ones(()))

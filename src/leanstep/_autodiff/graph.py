@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 import torch
@@ -12,8 +13,22 @@ from leanstep._autodiff import internals, program
 from leanstep._autodiff.backward import form_of, user_hooks
 from leanstep._autodiff.capture import Capture, NeedsValues
 from leanstep._autodiff.conditions import assign
-from leanstep._autodiff.tape import Call, Kind
-from leanstep._torch import unguarded
+from leanstep._autodiff.tape import Call, Kind, Layout
+from leanstep._torch import resemblance, unguarded
+
+_OTHER_ARGUMENT = "an argument's shape, strides, layout or device changed"
+
+
+def _fits(tensor: Tensor, layout: Layout, fixed: bool) -> bool:
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
+        return False
+    if tensor.device != layout.device:
+        return False
+    return (
+        (tensor.shape, tensor.stride()) == (layout.shape, layout.stride)
+        if fixed
+        else tensor.dim() == 1
+    )
 
 
 class Graph:
@@ -40,7 +55,12 @@ class Graph:
         self.program = program.build(tape, compiled=False)
         operators = (call for call in tape.calls if isinstance(call.function, internals.Operator))
         fixed = capture.fixed.union(*(call.inputs for call in operators))
-        self._arguments = [(slot.layout, slot in fixed) for slot in tape.arguments if slot.layout]
+        self._arguments = [slot.layout for slot in tape.arguments if slot.layout]
+        self._is_fixed = [
+            slot in fixed or len(layout.shape) != 1
+            for slot, layout in zip(tape.arguments, self._arguments, strict=True)
+        ]
+        self._of_any_length = [i for i, is_fixed in enumerate(self._is_fixed) if not is_fixed]
         self._state = [slot.state for slot in tape.state if slot.state is not None]
         self._targets = [t for t in self._state if id(t) in capture.gradients.targets]
         self._grads = capture.gradients.assumed
@@ -48,7 +68,7 @@ class Graph:
         self._written = {storage for call in tape.calls for storage in call.writes}.intersection(
             slot.layout.storage for slot in tape.state if slot.layout
         )
-        self._overlaps = [layout.storage in self._written for layout, _ in self._arguments]
+        self._overlaps = [layout.storage in self._written for layout in self._arguments]
         with unguarded():
             self._traits, self._hooks = self._describe_state(), self._describe_hooks()
         # How the tensors were when they last fitted, which is quicker to test than why they did.
@@ -60,9 +80,12 @@ class Graph:
 
     def misfit(self, tensors: list[Tensor]) -> str | None:
         """Say why the graph doesn't fit a call with these arguments, or return None if it does."""
+        for i in self._of_any_length:
+            if not _fits(tensors[i], self._arguments[i], fixed=False):
+                return _OTHER_ARGUMENT
         with unguarded():
             if not (
-                self._as_last_time(*tensors, *self._state)
+                self._as_last_time(*compress(tensors, self._is_fixed), *self._state)
                 and list(map(internals.hook_tables, self._targets)) == self._last_hooks
             ):
                 if cause := self._misfit_of_tensors(tensors):
@@ -80,13 +103,8 @@ class Graph:
         return None
 
     def _misfit_of_tensors(self, tensors: list[Tensor]) -> str | None:
-        for tensor, (layout, fixed) in zip(tensors, self._arguments, strict=True):
-            if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
-                return "an argument's layout changed"
-            same = (tensor.shape, tensor.stride()) == (layout.shape, layout.stride)
-            may_vary = not fixed and tensor.dim() == len(layout.shape) == 1
-            if tensor.device != layout.device or not (same or may_vary):
-                return "an argument's shape, strides or device changed"
+        if not all(map(_fits, tensors, self._arguments, self._is_fixed)):
+            return _OTHER_ARGUMENT
         if self._describe_state() != self._traits:
             return "a parameter or buffer was frozen, thawed, converted or resized"
         if self._describe_hooks() != self._hooks:
@@ -94,10 +112,7 @@ class Graph:
         return None
 
     def _remember(self, tensors: list[Tensor]) -> None:
-        varying = {
-            i for i, (_, fixed) in enumerate(self._arguments) if not fixed and tensors[i].dim() == 1
-        }
-        self._as_last_time = internals.tensor_test([*tensors, *self._state], varying)
+        self._as_last_time = resemblance([*compress(tensors, self._is_fixed), *self._state])
         self._last_hooks = [
             tuple(map(copy.copy, internals.hook_tables(target))) for target in self._targets
         ]

@@ -4,7 +4,7 @@ tests/autodiff/test_internals.py fails when a new torch changes one of them.
 """
 
 import contextlib
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -81,20 +81,6 @@ def written_arguments(operator: Operator, named: dict[str, Any]) -> Iterator[Any
         declared = argument.alias_info is not None and argument.alias_info.is_write
         if declared or (undeclared and argument.name in ("running_mean", "running_var")):
             yield named.get(argument.name)
-
-
-def tensor_test(tensors: Sequence[Tensor], varying: Container[int]) -> Callable[..., bool]:
-    """Return a quick test that its arguments differ from `tensors` in nothing but their data.
-
-    Those at the positions in `varying` may also have other sizes and strides.
-    """
-    sizes: list[Any] = [list(tensor.shape) for tensor in tensors]
-    strides: list[Any] = [list(tensor.stride()) for tensor in tensors]
-    for i, tensor in enumerate(tensors):
-        if i in varying:
-            sizes[i] = strides[i] = [None] * tensor.dim()
-    guards: Any = torch._C._dynamo.guards.TensorGuards
-    return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def gradient_hooks(tensor: Tensor) -> list[Any]:
