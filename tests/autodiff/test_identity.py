@@ -6,7 +6,8 @@ from torch import nn
 
 import leanstep
 from leanstep import optim
-from tests.autodiff.helpers import same_as_undecorated, snapshot
+from leanstep._deferred.ledger import Ledger
+from tests.autodiff.helpers import ROWS, same_as_undecorated, snapshot
 
 
 @pytest.mark.parametrize("managed", [False, True])
@@ -22,6 +23,46 @@ def test_a_detached_argument_has_a_gradient_of_its_own(managed, symbolic):
             return leaf.grad * 2
 
         return [saliency(x) for _ in range(3)], x.grad
+
+    same_as_undecorated(scenario, symbolic, captures=1)
+
+
+def test_a_parameter_as_the_root_of_a_backward_pass(symbolic):
+    weight, x = nn.Parameter(torch.ones(2)), torch.tensor([1.0, 2.0])
+    function = leanstep.trace(lambda x: weight.backward(x), symbolic=symbolic)
+    function(x)
+    function(x)
+    assert (weight.grad.tolist(), x.tolist()) == ([2, 4], [1, 2])
+
+
+ROW_WRITES = {
+    "assign": lambda w, ids: w.__setitem__(ids, w[ids].tanh()),
+    "copy": lambda w, ids: w.index_copy_(0, ids, w.index_select(0, ids).tanh()),
+    "add": lambda w, ids: w.index_add_(0, ids, w[ids], alpha=-0.5),
+    "fill": lambda w, ids: w.index_fill_(0, ids[:1], 0.5),
+}
+
+
+@pytest.mark.parametrize("name", ROW_WRITES)
+def test_writing_to_the_rows_that_were_stepped_sweeps_no_table(name, symbolic, monkeypatch):
+    def scenario(decorate):
+        table = nn.Embedding(ROWS, 2, sparse=True)
+        opt = optim.AdamW(table.parameters(), lr=0.1)
+
+        @decorate
+        def step(ids):
+            opt.zero_grad()
+            table(ids).sin().sum().backward()
+            opt.step()
+            with torch.no_grad():
+                ROW_WRITES[name](table.weight, ids)
+
+        step(torch.arange(9))
+        with monkeypatch.context() as patch:
+            patch.setattr(Ledger, "flush", lambda *_: pytest.fail("The table was swept."))
+            for _ in range(4):
+                step(torch.randperm(ROWS)[:9])
+        return snapshot(table)
 
     same_as_undecorated(scenario, symbolic, captures=1)
 

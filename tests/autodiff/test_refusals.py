@@ -29,6 +29,13 @@ def set_rate(s):
     s.opt.param_groups[0]["lr"] *= 0.5
 
 
+def set_rate_for_one_step(s):
+    group = s.opt.param_groups[0]
+    rate, group["lr"] = group["lr"], 1.0
+    s.opt.step()
+    group["lr"] = rate
+
+
 def dropout_in_checkpoint(s):
     checkpoint(F.dropout, s.model.head[0].weight, use_reentrant=False).sum().backward()
 
@@ -56,6 +63,7 @@ CASES = {
     "unique": (lambda s: s.loss.unique(), "shape"),
     "scheduler": (lambda s: s.scheduler.step(), "StepLR.*after the function"),
     "rate": (set_rate, "'lr'.*outside"),
+    "rate, put back": (set_rate_for_one_step, "'lr'.*outside"),
     "foreign": (lambda s: s.foreign.step(), "torch.optim.sgd.SGD is not one of leanstep's"),
     "foreign, bound": (lambda s: s.foreign_step(), "not one of leanstep's"),
     "bound": (lambda s: s.bound_step(), "looked up beforehand"),

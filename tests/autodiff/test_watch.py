@@ -222,6 +222,27 @@ def test_a_count_that_only_a_library_reads_is_no_log(symbolic):
     same_as_undecorated(scenario, symbolic)
 
 
+def test_a_count_that_is_read_under_another_name_or_by_a_callback_is_no_log(symbolic):
+    def scenario(decorate):
+        state, weight = types.SimpleNamespace(seen=[], steps=0), nn.Parameter(torch.ones(1))
+        history = state.seen
+        gm = leanstep.GradManager().attach(weight, lambda _, grad: grad * state.steps)
+
+        def aliased(x):
+            history.append(1)
+            return x * len(state.seen)
+
+        def called_back(x):
+            state.steps += 1
+            with gm:
+                gm.backward(weight * x)
+
+        functions = [decorate(function) for function in (aliased, called_back)]
+        return [f(torch.ones(1)) for f in functions for _ in range(3)], weight.grad
+
+    same_as_undecorated(scenario, symbolic)
+
+
 def test_a_write_to_an_array_is_refused_and_its_repair_works(symbolic):
     array, trace = np.zeros(300), leanstep.trace(symbolic=symbolic)
     with pytest.raises(RuntimeError, match=r"NumPy array.*from_numpy outside"):

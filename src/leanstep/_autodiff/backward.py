@@ -130,6 +130,7 @@ class Gradients:
 
     def claim(self, grad: Tensor, like: Tensor) -> Tensor:
         """Return `grad`, or a copy if it shares memory or isn't laid out as `like` is."""
+        self._recorder.slot(like)  # It may be the root, which no operator has used.
         storage = self._recorder.storage(grad)
         if storage in self._taken or grad.stride() != like.stride():
             with self._recorder.aside():

@@ -24,11 +24,9 @@ def _fits(tensor: Tensor, layout: Layout, fixed: bool) -> bool:
         return False
     if tensor.device != layout.device:
         return False
-    return (
-        (tensor.shape, tensor.stride()) == (layout.shape, layout.stride)
-        if fixed
-        else tensor.dim() == 1
-    )
+    if not fixed:
+        return tensor.dim() == 1
+    return tensor.shape == layout.shape and tensor.stride() == layout.stride
 
 
 class Graph:

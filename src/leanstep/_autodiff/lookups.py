@@ -88,6 +88,8 @@ class Lookups:
             F.one_hot: self._one_hot,
             gather: self._gather,
             Tensor.__getitem__: self._index,
+            Tensor.index_select: self._index_select,
+            torch.index_select: self._index_select,
         }
 
     def _is_state(self, table: Tensor) -> bool:
@@ -137,11 +139,21 @@ class Lookups:
     def _index(self, table: Tensor, ids: Any) -> Tensor | None:
         """Serve `parameter[ids]` without a gradient, which eager does without a sweep too."""
         self._fix((table, ids))
-        if not (table.requires_grad and _are_ids(ids) and ids.dim() and table.dim()):
-            return None
-        if _needs_grad(table) or not self._is_state(table):
+        if not self._only_reads(table, ids):
             return None
         return self._rows(table, ids.where(ids >= 0, ids + len(table)).to(table.device), None)
+
+    def _index_select(self, *args: Any, **kwargs: Any) -> Tensor | None:
+        self._fix((args, kwargs))
+        match args:
+            case (table, 0, ids) if not kwargs and self._only_reads(table, ids) and ids.dim() == 1:
+                return self._rows(table, ids, None)
+        return None
+
+    def _only_reads(self, table: Tensor, ids: Any) -> bool:
+        """Tell whether ids pick rows of a parameter that is to get no gradient from them."""
+        picks_rows = table.requires_grad and _are_ids(ids) and ids.dim() > 0 and table.dim() > 0
+        return picks_rows and not _needs_grad(table) and self._is_state(table)
 
     def _one_hot(self, tensor: Tensor, num_classes: int = -1) -> Tensor | None:
         """Torch's own checks read values, so they have to run on every call."""

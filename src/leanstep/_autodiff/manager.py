@@ -1,5 +1,6 @@
 """`GradManager`: which tensors get gradients, and what is done to those on the way."""
 
+import itertools
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self, final
@@ -149,6 +150,8 @@ class GradManager:
                 if capture is None:
                     _backward(roots, seeds, tensors, callbacks)
                 else:
+                    for callback in itertools.chain(*callbacks.values()):
+                        capture.watch.runs_later(callback)
                     capture.gradients.backward(roots, seeds, tensors, callbacks)
         finally:
             self.release()

@@ -181,6 +181,7 @@ class Objects:
     def _step(self, optimizer: Optimizer, groups: Any, closure: Any = None, **options: Any) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        self.check_options()  # The body may put them back afterwards.
         self._recorder.call(Kind.EFFECT, runtime.step, optimizer, **options)
         with unguarded():  # Autograd must refuse a backward pass through the old weights.
             known = [p for p in _parameters(groups) if id(p) in self._gradients.targets]

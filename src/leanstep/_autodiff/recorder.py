@@ -19,6 +19,18 @@ from leanstep._torch import is_ordinary, overrides_functions, untraced
 
 aten = torch.ops.aten
 
+_ROW_WRITES = (aten.index_put_, aten.index_add_, aten.index_copy_, aten.index_fill_)
+
+
+def _use_method(call: Call, func: Operator) -> None:
+    """Write through the tensor's method, for which the guard on reads needs only those rows."""
+    if func.overloadpacket is aten.index_put_:
+        table, indices, *rest = call.args
+        if None in indices:
+            return
+        call.args = (table, tuple(indices), *rest)
+    call.function = getattr(Tensor, func.overloadpacket.__name__)
+
 
 class Recorder(internals.TorchDispatchMode):
     """Fills a tape, on real tensors or on fake ones, which have no values.
@@ -245,6 +257,8 @@ class Recorder(internals.TorchDispatchMode):
         call.pinned = random or bool(written) or not call.outputs or func.namespace != "aten"
         if generator is not None or call.writes & self._uncompiled or not (call.outputs or written):
             call.kind = Kind.EFFECT
+        if call.kind is Kind.EFFECT and func.overloadpacket in _ROW_WRITES:
+            _use_method(call, func)
         if "as_strided" in func.name() and self.storage(args[0]) in self._lasting:
             call.kind = Kind.EFFECT  # The compiler takes its inputs to start their storages.
         if Tag.inplace_view in func.tags:

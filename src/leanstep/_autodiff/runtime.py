@@ -155,7 +155,8 @@ def get_grad(tensor: Tensor, stride: tuple[int, ...]) -> Tensor:
     if grad is None or grad.is_sparse:
         raise RuntimeError(
             f"trace: the function reads the .grad of a tensor of shape {tuple(tensor.shape)}, "
-            "which a callback has made sparse. Do that work in the callback too."
+            "which was dense at capture and is not now. If a callback has made it sparse, do that "
+            "work in the callback too. If an optimizer has gained the tensor, trace anew."
         )
     if grad.stride() != stride:
         grad = tensor.grad = grad.new_empty_strided(grad.shape, stride).copy_(grad)

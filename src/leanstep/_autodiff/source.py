@@ -48,11 +48,6 @@ class Names:
     counted: set[str] = field(default_factory=set)
     used: set[str] = field(default_factory=set)
 
-    @property
-    def unread(self) -> set[str]:
-        """The names that are only counted up or added to."""
-        return self.counted - self.used
-
     def update(self, other: "Names") -> None:
         for role, names in vars(other).items():
             getattr(self, role).update(names)

@@ -71,6 +71,7 @@ class Watch:
         self._seen: dict[int, Any] = {}
         self._absent: dict[tuple[int, str], tuple[dict[str, Any], str]] = {}
         self._list_names: dict[int, str | None] = {}
+        self._aliases: dict[int, set[str]] = {}  # every name of a list, dict or deque
         self._containers: dict[Any, Any] = {}
         self._owners: list[Any] = []
         self._names = Names(methods=set(_SPECIAL))
@@ -104,6 +105,12 @@ class Watch:
         if self._is_foreign(module_name):
             self._names.used.add(name)
 
+    def runs_later(self, callback: Any) -> None:
+        """Note the names that a callback reads, so that what the body counts there is no log."""
+        function = getattr(callback, "__func__", callback)
+        if type(function) is FunctionType:
+            self._names.used |= names_in(function.__code__).used
+
     def special_methods(self, owner: Any) -> None:
         """Follow those of an object's methods that Python calls without looking them up on it."""
         for name in _SPECIAL:
@@ -122,6 +129,8 @@ class Watch:
         self._pending += ((value, "an argument") for value in values)
         while self._pending:
             value, name = self._pending.pop()
+            if issubclass(type(value), list | dict | deque):
+                self._aliases.setdefault(id(value), set()).add(name)
             if not issubclass(type(value), (*PLAIN, Tensor)) and id(value) not in self._seen:
                 self._seen[id(value)] = value
                 self._open(value, name)
@@ -254,13 +263,17 @@ class Watch:
                 entries[id(container), key] = Entry(container, key, MISSING, str(key))
         return [entry for entry in entries.values() if entry.has_changed]
 
+    def _in_use(self) -> set[str]:
+        """Return the names that are read, directly or under another name for the same thing."""
+        used = self._names.used
+        return used.union(*(names for names in self._aliases.values() if names & used))
+
     def _logs(self) -> set[int]:
+        used = self._in_use()
         return {
             key
             for key, (sized, length) in self._sized.items()
-            if isinstance(sized, list)
-            and len(sized) > length
-            and self._list_names[key] not in self._names.used
+            if isinstance(sized, list) and len(sized) > length and self._list_names[key] not in used
         }
 
     def logged(self) -> Iterator[tuple[str | None, list[Any]]]:
@@ -268,8 +281,9 @@ class Watch:
         for key in self._logs():
             log, length = self._sized[key]
             yield self._list_names[key], log[length:]
+        unread = self._names.counted - self._in_use()
         for entry in self.changes():
-            if isinstance(entry.container, Contents) and entry.name in self._names.unread:
+            if isinstance(entry.container, Contents) and entry.name in unread:
                 yield entry.name, entry.container.members()
 
     def outcome(self) -> Outcome:
@@ -283,7 +297,7 @@ class Watch:
         repeatable = all(len(container) == length for container, length in sized)
         entries = {place: entry for place, entry in self._entries.items() if place[0] not in logs}
         assignments = []
-        unread = self._names.unread
+        unread = self._names.counted - self._in_use()
         for place, entry in self._entries.items():
             if isinstance(entry.container, Contents) and entry.name in unread:
                 del entries[place]
