@@ -13,6 +13,7 @@ The rest is one dict of *notes*, as `torch.save` writes it:
     extra       the caller's own
 """
 
+import copy
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -105,10 +106,9 @@ class ModelContents:
 
     def check(self, stored: Stored, notes: Mapping[str, Any]) -> None:
         """Raise `ValueError` unless a checkpoint holds just this model's state."""
-        saved, ours = (
-            [key.removeprefix("model.") for key in keys if key.startswith("model.")]
-            for keys in (stored, self.entries)
-        )
+        saved = [key.removeprefix("model.") for key in stored if key.startswith("model.")]
+        self._drop_optional({*saved, *notes})
+        ours = [key.removeprefix("model.") for key in self.entries]
         repair = "Build the model as it was when it was saved"
         _require_same_names("the model", saved, ours, repair)
         _require_same_names("the model", notes, self.notes, repair)
@@ -120,6 +120,17 @@ class ModelContents:
                     f"{tuple(entry.shape)} and {entry.tensor.dtype}",
                     repair,
                 )
+
+    def _drop_optional(self, saved: set[str]) -> None:
+        """Forget what wasn't saved and `load_state_dict` can do without, such as quantizers."""
+        absent = {*(key.removeprefix("model.") for key in self.entries), *self.notes} - saved
+        if absent:
+            rest = copy.copy(self._state)  # The model's own values, so loading changes nothing.
+            for key in absent:
+                del rest[key]
+            for key in absent - {*self.module.load_state_dict(rest, strict=False).missing_keys}:
+                self.entries.pop(f"model.{key}", None)
+                self.notes.pop(key, None)
 
     def finish(self, notes: Mapping[str, Any]) -> None:
         """Once the entries have been filled, load the rest, and let the model's hooks run."""
