@@ -118,20 +118,26 @@ def write(directory: Path, entries: Mapping[str, Entry], notes: bytes) -> None:
     rank, ranks = _group.position()
     blocks = {key: _blocks(entry, ranks) for key, entry in entries.items()}
 
-    # The first `ranks` files share out the replicas. Then each block of a table has its own.
+    # The first `ranks` files share out the small replicas. Any other block has a file of its own,
+    # because the writer copies all of a file's blocks before it lets go of any.
     files: list[list[WriteItem]] = [[] for _ in range(ranks)]
     files[0].append(WriteItem(MetadataIndex(_NOTES), WriteItemType.BYTE_IO))
     replicas: dict[MetadataIndex, Any] = {MetadataIndex(_NOTES): io.BytesIO(notes)}
-    first_file, turns = {}, itertools.cycle(range(ranks))
+    own_files, first_file, turns = [rank], {}, itertools.cycle(range(ranks))
     for key, entry in entries.items():
-        items = [_item(key, entry, block) for block in blocks[key]]
-        if entry.layout is not None:
-            first_file[key] = len(files)
-            files += [[item] for item in items]
-            continue
-        for item, block in zip(items, blocks[key], strict=True):
-            files[0 if entry.drifts else next(turns)].append(item)
+        first_file[key] = len(files)
+        for block in blocks[key]:
+            item = _item(key, entry, block)
+            if entry.layout is not None:
+                files.append([item])
+                continue
             replicas[item.index] = _rows(entry.tensor, block)
+            owner = 0 if entry.drifts else next(turns)
+            if len(blocks[key]) == 1:
+                files[owner].append(item)
+            else:
+                own_files += [len(files)] if owner == rank else []
+                files.append([item])
 
     writer = _Writer(directory, per_thread_copy_ahead=0)
     writer.set_up_storage_writer(rank == 0)
@@ -152,7 +158,11 @@ def write(directory: Path, entries: Mapping[str, Entry], notes: bytes) -> None:
         name = results[-1].storage_data.relative_path
         digests[name] = _manifest.digest(directory / name)
 
-    _group.together("save", write_file, plans[rank], replicas)
+    def write_replicas() -> None:
+        for i in own_files:
+            write_file(plans[i], replicas)
+
+    _group.together("save", write_replicas)
     for key, (shard, layout, _) in entries.items():
         if layout is not None:
             own = iter(plans[first_file[key] :][: len(blocks[key])][rank::ranks])
