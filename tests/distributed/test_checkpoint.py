@@ -82,6 +82,22 @@ def test_torchs_own_loader_reads_the_rows_in_order(ranks, tmp_path):
     assert_close(weights(model), models.expected("AdamW", BEFORE))
 
 
+def use_torchs_checkpoint(path):
+    table = ShardedEmbedding(10, 2)
+    dcp.save({"weight": torch.zeros(5, 2), "_extra_state": torch.zeros(2)}, checkpoint_id=path)
+    before = table.full_weight()
+    for call, where in ((dcp.load, path), (dcp.save, path / "new")):
+        with pytest.raises(dcp.CheckpointException, match="keep only one rank's rows"):
+            call(table.state_dict(), checkpoint_id=where)
+    torch.save(table.state_dict(), path / f"{dist.get_rank()}.pt")
+    table.load_state_dict(torch.load(path / f"{dist.get_rank()}.pt", weights_only=True))
+    assert_identical(table.full_weight(), before)
+
+
+def test_torchs_own_save_and_load_refuse_shards(ranks, tmp_path):
+    ranks(2, use_torchs_checkpoint, tmp_path)
+
+
 def test_format_1_loads(ranks):
     wanted = models.expected("AdamW", [*BEFORE, *AFTER])
     assert_close(resume(FORMAT_1, "AdamW", "sparse"), wanted)

@@ -26,6 +26,7 @@ BAD_BAGS = {
     "device": ((IDS.to("meta"), OFFSETS), ValueError, "ids are on meta"),
     "no offsets": ((IDS,), ValueError, "without offsets"),
     "float offsets": ((IDS, OFFSETS.float()), ValueError, "offsets must be 1-d"),
+    "list of offsets": ((IDS, [0, 2]), TypeError, "offsets must be a tensor, not list"),
     "late start": ((IDS, torch.tensor([1, 2])), ValueError, "must start at 0"),
     "falling": ((IDS, torch.tensor([0, 2, 1])), ValueError, "never fall"),
     "beyond": ((IDS, torch.tensor([0, 4])), ValueError, "within the 3 ids"),
@@ -63,6 +64,16 @@ def disagree():
 
 def test_ranks_that_disagree_all_raise(ranks):
     ranks(2, disagree)
+
+
+def use_different_results():
+    results = [ShardedEmbedding(10, 2)(IDS) for _ in range(2)]
+    with pytest.raises(RuntimeError, match="not running backward through the same lookup"):
+        results[dist.get_rank()].sum().backward()
+
+
+def test_gradients_never_reach_the_wrong_table(ranks):
+    ranks(2, use_different_results)
 
 
 def lose_a_rank(kind, moment):

@@ -173,10 +173,30 @@ def count_traffic():
 def test_traffic_is_deduplicated_pooled_and_balanced(ranks):
     results = ranks(3, count_traffic)
     for repeated, _, pooled in results:
-        assert repeated[1:] == [(3 * 8, 3 * 8)] * 2
-        assert pooled[1:] == [(15 * 8, 15 * 8)] * 2
+        assert repeated[1:] == [(3 * 8, 3 * 8), (3 * (2 + 8), 3 * (2 + 8))]
+        assert pooled[1:] == [(15 * 8, 15 * 8), (3 * (2 + 5 * 8), 3 * (2 + 5 * 8))]
     served = [rows for _, rows, _ in results]
     assert max(served) < 1.05 * min(served)
+
+
+def vary_the_batch(sizes):
+    table, counts = ShardedEmbedding(200_000, 1), []
+    whole = table.full_weight()
+    for size in sizes:
+        ids = torch.arange(size if dist.get_rank() else 1)
+        with watching_traffic() as calls:
+            assert_identical(table(ids), whole[ids])
+        counts.append((len(calls), calls[0][0]))
+    return counts
+
+
+def test_requests_ride_in_the_first_message_once_their_size_is_known(ranks):
+    sizes = [9000, 9000, 9500, 200_000, 200_000, 10, 10]
+    first, second = ranks(2, vary_the_batch, sizes)
+    assert first == second
+    assert [count for count, _ in first] == [3, 3, 2, 3, 3, 3, 2]
+    assert max(size for _, size in first) < 1.2 * 9500
+    assert first[-1][1] < 30
 
 
 def kilobytes(field):
@@ -184,11 +204,11 @@ def kilobytes(field):
     return next(int(line.split()[1]) for line in lines if line.startswith(field))
 
 
-def measure_memory(path):
+def measure_memory(path, cls):
     def live(rows):
         Path("/proc/self/clear_refs").write_text("5")
         before = kilobytes("VmRSS")
-        table = ShardedEmbedding(rows, 64)
+        table = cls(rows, 64, sparse=True)
         optimizer = leanstep.optim.AdamW(table.parameters())
         for _ in range(3):
             optimizer.zero_grad()
@@ -202,14 +222,25 @@ def measure_memory(path):
         return trained / whole, (kilobytes("VmHWM") - before) / whole
 
     live(100)  # Loads the code.
-    return live(400_000)
+    return live(200_000 * dist.get_world_size())
 
 
-@pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="needs Linux's /proc")
+needs_proc = pytest.mark.skipif(
+    not os.access("/proc/self/clear_refs", os.W_OK), reason="needs Linux's /proc"
+)
+
+
+@needs_proc
 def test_a_rank_holds_its_share_and_little_more(ranks, tmp_path):
-    for training, with_checkpoint in ranks(2, measure_memory, tmp_path):
+    for training, with_checkpoint in ranks(2, measure_memory, tmp_path, ShardedEmbedding):
         assert training < 1.1 / 2
         assert with_checkpoint < 1.25 / 2
+
+
+@needs_proc
+def test_a_checkpoint_takes_no_second_copy_of_a_plain_table(ranks, tmp_path):
+    ((_, with_checkpoint),) = ranks(1, measure_memory, tmp_path, nn.Embedding)
+    assert with_checkpoint < 1.25
 
 
 def load_state_dicts():

@@ -12,10 +12,10 @@ from leanstep._backends import memory
 from leanstep._rows import ID_DTYPES
 from leanstep._shards import mark_as_shard
 from leanstep._torch import is_recording
-from leanstep.distributed import _exchange, _group
+from leanstep.distributed import _exchange, _group, _opening
 from leanstep.distributed._layout import Layout, over_ranks
 from leanstep.distributed._routing import Request
-from leanstep.distributed._torch import inside_ddp
+from leanstep.distributed._torch import OwnerMark, inside_ddp
 
 #: The key under which torch puts `get_extra_state()` in a state dict.
 OWNER_KEY = "_extra_state"
@@ -205,7 +205,8 @@ class ShardedTable(nn.Module):
     # A state dict says whose shard it holds, since the shape alone doesn't.
 
     def get_extra_state(self) -> Tensor:
-        return torch.tensor([self._layout.rank, self._layout.ranks], device="cpu")
+        owner = torch.tensor([self._layout.rank, self._layout.ranks], device="cpu")
+        return owner.as_subclass(OwnerMark) if self._layout.ranks > 1 else owner
 
     def set_extra_state(self, state: Tensor) -> None:
         """Do nothing: `_load_from_state_dict` has checked it before the weight was written."""
@@ -249,7 +250,7 @@ def exchange(caller: str, calls: Sequence[Sequence[Any]]) -> list[Tensor]:
     try:
         queries = [table._ask(table._caller(), *arguments) for table, *arguments in calls]
     except Exception as error:
-        _exchange.refuse(caller, error, tables[0].weight.device)
+        _opening.refuse(caller, error, tables[0].weight.device)
         raise
     tag = zlib.crc32(repr([table._facts() for table in tables]).encode()) >> 1
     narrow = all(table._layout.rows <= table._layout.ranks << 31 for table in tables)

@@ -267,6 +267,9 @@ class ShardedEmbeddingBag(ShardedTable):
     ) -> None:
         """Find now what torch would refuse on this rank alone, once the others had moved on."""
         self._check_call(caller, ids)
+        for name, given in (("offsets", offsets), ("per_sample_weights", weights)):
+            if not isinstance(given, Tensor | None):
+                raise TypeError(f"{caller}: {name} must be a tensor, not {type(given).__name__}.")
         if ids.dim() != (2 if offsets is None else 1) or (offsets is None and not ids.shape[1]):
             raise ValueError(
                 f"{caller}: got ids of shape {tuple(ids.shape)} "

@@ -5,7 +5,7 @@ tests/distributed/test_torch_internals.py fails when a new torch changes one of 
 
 from collections.abc import Callable, Iterable
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,29 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 _IGNORED = "_ddp_params_and_buffers_to_ignore"
+
+
+class OwnerMark(torch.Tensor):
+    """A tensor that torch.distributed.checkpoint refuses, and that is pickled as a plain one.
+
+    It goes in a state dict beside a shard, which would otherwise be taken for a replica.
+    """
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __create_write_items__(self, *_: object) -> NoReturn:
+        raise TypeError(
+            "torch.distributed.checkpoint would take a sharded table's `weight` for a replica, and "
+            "keep only one rank's rows. Use leanstep.distributed.save and load."
+        )
+
+    __create_chunk_list__ = __create_write_items__
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> "OwnerMark":
+        return self.clone().as_subclass(OwnerMark)
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -1,0 +1,95 @@
+"""The message that opens an exchange, by which ranks find out whether they can go on.
+
+Its size doesn't depend on the tables or the input. So ranks that disagree, or one whose input is
+bad, are found out before a longer message can be misread or waited for. Requests ride along in it
+if they fit, which saves a collective, and its room follows what earlier exchanges needed.
+"""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from leanstep.distributed import _group
+
+_FIELDS = 3  # What comes before the room: tag, count, the sender's longest count.
+_FAILED = -1  # in place of the tag
+_FIRST_ROOM, _MOST_ROOM = 2**11, 2**16  # in int32s, to all ranks together
+
+
+@dataclass
+class _History:
+    """The exchanges that a process group has agreed on. Every rank has seen the same."""
+
+    count: int = 0
+    tag: int = _FAILED  # the last one's
+    rooms: dict[int, int] = field(default_factory=dict)  # for the exchange that follows each tag
+
+    def room(self, ranks: int) -> int:
+        return self.rooms.get(self.tag, _FIRST_ROOM // ranks)
+
+    def record(self, tag: int, longest: int, ranks: int) -> None:
+        room = max(longest + longest // 8, self.room(ranks) * 7 // 8)
+        self.rooms[self.tag] = room if room * ranks <= _MOST_ROOM else 0
+        self.count, self.tag = self.count + 1, tag
+
+
+_histories: weakref.WeakKeyDictionary[object, _History] = weakref.WeakKeyDictionary()
+
+
+def _history() -> _History:
+    return _histories.setdefault(dist.group.WORLD, _History())
+
+
+def count() -> int:
+    """Return the number of exchanges so far, which is the same on every rank."""
+    return _history().count
+
+
+def _blank(device: torch.device) -> Tensor:
+    ranks = dist.get_world_size()
+    return torch.zeros((ranks, _FIELDS + _history().room(ranks)), dtype=torch.int32, device=device)
+
+
+def _trade(caller: str, message: Tensor) -> Tensor:
+    return _group.all_to_all(caller, message, [1] * len(message), [1] * len(message))
+
+
+def refuse(caller: str, error: Exception, device: torch.device) -> None:
+    """In place of `trade_words`, have every rank raise."""
+    _trade(caller, _blank(device).fill_(_FAILED))
+    _group.raise_together(caller, error)
+
+
+def trade_words(caller: str, tag: int, words: Tensor, counts: list[int]) -> Sequence[Tensor]:
+    """Send the next `counts[r]` words to each rank `r`, and return what each has sent.
+
+    The 31-bit `tag` stands for all that the ranks must agree on.
+    """
+    message = _blank(words.device)
+    ranks, room = len(message), message.shape[1] - _FIELDS
+    longest = max(counts) if words.dtype == message.dtype else _MOST_ROOM + 1
+    message[:, :_FIELDS] = message.new_tensor([(tag, count, longest) for count in counts])
+    if longest <= room:
+        for slot, part in zip(message, words.split(counts), strict=True):
+            slot[_FIELDS : _FIELDS + len(part)] = part
+    message = _trade(caller, message)
+
+    tags, their_counts, their_longest = message[:, :_FIELDS].T.tolist()
+    if _FAILED in tags:
+        _group.raise_together(caller, None)
+    if tags.count(tag) != ranks:
+        other = next(rank for rank, theirs in enumerate(tags) if theirs != tag)
+        raise RuntimeError(
+            f"{caller}: ranks {dist.get_rank()} and {other} are not making the same lookup. Every "
+            "rank must call the same sharded tables, of the same size and dtype, in the same "
+            "order, and either all or none under no_grad(). A rank with nothing to look up passes "
+            "empty ids."
+        )
+    _history().record(tag, max(their_longest), ranks)
+    if max(their_longest) <= room:
+        return [message[r, _FIELDS : _FIELDS + n] for r, n in enumerate(their_counts)]
+    return _group.all_to_all(caller, words, counts, their_counts).split(their_counts)
