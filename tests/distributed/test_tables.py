@@ -163,7 +163,7 @@ def count_traffic():
     table, bags = ShardedEmbedding(100_000, 8), ShardedEmbeddingBag(100_000, 8)
     with watching_traffic() as repeated:
         table(torch.tensor([5, 6, 7]).repeat(1000)).sum().backward()
-    with watching_traffic() as skewed:
+    with watching_traffic() as skewed, torch.no_grad():
         table((100_000 ** torch.rand(20_000) - 1).long())
     with watching_traffic() as pooled:
         bags(torch.arange(500).view(5, 100)).sum().backward()
@@ -173,8 +173,8 @@ def count_traffic():
 def test_traffic_is_deduplicated_pooled_and_balanced(ranks):
     results = ranks(3, count_traffic)
     for repeated, _, pooled in results:
-        assert repeated[1:] == [(3 * 8, 3 * 8), (3 * (2 + 8), 3 * (2 + 8))]
-        assert pooled[1:] == [(15 * 8, 15 * 8), (3 * (2 + 5 * 8), 3 * (2 + 5 * 8))]
+        assert repeated[1:] == [(3 * 8, 3 * 8)] * 2
+        assert pooled[1:] == [(15 * 8, 15 * 8)] * 2
     served = [rows for _, rows, _ in results]
     assert max(served) < 1.05 * min(served)
 

@@ -1,7 +1,6 @@
 """The traffic of lookups: requests go to the owners, rows come back, gradients go out."""
 
-import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -69,22 +68,33 @@ def _by_lookup(message: Tensor, counts: Counts) -> list[Tensor]:
     return [torch.cat(pieces[i :: len(counts)]) for i in range(len(counts))]
 
 
-def _trade_rows(caller: str, rows: Iterable[Tensor], give: Counts, take: Counts) -> list[Tensor]:
+def _trade_rows(caller: str, rows: Sequence[Tensor], give: Counts, take: Counts) -> list[Tensor]:
     """Do the all-to-alls of several matrices, of any widths, as one."""
-    message, widths = _flatten(list(rows), give)
-    give, take = _in_elements(give, widths), _in_elements(take, widths)
+    widths = [matrix.shape[1] for matrix in rows]
+    give, take = (
+        [[n * width for n in counts] for counts, width in zip(side, widths, strict=True)]
+        for side in (give, take)
+    )
+    message = _by_rank([matrix.reshape(-1) for matrix in rows], give)
     message = _group.all_to_all(caller, message, _totals(give), _totals(take))
     parts = zip(_by_lookup(message, take), widths, strict=True)
     return [part.view(len(part) // width, width) for part, width in parts]
 
 
-def _flatten(rows: Sequence[Tensor], counts: Counts) -> tuple[Tensor, list[int]]:
-    widths = [matrix.shape[1] for matrix in rows]
-    return _by_rank([matrix.reshape(-1) for matrix in rows], _in_elements(counts, widths)), widths
-
-
-def _in_elements(counts: Counts, widths: Sequence[int]) -> Counts:
-    return [[n * width for n in row] for row, width in zip(counts, widths, strict=True)]
+def _trade_sealed(
+    caller: str, rows: Sequence[Tensor], give: Counts, take: Counts, number: int
+) -> list[Tensor]:
+    """Like `_trade_rows`, but raise unless every rank gives the same `number`."""
+    ones = [1] * len(give[0])
+    seal = rows[0].new_tensor([divmod(number % 2**16, 2**8)] * len(ones))  # Any dtype holds bytes.
+    seals, *received = _trade_rows(caller, [seal, *rows], [ones, *give], [ones, *take])
+    if not torch.equal(seals, seal):
+        raise RuntimeError(
+            f"{caller}: the ranks are not running backward through the same lookup. Each rank's "
+            "loss must use the result of every sharded lookup that any rank's does, even an empty "
+            "one: add `0 * result.sum()`, or make the lookups in one look_up()."
+        )
+    return received
 
 
 def _averaged(grad: Tensor, ranks: int) -> Tensor:
@@ -103,30 +113,28 @@ class Deliver(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, caller: str, served: Counts, fetched: Counts, *rows: Tensor) -> Any:
-        ctx.caller, ctx.served, ctx.fetched, ctx.number = caller, served, fetched, _opening.count()
+        history = _opening.history()
+        ctx.caller, ctx.served, ctx.fetched, ctx.number = caller, served, fetched, history.count
         # Activation checkpointing replays up to the last saved tensor, when the first is read.
         # With one here, every rank replays this exchange, and before its backward one.
         ctx.save_for_backward(rows[0].new_empty(0))
         answers = _trade_rows(caller, rows, served, fetched)
         ctx.learning = [i for i, wanted in enumerate(ctx.needs_input_grad[3:]) if wanted]
         ctx.mark_non_differentiable(*(a for i, a in enumerate(answers) if i not in ctx.learning))
+        history.pending += bool(ctx.learning)
         return tuple(answers)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        learning, (like,) = ctx.learning, ctx.saved_tensors
-        caller, ranks = f"{ctx.caller} (backward)", len(ctx.served[0])
-        # The exchange's number goes first, as two bytes, which any dtype can hold.
-        seal = like.new_tensor([divmod(ctx.number % 2**16, 2**8)] * ranks)
-        give, take = ([[1] * ranks, *(n[i] for i in learning)] for n in (ctx.fetched, ctx.served))
-        shares = itertools.chain([seal], (_averaged(grads[i], ranks) for i in learning))
-        seals, *received = _trade_rows(caller, shares, give, take)
-        if not torch.equal(seals, seal):
-            raise RuntimeError(
-                f"{caller}: the ranks are not running backward through the same lookup. Each "
-                "rank's loss must use the result of every sharded lookup that any rank's does, "
-                "even an empty one: add `0 * result.sum()`, or make them in one look_up()."
-            )
+        learning, _ = ctx.learning, ctx.saved_tensors
+        caller, history = f"{ctx.caller} (backward)", _opening.history()
+        give, take = ([side[i] for i in learning] for side in (ctx.fetched, ctx.served))
+        shares = [_averaged(grads[i], len(give[0])) for i in learning]
+        if history.pending == 1:  # It can't be taken for another, and a seal costs two copies.
+            received = _trade_rows(caller, shares, give, take)
+        else:
+            received = _trade_sealed(caller, shares, give, take, ctx.number)
+        history.pending = max(0, history.pending - 1)
         found = dict(zip(learning, received, strict=True))
         return None, None, None, *map(found.get, range(len(grads)))

@@ -21,10 +21,11 @@ _FIRST_ROOM, _MOST_ROOM = 2**11, 2**16  # in int32s, to all ranks together
 
 
 @dataclass
-class _History:
+class History:
     """The exchanges that a process group has agreed on. Every rank has seen the same."""
 
     count: int = 0
+    pending: int = 0  # those whose backward pass is still to come
     tag: int = _FAILED  # the last one's
     rooms: dict[int, int] = field(default_factory=dict)  # for the exchange that follows each tag
 
@@ -37,21 +38,17 @@ class _History:
         self.count, self.tag = self.count + 1, tag
 
 
-_histories: weakref.WeakKeyDictionary[object, _History] = weakref.WeakKeyDictionary()
+_histories: weakref.WeakKeyDictionary[object, History] = weakref.WeakKeyDictionary()
 
 
-def _history() -> _History:
-    return _histories.setdefault(dist.group.WORLD, _History())
-
-
-def count() -> int:
-    """Return the number of exchanges so far, which is the same on every rank."""
-    return _history().count
+def history() -> History:
+    """Return the default process group's."""
+    return _histories.setdefault(dist.group.WORLD, History())
 
 
 def _blank(device: torch.device) -> Tensor:
     ranks = dist.get_world_size()
-    return torch.zeros((ranks, _FIELDS + _history().room(ranks)), dtype=torch.int32, device=device)
+    return torch.zeros((ranks, _FIELDS + history().room(ranks)), dtype=torch.int32, device=device)
 
 
 def _trade(caller: str, message: Tensor) -> Tensor:
@@ -89,7 +86,7 @@ def trade_words(caller: str, tag: int, words: Tensor, counts: list[int]) -> Sequ
             "order, and either all or none under no_grad(). A rank with nothing to look up passes "
             "empty ids."
         )
-    _history().record(tag, max(their_longest), ranks)
+    history().record(tag, max(their_longest), ranks)
     if max(their_longest) <= room:
         return [message[r, _FIELDS : _FIELDS + n] for r, n in enumerate(their_counts)]
     return _group.all_to_all(caller, words, counts, their_counts).split(their_counts)
