@@ -244,7 +244,8 @@ def exchange(caller: str, calls: Sequence[Sequence[Any]]) -> list[Tensor]:
     if is_recording():
         raise RuntimeError(
             f"{caller}: a sharded lookup can't be traced, since what it sends depends on the "
-            "ids. Call it outside the traced function. torch.compile does that by itself."
+            "ids. Call it outside the traced function, as torch.compile does by itself. To export "
+            "the model, load its checkpoint into one with plain tables."
         )
     tables: list[ShardedTable] = [call[0] for call in calls]
     try:

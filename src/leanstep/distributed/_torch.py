@@ -1,6 +1,6 @@
 """The private names of PyTorch's that only this package needs.
 
-tests/distributed/test_torch_internals.py fails when a new torch changes one of them.
+A test in tests/distributed fails when a new torch changes one of them.
 """
 
 from collections.abc import Callable, Iterable
