@@ -4,6 +4,7 @@ import copy
 import inspect
 import math
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -238,6 +239,46 @@ def test_freed_memory_is_an_error_not_a_crash():
     p.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="freed"):
         opt.step()
+
+
+@pytest.mark.parametrize("steps", [0, 1, 4])
+def test_freed_state_is_found_before_anything_is_written(steps, backend):
+    first, second = nn.Parameter(torch.ones(4)), nn.Parameter(torch.ones(4))
+    opt = optim.AdamW([{"params": [first]}, {"params": [second]}])
+    first.grad, second.grad = torch.ones(4), torch.ones(4)
+    for _ in range(steps):
+        opt.step()
+    opt.state[second]["exp_avg"].untyped_storage().resize_(0)
+    before = first.tolist()
+    with pytest.raises(RuntimeError, match="freed"):
+        opt.step()
+    assert first.tolist() == before
+
+
+def test_a_removed_group_is_let_go():
+    opt = optim.AdamW([{"params": [nn.Parameter(torch.ones(4))]} for _ in range(2)])
+    for _ in range(4):
+        for group in opt.param_groups:
+            group["params"][0].grad = torch.ones(4)
+        opt.step()
+    del group
+    removed = weakref.ref(opt.param_groups.pop()["params"][0])
+    del opt.state[removed()]
+    opt.step()
+    assert removed() is None
+
+
+@pytest.mark.parametrize("inside", [(1, 0, 0, 0), (0, 1, 0, 1), (1, 1, 1, 1)])
+def test_steps_in_and_out_of_inference_mode(inside, backend):
+    twins = Twins()
+    for mode in inside:
+        ids = torch.randint(30, (3,))
+        for module, opt in ((twins.ours, twins.opt), (twins.dense, twins.dense_opt)):
+            opt.zero_grad()
+            module(ids).square().sum().backward()
+            with torch.inference_mode(bool(mode) and opt is twins.opt):
+                opt.step()
+        twins.check()
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,7 @@ class Ledger:
         sweeps: On how many steps in a row a sweep has been forced, or -1 once we have warned.
     """
 
+    @torch.inference_mode(False)  # Its tensors are written later, in any mode.
     def __init__(self, table: Table, catch_up: Update, like: Tensor, sweeps: int = 0) -> None:
         self.table = table
         self.behind, self.sweeps = False, sweeps

@@ -51,6 +51,8 @@ class Binding:
         self.slots = _state.active_slots(rule, h)
         self.tensors = (param, *(state[slot.name] for slot in self.slots))
         self.table = Table(param, self.tensors[1:])
+        if self.table.ordinary and not param.is_meta:
+            self.table.addresses()  # If the memory has been freed, say so before any write.
         self.count = ctypes.c_int64.from_address(state[_state.STEP].data_ptr())
         self.seed: Tensor | None = state.get(_state.SEED) if param.dtype in HALF else None
         self.by_row = _backends.select(self.table, by_row=True)

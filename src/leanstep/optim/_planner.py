@@ -50,7 +50,7 @@ class Planner:
         self._bindings: dict[int, Binding] = {}  # by the parameter's id
         self._routines: dict[int, Routine] = {}  # by the group's position
         self._options: dict[int, _Options] = {}  # likewise
-        self._states: list[Any] = []  # the keys and values of the state that the routines know
+        self._holdings: list[Any] = []  # the groups and the state's items, when last looked at
         self._plans = 0
 
     def plan(self, groups: Groups, states: States, read: Callable[[dict[str, Any]], Hyper]) -> Step:
@@ -58,8 +58,10 @@ class Planner:
         step, forced = Step(self._caller, by_entry=self._by_entry), _backends.forced()
         start, rebound = 0, False
         self._plans += 1
-        if not are([*states, *states.values()], self._states):
-            self._states, self._routines = [*states, *states.values()], {}
+        holdings = [*groups, *states, *states.values()]
+        if not are(holdings, self._holdings):
+            self._holdings, self._routines, self._options = holdings, {}, {}
+            self._review(groups)
         for number, group in enumerate(groups):
             options, params = self._options_of(number, group, read), group["params"]
             h, setup = SimpleNamespace(**options.values), (options.slots, forced)
@@ -96,7 +98,7 @@ class Planner:
         h = read(group)
         options = _Options(contents, vars(h), _state.active_slots(self._rule, h))
         # A tensor or a list can change in place. With a schedule, there is no point in looking.
-        if self._plans % _STEPS_BETWEEN_ROUTINES == 1 and all(
+        if (known is None or self._plans % _STEPS_BETWEEN_ROUTINES == 0) and all(
             _is_immutable(group[name]) for name in options.values if name in group
         ):
             self._options[number] = options
@@ -121,9 +123,8 @@ class Planner:
             if binding.aliased != (key in aliased):
                 binding.release()
                 binding.aliased, changed = key in aliased, True
-        self._routines = {
-            n: r for n, r in self._routines.items() if n < len(groups) and not changed
-        }
+        if changed:
+            self._routines = {}
         return changed
 
     def release(self, cause: str | None) -> None:

@@ -59,24 +59,23 @@ def sum_duplicates(groups: Groups, values: Tensor) -> Tensor:
 
 def prepare_dense(tables: Sequence[Table]) -> DenseStep:
     dtype, fields = tables[0].dtype, loops.TENSORS + len(tables[0].tensors)
-    size, jobs = sum(table.size for table in tables), array("q")
+    size, template = sum(table.size for table in tables), array("q")
     for table in tables:
-        jobs.extend((table.size, 0, 0, 0, 0, *table.addresses()))
-    task = loops.Dense(jobs=jobs.buffer_info()[0], count=len(tables), fields=fields)
-
-    played: Tape | None = None
+        template.extend((table.size, 0, 0, 0, 0, *table.addresses()))
+    played: dict[Tape, array[int]] = {}
 
     def step(update: Update, grads: Sequence[Tensor]) -> None:
-        nonlocal played
+        jobs, bodies = template[:], played.get(update.tape)  # Threads may step at once.
         scalars, count = array("d", update.scalars), threads.count_for(size)
         jobs[loops.SCALARS :: fields] = array("q", scalars.buffer_info()[:1]) * len(tables)
         jobs[loops.VALUES :: fields] = array("q", map(Tensor.data_ptr, grads))
         if dtype in HALF:
             jobs[loops.NOISE :: fields] = array("q", [table.noise for table in tables])
-        if update.tape is not played:
-            jobs[loops.BODY :: fields] = array("q", [_dense_body(update.tape, t) for t in tables])
-            played = update.tape
-        task.taken, task.chunk = 0, min(max(size // (8 * count), 4096), 2**17) & -loops.LINE
+        if bodies is None:
+            bodies = played[update.tape] = array("q", [_dense_body(update.tape, t) for t in tables])
+        jobs[loops.BODY :: fields] = bodies
+        task = loops.Dense(jobs=jobs.buffer_info()[0], count=len(tables), fields=fields)
+        task.chunk = min(max(size // (8 * count), 4096), 2**17) & -loops.LINE
         threads.run(loops.over_elements, task, count)
 
     return step

@@ -44,7 +44,7 @@ class Flat:
             self._records.extend((table.size, 0, *table.addresses(), 0))
 
     def job(self, grads: Sequence[Tensor], scalars: Sequence[float]) -> "array[int]":
-        records, length = self._records, len(self._records) // len(self.tables)
+        records, length = self._records[:], len(self._records) // len(self.tables)
         records[1::length] = array("q", [table.noise for table in self.tables])
         records[length - 1 :: length] = array("q", map(Tensor.data_ptr, grads))
         return self._head + records + transfer.as_words(scalars)
