@@ -92,6 +92,8 @@ def test_lookups_from_several_threads_during_training():
         with torch.no_grad():
             while not done.is_set():
                 seen.append((len(truth), twins.ours(watched), len(truth)))
+                if len(seen) % 50 == 0:
+                    twins.opt.flush()
                 time.sleep(0.001)
 
     threads = [threading.Thread(target=look) for _ in range(4)]

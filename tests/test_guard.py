@@ -124,7 +124,7 @@ EDITS = {
     "out": lambda m: torch.neg(torch.ones(30, 5).double(), out=m.weight),
     "init": lambda m: nn.init.constant_(m.weight, 0.5),
     "new data": lambda m: setattr(m.weight, "data", torch.ones(30, 5).double()),
-    "load": lambda m: m.load_state_dict({"weight": torch.ones(30, 5)}),
+    "load": lambda m: m.load_state_dict({"weight": torch.ones(30, 5)}, strict=False),
 }
 
 

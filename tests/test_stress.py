@@ -8,7 +8,7 @@ import warnings
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import leanstep
 from leanstep import optim, testing
@@ -33,6 +33,17 @@ def assert_close(actual, expected):
     testing.assert_close(actual, expected, atol=1e-8, rtol=0)
 
 
+class Scaled(torch.nn.Embedding):
+    """A table with a dense parameter beside it."""
+
+    def __init__(self, rows, width, **options):
+        super().__init__(rows, width, **options)
+        self.scale = torch.nn.Parameter(torch.ones(width, dtype=self.weight.dtype))
+
+    def forward(self, ids):
+        return super().forward(ids) * self.scale
+
+
 class Training(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
@@ -47,7 +58,8 @@ class Training(RuleBasedStateMachine):
 
     @initialize(config=CONFIGS)
     def start(self, config):
-        self.config, self.twins = config, Twins(config)
+        self.config, self.twins = config, Twins(config, module=Scaled)
+        self.has_waited = False
 
     @property
     def sides(self):
@@ -61,6 +73,24 @@ class Training(RuleBasedStateMachine):
     @rule(steps=st.integers(2, 15))
     def train(self, steps):
         self.twins.train(steps)
+
+    @precondition(lambda self: not self.has_waited)
+    @rule(steps=st.sampled_from([70, 1100]))
+    def wait(self, steps):
+        """Leave every row behind, for longer than a block of the history or than all of it."""
+        self.has_waited = True
+        self.twins.step(torch.zeros(0, dtype=torch.int64))
+        for _, opt in self.sides:
+            for _ in range(steps):
+                opt.step()
+
+    @rule(name=st.sampled_from(["weight", "scale"]))
+    def step_without_a_gradient(self, name):
+        for module, opt in self.sides:
+            opt.zero_grad()
+            module(torch.tensor([5, 6])).sin().mean().backward()
+            getattr(module, name).grad = None
+            opt.step()
 
     @rule()
     def step_with_tied_weights(self):
@@ -115,7 +145,7 @@ class Training(RuleBasedStateMachine):
     @invariant()
     def lookups_agree(self):
         with torch.no_grad():
-            assert_close(self.twins.ours(torch.arange(30)), self.twins.dense.weight)
+            assert_close(*(module(torch.arange(30)) for module, _ in self.sides))
 
 
 TestTraining = Training.TestCase
