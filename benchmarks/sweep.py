@@ -1,4 +1,4 @@
-"""AdamW against torch's two choices, across widths, batch sizes and shares of rows touched."""
+"""AdamW against torch's two choices, across widths, batches, shares of rows and table sizes."""
 
 import argparse
 from collections.abc import Iterator
@@ -44,10 +44,16 @@ def by_share() -> Iterator[tuple[float, Times]]:
         yield percent, measure(trainers, ids.view(-1, count))
 
 
+def by_rows() -> Iterator[tuple[float, Times]]:
+    for rows in (100, 1000, 10_000, 100_000, 1_000_000):
+        yield rows, measure(build(rows, 16), batches(rows, 256))
+
+
 SWEEPS = {
     f"width ({ROWS:,} rows, {IDS:,} ids)": by_width,
     f"ids a step ({ROWS:,} x 64)": by_batch,
     "% of rows touched (100,000 x 64)": by_share,
+    "rows (width 16, 256 ids)": by_rows,
 }
 
 
@@ -71,12 +77,12 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, default=Path("out/sweep.png"))
     plot = parser.parse_args().plot
     print(machine())
-    figure = Figure(figsize=(11, 3.6), layout="constrained")
-    panels = figure.subplots(1, 3, sharey=True)
+    figure = Figure(figsize=(12, 3.8), layout="constrained")
+    panels = figure.subplots(1, len(SWEEPS), sharey=True)
     for (title, sweep), axes in zip(SWEEPS.items(), panels, strict=True):
         report(title, list(sweep()), axes)
     panels[0].set_ylabel("ms a step (lower is better)")
-    panels[1].legend(loc="lower right")
+    figure.legend(handles=panels[0].lines, loc="outside lower center", ncols=3, frameon=False)
     figure.suptitle(machine(), fontsize=9)
     plot.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(plot, dpi=110)
