@@ -35,7 +35,8 @@ dist: $(VENV)/.dev
 	$(BIN)/python -m tools.check_install
 
 $(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "leanstep needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
 
 $(VENV)/.examples: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 	$(INSTALL) -e ".[examples]"

@@ -1,7 +1,7 @@
 """Write docs/api.md from the docstrings.
 
-It is strict: a public name without a docstring is an error, and so is a docstring that doesn't
-parse, or whose `Args` differ from the signature.
+It is strict: a public name without a docstring is an error, unless it overrides a method. So is a
+docstring that doesn't parse, or whose `Args` differ from the signature.
 """
 
 import inspect
@@ -83,8 +83,12 @@ def _entries(module: ModuleType) -> Iterator[str]:
         for cls in ours[:1] + [c for c in ours[1:] if c not in members.values()]:
             for attribute in vars(cls):
                 method = getattr(cls, attribute, None)
-                if attribute[0] != "_" and inspect.isroutine(method) and method.__doc__:
-                    yield f"#### `{name}.{attribute}{_signature(method)}`"
+                is_method = inspect.isroutine(method)
+                if attribute[0] == "_" or not (is_method or isinstance(method, property)):
+                    continue
+                overrides = any(hasattr(base, attribute) for base in cls.__mro__[1:])
+                if method.__doc__ or not overrides:
+                    yield f"#### `{name}.{attribute}{_signature(method) if is_method else ''}`"
                     yield from _body(f"{name}.{attribute}", method)
     for thing in members.values():
         if isinstance(thing, ModuleType):

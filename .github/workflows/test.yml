@@ -24,3 +24,4 @@ jobs:
           cache: pip
           cache-dependency-path: requirements/*.txt
       - run: make test
+      - run: make dist
