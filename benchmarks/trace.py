@@ -24,6 +24,8 @@ from benchmarks.harness import Step, machine, print_table, race
 
 ROWS, WIDTH = 1_000_000, 32
 
+torch._logging.set_logs(dynamo=logging.ERROR)  # It reports each break in the stock step.
+
 TrainStep = Callable[..., Tensor]
 
 
@@ -132,7 +134,6 @@ def measure(workload: Workload) -> Iterator[tuple[str, ...]]:
 
 
 def main() -> None:
-    logging.getLogger("torch._dynamo").setLevel(logging.ERROR)
     torch.manual_seed(0)
     print(machine())
     header = ("step", "ms a step", "speed-up", "first call, cold (s)", "first call, warm (s)")
