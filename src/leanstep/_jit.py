@@ -20,7 +20,6 @@ helper = numba.njit(error_model="numpy", forceinline=True)
 _SOURCES = ("_jit.py", "_history/*", "_backends/cpu/loops.py")
 
 
-@functools.cache
 def _source_digest() -> str:
     digest = hashlib.sha256()
     for source in _SOURCES:
@@ -31,6 +30,10 @@ def _source_digest() -> str:
     return digest.hexdigest()[:12]
 
 
+# Taken now, since an upgrade may replace the files while this process still runs the old code.
+_DIGEST = _source_digest()
+
+
 class Kernel:
     """A native `void f(void *arguments)`, built on first use. Calls release the GIL."""
 
@@ -39,7 +42,7 @@ class Kernel:
 
     @functools.cached_property
     def _compiled(self) -> Any:
-        self._function.__qualname__ = f"{self._function.__name__}_{_source_digest()}"
+        self._function.__qualname__ = f"{self._function.__name__}_{_DIGEST}"
         build = functools.partial(numba.cfunc, types.void(types.intp), error_model="numpy")
         try:
             return build(cache=True)(self._function)
