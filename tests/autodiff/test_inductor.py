@@ -86,6 +86,16 @@ def test_kernels_are_called_from_python_where_cpp_fails(symbolic, monkeypatch):
     assert "def compiled" in function.graph
 
 
+@needs_compiler
+def test_an_operators_error_in_compiled_code_is_shown_or_can_be_found():
+    function = leanstep.trace(symbolic=True)(lambda x: torch.histc(x.log() * 2 + 1, 4))
+    with pytest.raises(RuntimeError, match=r"not finite|`enabled` set to False.*histc"):
+        function(-torch.ones(8))
+    function.enabled = False
+    with pytest.raises(RuntimeError, match="not finite"):
+        function(-torch.ones(8))
+
+
 INDEXING = {
     "index": lambda x, ids: x[:, ids],
     "index_select": lambda x, ids: x.index_select(1, ids),

@@ -1,6 +1,8 @@
 """What a graph can't repeat is refused, with nothing changed."""
 
 import collections
+import dataclasses
+import functools
 import random
 import types
 
@@ -195,11 +197,63 @@ def test_a_backward_pass_through_weights_that_were_stepped(symbolic):
         step()
 
 
+@pytest.mark.parametrize("length", [0, 3, 300])
 @pytest.mark.parametrize("log", [list, collections.deque])
-def test_a_tensor_added_to_a_log(log, symbolic):
-    losses = log()
-    with pytest.raises(RuntimeError, match=r"adds a tensor to `losses`.*outside"):
-        leanstep.trace(lambda x: losses.append(x.sum()), symbolic=symbolic)(torch.ones(2))
+def test_a_tensor_added_to_a_log(log, length, symbolic):
+    losses = log(range(length))
+
+    def add(x):
+        losses.append(x.sum())
+
+    def add_and_read(x):
+        add(x)
+        return losses[-1] * 2
+
+    for body in (add, add_and_read):
+        with pytest.raises(RuntimeError, match=r"adds a tensor to `losses`.*outside"):
+            leanstep.trace(body, symbolic=symbolic)(torch.ones(2))
+        assert losses == log(range(length))
+
+
+KEEPING = {
+    "front": (list, lambda log, x: log.insert(0, x)),
+    "window": (list, lambda log, x: (log.append(x), log.pop(0))),
+    "cleared": (list, lambda log, x: (log.clear(), log.append(x))),
+    "full deque": (lambda r: collections.deque(r, len(r)), lambda log, x: log.append(x)),
+    "set": (set, lambda log, x: log.add(x)),
+    "dict": (dict.fromkeys, lambda log, x: log.update(loss=x)),
+}
+
+
+@pytest.mark.parametrize("length", [3, 300])
+@pytest.mark.parametrize("name", KEEPING)
+def test_a_refusal_puts_a_containers_members_back(name, length, symbolic):
+    make, keep = KEEPING[name]
+    log = make(range(length))
+    with pytest.raises(RuntimeError, match=r"(keeps a new|adds a) tensor"):
+        leanstep.trace(lambda x: keep(log, x.sum()), symbolic=symbolic)(torch.ones(2))
+    assert log == make(range(length))
+
+
+def test_a_cached_property_is_a_change_only_if_it_holds_a_tensor(symbolic):
+    @dataclasses.dataclass(frozen=True)
+    class Config:
+        width: int
+
+        @functools.cached_property
+        def scale(self):
+            return self.width**-0.5
+
+        @functools.cached_property
+        def noise(self):
+            return torch.rand(self.width)
+
+    trace, config = leanstep.trace(symbolic=symbolic), Config(4)
+    function = trace(lambda x, config: x * config.scale)
+    assert [function(torch.ones(1), c) for c in (config, config, Config(16))] == [0.5, 0.5, 0.25]
+    assert function.captures == 2
+    with pytest.raises(RuntimeError, match="among its arguments"):
+        trace(lambda config: config.noise)(config)
 
 
 @pytest.mark.parametrize(

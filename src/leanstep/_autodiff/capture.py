@@ -17,7 +17,6 @@ from torch.overrides import TorchFunctionMode
 
 from leanstep._autodiff import internals, nest, reads, runtime
 from leanstep._autodiff.backward import Gradients, user_hooks
-from leanstep._autodiff.conditions import assign
 from leanstep._autodiff.lookups import Lookups
 from leanstep._autodiff.objects import Objects
 from leanstep._autodiff.recorder import Recorder
@@ -91,7 +90,7 @@ class Capture(TorchFunctionMode):
                 "would keep the first for ever",
                 "Fetch the batch outside the function, and pass it in",
             )
-        given = _identities(args, kwargs)
+        given = nest.identities((args, kwargs))
         active.capture = self
         torch.clear_autocast_cache()  # A cast made earlier would pass for a constant.
         try:
@@ -104,7 +103,7 @@ class Capture(TorchFunctionMode):
                 result = function(*args, **kwargs)
             if recorder.refused is not None:
                 raise recorder.refused
-            if _identities(args, kwargs) != given:
+            if nest.identities((args, kwargs)) != given:
                 raise refusal(
                     "the function changes a list, dict or dataclass among its arguments, and the "
                     "caller would never see that",
@@ -113,7 +112,7 @@ class Capture(TorchFunctionMode):
             recorder.tape.result = nest.transform(result, self._result)
             self._check_aftermath()
         except BaseException:
-            assign(self.watch.changes())
+            self.watch.undo()
             self._objects.restore_options()
             raise
         finally:
@@ -154,7 +153,7 @@ class Capture(TorchFunctionMode):
                     "Return the tensor, or write it into an existing one with copy_. If it is a "
                     "cache, fill it by one call beforehand",
                 )
-        for name, added in self.watch.logged():
+        for name, added in self.watch.additions():
             if self._is_from_tape(added):
                 raise refusal(
                     f"the function adds a tensor to `{name}`, which would get the rehearsal's "
@@ -273,11 +272,6 @@ class Capture(TorchFunctionMode):
         self.recorder.refuse(
             refusal("the function calls retain_grad", "Ask torch.autograd.grad for that gradient")
         )
-
-
-def _identities(*arguments: Any) -> Any:
-    """Return a key for a nest's shape and for which objects its leaves are."""
-    return nest.describe(nest.transform(arguments, id), [], [])
 
 
 def _listed(tensors: Any) -> list[Tensor]:

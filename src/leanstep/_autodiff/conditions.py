@@ -1,5 +1,6 @@
 """Places where Python keeps a value, and a quick test that they still hold the same ones."""
 
+import operator
 import pickle
 from collections import deque
 from types import CellType
@@ -64,8 +65,35 @@ class Contents:
     def __setitem__(self, _: str, value: Any) -> None:
         pass
 
-    def members(self) -> list[Any]:
-        return list(self._owner) if isinstance(self._owner, deque | set) else []
+
+class Members:
+    """What a list, deque, set or dict held before a rehearsal. Later calls don't test it."""
+
+    def __init__(self, owner: Any, name: str) -> None:
+        self.name, self._owner = name, owner
+        self._keys = list(owner) if isinstance(owner, dict) else []
+        self._before = self._now()
+
+    def _now(self) -> list[Any]:
+        return list(self._owner.values() if isinstance(self._owner, dict) else self._owner)
+
+    def _has_changed(self) -> bool:
+        now = self._now()
+        return len(now) != len(self._before) or any(map(operator.is_not, now, self._before))
+
+    def added(self) -> list[Any]:
+        if not self._has_changed():
+            return []
+        old = set(map(id, self._before))
+        return [member for member in self._now() if id(member) not in old]
+
+    def restore(self) -> None:
+        owner = self._owner
+        if self._has_changed():
+            owner.clear()
+            fill = owner.extend if isinstance(owner, list | deque) else owner.update
+            is_dict = isinstance(owner, dict)
+            fill(dict(zip(self._keys, self._before, strict=True)) if is_dict else self._before)
 
 
 class Entry(NamedTuple):

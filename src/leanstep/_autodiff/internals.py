@@ -25,6 +25,9 @@ count_function_modes = torch._C._len_torch_function_stack
 #: Whether Inductor's C++ wrapper checks what its kernels assume, as its Python wrapper does.
 CPP_CHECKS_STRIDES = torch.__version__ >= "2.13"
 
+#: All that Inductor's C++ wrapper says of an operator's error, beside the call and its place.
+CPP_CALL_FAILED = "API call failed"
+
 #: The functions behind `pack_padded_sequence` and `pad_packed_sequence`.
 PACKING = (torch._pack_padded_sequence, torch._pad_packed_sequence)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -73,6 +74,24 @@ def transform(value: Any, change: Callable[[Any], Any]) -> Any:
             object.__setattr__(record, name, transform(item, change))
         return record
     return change(value)
+
+
+def identities(value: Any) -> Any:
+    """Return a key for a nest's shape and for which objects its leaves are.
+
+    A record's cached properties are left out, unless they hold tensors, which may not come out
+    the same if they are computed again.
+    """
+    if _is_record(value):
+        value = {
+            name: item
+            for name, item in _fields(value).items()
+            if not isinstance(getattr(type(value), name, None), functools.cached_property)
+            or not all(isinstance(leaf, PLAIN) for leaf in leaves(item))
+        }
+    if type(value) in (dict, OrderedDict):
+        return [(key, identities(item)) for key, item in value.items()]
+    return list(map(identities, value)) if _is_sequence(value) else id(value)
 
 
 def leaves(value: Any) -> list[Any]:

@@ -132,6 +132,14 @@ class Traced(Generic[_P, _R]):
                 return graph.program.run(*tensors)
             with internals.no_autocast():  # The casts are on the tape.
                 return graph.program.run(*tensors)
+        except RuntimeError as error:
+            if graph.compiled and internals.CPP_CALL_FAILED in str(error):
+                raise RuntimeError(
+                    "trace: an operator raised an error in compiled code, which doesn't keep its "
+                    "message. To see it, repeat the call with the function's `enabled` set to "
+                    f"False, or with LEANSTEP_TRACE=0. Inductor says: {error}"
+                ) from error
+            raise
         finally:
             set_grad_enabled(grad_enabled)
 

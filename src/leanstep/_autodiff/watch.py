@@ -22,6 +22,8 @@ from leanstep._autodiff.conditions import (
     Contents,
     Declared,
     Entry,
+    Members,
+    assign,
 )
 from leanstep._autodiff.nest import PLAIN
 from leanstep._autodiff.source import Names, is_library, names_in
@@ -68,6 +70,7 @@ class Watch:
         self._entries: dict[tuple[int, Any], Entry] = {}
         self._sized: dict[int, tuple[Any, int]] = {}
         self._copies: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
+        self._members: list[Members] = []
         self._seen: dict[int, Any] = {}
         self._absent: dict[tuple[int, str], tuple[dict[str, Any], str]] = {}
         self._list_names: dict[int, str | None] = {}
@@ -167,6 +170,8 @@ class Watch:
         parts: tuple[Any, ...] = ()
         if issubclass(kind, nn.Module | torch.optim.Optimizer):
             return
+        if issubclass(kind, list | deque | set | dict):
+            self._members.append(Members(value, name))
         if issubclass(kind, Iterator):
             self._iterators[name] = value
         elif kind is FunctionType:
@@ -276,15 +281,15 @@ class Watch:
             if isinstance(sized, list) and len(sized) > length and self._list_names[key] not in used
         }
 
-    def logged(self) -> Iterator[tuple[str | None, list[Any]]]:
-        """Yield the name of each list or deque that the body only adds to, and what it added."""
-        for key in self._logs():
-            log, length = self._sized[key]
-            yield self._list_names[key], log[length:]
-        unread = self._names.counted - self._in_use()
-        for entry in self.changes():
-            if isinstance(entry.container, Contents) and entry.name in unread:
-                yield entry.name, entry.container.members()
+    def additions(self) -> Iterator[tuple[str, list[Any]]]:
+        """Yield the name of each container, however long, and what the body has put in it."""
+        return ((members.name, members.added()) for members in self._members)
+
+    def undo(self) -> None:
+        """Take back all that the body was seen to do."""
+        for members in self._members:
+            members.restore()
+        assign(self.changes())
 
     def outcome(self) -> Outcome:
         """Work out when the body would do the same again.
