@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from leanstep.distributed import ShardedEmbedding, ShardedEmbeddingBag, parallelize
 from tests.distributed import models
 from tests.distributed.models import Model
-from tests.distributed.ranks import meet
+from tests.distributed.ranks import meet, watching_traffic
 
 IDS, OFFSETS = torch.tensor([1, 2, 3]), torch.tensor([0, 2])
 
@@ -74,6 +74,36 @@ def use_different_results():
 
 def test_gradients_never_reach_the_wrong_table(ranks):
     ranks(2, use_different_results)
+
+
+def cross_a_retained_lookup():
+    rank, (first, second) = dist.get_rank(), (ShardedEmbedding(10, 2) for _ in range(2))
+    old = first(IDS).sum()
+    old.backward(retain_graph=rank == 1)  # Rank 0 can't tell that there is one to confuse.
+    first.zero_grad()
+    new = second(IDS).sum()
+    with pytest.raises(RuntimeError, match="not running backward through the same lookup"):
+        (old if rank else new).backward()
+    assert first.weight.grad is second.weight.grad is None
+
+
+def test_gradients_never_reach_the_wrong_table_after_retain_graph(ranks):
+    ranks(2, cross_a_retained_lookup)
+
+
+def skip_a_batch_together():
+    table = ShardedEmbedding(10, 2)
+    table(IDS)
+    for _ in range(2):
+        loss = table(IDS).sum()
+        with watching_traffic() as traffic:
+            loss.backward()
+        assert traffic[0][0] == 2 * len(IDS), "A lookup on its own needs no seal."
+    return table.weight.grad.to_dense().sum()
+
+
+def test_all_ranks_may_skip_a_backward_pass(ranks):
+    assert sum(ranks(2, skip_a_batch_together)) == 12
 
 
 def lose_a_rank(kind, moment):

@@ -128,6 +128,8 @@ def look_up_altered_tables():
     tables[1].register_forward_hook(lambda table, ids, rows: -rows)
     tables[2].forward = tables[0].forward
     assert_identical(look_up((table, IDS) for table in tables), [table(IDS) for table in tables])
+    with nn.modules.module.register_module_forward_hook(lambda table, ids, rows: -rows):
+        assert_identical(look_up([(tables[3], IDS)]), [-tables[3].full_weight()[IDS]])
 
 
 def test_hooks_and_overrides_still_run(ranks):
@@ -142,6 +144,11 @@ def go_wrong():
     for calls in ([(first, IDS)], [(second, IDS), (first, IDS)]):
         with pytest.raises(RuntimeError, match="not making the same lookup"):
             look_up(calls if rank else [(first, IDS), (second, IDS)])
+    with first.register_forward_hook(lambda *_: None) as hook:
+        if rank:
+            hook.remove()
+        with pytest.raises(RuntimeError, match=r"hook .* must be on every rank"):
+            look_up([(first, IDS), (second, IDS)])
     assert_identical(look_up([(second, IDS)]), [second.full_weight()[IDS]])
 
 

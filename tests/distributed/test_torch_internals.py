@@ -17,6 +17,14 @@ def test_a_callback_runs_once_all_gradients_are_in():
     assert seen == [1]
 
 
+def test_a_backward_pass_tells_whether_it_retains_its_graph():
+    result, seen = nn.Parameter(torch.ones(1)).sin(), []
+    result.register_hook(lambda _: seen.append(_torch.retains_graph()))
+    result.backward(retain_graph=True)
+    result.backward()
+    assert seen == [True, False]
+
+
 def test_a_compiled_module_gives_up_the_original():
     model = nn.Sequential()
     assert _torch.uncompiled(torch.compile(model, backend="eager")) is model

@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 from leanstep._torch import sparse_parts
 from leanstep.distributed import _group, _opening
 from leanstep.distributed._routing import Request, sum_by_place
+from leanstep.distributed._torch import retains_graph
 
 #: A number for each lookup, and in that for each rank.
 Counts = Sequence[Sequence[int]]
@@ -121,7 +122,8 @@ class Deliver(torch.autograd.Function):
         answers = _trade_rows(caller, rows, served, fetched)
         ctx.learning = [i for i, wanted in enumerate(ctx.needs_input_grad[3:]) if wanted]
         ctx.mark_non_differentiable(*(a for i, a in enumerate(answers) if i not in ctx.learning))
-        history.pending += bool(ctx.learning)
+        if ctx.learning:
+            history.pending.add(ctx)
         return tuple(answers)
 
     @staticmethod
@@ -131,10 +133,11 @@ class Deliver(torch.autograd.Function):
         caller, history = f"{ctx.caller} (backward)", _opening.history()
         give, take = ([side[i] for i in learning] for side in (ctx.fetched, ctx.served))
         shares = [_averaged(grads[i], len(give[0])) for i in learning]
-        if history.pending == 1:  # It can't be taken for another, and a seal costs two copies.
+        if history.alone:  # It can't be taken for another, and a seal costs two copies.
             received = _trade_rows(caller, shares, give, take)
         else:
             received = _trade_sealed(caller, shares, give, take, ctx.number)
-        history.pending = max(0, history.pending - 1)
+        if not retains_graph():
+            history.pending.discard(ctx)
         found = dict(zip(learning, received, strict=True))
         return None, None, None, *map(found.get, range(len(grads)))

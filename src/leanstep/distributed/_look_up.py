@@ -18,10 +18,12 @@ def look_up(calls: Iterable[Sequence[Any]]) -> list[Tensor]:
     """Return `[table(*arguments) for table, *arguments in calls]`, in one exchange between ranks.
 
     The sharded tables may differ in class, size and width. Each dtype and device among them takes
-    an exchange. Any other module, and a table with hooks or another `forward`, is simply called.
+    an exchange. Any other module, and a table with hooks or another `forward`, is simply called,
+    so it must be such on every rank.
 
-    Tables that share an exchange share its backward pass. So one whose result the loss leaves out
-    gets a gradient of zeros, not None.
+    Tables that share an exchange share its backward pass, so each rank's loss may use any of their
+    results, but at least one. A table whose result no rank uses gets a gradient of zeros and takes
+    a step, where one process gives it None. Leave such a table out of `calls`.
 
     Args:
         calls: Tuples of a table and its positional arguments. Every rank lists the same tables.

@@ -15,17 +15,23 @@ from torch import Tensor
 
 from leanstep.distributed import _group
 
-_FIELDS = 3  # What comes before the room: tag, count, the sender's longest count.
+_FIELDS = 4  # What comes before the room: tag, count, and the sender's longest count and pending.
 _FAILED = -1  # in place of the tag
 _FIRST_ROOM, _MOST_ROOM = 2**11, 2**16  # in int32s, to all ranks together
 
 
 @dataclass
 class History:
-    """The exchanges that a process group has agreed on. Every rank has seen the same."""
+    """The exchanges that a process group has agreed on.
+
+    Attributes:
+        pending: Those through which this rank can still run backward. Ranks agree on all but this.
+        alone: Whether no rank had any pending when the last one began.
+    """
 
     count: int = 0
-    pending: int = 0  # those whose backward pass is still to come
+    pending: weakref.WeakSet[object] = field(default_factory=weakref.WeakSet)
+    alone: bool = True
     tag: int = _FAILED  # the last one's
     rooms: dict[int, int] = field(default_factory=dict)  # for the exchange that follows each tag
 
@@ -43,7 +49,7 @@ _histories: weakref.WeakKeyDictionary[object, History] = weakref.WeakKeyDictiona
 
 def history() -> History:
     """Return the default process group's."""
-    return _histories.setdefault(dist.group.WORLD, History())
+    return _histories.get(dist.group.WORLD) or _histories.setdefault(dist.group.WORLD, History())
 
 
 def _blank(device: torch.device) -> Tensor:
@@ -66,16 +72,17 @@ def trade_words(caller: str, tag: int, words: Tensor, counts: list[int]) -> Sequ
 
     The 31-bit `tag` stands for all that the ranks must agree on.
     """
-    message = _blank(words.device)
+    message, past = _blank(words.device), history()
     ranks, room = len(message), message.shape[1] - _FIELDS
     longest = max(counts) if words.dtype == message.dtype else _MOST_ROOM + 1
-    message[:, :_FIELDS] = message.new_tensor([(tag, count, longest) for count in counts])
+    fields = [(tag, count, longest, len(past.pending)) for count in counts]
+    message[:, :_FIELDS] = message.new_tensor(fields)
     if longest <= room:
         for slot, part in zip(message, words.split(counts), strict=True):
             slot[_FIELDS : _FIELDS + len(part)] = part
     message = _trade(caller, message)
 
-    tags, their_counts, their_longest = message[:, :_FIELDS].T.tolist()
+    tags, their_counts, their_longest, their_pending = message[:, :_FIELDS].T.tolist()
     if _FAILED in tags:
         _group.raise_together(caller, None)
     if tags.count(tag) != ranks:
@@ -84,9 +91,11 @@ def trade_words(caller: str, tag: int, words: Tensor, counts: list[int]) -> Sequ
             f"{caller}: ranks {dist.get_rank()} and {other} are not making the same lookup. Every "
             "rank must call the same sharded tables, of the same size and dtype, in the same "
             "order, and either all or none under no_grad(). A rank with nothing to look up passes "
-            "empty ids."
+            "empty ids. look_up() calls a table with hooks apart, so a hook on such a table, or on "
+            "all modules, must be on every rank."
         )
-    history().record(tag, max(their_longest), ranks)
+    past.record(tag, max(their_longest), ranks)
+    past.alone = not any(their_pending)
     if max(their_longest) <= room:
         return [message[r, _FIELDS : _FIELDS + n] for r, n in enumerate(their_counts)]
     return _group.all_to_all(caller, words, counts, their_counts).split(their_counts)

@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from leanstep._autodiff.internals import global_module_hooks
+
 _IGNORED = "_ddp_params_and_buffers_to_ignore"
 
 
@@ -43,6 +45,11 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def retains_graph() -> bool:
+    """From within a backward pass, tell whether it can be run again."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def inside_ddp() -> bool:
     """Tell whether a DistributedDataParallel module is running its forward pass."""
     return DistributedDataParallel._get_active_ddp_module() is not None
@@ -65,9 +72,10 @@ def ignored_by_ddp(model: nn.Module) -> list[str]:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Tell whether a module has hooks of its own around its forward or backward pass."""
+    """Tell whether hooks, its own or every module's, surround a module's two passes."""
     forward = module._forward_pre_hooks or module._forward_hooks
-    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
+    backward = module._backward_pre_hooks or module._backward_hooks
+    return bool(forward or backward) or any(global_module_hooks())
 
 
 def group_timeout(device: torch.device) -> timedelta:
