@@ -12,14 +12,39 @@ from tests.twins import Twins
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
-def test_a_compiled_model_reads_current_rows_in_one_graph(compiler):
+@pytest.mark.parametrize("module", [torch.nn.Embedding, torch.nn.EmbeddingBag])
+def test_a_compiled_model_reads_current_rows_in_one_graph(module, compiler):
     torch.compiler.reset()
-    twins = Twins()
+    twins = Twins(module=module)
     model = torch.compile(twins.ours, fullgraph=True, backend=compiler)
     for _ in range(10):
         twins.step(forward=model)
     assert twins.rows_behind() > 15
     twins.check()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+def test_a_lookup_can_be_compiled_while_rows_are_behind():
+    torch.compiler.reset()
+    twins = Twins()
+    read = torch.compile(lambda rows: twins.ours(rows) + 1, fullgraph=True)
+    for _ in range(2):  # A graph's first run is watched by torch, and may cost a sweep.
+        twins.train(3)
+        with torch.no_grad():
+            assert_close(read(ids(1, 9, 20)), twins.dense(ids(1, 9, 20)) + 1)
+    assert twins.rows_behind() > 15
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+def test_code_compiled_before_the_guard_went_on_is_not_reused():
+    """A dense lookup becomes C++ that reads the table's memory."""
+    torch.compiler.reset()
+    twins = Twins()
+    read = torch.compile(lambda: F.embedding(ids(1, 9, 20), twins.ours.weight) + 1)
+    for steps in (0, 0, 0, 5, 5):
+        twins.train(steps)
+        with torch.no_grad():
+            assert_close(read(), twins.dense(ids(1, 9, 20)) + 1)
 
 
 COMPILED_READS = {

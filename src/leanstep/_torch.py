@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 from torch._compile import _disable_dynamo
+from torch._guards import CompileContext
 from torch.optim.optimizer import (
     Optimizer,
     _global_optimizer_post_hooks,
@@ -69,6 +70,25 @@ def is_recording() -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state() is not None
     )
+
+
+def is_compiling() -> bool:
+    """Tell whether the compiler is at work. In torch 2.11 its own flag misses Dynamo's tracing."""
+    return torch.compiler.is_compiling() or CompileContext.try_get() is not None
+
+
+def make_compiler_check_classes() -> None:
+    """Have compiled code notice when a parameter's class changes, as it does under the guard.
+
+    Before 2.13, Dynamo skips its checks of a module's parameters while the module holds the same
+    objects. So code compiled for a table without the guard would read rows that are behind.
+    """
+    if torch.__version__ < "2.13":  # It compares as a version.
+        from torch._dynamo import config, reset_code_caches
+
+        if config.skip_tensor_guards_with_matching_dict_tags:
+            config.skip_tensor_guards_with_matching_dict_tags = False
+            reset_code_caches()
 
 
 def is_ordinary(tensor: Tensor) -> bool:

@@ -20,7 +20,7 @@ from torch.utils.hooks import RemovableHandle
 
 from leanstep._deferred import compiled, lookups, metadata
 from leanstep._deferred.ledger import Ledger
-from leanstep._torch import eager, is_recording, unguarded
+from leanstep._torch import eager, is_compiling, is_recording, unguarded
 
 _CONTAINERS = (list, tuple, dict)
 _BACKWARD = (torch.autograd.backward, Tensor.backward, torch.autograd.grad)
@@ -186,7 +186,7 @@ def _intercept(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not tensors:
             return func(*args, **kwargs)
 
-    if not tensors or (func is Tensor.untyped_storage and torch.compiler.is_compiling()):
+    if not tensors or (func is Tensor.untyped_storage and is_compiling()):
         # The compiler is inspecting its inputs, whose classes must hold still meanwhile.
         return _pass_through(func, args, kwargs)
     for tensor in tensors:

@@ -212,6 +212,12 @@ def _raw_embedding(ledger: Ledger, table: Tensor, indices: Any, *rest: Any, **op
     return _along_dim(ledger, table, 0, indices)
 
 
+# What compiled graphs call. Torch 2.11 runs them with the guard on.
+_COMPILED_LOOKUPS = [
+    getattr(torch.ops.aten, name).default
+    for name in ("embedding", "_embedding_bag", "_embedding_bag_forward_only")
+]
+
 HANDLERS: dict[Any, Handler] = {
     F.embedding: Handler(_embedding, 1),
     F.embedding_bag: Handler(_embedding_bag, 1),
@@ -230,7 +236,7 @@ HANDLERS: dict[Any, Handler] = {
         func: Handler(handle, 0)
         for handle, funcs in (
             (_gather, [gather]),
-            (_raw_embedding, [torch.embedding, torch.embedding_bag]),
+            (_raw_embedding, [torch.embedding, torch.embedding_bag, *_COMPILED_LOOKUPS]),
             (_index_select, [torch.index_select, Tensor.index_select]),
             (_getitem, [Tensor.__getitem__]),
             (_setitem, [Tensor.__setitem__, Tensor.index_put_]),

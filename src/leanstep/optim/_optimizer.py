@@ -13,7 +13,13 @@ from leanstep import _options
 from leanstep._deferred import guard
 from leanstep._interrupts import Uninterrupted
 from leanstep._rules.rule import Hyper, Rule
-from leanstep._torch import eager, optimizer_step, set_grad_enabled, unguarded
+from leanstep._torch import (
+    eager,
+    make_compiler_check_classes,
+    optimizer_step,
+    set_grad_enabled,
+    unguarded,
+)
 from leanstep.optim import _state, _state_dict
 from leanstep.optim._planner import Planner
 
@@ -56,7 +62,9 @@ class Optimizer(torch.optim.Optimizer):
         self._read(defaults, running=False)
         super().__init__(params, defaults)
 
+    @eager
     def _forget(self) -> None:
+        make_compiler_check_classes()
         self._planner = Planner(type(self).__name__, self._rule, by_entry=self._by_entry)
 
     def _read(self, group: Mapping[str, Any], *, running: bool = True) -> Hyper:
