@@ -48,7 +48,7 @@ def test_occasional_and_deliberate_sweeps_pass_in_silence():
     twins.check()
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+@pytest.mark.filterwarnings("ignore:`torch.jit")
 @pytest.mark.parametrize("also_seen", [False, True])
 def test_reads_that_pass_the_guard_by_fall_back_to_dense_cost(also_seen):
     twins = Twins()

@@ -65,6 +65,15 @@ def test_an_exception_anywhere_in_a_flush_leaves_no_row_caught_up_twice(backend)
     assert count > 20
 
 
+@pytest.fixture
+def ctrl_c():
+    """A process that was started in the background inherits the order to ignore it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("ctrl_c")
 @pytest.mark.parametrize("real", [True, False])
 def test_an_interrupted_step_is_taken_whole_or_not_at_all(real, backend):
     action = (lambda: signal.raise_signal(signal.SIGINT)) if real else interrupt
