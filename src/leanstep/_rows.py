@@ -72,6 +72,7 @@ class Lookup(torch.autograd.Function):
         ctx: Any, param: Tensor, ids: Tensor, source: RowSource | None, padding: int | None
     ) -> Tensor:
         ctx.save_for_backward(ids)
+        ctx.set_materialize_grads(False)
         ctx.shape, ctx.source, ctx.padding = param.shape, source, padding
         if source is not None:
             return source.read(ids)
@@ -81,7 +82,9 @@ class Lookup(torch.autograd.Function):
         return rows
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None, None]:
+        if grad is None:
+            return None, None, None, None
         (ids,) = ctx.saved_tensors
         if grad.is_sparse:  # The rows went through another sparse lookup: a bag, say.
             places, grad = as_rows("backward", grad)

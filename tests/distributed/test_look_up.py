@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from leanstep import optim
 from leanstep.distributed import ShardedEmbedding, ShardedEmbeddingBag, look_up, parallelize
 from tests.distributed import models
 from tests.distributed.models import Model, assert_close, assert_identical, position, randn
@@ -109,13 +110,30 @@ def leave_results_out():
     tables = [ShardedEmbedding(10, width) for width in range(1, 9)]
     with watching_traffic() as traffic:
         look_up((table, IDS) for table in tables)[dist.get_rank()].sum().backward()
-    return len(traffic), torch.tensor([table.weight.grad.to_dense().sum() for table in tables])
+    assert all(table.weight.grad is None for table in tables[2:])
+    return len(traffic), torch.stack([table.weight.grad.to_dense().sum() for table in tables[:2]])
 
 
 def test_tables_share_three_collectives_whichever_results_a_rank_uses(ranks):
     (count, first), (_, second) = ranks(2, leave_results_out)
     assert count == 3
-    assert (first + second).tolist() == [1.5, 3, 0, 0, 0, 0, 0, 0]
+    assert (first + second).tolist() == [1.5, 3]
+
+
+def train_tables_in_turn():
+    kinds = (ShardedEmbedding, ShardedEmbedding, ShardedEmbeddingBag)
+    tables = nn.ModuleList(kind.from_pretrained(randn(20, 2, seed=0), False) for kind in kinds)
+    optimizer = optim.AdamW(tables.parameters(), lr=0.1, weight_decay=0.5)
+    for step in range(9):  # Later steps leave out tables that have rows behind.
+        optimizer.zero_grad()
+        look_up((table, IDS[None] + step) for table in tables)[step % 3].sin().sum().backward()
+        optimizer.step()
+    return [table.full_weight() for table in tables]
+
+
+def test_a_table_that_no_rank_uses_takes_no_step(ranks):
+    for found in ranks(2, train_tables_in_turn):
+        assert_close(found, train_tables_in_turn())
 
 
 class Doubling(ShardedEmbedding):

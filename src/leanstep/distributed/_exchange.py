@@ -83,19 +83,24 @@ def _trade_rows(caller: str, rows: Sequence[Tensor], give: Counts, take: Counts)
 
 
 def _trade_sealed(
-    caller: str, rows: Sequence[Tensor], give: Counts, take: Counts, number: int
-) -> list[Tensor]:
-    """Like `_trade_rows`, but raise unless every rank gives the same `number`."""
-    ones = [1] * len(give[0])
-    seal = rows[0].new_tensor([divmod(number % 2**16, 2**8)] * len(ones))  # Any dtype holds bytes.
-    seals, *received = _trade_rows(caller, [seal, *rows], [ones, *give], [ones, *take])
-    if not torch.equal(seals, seal):
+    caller: str, rows: Sequence[Tensor], give: Counts, take: Counts, number: int, used: list[bool]
+) -> Sequence[Tensor | None]:
+    """Like `_trade_rows`, but raise unless every rank gives the same `number`.
+
+    A matrix that no rank calls `used` comes back as None.
+    """
+    ones, digits = [1] * len(give[0]), [*divmod(number % 2**16, 2**8)]  # Any dtype holds bytes.
+    seal = rows[0].new_tensor([digits + used] * len(ones))
+    sealed, *received = _trade_rows(caller, [seal, *rows], [ones, *give], [ones, *take])
+    seals = sealed.tolist()
+    if any(theirs[:2] != digits for theirs in seals):
         raise RuntimeError(
             f"{caller}: the ranks are not running backward through the same lookup. Each rank's "
             "loss must use the result of every sharded lookup that any rank's does, even an empty "
             "one: add `0 * result.sum()`, or make the lookups in one look_up()."
         )
-    return received
+    users = zip(*(theirs[2:] for theirs in seals), strict=True)
+    return [part if any(ranks) else None for part, ranks in zip(received, users, strict=True)]
 
 
 def _averaged(grad: Tensor, ranks: int) -> Tensor:
@@ -122,21 +127,29 @@ class Deliver(torch.autograd.Function):
         answers = _trade_rows(caller, rows, served, fetched)
         ctx.learning = [i for i, wanted in enumerate(ctx.needs_input_grad[3:]) if wanted]
         ctx.mark_non_differentiable(*(a for i, a in enumerate(answers) if i not in ctx.learning))
+        ctx.set_materialize_grads(False)
+        ctx.shapes = [answer.shape for answer in answers]
         if ctx.learning:
             history.pending.add(ctx)
         return tuple(answers)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        learning, _ = ctx.learning, ctx.saved_tensors
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        learning, (like,) = ctx.learning, ctx.saved_tensors
         caller, history = f"{ctx.caller} (backward)", _opening.history()
         give, take = ([side[i] for i in learning] for side in (ctx.fetched, ctx.served))
-        shares = [_averaged(grads[i], len(give[0])) for i in learning]
-        if history.alone:  # It can't be taken for another, and a seal costs two copies.
+        ranks = len(give[0])
+        shares = [
+            like.new_zeros(ctx.shapes[i]) if (grad := grads[i]) is None else _averaged(grad, ranks)
+            for i in learning
+        ]
+        received: Sequence[Tensor | None]
+        if history.alone and len(learning) == 1:  # A seal would say nothing, and cost two copies.
             received = _trade_rows(caller, shares, give, take)
         else:
-            received = _trade_sealed(caller, shares, give, take, ctx.number)
+            used = [grads[i] is not None for i in learning]
+            received = _trade_sealed(caller, shares, give, take, ctx.number, used)
         if not retains_graph():
             history.pending.discard(ctx)
         found = dict(zip(learning, received, strict=True))

@@ -22,8 +22,7 @@ def look_up(calls: Iterable[Sequence[Any]]) -> list[Tensor]:
     so it must be such on every rank.
 
     Tables that share an exchange share its backward pass, so each rank's loss may use any of their
-    results, but at least one. A table whose result no rank uses gets a gradient of zeros and takes
-    a step, where one process gives it None. Leave such a table out of `calls`.
+    results, but at least one. A table whose result no rank uses gets no gradient.
 
     Args:
         calls: Tuples of a table and its positional arguments. Every rank lists the same tables.
