@@ -152,6 +152,9 @@ def _run(
     if task.ids:
         task.open, task.fetch = fetchers(table.row_sizes)
     task.job = job.buffer_info()[0]
-    count = threads.count_for(task.count * (table.width + 32))  # Each row has a fixed cost too.
-    task.chunk = task.count if count == 1 else min(max(task.count // (16 * count), 1), 4096)
+    # A listed row has to be waited for, which costs as much as many elements.
+    cost = table.width + (192 if task.ids else 32)
+    count = threads.count_for(task.count * cost)
+    share = min(max(task.count // (16 * count), -(-threads.GRAIN // cost)), 4096)
+    task.chunk = task.count if count == 1 else share
     threads.run(loops.over_rows, task, count)

@@ -13,8 +13,8 @@ import torch
 from leanstep._jit import Kernel
 from leanstep._torch import extension_path
 
-# With fewer elements than this for each, another thread costs more than it saves.
-_GRAIN = 16384
+#: With fewer elements than this for each, another thread costs more than it saves.
+GRAIN = 16384
 
 
 def _find_openmp() -> Any:
@@ -42,7 +42,7 @@ if hasattr(os, "register_at_fork"):
 
 def count_for(elements: int) -> int:
     """Return the number of threads to put on so many elements."""
-    return 1 if _launch is None else max(1, min(torch.get_num_threads(), elements // _GRAIN))
+    return 1 if _launch is None else max(1, min(torch.get_num_threads(), elements // GRAIN))
 
 
 def run(kernel: Kernel, arguments: ctypes.Structure, threads: int) -> None:
