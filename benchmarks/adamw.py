@@ -42,7 +42,7 @@ def headline() -> Iterator[list[str]]:
     for name, zipf in (("uniform", False), ("Zipf", True)):
         ids = batches(ROWS, zipf=zipf)
         steps = {name: trainer.on(ids) for name, trainer in trainers.items()}
-        ours, sparse, dense, limit = race(steps | {"floor": floor(ids)}).values()
+        ours, sparse, dense, limit = race(steps | {"floor": floor(ids)}, rounds=21).values()
         yield [
             name,
             f"{ours:.2f}",

@@ -127,7 +127,7 @@ def measure(workload: Workload) -> Iterator[tuple[str, ...]]:
     batches = [workload.batch() for _ in range(4096)]
     steps = {name: feeding(make(workload.model()), batches) for name, make in CONTENDERS.items()}
     # Rows that have been seen before cost the most to catch up, so get past the first ones.
-    times = race(steps, warmup=1000)
+    times = race(steps, rounds=21, warmup=1000)
     for name, ms in times.items():
         speed_up = times["torch, eager"] / ms
         yield name, f"{ms:.3f}", f"{speed_up:.2f}x", *cold_and_warm(workload, name)
