@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -46,7 +47,7 @@ class Objects:
             nn.Module: self._module,
             torch.optim.Optimizer: self._optimizer,
             LRScheduler: self._scheduler,
-            torch.amp.GradScaler: self._scaler,
+            GradScaler: self._scaler,
         }
         with _one_at_a_time, contextlib.ExitStack() as stack:
             for kind, reader in readers.items():
@@ -214,7 +215,7 @@ class Objects:
                 )
             )
 
-    def _scaler(self, scaler: torch.amp.GradScaler, name: str) -> None:
+    def _scaler(self, scaler: GradScaler, name: str) -> None:
         if name != "__class__" and scaler.is_enabled():
             self._recorder.refuse(
                 refusal(
