@@ -46,6 +46,7 @@ def _serve(connection):
     os.environ.pop("LEANSTEP_BACKEND", None)
     torch.set_num_threads(1)
     warnings.simplefilter("error")
+    warnings.filterwarnings("ignore", "Guards may run slower on Python 3.13.0")
     while True:
         try:
             backend, store, rank, count, timeout, job, arguments = connection.recv()

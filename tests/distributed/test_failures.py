@@ -130,7 +130,8 @@ def test_a_rank_that_dies_fails_the_others(ranks, count, kind, moment):
 
 def skip_a_lookup():
     if dist.get_rank() == 0:
-        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
+        set_timeout = getattr(dist, "set_timeout", dist.distributed_c10d._set_pg_timeout)
+        set_timeout(timedelta(seconds=1))
         with pytest.raises(RuntimeError, match="within the process group's timeout"):
             ShardedEmbedding(10, 2)(IDS)
 
