@@ -80,8 +80,13 @@ def test_a_flush_of_more_than_2_to_the_31_elements():
     assert int((means == 0.125).sum()) == len(big) - 3
 
 
-def test_lookups_from_several_threads_during_training():
-    """Whatever a reader gets, between steps or flushes, must be the weights after some step."""
+@pytest.mark.parametrize("flushing", [False, True])
+def test_lookups_from_several_threads_during_training(flushing):
+    """A reader must get the weights after some step during its call.
+
+    Just after a flush the guard is off, and torch's own lookup may straddle a step, as it may with
+    torch's optimizers. Then that holds for each element.
+    """
     twins = Twins(rows=2000, width=32)
     watched = torch.arange(0, 2000, 10)
     truth, seen, done = [twins.dense.weight[watched].detach()], [], threading.Event()
@@ -92,7 +97,7 @@ def test_lookups_from_several_threads_during_training():
         with torch.no_grad():
             while not done.is_set():
                 seen.append((len(truth), twins.ours(watched), len(truth)))
-                if len(seen) % 50 == 0:
+                if flushing and len(seen) % 50 == 0:
                     twins.opt.flush()
                 time.sleep(0.001)
 
@@ -107,5 +112,6 @@ def test_lookups_from_several_threads_during_training():
         [thread.join() for thread in threads]
     assert len(seen) > 100
     for before, rows, after in seen:
-        assert any(torch.allclose(rows, t, 0, 1e-9) for t in truth[before - 1 : after + 1])
+        matches = (torch.stack(truth[before - 1 : after + 1]) - rows).abs().flatten(1) <= 1e-9
+        assert matches.any(0).all() if flushing else matches.all(1).any()
     twins.check()
