@@ -47,12 +47,12 @@ class Ledger:
         self.audit = Audit()
         self.key = torch.tensor(id(self), device="cpu")
         self._backend = _backends.select(table, by_row=True)
-        self._row_shape, self._device = tuple(like.shape[1:]), like.device
+        self._row_shape = tuple(like.shape[1:])
         self._nothing = torch.empty(0, dtype=like.dtype, device=like.device)
         size = 1 << (table.rows // _ROWS_PER_ENTRY).bit_length()
         size = min(max(size, _SHORTEST_HISTORY), _LONGEST_HISTORY)
         self._history = History(size, double=table.dtype == torch.float64)
-        stamps = memory.zeros((table.rows,), torch.int32, self._device)
+        stamps = memory.zeros((table.rows,), torch.int32, table.device)
         self._backlog = Backlog(stamps, self._history, catch_up)
         self.lock = threading.RLock()
         self._cursor = 0  # the next row to be checked for age
@@ -131,7 +131,7 @@ class Ledger:
         with self._writing():
             chosen: Groups | range
             if isinstance(rows, Tensor):
-                ids = rows.reshape(-1).to(self._device)
+                ids = rows.reshape(-1).to(self.table.device)
                 chosen = self._backend.group("lookup", ids, self.table.rows)
             else:
                 chosen = rows

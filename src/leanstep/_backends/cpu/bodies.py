@@ -68,7 +68,8 @@ def fetchers(row_sizes: tuple[int, ...]) -> tuple[int, int]:
         def lines(field: int, row: Reg, size: int, first: int) -> None:
             start = b.add(b.integer(job, I64(field)), b.mul(row, I64(size)))
             reach = min(size, _PREFETCHED)
-            straddles = loops.LINE % size and size % loops.LINE if size else False
+            # Unless rows and lines tile each other, the last byte may be in a line of its own.
+            straddles = size % loops.LINE != 0 and loops.LINE % size != 0
             for offset in [*range(first, reach, loops.LINE), *([reach - 1] if straddles else [])]:
                 emit_prefetch(b, b.add(start, I64(offset)))
 

@@ -43,10 +43,10 @@ def sum_duplicates(groups: Groups, values: Tensor) -> Tensor:
 
 
 def prepare_dense(tables: Sequence[Table]) -> DenseStep:
-    together = Flat(tables)
+    together, aligned = Flat(tables), all(is_aligned(table.tensors) for table in tables)
 
     def step(update: Update, grads: Sequence[Tensor]) -> None:
-        if update.tape.is_elementwise and together.aligned and is_aligned(grads):
+        if update.tape.is_elementwise and aligned and is_aligned(grads):
             _run(Elements(update, together, grads, aligned=True))
         else:
             step_dense(update, list(zip(tables, grads, strict=True)))

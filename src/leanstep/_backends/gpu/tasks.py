@@ -35,7 +35,6 @@ class Flat:
 
     def __init__(self, tables: Sequence[Table]) -> None:
         self.tables = tables
-        self.aligned = all(is_aligned(table.tensors) for table in tables)
         tiles = (-(-table.size // TILE) for table in tables)
         *firsts, self.programs = itertools.accumulate(tiles, initial=0)
         self._head = array("q", [len(tables), *firsts])
