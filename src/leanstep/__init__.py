@@ -9,7 +9,7 @@ from leanstep._warnings import DenseCostWarning
 
 if TYPE_CHECKING:
     from leanstep import distributed, ops, qat, testing
-    from leanstep._autodiff import GradManager, trace
+    from leanstep._trace import GradManager, trace
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,7 +28,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """Import the parts that not everyone needs on first use."""
     if name in ("GradManager", "trace"):
-        return getattr(importlib.import_module(f"{__name__}._autodiff"), name)
+        return getattr(importlib.import_module(f"{__name__}._trace"), name)
     if name in __all__:
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

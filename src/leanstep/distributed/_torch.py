@@ -10,9 +10,8 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.modules.module import _has_any_global_hook
 from torch.nn.parallel import DistributedDataParallel
-
-from leanstep._autodiff.internals import global_module_hooks
 
 _IGNORED = "_ddp_params_and_buffers_to_ignore"
 
@@ -75,7 +74,7 @@ def has_hooks(module: nn.Module) -> bool:
     """Tell whether hooks, its own or every module's, surround a module's two passes."""
     forward = module._forward_pre_hooks or module._forward_hooks
     backward = module._backward_pre_hooks or module._backward_hooks
-    return bool(forward or backward) or any(global_module_hooks())
+    return bool(forward or backward or _has_any_global_hook())
 
 
 def group_timeout(device: torch.device) -> timedelta:

@@ -14,13 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from leanstep._autodiff import runtime
-from leanstep._autodiff.backward import Gradients
-from leanstep._autodiff.recorder import Recorder
-from leanstep._autodiff.refusal import refusal
-from leanstep._autodiff.tape import Kind, Slot
 from leanstep._rows import ID_DTYPES, check_ids, gather
 from leanstep._torch import untraced
+from leanstep._trace import runtime
+from leanstep._trace.backward import Gradients
+from leanstep._trace.recorder import Recorder
+from leanstep._trace.refusal import refusal
+from leanstep._trace.tape import Kind, Slot
 
 _Pullback = Callable[[Tensor], tuple[Tensor | None, Tensor | None]]
 

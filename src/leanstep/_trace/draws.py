@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from leanstep._autodiff.refusal import refusal
+from leanstep._trace.refusal import refusal
 
 _FIRST_MARK = 0x5EED_0F_7A9E
 

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from leanstep._autodiff import inductor, internals
+from leanstep._trace import inductor, internals
 
 aten = torch.ops.aten
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from leanstep._autodiff.refusal import refusal
+from leanstep._trace.refusal import refusal
 
 #: Immutable values, which are compared by equality. All other objects are compared by identity.
 PLAIN = (

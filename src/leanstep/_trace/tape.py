@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep._autodiff import nest
+from leanstep._trace import nest
 
 
 class Layout:

@@ -9,13 +9,13 @@ import torch
 from torch import Tag, Tensor
 from torch.nn.parameter import is_lazy
 
-from leanstep._autodiff import internals, nest, runtime
-from leanstep._autodiff.draws import Draws
-from leanstep._autodiff.internals import FakeTensor, FakeTensorMode, Operator
-from leanstep._autodiff.refusal import TraceError, refusal, value_read
-from leanstep._autodiff.tape import Call, Kind, Layout, Slot, Tape
 from leanstep._deferred import guard
 from leanstep._torch import is_ordinary, overrides_functions, untraced
+from leanstep._trace import internals, nest, runtime
+from leanstep._trace.draws import Draws
+from leanstep._trace.internals import FakeTensor, FakeTensorMode, Operator
+from leanstep._trace.refusal import TraceError, refusal, value_read
+from leanstep._trace.tape import Call, Kind, Layout, Slot, Tape
 
 aten = torch.ops.aten
 

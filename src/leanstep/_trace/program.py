@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from leanstep._autodiff import inductor, internals, nest, runtime, schedule
-from leanstep._autodiff.schedule import Stretch
-from leanstep._autodiff.tape import Call, Slot, Tape, slots_in
+from leanstep._trace import inductor, internals, nest, runtime, schedule
+from leanstep._trace.schedule import Stretch
+from leanstep._trace.tape import Call, Slot, Tape, slots_in
 
 
 class Program(NamedTuple):

@@ -13,9 +13,9 @@ from torch import nn
 
 import leanstep
 from leanstep import GradManager, optim
-from leanstep._autodiff import internals
-from tests.autodiff.conftest import interpret
-from tests.autodiff.helpers import Recommender, batch, same_as_undecorated, snapshot, training_step
+from leanstep._trace import internals
+from tests.trace.conftest import interpret
+from tests.trace.helpers import Recommender, batch, same_as_undecorated, snapshot, training_step
 
 
 def test_schedules_and_checkpoints_need_no_new_graph(symbolic):

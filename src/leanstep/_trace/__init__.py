@@ -18,8 +18,8 @@ A traced call goes through these modules, in this order:
     traced      keeps the graphs, and picks one for each call
 """
 
-from leanstep._autodiff.manager import GradManager
-from leanstep._autodiff.traced import trace
+from leanstep._trace.manager import GradManager
+from leanstep._trace.traced import trace
 
 __all__ = ["GradManager", "trace"]
 

@@ -1,6 +1,6 @@
 import pytest
 
-from leanstep._autodiff import internals
+from leanstep._trace import internals
 
 
 def interpret(module, examples, options, bare):

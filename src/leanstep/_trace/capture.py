@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from leanstep._autodiff import internals, nest, reads, runtime
-from leanstep._autodiff.backward import Gradients, user_hooks
-from leanstep._autodiff.lookups import Lookups
-from leanstep._autodiff.objects import Objects
-from leanstep._autodiff.recorder import Recorder
-from leanstep._autodiff.refusal import refusal, value_read
-from leanstep._autodiff.tape import Kind, Slot
-from leanstep._autodiff.watch import Watch
+from leanstep._trace import internals, nest, reads, runtime
+from leanstep._trace.backward import Gradients, user_hooks
+from leanstep._trace.lookups import Lookups
+from leanstep._trace.objects import Objects
+from leanstep._trace.recorder import Recorder
+from leanstep._trace.refusal import refusal, value_read
+from leanstep._trace.tape import Kind, Slot
+from leanstep._trace.watch import Watch
 from leanstep.optim import clip_grad_norm_, clip_grad_value_
 
 _CONVERSIONS = tuple(
@@ -201,7 +201,7 @@ class Capture(TorchFunctionMode):
         return result
 
     def _read_value(self, func: Any, how: str, args: Sequence[Any]) -> bool:
-        quantizer = reads.quantizer_asking() if func is Tensor.__bool__ else None
+        quantizer = self._objects.asking if func is Tensor.__bool__ else None
         if quantizer is None:
             self.recorder.refuse(value_read(how))
         if self.recorder.fake is not None:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tag
 
-from leanstep._autodiff import nest
-from leanstep._autodiff.tape import Call, Kind, Slot, Tape, slots_in
+from leanstep._trace import nest
+from leanstep._trace.tape import Call, Kind, Slot, Tape, slots_in
 
 
 @dataclass(eq=False)

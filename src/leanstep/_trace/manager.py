@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Self, final
 import torch
 from torch import Tensor, nn
 
-from leanstep._autodiff import runtime
-from leanstep._autodiff.capture import Capture, active
-from leanstep._autodiff.runtime import Callback
+from leanstep._trace import runtime
+from leanstep._trace.capture import Capture, active
+from leanstep._trace.runtime import Callback
 
 
 class _Attached(NamedTuple):

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from leanstep._autodiff.conditions import (
+from leanstep._trace.conditions import (
     MISSING,
     Attributes,
     Cell,
@@ -25,8 +25,8 @@ from leanstep._autodiff.conditions import (
     Members,
     assign,
 )
-from leanstep._autodiff.nest import PLAIN
-from leanstep._autodiff.source import Names, is_library, names_in
+from leanstep._trace.nest import PLAIN
+from leanstep._trace.source import Names, is_library, names_in
 
 # A longer list or dict is data rather than settings, and too slow to compare on every call.
 _LONGEST = 256

@@ -17,14 +17,15 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from leanstep._autodiff import internals, runtime
-from leanstep._autodiff.backward import Gradients
-from leanstep._autodiff.recorder import Recorder
-from leanstep._autodiff.refusal import refusal
-from leanstep._autodiff.tape import Kind
-from leanstep._autodiff.watch import Watch
 from leanstep._torch import unguarded
+from leanstep._trace import internals, runtime
+from leanstep._trace.backward import Gradients
+from leanstep._trace.recorder import Recorder
+from leanstep._trace.refusal import refusal
+from leanstep._trace.tape import Kind
+from leanstep._trace.watch import Watch
 from leanstep.optim import Optimizer
+from leanstep.qat import FakeQuantize
 
 _PARALLEL = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "FSDPModule")
 _BETWEEN_STEPS = ("state", "state_dict", "load_state_dict", "add_param_group")
@@ -32,11 +33,18 @@ _one_at_a_time = threading.Lock()
 
 
 class Objects:
-    """Watches modules, stands in for optimizers' methods, and refuses what can't be replayed."""
+    """Watches modules, stands in for optimizers' methods, and refuses what can't be replayed.
+
+    Attributes:
+        asking: The quantizer that is asking whether it has a range yet, if one is. That is the one
+            read of a tensor's value that is allowed: the quantizer remembers a yes in a flag, which
+            the graph's conditions include, and asks no more.
+    """
 
     def __init__(self, recorder: Recorder, gradients: Gradients, watch: Watch) -> None:
         self._recorder, self._gradients, self._watch = recorder, gradients, watch
         self._thread: int | None = threading.get_ident()
+        self.asking: FakeQuantize | None = None
         self._seen: dict[int, Any] = {}
         self._born: dict[int, nn.Module] = {}  # made by the body, as in `nn.MSELoss()(x, y)`
         self._groups: list[tuple[dict[str, Any], dict[str, Any]]] = []
@@ -88,9 +96,18 @@ class Objects:
                     stand_in = reader(owner, name)
                 if (caller := sys._getframe(1).f_globals.get("__name__")) != __name__:
                     self._watch.read_by(caller, name)
+                if name == "calibrated" and isinstance(owner, FakeQuantize):
+                    return self._ask(owner, name)
             return object.__getattribute__(owner, name) if stand_in is None else stand_in
 
         return get
+
+    def _ask(self, quantizer: FakeQuantize, name: str) -> bool:
+        self.asking = quantizer
+        try:
+            return object.__getattribute__(quantizer, name)
+        finally:
+            self.asking = None
 
     @contextlib.contextmanager
     def _unreported(self) -> Iterator[None]:

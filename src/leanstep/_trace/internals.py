@@ -1,6 +1,6 @@
 """Every private name of PyTorch's that tracing needs.
 
-tests/autodiff/test_internals.py fails when a new torch changes one of them.
+tests/trace/test_internals.py fails when a new torch changes one of them.
 """
 
 import contextlib

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from leanstep._autodiff.nest import PLAIN
+from leanstep._trace.nest import PLAIN
 
 MISSING = object()
 _ABSENT = (LookupError, ValueError, AttributeError)

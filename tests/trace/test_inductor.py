@@ -10,8 +10,8 @@ from torch import nn
 
 import leanstep
 from leanstep import optim
-from leanstep._autodiff import inductor, internals
-from tests.autodiff.helpers import Recommender, batch, same_as_undecorated, snapshot, training_step
+from leanstep._trace import inductor, internals
+from tests.trace.helpers import Recommender, batch, same_as_undecorated, snapshot, training_step
 
 needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="no C++ compiler")
 

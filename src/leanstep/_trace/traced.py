@@ -12,10 +12,10 @@ from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 import torch
 from torch import Tensor
 
-from leanstep._autodiff import internals, nest
-from leanstep._autodiff.capture import active
-from leanstep._autodiff.graph import Graph
 from leanstep._torch import set_grad_enabled
+from leanstep._trace import internals, nest
+from leanstep._trace.capture import active
+from leanstep._trace.graph import Graph
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

@@ -7,7 +7,7 @@ from torch import nn
 import leanstep
 from leanstep import optim
 from leanstep._deferred.ledger import Ledger
-from tests.autodiff.helpers import ROWS, same_as_undecorated, snapshot
+from tests.trace.helpers import ROWS, same_as_undecorated, snapshot
 
 
 @pytest.mark.parametrize("managed", [False, True])

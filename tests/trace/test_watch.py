@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import leanstep
-from tests.autodiff.helpers import same_as_undecorated
+from tests.trace.helpers import same_as_undecorated
 
 
 def an_attribute_that_was_absent():
@@ -112,7 +112,7 @@ GAIN = 1
 
 def an_import_in_the_body():
     def body(x):
-        from tests.autodiff.test_watch import GAIN
+        from tests.trace.test_watch import GAIN
 
         return x * GAIN
 

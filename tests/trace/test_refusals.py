@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import leanstep
 from leanstep import optim
-from tests.autodiff.helpers import ROWS, Recommender, batch, snapshot, training_step
+from tests.trace.helpers import ROWS, Recommender, batch, snapshot, training_step
 
 
 def swallowed(s):

@@ -7,9 +7,9 @@ from torch import nn
 
 import leanstep
 from leanstep import optim
-from leanstep._autodiff import internals
-from leanstep._autodiff.internals import compile_graph
-from tests.autodiff.helpers import ROWS, Recommender, batch, same_as_undecorated, snapshot
+from leanstep._trace import internals
+from leanstep._trace.internals import compile_graph
+from tests.trace.helpers import ROWS, Recommender, batch, same_as_undecorated, snapshot
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import leanstep
 from leanstep import GradManager, optim, qat
 from leanstep._deferred.ledger import Ledger
-from tests.autodiff.helpers import (
+from tests.trace.helpers import (
     ROWS,
     Recommender,
     batch,

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep._autodiff import internals, program
-from leanstep._autodiff.backward import form_of, user_hooks
-from leanstep._autodiff.capture import Capture, NeedsValues
-from leanstep._autodiff.conditions import assign
-from leanstep._autodiff.tape import Call, Kind, Layout
 from leanstep._torch import resemblance, unguarded
+from leanstep._trace import internals, program
+from leanstep._trace.backward import form_of, user_hooks
+from leanstep._trace.capture import Capture, NeedsValues
+from leanstep._trace.conditions import assign
+from leanstep._trace.tape import Call, Kind, Layout
 
 _OTHER_ARGUMENT = "an argument's shape, strides, layout or device changed"
 

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from leanstep._autodiff import internals, nest
-from leanstep._autodiff.schedule import Stretch
-from leanstep._autodiff.tape import Call, Layout, Slot
 from leanstep._rows import ID_DTYPES, out_of_range
+from leanstep._trace import internals, nest
+from leanstep._trace.schedule import Stretch
+from leanstep._trace.tape import Call, Layout, Slot
 
 aten = torch.ops.aten
 

@@ -1,13 +1,12 @@
 """The torch functions that read a tensor's values with no operator that a tape could hold."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from leanstep._autodiff import internals, nest
+from leanstep._trace import internals, nest
 
 _ALWAYS = {
     Tensor.__bool__: "as `if tensor:` does",
@@ -47,17 +46,3 @@ def how_it_reads(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str 
 
 def _lists_tensors(value: Any) -> bool:
     return isinstance(value, list | tuple) and any(True for _ in nest.tensors_in(value))
-
-
-def quantizer_asking() -> object:
-    """Return the quantizer of ours that is asking whether it has a range yet, if one is.
-
-    That is the one read of a value that is allowed. A quantizer remembers a yes in a flag, which
-    the graph's conditions include, and asks no more.
-    """
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_qualname == "FakeQuantize.calibrated":
-            return frame.f_locals["self"] if "leanstep" in frame.f_globals["__name__"] else None
-        frame = frame.f_back
-    return None

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from leanstep._autodiff import internals, runtime
-from leanstep._autodiff.recorder import Recorder
-from leanstep._autodiff.refusal import refusal
-from leanstep._autodiff.tape import Kind, Slot
 from leanstep._deferred.audit import Audit
+from leanstep._trace import internals, runtime
+from leanstep._trace.recorder import Recorder
+from leanstep._trace.refusal import refusal
+from leanstep._trace.tape import Kind, Slot
 
 
 class Form(enum.Enum):
