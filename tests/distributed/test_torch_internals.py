@@ -1,10 +1,10 @@
 """Fails when a new torch changes a private name that leanstep.distributed relies on."""
 
-from datetime import timedelta
-
 import pytest
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 from leanstep.distributed import _torch
 
@@ -15,6 +15,23 @@ def test_a_callback_runs_once_all_gradients_are_in():
     product.register_hook(lambda _: _torch.after_backward(lambda: seen.append(second.grad)))
     product.backward()
     assert seen == [1]
+
+
+def test_a_nested_backward_pass_hands_over_to_the_outer_one():
+    inner, outer, seen = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1)), []
+
+    def finish():
+        if not _torch.defer_to_outer_backward(queue):
+            seen.append(outer.grad)
+
+    def queue(*_):
+        seen.append(_torch.backward_pass())
+        _torch.after_backward(finish)
+
+    inner.register_hook(queue)
+    checkpoint(lambda x: x * inner, outer * 3, use_reentrant=True).backward()
+    assert seen[0] != seen[1]
+    assert seen[2:] == [3]
 
 
 def test_a_backward_pass_tells_whether_it_retains_its_graph():
@@ -43,14 +60,15 @@ def use_ddp():
     model, seen = nn.Linear(2, 2), []
     model.register_forward_hook(lambda *_: seen.append(_torch.inside_ddp()))
     model(torch.ones(2))
-    wrapped = _torch.ddp_without(model, ["weight"])
+    with _torch.hidden_from_ddp(model, ["weight"]):
+        wrapped = DistributedDataParallel(model)
     wrapped(torch.rand(2)).sum().backward()
     assert seen == [False, True]
     assert not _torch.ignored_by_ddp(model)
-    assert _torch.group_timeout(torch.device("cpu")) == timedelta(seconds=77)
+    assert list(map(id, _torch.reduced_by_ddp(wrapped))) == [id(model.bias)]
     return model.weight.detach(), model.weight.grad, model.bias.detach()
 
 
 def test_ddp_leaves_named_parameters_alone(ranks):
-    first, second = ranks(2, use_ddp, timeout=77)
+    first, second = ranks(2, use_ddp)
     assert list(map(torch.equal, first, second)) == [False, False, True]

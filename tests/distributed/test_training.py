@@ -11,17 +11,17 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.nn.parallel import DistributedDataParallel
 
 import leanstep
 from leanstep.distributed import parallelize
 from tests.distributed import models
 from tests.distributed.models import Model, assert_close, assert_identical, train, weights
+from tests.distributed.ranks import plain_ddp
 
 STEPS = range(14)
 
 SETUPS = {
-    "ddp": (("sparse",), DistributedDataParallel),
+    "ddp": (("sparse",), plain_ddp),
     "replicated": (("sparse",), parallelize),
     "sharded": (("sharded",), parallelize),
     "mixed": (("sparse", "sharded"), parallelize),

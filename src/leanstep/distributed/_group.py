@@ -1,6 +1,7 @@
 """Collectives on the default process group: only those that both gloo and NCCL have."""
 
 import builtins
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -9,6 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 _T = TypeVar("_T")
+
+#: How gloo and NCCL word an error that another rank has caused.
+_PEER_FAULT = re.compile(r"peer|timed out|timeout|broken pipe|remote process|closed", re.IGNORECASE)
+
+_STAGED_BYTES = 2**26
 
 
 def has_group() -> bool:
@@ -26,10 +32,12 @@ def has_peers() -> bool:
 
 
 def run(caller: str, collective: Callable[..., object], *arguments: Any) -> None:
-    """Call a collective, and say what it means if it fails."""
+    """Call a collective, and say what it means if it fails for want of another rank."""
     try:
         collective(*arguments)
     except RuntimeError as error:
+        if not _PEER_FAULT.search(str(error)):
+            raise
         raise RuntimeError(
             f"{caller}: rank {dist.get_rank()} lost touch with another rank, which has died or "
             "didn't make the same call within the process group's timeout. Look for that rank's "
@@ -44,12 +52,37 @@ def all_to_all(
     taken = rows.new_empty((sum(take), *rows.shape[1:])) if out is None else out
     if not has_peers():
         return taken.copy_(rows)
-    run(caller, dist.all_to_all_single, taken, rows.contiguous(), list(take), list(give))
-    return taken
+    device = device_for(rows.device)
+    sent = rows.to(device).contiguous()
+    landing = taken if device == rows.device else sent.new_empty(taken.shape)
+    run(caller, dist.all_to_all_single, landing, sent, list(take), list(give))
+    return taken if landing is taken else taken.copy_(landing)
+
+
+def all_reduce(caller: str, value: Tensor) -> None:
+    """Replace a tensor by its sum over the ranks."""
+    _in_place(caller, dist.all_reduce, value)
+
+
+def broadcast(caller: str, value: Tensor) -> None:
+    """Replace a tensor by rank 0's."""
+    _in_place(caller, dist.broadcast, value, 0)
+
+
+def _in_place(caller: str, collective: Callable[..., object], value: Tensor, *rest: Any) -> None:
+    device = device_for(value.device)
+    if device == value.device and value.is_contiguous():
+        return run(caller, collective, value, *rest)
+    # It goes by parts, since a table in host memory may not fit on the device.
+    rows = torch.atleast_1d(value)
+    for part in rows.split(max(1, len(rows) * _STAGED_BYTES // max(1, rows.nbytes))):
+        sent = part.to(device).contiguous()
+        run(caller, collective, sent, *rest)
+        part.copy_(sent)
 
 
 def device_for(device: torch.device) -> torch.device:
-    """Return where to send from. NCCL serves no host tensor, such as Storm's sum of squares."""
+    """Return where to send from. NCCL serves no tensor in host memory."""
     served = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
     return device if device.type in served else torch.device(served[0])
 

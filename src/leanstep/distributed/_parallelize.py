@@ -2,24 +2,52 @@
 
 import contextlib
 import warnings
-import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from leanstep._torch import eager
-from leanstep.distributed import _group, _replicas, _torch
+from leanstep.distributed import _averager, _group, _torch
 from leanstep.distributed._sharded import ShardedTable, sharded_tables
 
 _CALLER = "parallelize"
 _ROWS_COMPARED = 4
 
+#: DDP's options that only say when, in the backward pass, it starts to average.
+_TIMING_OPTIONS = (
+    "find_unused_parameters",
+    "static_graph",
+    "delay_all_reduce_named_params",
+    "param_to_hook_all_reduce",
+)
 
-class WithoutDDP(nn.Module):
+
+class _Wrapper(nn.Module):
+    """Keeps an averager on the model, also in a copy, whose parameters have lost their hooks."""
+
+    module: nn.Module
+
+    def _start_averaging(self) -> None:
+        if _group.has_peers():
+            _averager.Averager(self, _torch.reduced_by_ddp(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._start_averaging()
+
+
+class WithDDP(_Wrapper, DistributedDataParallel):
+    """The wrapper of a model that has a dense parameter to train."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        _before_forward(self)
+        return super().forward(*args, **kwargs)
+
+
+class WithoutDDP(_Wrapper):
     """Stands in for DDP where it would refuse: with no process group, or nothing but tables."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -28,6 +56,7 @@ class WithoutDDP(nn.Module):
         self.require_backward_grad_sync = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        _before_forward(self)
         return self.module(*args, **kwargs)
 
     @contextlib.contextmanager
@@ -42,6 +71,8 @@ class WithoutDDP(nn.Module):
 
 Parallel = DistributedDataParallel | WithoutDDP
 
+_before_forward = eager(_averager.before_forward)
+
 
 def unwrap(model: nn.Module) -> nn.Module:
     """Return the user's own module, from inside `parallelize`, DDP and `torch.compile`."""
@@ -53,8 +84,9 @@ def parallelize(model: nn.Module, *, sparse: Iterable[Tensor] = (), **options: A
     """Wrap a model for data-parallel training. Every rank must call this.
 
     Sharded tables are left as they are. Everything else is copied from rank 0, and its gradients
-    are averaged: by all-gather for `nn.Embedding` and `nn.EmbeddingBag` with `sparse=True`, and by
-    `DistributedDataParallel` for the rest.
+    are averaged in every backward pass: by all-gather for `nn.Embedding` and `nn.EmbeddingBag`
+    with `sparse=True`, and by all-reduce for the rest. That also holds when the model itself is
+    called, and for parameters that are frozen or unfrozen later.
 
     Args:
         model: The model, already on its device.
@@ -94,23 +126,20 @@ def parallelize(model: nn.Module, *, sparse: Iterable[Tensor] = (), **options: A
     ours = {name for name, param in named.items() if param in shards or param in replicated}
     left = ours.union(_torch.ignored_by_ddp(model))
     dense = [param for name, param in named.items() if name not in left and param.requires_grad]
-    wrapped: Parallel
+    wrapped: WithDDP | WithoutDDP
     if dense and _group.has_group():
-        if tables and _group.has_peers():
-            # Ranks that take different branches start to reduce at different points of backward.
-            # On one group, DDP's collectives would then cross those of the lookups.
-            options["process_group"] = dist.new_group(timeout=_torch.group_timeout(dense[0].device))
-        wrapped = _torch.ddp_without(model, ours, **options)
+        if tables:  # Everything is then averaged at the end of the backward pass.
+            options = {key: value for key, value in options.items() if key not in _TIMING_OPTIONS}
+        with _torch.hidden_from_ddp(model, ours):
+            wrapped = WithDDP(model, **options)
         unsynced: list[Tensor] = list(replicated)
     else:
         wrapped = WithoutDDP(model)
         unsynced = [*(p for p in model.parameters() if p not in shards), *model.buffers()]
 
-    if _group.has_peers():
-        for tensor in unsynced if options.get("init_sync", True) else ():
-            _group.run(_CALLER, dist.broadcast, tensor.detach(), 0)
-        if replicated:
-            _Averager(wrapped, list(replicated))
+    for tensor in unsynced if _group.has_peers() and options.get("init_sync", True) else ():
+        _group.broadcast(_CALLER, tensor.detach())
+    wrapped._start_averaging()
     return wrapped
 
 
@@ -169,42 +198,3 @@ def _warn_of_copies(table: ShardedTable) -> None:
             "Scale the default instead (weight.mul_(std)), or seed each rank differently.",
             stacklevel=3,
         )
-
-
-class _Averager:
-    """Averages the replicated tables' gradients at the end of each backward pass.
-
-    It listens to every parameter, so that a rank whose batch skipped a table still takes part.
-    """
-
-    def __init__(self, wrapped: Parallel, tables: list[Tensor]) -> None:
-        self._tables = tables
-        self._wanted = self._queued = False
-        wrapped.register_forward_pre_hook(self._before_forward)
-        self._listen(wrapped)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_listening": False}  # A parameter's copy has none of its hooks.
-
-    def _listen(self, wrapped: Parallel) -> None:
-        self._listening = True
-        for param in wrapped.parameters():
-            if param.requires_grad:
-                hook = param.register_post_accumulate_grad_hook(self._on_gradient)
-                weakref.finalize(wrapped, hook.remove)
-
-    @eager
-    def _before_forward(self, wrapped: Any, args: object) -> None:
-        if torch.is_grad_enabled():
-            if not self._listening:
-                self._listen(wrapped)
-            self._wanted, self._queued = wrapped.require_backward_grad_sync, False
-
-    def _on_gradient(self, param: Tensor) -> None:
-        if self._wanted and not self._queued:
-            self._queued = True
-            _torch.after_backward(self._average)
-
-    def _average(self) -> None:
-        self._queued = False
-        _replicas.average(self._tables)

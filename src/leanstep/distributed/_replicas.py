@@ -1,57 +1,99 @@
-"""Averages the sparse gradients of tables that every rank holds whole.
+"""Averages the gradients of parameters that every rank holds whole.
 
 NCCL can't all-reduce a sparse tensor. So each rank's distinct ids and their rows are all-gathered
 and laid end to end, in the order of the ranks: every replica gets the very same gradient.
 """
 
 import math
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from leanstep import _backends
 from leanstep._backends.base import Table, as_table
 from leanstep._rows import RowGradient, as_rows, as_sparse
 from leanstep.distributed import _group
+from leanstep.distributed._torch import through_comm_hook
 
 _CALLER = "parallelize (backward)"
 _NONE, _DENSE = -1, -2  # in place of a number of rows
 _ALIGNMENT = 16  # bytes: enough to view any part of a message as any dtype
+_BUCKET_BYTES = 25 * 2**20  # as DDP's
+
+
+class _SparseGradient(NamedTuple):
+    table: Tensor
+    own: RowGradient | int  # this rank's share of the mean, if it has one
+    counts: list[int]  # the number of rows on each rank
 
 
 @torch.no_grad()
-def average(tables: Sequence[Tensor]) -> None:
-    """Replace each table's gradient by its mean over the ranks, in two collectives for them all.
+def average(params: Sequence[Tensor], hooked: nn.Module | None = None) -> None:
+    """Replace each parameter's gradient by its mean over the ranks.
 
-    A rank that has no gradient counts as zero. If no rank has one, none is made.
+    A rank that has no gradient counts as zero. If no rank has one, none is made. `hooked` is a DDP
+    whose communication hook is to average the dense gradients.
     """
-    rank, ranks = _group.position()
-    own = [_distinct_rows(table.grad, ranks) for table in tables]
+    ranks = _group.position()[1]
+    own = [_distinct_rows(param.grad, ranks) for param in params]
     header = [len(rows.ids) if isinstance(rows, RowGradient) else rows for rows in own]
-    counts = _group.all_gather(_CALLER, torch.tensor(header, device=tables[0].device)).T.tolist()
+    counts = _group.all_gather(_CALLER, torch.tensor(header, device=params[0].device)).T.tolist()
 
-    sparse: list[tuple[Tensor, list[int]]] = []
-    parts: list[Tensor] = []
-    for table, rows, column in zip(tables, own, counts, strict=True):
-        if _DENSE in column:  # Tied weights, say.
-            grad = torch.zeros_like(table) if table.grad is None else table.grad.to_dense()
-            table.grad = grad.div_(ranks)
-            _group.run(_CALLER, dist.all_reduce, grad)
+    dense: dict[int, Tensor] = {}
+    sparse: dict[torch.device, list[_SparseGradient]] = defaultdict(list)
+    for param, rows, column in zip(params, own, counts, strict=True):
+        if _DENSE in column:  # A table's too, if it is tied to a dense layer.
+            grad = torch.zeros_like(param) if param.grad is None else param.grad.to_dense()
+            param.grad = dense[id(param)] = grad
         elif max(column) != _NONE:
-            sparse.append((table, [max(count, 0) for count in column]))
-            parts += rows if isinstance(rows, RowGradient) else ()
-    if not sparse:
-        return
+            sparse[param.device].append(_SparseGradient(param, rows, [max(n, 0) for n in column]))
+    if hooked is not None:
+        for key, result in through_comm_hook(hooked, dense).items():
+            if key in dense:
+                dense.pop(key).copy_(result)
+    for bucket in _buckets(dense.values()):
+        _average_dense(bucket, ranks)
+    for gradients in sparse.values():
+        _average_sparse(gradients)
 
-    sizes = [[size for t, n in sparse for size in _sizes(t, n[r])] for r in range(ranks)]
-    message = torch.cat([tables[0].new_empty(0, dtype=torch.uint8), *map(_as_bytes, parts)])
+
+def _buckets(grads: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    """Gather small gradients of one dtype and device, so that they share an all-reduce."""
+    filling: dict[object, list[Tensor]] = defaultdict(list)
+    sizes: Counter[object] = Counter()
+    for grad in grads:
+        kind = grad.dtype, grad.device
+        if filling[kind] and sizes[kind] + grad.nbytes > _BUCKET_BYTES:
+            yield filling.pop(kind)
+            del sizes[kind]
+        filling[kind].append(grad)
+        sizes[kind] += grad.nbytes
+    yield from filling.values()
+
+
+def _average_dense(grads: list[Tensor], ranks: int) -> None:
+    if len(grads) == 1:
+        return _group.all_reduce(_CALLER, grads[0].div_(ranks))
+    flat = torch.cat([grad.reshape(-1) for grad in grads]).div_(ranks)
+    _group.all_reduce(_CALLER, flat)
+    for grad, mean in zip(grads, flat.split([grad.numel() for grad in grads]), strict=True):
+        grad.copy_(mean.view(grad.shape))
+
+
+def _average_sparse(sparse: list[_SparseGradient]) -> None:
+    """Average gradients that are on one device, in one all-gather."""
+    rank, ranks = _group.position()
+    parts = [part for _, rows, _ in sparse if isinstance(rows, RowGradient) for part in rows]
+    sizes = [[size for t, _, n in sparse for size in _sizes(t, n[r])] for r in range(ranks)]
+    message = torch.cat([sparse[0].table.new_empty(0, dtype=torch.uint8), *map(_as_bytes, parts)])
     longest = max(_ALIGNMENT, *map(sum, sizes))
     messages = _group.all_gather(_CALLER, F.pad(message, (0, longest - sum(sizes[rank]))))
     pieces = [m[: sum(cuts)].split(cuts) for m, cuts in zip(messages, sizes, strict=True)]
-    for i, (table, column) in enumerate(sparse):
+    for i, (table, _, column) in enumerate(sparse):
         width = math.prod(table.shape[1:])
         senders = list(zip(pieces, column, strict=True))
         ids = torch.cat([piece[2 * i].view(torch.int64)[:n] for piece, n in senders])

@@ -248,6 +248,9 @@ def exchange(caller: str, calls: Sequence[Sequence[Any]]) -> list[Tensor]:
             "the model, load its checkpoint into one with plain tables."
         )
     tables: list[ShardedTable] = [call[0] for call in calls]
+    if tables[0].weight.is_cpu and torch.cuda.is_initialized():
+        # Autograd would serve the host and the GPU from two threads, which race to the collectives.
+        torch.autograd.set_multithreading_enabled(False)
     try:
         queries = [table._ask(table._caller(), *arguments) for table, *arguments in calls]
     except Exception as error:

@@ -3,13 +3,12 @@
 A test in tests/distributed fails when a new torch changes one of them.
 """
 
-from collections.abc import Callable, Iterable
-from datetime import timedelta
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import _has_any_global_hook
 from torch.nn.parallel import DistributedDataParallel
 
@@ -44,6 +43,33 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def backward_pass() -> int:
+    """From within a backward pass, return a number that no other pass has."""
+    return torch._C._current_graph_task_id()
+
+
+def running_node() -> Any:
+    """Return the node of the autograd graph that is being run, or None."""
+    return torch._C._current_autograd_node()
+
+
+def defer_to_outer_backward(callback: Callable[[], None]) -> bool:
+    """At the end of a backward pass, tell whether it ran inside another, which will then call back.
+
+    Reentrant activation checkpointing nests passes like that.
+    """
+    outer = running_node()
+
+    def once(_: object) -> None:
+        for hook in hooks:
+            hook.remove()
+        callback()
+
+    following = () if outer is None else outer.next_functions
+    hooks = [node.register_prehook(once) for node, _ in following if node is not None]
+    return bool(hooks)
+
+
 def retains_graph() -> bool:
     """From within a backward pass, tell whether it can be run again."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
@@ -54,15 +80,57 @@ def inside_ddp() -> bool:
     return DistributedDataParallel._get_active_ddp_module() is not None
 
 
-def ddp_without(model: nn.Module, names: Iterable[str], **options: Any) -> DistributedDataParallel:
-    """Wrap a model in DDP, which is to leave the named parameters alone."""
+@contextlib.contextmanager
+def hidden_from_ddp(model: nn.Module, names: Iterable[str]) -> Iterator[None]:
+    """Have a DDP that is made meanwhile leave the named parameters alone."""
     earlier = ignored_by_ddp(model)
     # DDP's reducer spells the name of a top-level parameter with a leading dot.
     setattr(model, _IGNORED, [*earlier, *(dot + name for name in names for dot in ("", "."))])
     try:
-        return DistributedDataParallel(model, **options)
+        yield
     finally:
         setattr(model, _IGNORED, earlier)
+
+
+def reduced_by_ddp(wrapper: nn.Module) -> list[Tensor]:
+    """Return the parameters whose gradients a new wrapper averages by itself."""
+    if not isinstance(wrapper, DistributedDataParallel):
+        return []
+    return wrapper._build_params_for_reducer()[0]
+
+
+def delayed_by_ddp(wrapper: nn.Module) -> list[Tensor]:
+    """Return `delay_all_reduce_named_params`, which DDP averages however the model is called."""
+    return getattr(wrapper, "_delay_all_reduce_params", [])
+
+
+def stop_reducing(ddp: DistributedDataParallel) -> None:
+    """Have DDP no longer touch gradients. It goes on broadcasting buffers."""
+    ddp._remove_autograd_hooks()
+    ddp.find_unused_parameters = ddp.static_graph = False
+
+
+def has_comm_hook(wrapper: nn.Module | None) -> bool:
+    """Tell whether `register_comm_hook` has been called."""
+    return bool(getattr(wrapper, "_comm_hooks", None))
+
+
+def through_comm_hook(ddp: Any, grads: Mapping[int, Tensor]) -> dict[int, Tensor]:
+    """Pass gradients, by their parameters' ids, through DDP's buckets and its communication hook.
+
+    Returns the result for each parameter that has a place in a bucket.
+    """
+    buckets = ddp.reducer._get_zeros_like_grad_buckets()
+    results: dict[int, Tensor] = {}
+    for bucket in buckets:
+        for param, place in zip(bucket.parameters(), bucket.gradients(), strict=True):
+            if id(param) in grads:
+                place.copy_(grads[id(param)])
+    futures = [ddp.reducer._run_comm_hook(bucket) for bucket in buckets]
+    for bucket, future in zip(buckets, futures, strict=True):
+        bucket.set_buffer(future.wait())
+        results.update(zip(map(id, bucket.parameters()), bucket.gradients(), strict=True))
+    return results
 
 
 def ignored_by_ddp(model: nn.Module) -> list[str]:
@@ -75,12 +143,6 @@ def has_hooks(module: nn.Module) -> bool:
     forward = module._forward_pre_hooks or module._forward_hooks
     backward = module._backward_pre_hooks or module._backward_hooks
     return bool(forward or backward or _has_any_global_hook())
-
-
-def group_timeout(device: torch.device) -> timedelta:
-    """Return how long the default process group waits for a collective."""
-    group: Any = dist.group.WORLD
-    return group._get_backend(device).options._timeout
 
 
 def uncompiled(model: nn.Module) -> nn.Module:

@@ -1,0 +1,174 @@
+"""Sees to it that every replica's gradient is averaged, however the model was called.
+
+`DistributedDataParallel` averages only after a call of the wrapper, and only the parameters that
+were trainable when it was made. The rest is averaged here, at the end of each backward pass.
+"""
+
+import functools
+import warnings
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from leanstep.distributed import _group, _replicas, _torch
+from leanstep.distributed._sharded import sharded_tables
+
+_HEARD_BY_DDP = "leanstep.heard_by_ddp"
+
+#: The averager of each model. A later `parallelize` of the same model replaces it.
+_AVERAGERS: weakref.WeakKeyDictionary[nn.Module, "Averager"] = weakref.WeakKeyDictionary()
+
+
+class Averager:
+    """Listens to all of a model's parameters, so that a rank that skipped some still takes part.
+
+    The parameters' hooks keep it alive, and it refers to the model and its wrapper weakly.
+
+    Args:
+        wrapper: What `parallelize` returns.
+        reduced: The parameters that DDP averages, if the wrapper is a DDP.
+    """
+
+    _hooks: list[Any]
+
+    def __init__(self, wrapper: Any, reduced: list[Tensor]) -> None:
+        model = wrapper.module
+        self._wrapper, self._model = weakref.ref(wrapper), weakref.ref(model)
+        self._world = weakref.ref(dist.group.WORLD)
+        self._known = weakref.WeakValueDictionary({id(p): p for p in model.parameters()})
+        self._reduced, self._reduced_as = {id(p) for p in reduced}, _describe(reduced)
+        self._delayed = {id(param) for param in _torch.delayed_by_ddp(wrapper)}
+        #: Whether the wrapper's last call, if no backward pass has followed, was outside `no_sync`.
+        self._called_to_sync: bool | None = None
+        #: Whether DDP waits for a backward pass, and whether the present one has reached it.
+        self._ddp_waits = self._ddp_reached = False
+        self._queued: int | None = None  # the backward pass at whose end `_finish` will run
+        self._averages, self._averaged_last, self._warned = 0, False, False
+        self._averages_at_step: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+
+        for param in reduced:
+            get_gradient_edge(param).node.metadata[_HEARD_BY_DDP] = True  # type: ignore[index]
+        if sharded_tables(model):
+            # DDP starts each bucket as soon as it is full. On ranks that take different branches,
+            # that is at different points among the lookups' collectives, and NCCL may deadlock.
+            self._take_over(wrapper)
+        if earlier := _AVERAGERS.get(model):
+            for hook in earlier._hooks:
+                hook.remove()
+        self._hooks = [self._listen(param) for param in model.parameters() if _can_learn(param)]
+        _AVERAGERS[model] = self
+        _watch_optimizers()
+
+    def _listen(self, param: Tensor) -> Any:
+        trainable = param.requires_grad  # Torch hooks only trainable ones, but keeps the hook.
+        hook = param.requires_grad_(True).register_post_accumulate_grad_hook(self._on_gradient)
+        param.requires_grad_(trainable)
+        return hook
+
+    def _take_over(self, wrapper: Any) -> None:
+        if self._reduced_as:
+            _torch.stop_reducing(wrapper)
+        self._reduced, self._reduced_as = set(), {}
+
+    def before_forward(self, wrapper: Any) -> None:
+        """Note a call of the wrapper with gradients on."""
+        if self._reduced_as:
+            reduced = [p for p in wrapper.module.parameters() if id(p) in self._reduced]
+            if _describe(reduced) != self._reduced_as:  # DDP would wait for ever, or miss them.
+                self._take_over(wrapper)
+        self._called_to_sync = wrapper.require_backward_grad_sync
+        self._ddp_waits |= wrapper.require_backward_grad_sync
+
+    def _on_gradient(self, param: Tensor) -> None:
+        if id(param) in self._reduced:
+            # A move to another device and back gives it a new node, to which DDP doesn't listen.
+            if _HEARD_BY_DDP in _torch.running_node().metadata:
+                self._ddp_reached = True
+            else:
+                self._reduced.remove(id(param))
+        self._queue()
+
+    def _queue(self) -> None:
+        if self._queued != (current := _torch.backward_pass()):
+            self._queued = current
+            _torch.after_backward(self._finish)
+
+    def _finish(self) -> None:
+        if _torch.defer_to_outer_backward(self._queue):
+            return
+        wrapper, model, sync = self._wrapper(), self._model(), self._called_to_sync
+        if sync is None:
+            sync = wrapper is None or wrapper.require_backward_grad_sync
+        by_ddp = self._reduced if self._ddp_waits and self._ddp_reached else set()
+        self._ddp_waits &= not self._ddp_reached
+        self._called_to_sync, self._ddp_reached, self._averaged_last = None, False, False
+        if model is None or not sync or not self._in_its_group():
+            return
+        replicas = {n: p for n, p in self._replicas(model).items() if id(p) not in by_ddp}
+        for name, param in replicas.items():
+            if param.requires_grad and id(param) not in self._known:
+                raise RuntimeError(
+                    f"parallelize: the parameter {name!r} was added or replaced after parallelize, "
+                    "so it may differ between the ranks. Call parallelize on the model again."
+                )
+        if any(param.requires_grad for param in replicas.values()):
+            hooked = wrapper if _torch.has_comm_hook(wrapper) and not by_ddp else None
+            _replicas.average(list(replicas.values()), hooked)
+        self._averages, self._averaged_last = self._averages + 1, True
+
+    def _in_its_group(self) -> bool:
+        return _group.has_peers() and self._world() is dist.group.WORLD
+
+    def _replicas(self, model: nn.Module) -> dict[str, Tensor]:
+        left = {id(table.weight) for table in sharded_tables(model).values()} | self._delayed
+        ignored = set(_torch.ignored_by_ddp(model))
+        named = model.named_parameters()
+        return {name: p for name, p in named if id(p) not in left and name not in ignored}
+
+    def after_step(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        """Warn, once, if an optimizer has used gradients that no backward pass averaged."""
+        before = self._averages_at_step.get(optimizer, 0)
+        self._averages_at_step[optimizer] = self._averages
+        if (self._averaged_last and before != self._averages) or self._warned:
+            return
+        stepped = {id(param) for group in optimizer.param_groups for param in group["params"]}
+        for name, param in self._replicas(model).items() if self._in_its_group() else ():
+            if id(param) in stepped and param.grad is not None and bool(param.grad.any()):
+                self._warned = True
+                warnings.warn(
+                    f"parallelize: {type(optimizer).__name__} stepped {name!r} with a gradient "
+                    "that was not averaged for this step, so its replicas may drift apart. End "
+                    "each step's backward passes with one outside no_sync(). Gradients that are "
+                    "set by hand or by a traced function are not averaged.",
+                    stacklevel=2,
+                )
+                return
+
+
+def _can_learn(param: Tensor) -> bool:
+    return (param.is_floating_point() or param.is_complex()) and not param.is_inference()
+
+
+def _describe(params: list[Tensor]) -> dict[int, object]:
+    """Return what DDP takes to be fixed."""
+    return {id(param): (param.requires_grad, param.dtype, param.device) for param in params}
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    def after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        for model, averager in list(_AVERAGERS.items()):
+            averager.after_step(model, optimizer)
+
+    register_optimizer_step_post_hook(after_step)
+
+
+def before_forward(wrapper: Any) -> None:
+    """Tell a model's averager, if it has one, that its wrapper is being called."""
+    if torch.is_grad_enabled() and (averager := _AVERAGERS.get(wrapper.module)):
+        averager.before_forward(wrapper)
