@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.distributed.ranks import Ranks
+
 if not torch.cuda.is_available():  # Triton reads this once, when it is first imported.
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
@@ -53,3 +55,11 @@ def kernels(monkeypatch):
     monkeypatch.setenv("LEANSTEP_BACKEND", "triton")
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         yield
+
+
+@pytest.fixture(scope="session")
+def ranks(tmp_path_factory):
+    """Return a function that runs a job on each of a number of ranks."""
+    pool = Ranks(tmp_path_factory.mktemp("stores"))
+    yield pool
+    pool.close()

@@ -9,6 +9,7 @@ from leanstep._warnings import DenseCostWarning
 
 if TYPE_CHECKING:
     from leanstep import distributed, ops, qat, testing
+    from leanstep._checkpoint import load, save
     from leanstep._trace import GradManager, trace
 
 __version__ = "0.1.0"
@@ -17,9 +18,11 @@ __all__ = [
     "GradManager",
     "distributed",
     "gather",
+    "load",
     "ops",
     "optim",
     "qat",
+    "save",
     "testing",
     "trace",
 ]
@@ -29,6 +32,8 @@ def __getattr__(name: str) -> Any:
     """Import the parts that not everyone needs on first use."""
     if name in ("GradManager", "trace"):
         return getattr(importlib.import_module(f"{__name__}._trace"), name)
+    if name in ("load", "save"):
+        return getattr(importlib.import_module(f"{__name__}._checkpoint"), name)
     if name in __all__:
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

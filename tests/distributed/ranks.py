@@ -19,7 +19,7 @@ LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo
 
 _PATIENCE = 300  # seconds until a silent rank counts as hung
 
-multiprocessing.set_forkserver_preload(["leanstep.distributed", "torch._dynamo", "pytest"])
+multiprocessing.set_forkserver_preload(["leanstep._checkpoint", "torch._dynamo", "pytest"])
 
 
 def meet(name):

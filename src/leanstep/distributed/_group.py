@@ -17,6 +17,10 @@ _PEER_FAULT = re.compile(r"peer|timed out|timeout|broken pipe|remote process|clo
 _STAGED_BYTES = 2**26
 
 
+class LostPeerError(RuntimeError):
+    """Another rank has died, or hasn't made the same call in time."""
+
+
 def has_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
@@ -38,7 +42,7 @@ def run(caller: str, collective: Callable[..., object], *arguments: Any) -> None
     except RuntimeError as error:
         if not _PEER_FAULT.search(str(error)):
             raise
-        raise RuntimeError(
+        raise LostPeerError(
             f"{caller}: rank {dist.get_rank()} lost touch with another rank, which has died or "
             "didn't make the same call within the process group's timeout. Look for that rank's "
             f"own error, and restart from the last checkpoint. torch.distributed says: {error}"
@@ -109,13 +113,16 @@ def raise_together(caller: str, error: Exception | None) -> None:
     if error is not None:
         # Subclasses may not pickle, so the others raise the nearest built-in class.
         kind = next(cls for cls in type(error).__mro__ if cls.__module__ == "builtins")
-        summary = ("ValueError" if isinstance(error, ValueError) else kind.__name__, str(error))
+        name = "ValueError" if isinstance(error, ValueError) else kind.__name__
+        summary = name, str(error), error.errno if isinstance(error, OSError) else None
     summaries = gather_objects(caller, summary)
     if error is not None:
         raise error
     for rank, summary in enumerate(summaries):
         if summary is not None:
-            raise getattr(builtins, summary[0])(f"On rank {rank}: {summary[1]}")
+            name, message, number = summary
+            arguments = (f"On rank {rank}: {message}",)
+            raise getattr(builtins, name)(*(arguments if number is None else (number, *arguments)))
 
 
 def together(caller: str, work: Callable[..., _T], *arguments: Any) -> _T:
@@ -127,6 +134,12 @@ def together(caller: str, work: Callable[..., _T], *arguments: Any) -> _T:
         raise
     raise_together(caller, None)
     return result
+
+
+def from_leader(caller: str, work: Callable[..., _T], *arguments: Any) -> _T:
+    """Have rank 0 alone do `work(*arguments)`, and return its result, or raise, on every rank."""
+    result: Any = together(caller, lambda: work(*arguments) if position()[0] == 0 else None)
+    return gather_objects(caller, result)[0]
 
 
 def require_same(caller: str, facts: Sequence[str], repair: str) -> None:

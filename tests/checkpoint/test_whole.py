@@ -19,21 +19,22 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.nn.utils import parametrizations, prune
 
 import leanstep
-from leanstep.distributed import ShardedEmbedding, _manifest, _storage, load, parallelize, save
+from leanstep._checkpoint import manifest, tensors, writer
+from leanstep.distributed import ShardedEmbedding, _layout, load, parallelize, save
 from tests.distributed import models
 from tests.distributed.models import Model, assert_close, assert_identical, train, weights
 
 BEFORE, AFTER = range(6), range(6, 12)
 
 #: What `start(path, "AdamW", small_blocks=False)` saved on two ranks. It must always load.
-FORMAT_1 = Path(__file__).parent / "data" / "format-1"
+FORMAT_1 = Path(models.__file__).parent / "data" / "format-1"
 
 
 def start(path, name, *, kind="sharded", small_blocks=True):
     model = parallelize(Model(kind))
     optimizer = models.ours(name, model)
     train(model, optimizer, BEFORE)
-    with mock.patch.object(_storage, "_LARGEST_BLOCK", 230 if small_blocks else 2**20):
+    with mock.patch.object(tensors, "_LARGEST_BLOCK", 230 if small_blocks else 2**20):
         save(path, model, optimizer, extra={"step": len(BEFORE)})
     train(model, optimizer, AFTER)
     return weights(model)
@@ -213,9 +214,9 @@ def save_with_trouble(path, victim, owner, function, trouble, expected):
 @pytest.mark.parametrize(
     ("victim", "owner", "function", "trouble"),
     [
-        (1, _storage.Layout, "collect", die),
+        (1, _layout.Layout, "collect", die),
         (0, Path, "replace", die),
-        (1, _storage._Source, "resolve_data", fill_the_disk),
+        (1, writer.Writer, "add", fill_the_disk),
     ],
 )
 def test_a_failed_save_leaves_the_previous_checkpoint(
@@ -258,7 +259,7 @@ def flip_a_bit(file):
 
 
 def date_ahead(file):
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": _manifest.FORMAT + 1}))
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": manifest.FORMAT + 1}))
 
 
 @pytest.mark.parametrize(
@@ -269,7 +270,7 @@ def date_ahead(file):
         ("*/*.distcp", Path.unlink, ValueError, "is missing"),
         ("*/.metadata", flip_a_bit, ValueError, "has changed"),
         ("checkpoint.json", truncate, ValueError, "can't be understood"),
-        ("checkpoint.json", date_ahead, ValueError, "has format 2"),
+        ("checkpoint.json", date_ahead, ValueError, "has format 3"),
         ("checkpoint.json", Path.unlink, FileNotFoundError, "no save to"),
     ],
 )

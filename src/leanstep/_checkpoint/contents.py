@@ -1,6 +1,6 @@
 """What a checkpoint holds of a model and an optimizer, and whether it fits another pair.
 
-Format 1 has these tensors, each with the shape that it would have in a single process:
+A base has these tensors, each with the shape that it would have in a single process:
 
     model.<key of the state dict>
     optimizer.<parameter's name>.<name of the state>     all but single numbers
@@ -19,16 +19,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.nn.parameter import is_lazy
 
 from leanstep._backends import memory
+from leanstep._checkpoint.index import Stored
+from leanstep._checkpoint.tensors import Entry
 from leanstep._torch import is_ordinary
 from leanstep.distributed._parallelize import unwrap
 from leanstep.distributed._sharded import OWNER_KEY, sharded_tables
-from leanstep.distributed._storage import Entry
-
-Stored = Mapping[str, TensorStorageMetadata]
 
 
 def _is_dense(value: Any) -> bool:
@@ -104,7 +102,7 @@ class ModelContents:
             layout = self.layouts.get(params[key]) if key in params else None
             self.entries[f"model.{key}"] = Entry(value, layout, drifts=key not in params)
 
-    def check(self, stored: Stored, notes: Mapping[str, Any]) -> None:
+    def check(self, stored: Mapping[str, Stored], notes: Mapping[str, Any]) -> None:
         """Raise `ValueError` unless a checkpoint holds just this model's state."""
         saved = [key.removeprefix("model.") for key in stored if key.startswith("model.")]
         self._drop_optional({*saved, *notes})
@@ -113,7 +111,7 @@ class ModelContents:
         _require_same_names("the model", saved, ours, repair)
         _require_same_names("the model", notes, self.notes, repair)
         for key, entry in self.entries.items():
-            shape, dtype = stored[key].size, stored[key].properties.dtype
+            shape, dtype = stored[key].shape, stored[key].dtype
             if (shape, dtype) != (entry.shape, entry.tensor.dtype):
                 raise _misfit(
                     f"{key} was saved with shape {tuple(shape)} and {dtype}, but here has shape "
@@ -179,7 +177,9 @@ class OptimizerContents:
         kind = type(self._optimizer).__name__
         return entries, {"kind": kind, "groups": groups, "state": state, "stored": stored}
 
-    def prepare(self, stored: Stored, notes: Mapping[str, Any] | None) -> dict[str, Any]:
+    def prepare(
+        self, stored: Mapping[str, Stored], notes: Mapping[str, Any] | None
+    ) -> dict[str, Any]:
         """Check a checkpoint, and return its state dict with zeros for the stored tensors."""
         model_only = "To load the model alone, pass no optimizer"
         if notes is None:
@@ -204,8 +204,8 @@ class OptimizerContents:
             param = self._params[name]
             for slot in slots:
                 tensor = stored[f"optimizer.{name}.{slot}"]
-                rows = len(param) if param in self._model.layouts else tensor.size[0]
-                shape, dtype = (rows, *tensor.size[1:]), tensor.properties.dtype
+                rows = len(param) if param in self._model.layouts else tensor.shape[0]
+                shape, dtype = (rows, *tensor.shape[1:]), tensor.dtype
                 state[indices[name]][slot] = memory.zeros(shape, dtype, param.device)
         return {"state": state, "param_groups": groups}
 

@@ -1,0 +1,110 @@
+"""Whole tensors, sharded or not, to and from blocks of consecutive rows.
+
+The blocks say nothing of the number of ranks. Shards are turned into blocks one block to a rank at
+a time, so no rank ever holds much of another's rows.
+"""
+
+import itertools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from leanstep._checkpoint.index import Part
+from leanstep._checkpoint.writer import Writer
+from leanstep.distributed import _group
+from leanstep.distributed._layout import Layout
+
+# A block is a fortieth of a shard, within these limits in bytes.
+_BLOCKS_PER_SHARD, _SMALLEST_BLOCK, _LARGEST_BLOCK = 40, 2**20, 2**26
+
+
+class Entry(NamedTuple):
+    """A tensor to store: this rank's shard if it has a layout, and otherwise a whole replica."""
+
+    tensor: Tensor
+    layout: Layout | None = None
+    #: Whether replicas may differ, as batch norm's statistics do. Then rank 0's is stored.
+    drifts: bool = False
+
+    @property
+    def shape(self) -> torch.Size:
+        shape = self.tensor.shape
+        return shape if self.layout is None else torch.Size((self.layout.rows, *shape[1:]))
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the whole tensor."""
+        return self.shape.numel() * self.tensor.itemsize
+
+
+def describe(entries: Mapping[str, Entry]) -> list[str]:
+    """List what all ranks must agree on."""
+    return [
+        f"{'a shard of ' * (e.layout is not None)}{key} {tuple(e.shape)} of {e.tensor.dtype}"
+        for key, e in entries.items()
+    ]
+
+
+def cut(rows: int, nbytes: int) -> list[range]:
+    """Cut rows that take `nbytes` in all into blocks. There is always one, if only an empty one."""
+    share = nbytes // (_group.position()[1] * _BLOCKS_PER_SHARD)
+    length = max(1, rows * min(max(share, _SMALLEST_BLOCK), _LARGEST_BLOCK) // max(1, nbytes))
+    return [range(i, min(i + length, rows)) for i in range(0, max(rows, 1), length)]
+
+
+def blocks_of(entry: Entry) -> list[range]:
+    return cut(entry.shape[0] if entry.shape else 0, entry.nbytes)
+
+
+def _rows(tensor: Tensor, block: range) -> Tensor:
+    return tensor[block.start : block.stop] if tensor.dim() else tensor
+
+
+def write(writer: Writer, entries: Mapping[str, Entry]) -> None:
+    """Write the entries. Every rank must call this."""
+    rank, ranks = _group.position()
+
+    def write_replicas() -> None:
+        turns = itertools.cycle(range(ranks))
+        for key, entry in entries.items():
+            for block in blocks_of(entry) if entry.layout is None else ():
+                if rank == (0 if entry.drifts else next(turns)):
+                    writer.add(key, _rows(entry.tensor, block), block.start)
+
+    def write_block(key: str, rows: Tensor, block: range | None) -> None:
+        if block is not None:
+            writer.add(key, rows, block.start)
+
+    _group.together("save", write_replicas)
+    for key, entry in entries.items():
+        if entry.layout is not None:
+            blocks = blocks_of(entry)
+            own = iter(blocks[rank::ranks])
+            for rows in entry.layout.collect("save", entry.tensor, blocks):
+                _group.together("save", write_block, key, rows, next(own, None))
+
+
+def fill(part: Part, entries: Mapping[str, Entry]) -> None:
+    """Overwrite the entries' tensors in place. Every rank must call this."""
+
+    def read_replicas() -> None:
+        for key, entry in entries.items():
+            for block in part.tensors[key].blocks if entry.layout is None else ():
+                _rows(entry.tensor, block.rows).copy_(part.read(key, block))
+
+    _group.together("load", read_replicas)
+    for key, (shard, layout, _) in entries.items():
+        if layout is not None:
+            _fill_shard(part, key, shard, layout)
+
+
+def _fill_shard(part: Part, key: str, shard: Tensor, layout: Layout) -> None:
+    blocks = {block.rows: block for block in part.tensors[key].blocks}
+
+    def read(rows: range, into: Tensor) -> None:
+        if rows:
+            into.copy_(part.read(key, blocks[rows]))
+
+    layout.deal("load", shard, list(blocks), lambda *block: _group.together("load", read, *block))
