@@ -66,6 +66,18 @@ def test_operators():
         assert list(internals.written_arguments(operator, named)) == written
 
 
+def test_a_mode_sees_inside_a_kernel():
+    class Inside(internals.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(internals.takes_generator(func))
+            return func(*args, **(kwargs or {}))
+
+    seen = []
+    with Inside():
+        internals.run_cpu_kernel(aten.randn.default, ([2],), {})
+    assert seen == [False, True]
+
+
 def test_hooks_and_members():
     module = nn.Linear(1, 1)
     assert internals.hook_tables(module.bias) == (None, None)

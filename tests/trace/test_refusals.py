@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import leanstep
 from leanstep import optim
+from leanstep._trace.internals import FakeTensor
 from tests.trace.helpers import ROWS, Recommender, batch, snapshot, training_step
 
 
@@ -40,6 +41,11 @@ def set_rate_for_one_step(s):
 
 def dropout_in_checkpoint(s):
     checkpoint(F.dropout, s.model.head[0].weight, use_reentrant=False).sum().backward()
+
+
+def draw_in_a_fork(s):
+    with torch.random.fork_rng():
+        return torch.rand(1)
 
 
 def sparse_autograd(s):
@@ -72,6 +78,8 @@ CASES = {
     "state dict": (lambda s: s.opt.state_dict(), "state_dict"),
     "scaler": (lambda s: s.scaler.scale(s.loss), "GradScaler"),
     "python random": (lambda s: s.loss * random.random(), "random generator"),
+    "numpy random": (lambda s: s.loss * np.random.rand(), "random generator"),  # noqa: NPY002
+    "fork": (draw_in_a_fork, "seeds or rewinds"),
     "seed": (lambda s: torch.manual_seed(0) and None, "seeds or rewinds"),
     "checkpoint": (dropout_in_checkpoint, "checkpoint around dropout"),
     "kept": (lambda s: setattr(s.model, "last", s.loss.detach()), "`last`.*copy_"),
@@ -294,6 +302,17 @@ def test_a_custom_operator_whose_shape_varies():
     assert function(torch.tensor([1.0, 3.0])) == 2
     with pytest.raises(RuntimeError, match=r"shape \(1,\), and the graph was made for \(2,\)"):
         function(torch.tensor([1.0, -3.0]))
+
+
+def test_a_refusal_says_when_symbolic_would_pass():
+    def checked(x):  # as in libraries that can be compiled
+        return -x if isinstance(x, FakeTensor) or x.isfinite().all() else x
+
+    with pytest.raises(RuntimeError, match=r"if tensor.*With symbolic=True"):
+        leanstep.trace(checked)(torch.ones(1))
+    assert leanstep.trace(checked, symbolic=True)(torch.ones(1)) == -1
+    with pytest.raises(RuntimeError, match=r"No step was taken\.$"):
+        leanstep.trace(lambda x: x.item())(torch.ones(1))
 
 
 def test_bad_arguments():

@@ -59,6 +59,7 @@ def test_it_gives_dense_adamws_weights_and_never_sweeps_the_table(symbolic, monk
     torch.testing.assert_close(table.weight, dense.weight, rtol=0, atol=1e-9)
 
 
+@pytest.mark.filterwarnings("ignore:trace. the function counts or logs in `bodies`")
 def test_the_body_runs_once_and_each_call_takes_one_step(symbolic):
     net, bodies, kinds = nn.Linear(2, 1), 0, []
     opt, gm = optim.SGD(net.parameters(), lr=0.1), GradManager().attach(net.parameters())

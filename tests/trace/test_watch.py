@@ -202,6 +202,8 @@ def test_logs_that_the_body_only_adds_to_are_no_condition(symbolic):
         state.recent.append(len(x))
         return -x
 
+    with pytest.warns(RuntimeWarning, match="logs in `logs`, `recent`"):
+        function(torch.ones(2))
     for i in range(3):
         function(torch.ones(2))
         state.recent.append(i)

@@ -14,6 +14,7 @@ from leanstep._trace import internals, runtime
 from leanstep._trace.recorder import Recorder
 from leanstep._trace.refusal import refusal
 from leanstep._trace.tape import Kind, Slot
+from leanstep._trace.watch import Watch
 
 
 class Form(enum.Enum):
@@ -55,8 +56,8 @@ class Gradients:
         targets: The tensors that were given gradients.
     """
 
-    def __init__(self, recorder: Recorder, mode: TorchFunctionMode) -> None:
-        self._recorder, self._mode = recorder, mode
+    def __init__(self, recorder: Recorder, watch: Watch, mode: TorchFunctionMode) -> None:
+        self._recorder, self._watch, self._mode = recorder, watch, mode
         self.assumed: list[tuple[Tensor, Form]] = []
         self.targets: dict[int, Tensor] = {}
         self._forms: dict[int, Form] = {}
@@ -78,6 +79,7 @@ class Gradients:
         recorder = self._recorder
         chosen = _leaves_under(roots) if leaves is None else leaves
         targets = list({id(leaf): leaf for leaf in chosen}.values())
+        self._watch.follow(*(hook for target in targets for hook in user_hooks(target)))
         self._taken, self._deferred = recorder.storages_so_far(), []
         try:
             grads = internals.differentiate(

@@ -5,20 +5,23 @@ No step is taken until the whole body has been seen, so a refusal never comes to
 
 import contextlib
 import functools
-import inspect
 import threading
+import warnings
 from collections.abc import Callable, Sequence
-from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from leanstep._trace import internals, nest, reads, runtime
-from leanstep._trace.backward import Gradients, user_hooks
+from leanstep import _nest
+from leanstep._trace import arguments, internals, reads, runtime
+from leanstep._trace.backward import Gradients
+from leanstep._trace.draws import seeding
+from leanstep._trace.lines import Lines
 from leanstep._trace.lookups import Lookups
 from leanstep._trace.objects import Objects
+from leanstep._trace.places import Outcome
 from leanstep._trace.recorder import Recorder
 from leanstep._trace.refusal import refusal, value_read
 from leanstep._trace.tape import Kind, Slot
@@ -54,10 +57,12 @@ class Capture(TorchFunctionMode):
 
     def __init__(self, *, values: bool) -> None:
         super().__init__()
-        self.recorder, self.watch = Recorder(values=values), Watch()
-        self.gradients = Gradients(self.recorder, self)
+        self.recorder = Recorder(values=values)
+        self.watch = Watch(self.recorder.refuse)
+        self.gradients = Gradients(self.recorder, self.watch, self)
         self.fixed: set[Slot | None] = set()
         self.reusable = True
+        self._tensor_attributes: set[str] = set()
         self._objects = Objects(self.recorder, self.gradients, self.watch)
         self._lookups = Lookups(self.recorder, self.gradients, self._fix).handlers
         self._handlers: dict[Any, Callable[..., Any]] = {
@@ -76,21 +81,12 @@ class Capture(TorchFunctionMode):
             self._handlers[attribute.__set__] = self.gradients.set
             self._handlers[attribute.__delete__] = self.gradients.set
 
-    def rehearse(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
-        """Fill the tape from one call of `function`."""
-        recorder = self.recorder
-        target = inspect.unwrap(getattr(function, "__func__", function))
-        if isinstance(target, FunctionType):
-            self.watch.start_from(target)
-        self.watch.follow(function, *nest.leaves((args, kwargs)))
-        args, kwargs = nest.transform((args, kwargs), self._argument)
-        if (iterator := self.watch.advanced_iterator()) is not None:
-            raise refusal(
-                f"the function can take the next item of an iterator (`{iterator}`), and a graph "
-                "would keep the first for ever",
-                "Fetch the batch outside the function, and pass it in",
-            )
-        given = nest.identities((args, kwargs))
+    def rehearse(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Outcome:
+        """Fill the tape from one call of `function`. If that fails, leave no mark."""
+        recorder, switches = self.recorder, _switches()
+        self.watch.follow(function, *arguments.reachable((args, kwargs)))
+        args, kwargs = _nest.transform((args, kwargs), self._argument)
+        given = arguments.identities((args, kwargs))
         active.capture = self
         torch.clear_autocast_cache()  # A cast made earlier would pass for a constant.
         try:
@@ -100,28 +96,63 @@ class Capture(TorchFunctionMode):
                 recorder.rehearsing(),
                 self,
             ):
-                result = function(*args, **kwargs)
+                result = Lines(self.watch, recorder.draws).run(function, args, kwargs)
             if recorder.refused is not None:
                 raise recorder.refused
-            if nest.identities((args, kwargs)) != given:
+            if arguments.identities((args, kwargs)) != given:
                 raise refusal(
                     "the function changes a list, dict or dataclass among its arguments, and the "
                     "caller would never see that",
                     "Change a copy, as in `batch = dict(batch)`, and return what the caller needs",
                 )
-            recorder.tape.result = nest.transform(result, self._result)
+            recorder.tape.result = _nest.transform(result, self._result)
             self._check_aftermath()
+            self._check_draws()
+            if _switches() != switches:
+                self.watch.cannot_follow("a switch of torch's that is left flipped")
+            for name in self._tensor_attributes & self.watch.names.used:
+                self.watch.cannot_follow(f"`{name}` (an attribute of a tensor that is passed in)")
+            return self.watch.outcome()
         except BaseException:
-            self.watch.undo()
-            self._objects.restore_options()
+            self.undo()
             raise
         finally:
             active.capture = None
+            recorder.release()
             torch.clear_autocast_cache()
 
+    def undo(self) -> None:
+        """Take back what the body did to Python's state."""
+        self.watch.places.undo()
+        self._objects.restore_options()
+
+    def warn(self, outcome: Outcome, stacklevel: int) -> None:
+        """Name all in which later calls may differ from the function's."""
+        problems = []
+        if self.watch.unfollowed:
+            problems.append(
+                f"a graph can't follow {', '.join(self.watch.unfollowed)}. Later calls will keep "
+                "what this call saw there, and change nothing there. Use it outside the function, "
+                "and pass in what comes from it."
+            )
+        if outcome.skipped:
+            names = ", ".join(f"`{name}`" for name in sorted(outcome.skipped))
+            problems.append(
+                f"the function counts or logs in {names}, and later calls will not. Do that "
+                "outside the function, or count in a tensor with add_."
+            )
+        try:
+            for problem in problems:
+                warnings.warn(f"trace: {problem}", RuntimeWarning, stacklevel=stacklevel + 1)
+        except RuntimeWarning:  # The user has made it an error.
+            self.undo()
+            raise
+
     def _argument(self, value: Any) -> Any:
-        is_data = type(value) is Tensor and not value.requires_grad
-        return self.recorder.argument(value) if is_data else value
+        if type(value) is not Tensor or value.requires_grad:
+            return value
+        self._tensor_attributes.update(vars(value))  # Its stand-in lacks them.
+        return self.recorder.argument(value)
 
     def _result(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -131,7 +162,7 @@ class Capture(TorchFunctionMode):
             # A forward pass alone. The caller may try to differentiate it, and has to be told.
             gives = self.recorder.opaque()
             return self.recorder.call(Kind.EFFECT, runtime.dead_end, value, gives=gives)
-        if not isinstance(value, nest.PLAIN):
+        if not isinstance(value, arguments.PLAIN):
             raise refusal(
                 f"the function returns a {type(value).__name__}, which a graph can't make anew",
                 "Return tensors, in tuples, lists, dicts, named tuples or dataclasses",
@@ -139,13 +170,12 @@ class Capture(TorchFunctionMode):
         return value
 
     def _is_from_tape(self, value: Any) -> bool:
-        slots = map(self.recorder.known, nest.tensors_in(value))
+        slots = map(self.recorder.known, _nest.tensors_in(value))
         return any(slot is not None and slot.state is None for slot in slots)
 
     def _check_aftermath(self) -> None:
         self._objects.check_options()
-        self.watch.follow(*map(user_hooks, self.gradients.targets.values()))
-        for entry in self.watch.changes():
+        for entry in self.watch.places.changes():
             if self._is_from_tape(entry.now):
                 raise refusal(
                     f"the function keeps a new tensor in `{entry.name}`, and that assignment would "
@@ -153,19 +183,13 @@ class Capture(TorchFunctionMode):
                     "Return the tensor, or write it into an existing one with copy_. If it is a "
                     "cache, fill it by one call beforehand",
                 )
-        for name, added in self.watch.additions():
+        for name, added in self.watch.places.additions():
             if self._is_from_tape(added):
                 raise refusal(
                     f"the function adds a tensor to `{name}`, which would get the rehearsal's "
                     "tensor and none from later calls",
                     "Return the tensor, and add it outside the function",
                 )
-        given = nest.leaves([(call.args, call.kwargs) for call in self.recorder.tape.calls])
-        if self.watch.seeds_generator() and any(isinstance(x, torch.Generator) for x in given):
-            raise refusal(
-                "the function makes or seeds a torch.Generator, which a graph would not repeat",
-                "Make and seed it outside the function",
-            )
         with internals.no_torch_function():
             computed = [
                 s for s in self.recorder.tape.state if s.state is not None and s.state.grad_fn
@@ -177,8 +201,31 @@ class Capture(TorchFunctionMode):
                 "Compute it inside the function, or detach it",
             )
 
+    def _check_draws(self) -> None:
+        """Refuse what only names give away, since no call of a generator's method can be seen."""
+        names = self.watch.names
+        named = names.methods | names.attributes | names.variables
+        given = _nest.leaves([(call.args, call.kwargs) for call in self.recorder.tape.calls])
+        if named & {"Generator", "manual_seed", "set_state"} and any(
+            isinstance(value, torch.Generator) for value in given
+        ):
+            raise refusal(
+                "the function makes or seeds a torch.Generator, which a graph would not repeat",
+                "Make and seed it outside the function",
+            )
+        if "manual_seed" in names.methods or {"default_generator", "set_state"} <= named:
+            raise seeding()
+        if self.watch.draws_in_python():
+            if self.recorder.draws.python_has_drawn():
+                raise refusal(
+                    "the function draws from Python's or NumPy's random generator, and a graph "
+                    "would keep this call's numbers for ever",
+                    "Draw with torch, or draw outside the function and pass a tensor",
+                )
+            self.watch.cannot_follow("`random`")
+
     def _fix(self, value: Any) -> None:
-        self.fixed.update(map(self.recorder.known, nest.tensors_in(value)))
+        self.fixed.update(map(self.recorder.known, _nest.tensors_in(value)))
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -209,7 +256,7 @@ class Capture(TorchFunctionMode):
         with self.recorder.aside():
             answer = bool(args[0])
         self.reusable &= answer
-        self.watch.settle(vars(quantizer))
+        self.watch.places.settle(vars(quantizer))
         return answer
 
     def _tensor_backward(self, tensor: Tensor, gradient: Any = None, **options: Any) -> None:
@@ -230,8 +277,8 @@ class Capture(TorchFunctionMode):
                     "Use torch.autograd.grad(..., create_graph=True)",
                 )
             )
-        roots = nest.leaves(tensors)
-        seeds = [None] * len(roots) if grad_tensors is None else nest.leaves(grad_tensors)
+        roots = _nest.leaves(tensors)
+        seeds = [None] * len(roots) if grad_tensors is None else _nest.leaves(grad_tensors)
         leaves = None if inputs is None else _listed(inputs)
         self.gradients.backward(roots, seeds, leaves, {}, retain_graph=bool(retain_graph))
 
@@ -272,6 +319,10 @@ class Capture(TorchFunctionMode):
         self.recorder.refuse(
             refusal("the function calls retain_grad", "Ask torch.autograd.grad for that gradient")
         )
+
+
+def _switches() -> tuple[Any, ...]:
+    return torch.is_grad_enabled(), torch.get_default_dtype(), internals.is_autocasting()
 
 
 def _listed(tensors: Any) -> list[Tensor]:

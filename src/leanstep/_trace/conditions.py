@@ -3,12 +3,14 @@
 import operator
 import pickle
 from collections import deque
+from collections.abc import Iterator
+from contextvars import ContextVar
 from types import CellType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from leanstep._trace.nest import PLAIN
+from leanstep._trace.arguments import PLAIN
 
 MISSING = object()
 _ABSENT = (LookupError, ValueError, AttributeError)
@@ -17,34 +19,70 @@ _ABSENT = (LookupError, ValueError, AttributeError)
 class Cell:
     """A closure's variable, as a container."""
 
-    def __init__(self, cell: CellType) -> None:
-        self._cell = cell
+    source = "{owner}.cell_contents"
+
+    def __init__(self, owner: CellType) -> None:
+        self.owner = owner
 
     def __getitem__(self, _: str) -> Any:
-        return self._cell.cell_contents
+        return self.owner.cell_contents
 
     def __setitem__(self, _: str, value: Any) -> None:
-        self._cell.cell_contents = value
+        self.owner.cell_contents = value
+
+
+class InContext:
+    """A context variable, as a container."""
+
+    def __init__(self, owner: ContextVar[Any]) -> None:
+        self.owner = owner
+
+    def __getitem__(self, _: str) -> Any:
+        return self.owner.get(None)
+
+    def __setitem__(self, _: str, value: Any) -> None:
+        self.owner.set(value)
 
 
 class Attributes:
-    """The attributes of a class, or of an object with `__slots__`, as a container."""
+    """Attributes that are in no `__dict__`, such as slots, as a container."""
 
     def __init__(self, owner: Any) -> None:
-        self._owner = owner
+        self.owner = owner
 
     def __getitem__(self, name: str) -> Any:
-        return getattr(self._owner, name)
+        return getattr(self.owner, name)
 
     def __setitem__(self, name: str, value: Any) -> None:
-        setattr(self._owner, name, value)
+        setattr(self.owner, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        delattr(self.owner, name)
+
+
+class ClassOf(Attributes):
+    """An object's class, as a container."""
+
+    source = "type({owner})"
+
+    def __getitem__(self, _: str) -> Any:
+        return type(self.owner)
 
 
 class Declared(Attributes):
     """What a class itself declares, with its methods unbound, as a container."""
 
     def __getitem__(self, name: str) -> Any:
-        return self._owner.__dict__[name]
+        return vars(self.owner)[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in vars(self.owner)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(vars(self.owner))
+
+    def __len__(self) -> int:
+        return len(vars(self.owner))
 
 
 class Contents:
@@ -128,29 +166,39 @@ def assign(entries: list[Entry]) -> None:
 
 
 class Conditions:
-    """Entries that must keep their values, containers their lengths, and keys their absence.
+    """Entries that must keep their values or stay absent, and containers their lengths.
 
     Every call tests them, so they are written out as one expression.
     """
 
-    def __init__(
-        self, entries: list[Entry], sized: list[Any], absent: list[tuple[dict[str, Any], str]]
-    ) -> None:
-        self._entries, self._absent = entries, absent
+    def __init__(self, entries: list[Entry], sized: list[Any]) -> None:
+        self._entries = entries
         self._lengths = [(container, len(container)) for container in sized]
         self._scope: dict[str, Any] = {}
         tests = ["True"]
         for i, (container, length) in enumerate(self._lengths):
             self._scope[f"sized{i}"] = container
             tests.append(f"len(sized{i}) == {length}")
-        for i, (container, key) in enumerate(absent):
-            self._scope[f"lacking{i}"] = container
-            tests.append(f"{key!r} not in lacking{i}")
-        for i, (container, key, value, _) in enumerate(entries):
-            self._scope |= {f"container{i}": container, f"key{i}": key, f"value{i}": value}
-            relation = "==" if isinstance(container, Contents) else "is"
-            tests.append(f"container{i}[key{i}] {relation} value{i}")
+        tests += map(self._test, range(len(entries)), entries)
         self._hold = eval(f"lambda: {' and '.join(tests)}", self._scope)
+
+    def _test(self, i: int, entry: Entry) -> str:
+        """Return the source of a test, which where it can calls no method of the container's."""
+        container, key, value, _ = entry
+        kind, holder = type(container), container
+        place = f"holder{i}[key{i}]"
+        if kind is Declared:
+            holder = vars(container.owner)
+        elif kind is Cell or kind is ClassOf:
+            holder, place = container.owner, kind.source.format(owner=f"holder{i}")
+        elif kind is Attributes and value is not MISSING:
+            holder, place = container.owner, f"holder{i}.{key}"
+        elif kind is Attributes:
+            holder, place = entry, f"holder{i}.now"
+        self._scope |= {f"holder{i}": holder, f"key{i}": key, f"value{i}": value}
+        if value is MISSING and kind is not Attributes:
+            return f"key{i} not in holder{i}"
+        return f"{place} {'==' if kind is Contents else 'is'} value{i}"
 
     def broken(self) -> str | None:
         """Name something that has changed, if anything has."""
@@ -161,8 +209,6 @@ class Conditions:
             pass
         if any(len(container) != length for container, length in self._lengths):
             return "a list, a dict or a module's members"
-        if any(key in container for container, key in self._absent):
-            return "an object's set of attributes"
         for entry in self._entries:
             if entry.has_changed:
                 return f"`{entry.name}`"

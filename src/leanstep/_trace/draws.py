@@ -1,73 +1,83 @@
 """Random numbers in a rehearsal, which must use none up, and must notice seeding."""
 
-import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from torch import Tag
 
-from leanstep._trace.refusal import refusal
+from leanstep import _nest
+from leanstep._trace import internals
+from leanstep._trace.internals import Operator
+from leanstep._trace.refusal import TraceError, refusal
 
-_FIRST_MARK = 0x5EED_0F_7A9E
 
+class Draws(internals.TorchDispatchMode):
+    """Has operators draw from copies of their generators, which other threads may be using."""
 
-class Draws:
-    """Keeps torch's default generators, on the CPU and on each GPU, for the operators alone.
-
-    Nothing can intercept seeding. So between operators each generator is seeded with a mark, a
-    count of the draws, which the body would disturb.
-    """
-
-    def __init__(self) -> None:
-        self._generators = (torch.default_generator, *torch.cuda.default_generators)
-        self._at_start = self._states = [g.get_state() for g in self._generators]
+    def __init__(self, refuse: Callable[[TraceError], NoReturn]) -> None:
+        super().__init__()
+        self._refuse = refuse
+        self._copies: dict[int, tuple[torch.Generator, torch.Generator]] = {}
         self._python = _python_state()
-        self._mark = _FIRST_MARK
+        self._may_restore = False
 
-    @contextlib.contextmanager
-    def marked(self) -> Iterator[None]:
-        """Span a rehearsal. Afterwards, torch's generators are as they were before."""
-        try:
-            self._set_mark()
-            yield
-            self._check_mark()
+    def note_draw(self) -> None:
+        self._may_restore = False
+
+    def note_call(self, name: str) -> None:
+        """Check a call of a function in `torch.random`, before it runs.
+
+        A checkpoint saves the generator's state and puts it back. That is harmless if nothing was
+        drawn in between.
+        """
+        if name == "get_rng_state":
+            self._may_restore = True
+        elif "seed" in name or (name == "set_rng_state" and not self._may_restore):
+            self._refuse(seeding())
+
+    def python_has_drawn(self) -> bool:
+        """Tell whether any thread has used Python's or NumPy's global generator."""
+        return _python_state() != self._python
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return self.run(func, args, kwargs or {})
+
+    def run(self, func: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if func.namespace == "aten" and Tag.nondeterministic_seeded not in func.tags:
+            return func(*args, **kwargs)
+        named = internals.named_arguments(func, args, kwargs)
+        devices = [named.get("device"), *(tensor.device for tensor in _nest.tensors_in(named))]
+        on_cpu = all(torch.device(device).type == "cpu" for device in devices if device)
+        if internals.takes_generator(func) and (on_cpu or named.get("generator") is not None):
+            generator = named.get("generator") or torch.default_generator
+            return func(**named | {"generator": self._copy_of(generator)})
+        if on_cpu:  # Its kernel draws by calling an operator that does take a generator.
+            with self:
+                return internals.run_cpu_kernel(func, args, kwargs)
+        states = [(generator, generator.get_state()) for generator in torch.cuda.default_generators]
+        try:  # A GPU's fused kernels accept no generator but the device's own.
+            return func(*args, **kwargs)
         finally:
-            self._restore(self._at_start)
-        if _python_state() != self._python:
-            raise refusal(
-                "the function draws from Python's or NumPy's random generator, and a graph would "
-                "keep this call's numbers for ever",
-                "Draw with torch, or draw outside the function and pass a tensor",
-            )
+            for generator, state in states:
+                generator.set_state(state)
 
-    @contextlib.contextmanager
-    def drawing(self) -> Iterator[None]:
-        """Give an operator the numbers that it would get in eager."""
-        self._check_mark()
-        self._restore(self._states)
-        try:
-            yield
-        finally:
-            self._states = [g.get_state() for g in self._generators]
-            self._set_mark()
+    def _copy_of(self, generator: torch.Generator) -> torch.Generator:
+        if id(generator) not in self._copies:
+            self._copies[id(generator)] = generator, generator.clone_state()
+        return self._copies[id(generator)][1]
 
-    def _restore(self, states: list[torch.Tensor]) -> None:
-        for generator, state in zip(self._generators, states, strict=True):
-            generator.set_state(state)
 
-    def _set_mark(self) -> None:
-        self._mark += 1
-        for generator in self._generators:
-            generator.manual_seed(self._mark)
-
-    def _check_mark(self) -> None:
-        if any(generator.initial_seed() != self._mark for generator in self._generators):
-            raise refusal(
-                "the function seeds or rewinds torch's random generator (manual_seed, fork_rng, "
-                "or a checkpoint around dropout), which a graph would not repeat",
-                "Seed outside the function, and keep random layers out of checkpoints",
-            )
+def seeding() -> TraceError:
+    return refusal(
+        "the function seeds or rewinds torch's random generator (manual_seed, fork_rng, or a "
+        "checkpoint around dropout), which a graph would not repeat",
+        "Seed outside the function, and keep random layers out of checkpoints",
+    )
 
 
 def _python_state() -> object:

@@ -14,9 +14,12 @@ from leanstep._trace import internals, program
 from leanstep._trace.backward import form_of, user_hooks
 from leanstep._trace.capture import Capture, NeedsValues
 from leanstep._trace.conditions import assign
+from leanstep._trace.places import Outcome
+from leanstep._trace.refusal import TraceError, ValueNeeded
 from leanstep._trace.tape import Call, Kind, Layout
 
 _OTHER_ARGUMENT = "an argument's shape, strides, layout or device changed"
+_DEPTH_OF_INIT = 4  # the frames from `Graph.__init__` up to the user's call
 
 
 def _fits(tensor: Tensor, layout: Layout, fixed: bool) -> bool:
@@ -29,26 +32,54 @@ def _fits(tensor: Tensor, layout: Layout, fixed: bool) -> bool:
     return tensor.shape == layout.shape and tensor.stride() == layout.stride
 
 
+def _rehearse(
+    function: Callable[..., Any], args: Any, kwargs: dict[str, Any], *, values: bool
+) -> tuple[Capture, Outcome]:
+    capture = Capture(values=values)
+    try:
+        return capture, capture.rehearse(function, args, kwargs)
+    except NeedsValues:
+        capture = Capture(values=True)
+        return capture, capture.rehearse(function, args, kwargs)
+    except ValueNeeded as error:
+        if values and _passes_without_values(function, args, kwargs):
+            raise TraceError(
+                f"{error} With symbolic=True it can be traced as it is: that code leaves tensors "
+                "without values alone."
+            ) from error
+        raise
+
+
+def _passes_without_values(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
+    """Libraries often skip their checks of values when they see that they are being compiled."""
+    capture = Capture(values=False)
+    try:
+        capture.rehearse(function, args, kwargs)
+    except (Exception, NeedsValues):
+        return False
+    capture.undo()
+    return True
+
+
 class Graph:
     """Captures a call. Nothing is run for real until `program` is.
 
     Attributes:
         calls: How many times it has been chosen.
         compiled: Whether Inductor has been given it.
+        unrepeatable: The names of what the body changes in ways that a replay can't.
     """
 
     def __init__(
         self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], *, values: bool
     ) -> None:
-        try:
-            (capture := Capture(values=values)).rehearse(function, args, kwargs)
-        except NeedsValues:
-            (capture := Capture(values=True)).rehearse(function, args, kwargs)
+        capture, outcome = _rehearse(function, args, kwargs, values=values)
+        capture.warn(outcome, stacklevel=_DEPTH_OF_INIT)
         self._tape = tape = capture.recorder.tape
-        self._conditions, assignments, repeatable = capture.watch.outcome()
+        self._conditions, assignments, _, self.unrepeatable = outcome
         if assignments:
             tape.calls.append(Call(Kind.EFFECT, functools.partial(assign, assignments), ()))
-        self.reusable = capture.reusable and repeatable
+        self.reusable = capture.reusable and not self.unrepeatable
         self.calls, self.compiled = 0, False
         self.program = program.build(tape, compiled=False)
         operators = (call for call in tape.calls if isinstance(call.function, internals.Operator))

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from leanstep import _nest
 from leanstep._rows import ID_DTYPES, out_of_range
-from leanstep._trace import internals, nest
+from leanstep._trace import internals
 from leanstep._trace.schedule import Stretch
 from leanstep._trace.tape import Call, Layout, Slot
 
@@ -23,8 +24,8 @@ Compiled = Callable[..., Sequence[Tensor]]
 # Calling compiled code costs about as much as this many operators do.
 _FEWEST_OPERATORS = 4
 
-# A small graph's kernels are called from C++, which saves a third of its time. A bigger graph
-# would gain little, and take long to build.
+# A small graph's kernels are called from C++, which saves a third of its time, and they are built
+# in one run of the compiler. A bigger graph would gain little, and take long to build.
 _MOST_NODES_IN_CPP = 200
 
 _OPTIONS = {
@@ -114,7 +115,7 @@ class _Builder:
 
     def _add(self, call: Call) -> None:
         safe = {ids.slot: self._clamp(ids) for ids in _ids_of(call) if all(_shape(ids.slot))}
-        args, kwargs = nest.transform(
+        args, kwargs = _nest.transform(
             (call.args, call.kwargs),
             lambda x: safe.get(x) or self._nodes[x] if isinstance(x, Slot) else x,
         )
@@ -155,7 +156,7 @@ def _checking(compiled: Compiled, count: int, checks: list[_Ids]) -> Compiled:
     return compiled_with_checks
 
 
-def _compile(graph: fx.Graph, layouts: list[Layout], bare: bool) -> Compiled:
+def _compile(graph: fx.Graph, layouts: list[Layout], *, on_cpu: bool, bare: bool) -> Compiled:
     def attempt(**options: bool) -> Compiled:
         with internals.fake_mode_for_compiling():
             examples = [layout.empty() for layout in layouts]
@@ -164,7 +165,7 @@ def _compile(graph: fx.Graph, layouts: list[Layout], bare: bool) -> Compiled:
             module = fx.GraphModule(torch.nn.Module(), copy.deepcopy(graph))
             return internals.compile_graph(module, examples, _OPTIONS | options, bare)
 
-    if bare and len(graph.nodes) <= _MOST_NODES_IN_CPP and internals.CPP_CHECKS_STRIDES:
+    if on_cpu and len(graph.nodes) <= _MOST_NODES_IN_CPP and internals.CPP_CHECKS_STRIDES:
         with contextlib.suppress(Exception):  # Python can call some operators that C++ can't.
             return attempt(cpp_wrapper=True)
     return attempt()
@@ -194,7 +195,7 @@ def compile_stretch(stretch: Stretch) -> Compiled | None:
     given = {slot.layout.storage for slot in stretch.outputs if slot.layout is not None}
     bare = on_cpu and (given | stretch.writes).isdisjoint(layout.storage for layout in layouts)
     try:
-        compiled = _compile(builder.graph, layouts, bare)
+        compiled = _compile(builder.graph, layouts, on_cpu=on_cpu, bare=bare)
     except Exception as error:
         summary = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
         warnings.warn(

@@ -76,6 +76,15 @@ def named_arguments(
     return dict(zip((a.name for a in operator._schema.arguments), args, strict=False)) | kwargs
 
 
+def takes_generator(operator: Operator) -> bool:
+    return any(argument.name == "generator" for argument in operator._schema.arguments)
+
+
+def run_cpu_kernel(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run an operator so that a dispatch mode sees the operators that it calls, but not itself."""
+    return operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
+
+
 def written_arguments(operator: Operator, named: dict[str, Any]) -> Iterator[Any]:
     """Yield the arguments that a call writes to."""
     # Batch norms update their statistics without declaring it.

@@ -35,7 +35,7 @@ class _Recorded(torch.autograd.Function):
         weights: Tensor | None,
         ids: Tensor,
         result: list[Tensor],
-        pullback: _Pullback,
+        pullback: list[_Pullback],
     ) -> Tensor:
         ctx.save_for_backward(ids)
         ctx.pullback = pullback
@@ -45,7 +45,7 @@ class _Recorded(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         _ = ctx.saved_tensors  # Autograd checks here that the ids have not been written to.
-        return *ctx.pullback(grad), None, None, None
+        return *ctx.pullback[0](grad), None, None, None
 
 
 def _needs_grad(tensor: Tensor | None) -> bool:
@@ -171,6 +171,15 @@ class Lookups:
             result = function(*map(recorder.example, args))
             return result.clone(memory_format=torch.contiguous_format)  # never a view
 
+    def _tie(
+        self, table: Tensor, weights: Any, ids: Tensor, result: Tensor, pullback: _Pullback
+    ) -> Tensor:
+        # The pullback refers to the result, whose autograd node holds it. Python can't see through
+        # that node, so it would never free the cycle, nor the model that the cycle holds.
+        held = [pullback]
+        self._recorder.afterwards(held.clear)
+        return _Recorded.apply(table, weights, ids, [result], held)
+
     def _rows(self, table: Tensor, ids: Tensor, padding: int | None) -> Tensor:
         recorder, shape = self._recorder, table.shape
         if _needs_grad(table):
@@ -187,7 +196,7 @@ class Lookups:
             )
             return None, None
 
-        return _Recorded.apply(table, None, ids, [result], pullback)
+        return self._tie(table, None, ids, result, pullback)
 
     def _embedding_bag(self, *args: Any, **kwargs: Any) -> Tensor | None:
         options = _bind(F.embedding_bag, args, kwargs)
@@ -236,4 +245,4 @@ class Lookups:
                 self._gradients.defer(table, lambda: part)
             return grads.get(1), grads.get(3)
 
-        return _Recorded.apply(table, weights, ids, [result], pullback)
+        return self._tie(table, weights, ids, result, pullback)

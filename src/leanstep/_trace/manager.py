@@ -177,7 +177,7 @@ class GradManager:
             capture.watch.item(vars(self), "_version", "what is attached to the GradManager")
             capture.watch.item(vars(self), "_recording")
             if attaching:
-                capture.watch.settle(vars(self))
+                capture.watch.places.settle(vars(self))
         return capture
 
 

@@ -20,8 +20,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from leanstep._torch import unguarded
 from leanstep._trace import internals, runtime
 from leanstep._trace.backward import Gradients
+from leanstep._trace.lines import unobserved
 from leanstep._trace.recorder import Recorder
 from leanstep._trace.refusal import refusal
+from leanstep._trace.source import Origin, origin_of
 from leanstep._trace.tape import Kind
 from leanstep._trace.watch import Watch
 from leanstep.optim import Optimizer
@@ -94,8 +96,9 @@ class Objects:
             if threading.get_ident() == self._thread:
                 with self._unreported():
                     stand_in = reader(owner, name)
-                if (caller := sys._getframe(1).f_globals.get("__name__")) != __name__:
-                    self._watch.read_by(caller, name)
+                caller = sys._getframe(1).f_globals.get("__name__")
+                if caller != __name__ and origin_of(caller) is not Origin.FOLLOWED:
+                    self._watch.names.used.add(name)  # No line that we have seen names it.
                 if name == "calibrated" and isinstance(owner, FakeQuantize):
                     return self._ask(owner, name)
             return object.__getattribute__(owner, name) if stand_in is None else stand_in
@@ -113,7 +116,8 @@ class Objects:
     def _unreported(self) -> Iterator[None]:
         thread, self._thread = self._thread, None
         try:
-            yield
+            with unobserved():
+                yield
         finally:
             self._thread = thread
 
@@ -125,8 +129,8 @@ class Objects:
     def _module(self, module: nn.Module, name: str) -> Any:
         own, watch = vars(module), self._watch
         if id(module) in self._born:
-            watch.class_attribute(type(module), name)
-            watch.follow()
+            watch.attribute(type(module), name)
+            watch.follow(type(module))
             return None
         if self._is_new(module):
             if any(kind.__name__ in _PARALLEL for kind in type(module).__mro__):
@@ -146,17 +150,12 @@ class Objects:
                         "Use the module that it was made from, or call it outside the function",
                     )
                 )
-            watch.writes(own)
-            watch.special_methods(module)
+            watch.object_is_used(module)
             for member in internals.MODULE_MEMBERS:
                 watch.items(own.get(member, {}))
-        if name in own:
-            watch.item(own, name)
-        else:
-            watch.class_attribute(module, name)
-            is_member = any(name in own.get(member, ()) for member in internals.MODULE_MEMBERS)
-            if not is_member and not (name.startswith("_") and hasattr(nn.Module, name)):
-                watch.lacks(own, name)
+        is_member = any(name in own.get(member, ()) for member in internals.MODULE_MEMBERS)
+        is_torchs = name.startswith("_") and hasattr(nn.Module, name)
+        watch.attribute(module, name, optional=not is_member and not is_torchs)
         watch.follow()
         if name == "zero_grad" and type(module).zero_grad is nn.Module.zero_grad:
             return lambda set_to_none=True: self._gradients.clear(
@@ -185,15 +184,14 @@ class Objects:
         groups = optimizer.param_groups
         if self._is_new(optimizer):
             self._groups += [(group, dict(group)) for group in groups]
-        if name == "param_groups":  # The body may compute with an option.
-            self._watch.item(vars(optimizer), name)
-            self._watch.follow()
-        elif name == "step":
+        if name == "step":
             return functools.partial(self._step, optimizer, groups)
-        elif name == "flush":
+        if name == "flush":
             return functools.partial(self._recorder.call, Kind.EFFECT, optimizer.flush)
-        elif name in ("zero_grad", "clear_grad"):
+        if name in ("zero_grad", "clear_grad"):
             return functools.partial(self._clear, name, optimizer, groups)
+        self._watch.attribute(optimizer, name, optional=True)  # It may compute with an option.
+        self._watch.follow()
         return None
 
     def _step(self, optimizer: Optimizer, groups: Any, closure: Any = None, **options: Any) -> Any:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from leanstep._trace import inductor, internals, nest, runtime, schedule
+from leanstep import _nest
+from leanstep._trace import inductor, internals, runtime, schedule
 from leanstep._trace.schedule import Stretch
 from leanstep._trace.tape import Call, Slot, Tape, slots_in
 
@@ -53,7 +54,7 @@ def _calls_of(stretch: Stretch, run: inductor.Compiled) -> list[Call]:
 
 def _rebuild(template: Any, *values: Any) -> Any:
     given = iter(values)
-    return nest.transform(template, lambda x: next(given) if isinstance(x, Slot) else x)
+    return _nest.transform(template, lambda x: next(given) if isinstance(x, Slot) else x)
 
 
 class _Writer:
@@ -117,7 +118,7 @@ class _Writer:
             return f"[{', '.join(map(self._value, value))}]"
         if kind is tuple:
             return f"({', '.join(map(self._value, value))}{',' * (len(value) == 1)})"
-        if nest.transform(value, lambda x: x) is value:
+        if _nest.transform(value, lambda x: x) is value:
             return self.constant(value, f"the_{kind.__name__}")
         rebuild = self.constant(functools.partial(_rebuild, value), f"make_{kind.__name__}")
         return f"{rebuild}({', '.join(map(self._value, slots_in(value)))})"

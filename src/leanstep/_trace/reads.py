@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep._trace import internals, nest
+from leanstep import _nest
+from leanstep._trace import internals
 
 _ALWAYS = {
     Tensor.__bool__: "as `if tensor:` does",
@@ -39,10 +40,10 @@ def how_it_reads(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str 
         )
         if any(map(_lists_tensors, index if is_tuple else [index])):
             return "by listing it in an index; torch.stack doesn't"
-    if func in _SPLITS and len(list(nest.tensors_in(given))) > 1:
+    if func in _SPLITS and len(list(_nest.tensors_in(given))) > 1:
         return "for the places at which to split"
     return _ALWAYS.get(func)
 
 
 def _lists_tensors(value: Any) -> bool:
-    return isinstance(value, list | tuple) and any(True for _ in nest.tensors_in(value))
+    return isinstance(value, list | tuple) and any(True for _ in _nest.tensors_in(value))

@@ -1,7 +1,6 @@
 """Writing down the operators that a body runs, and undoing what they did."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -9,12 +8,14 @@ import torch
 from torch import Tag, Tensor
 from torch.nn.parameter import is_lazy
 
+from leanstep import _nest
 from leanstep._deferred import guard
 from leanstep._torch import is_ordinary, overrides_functions, untraced
-from leanstep._trace import internals, nest, runtime
+from leanstep._trace import arguments, internals, runtime
 from leanstep._trace.draws import Draws
 from leanstep._trace.internals import FakeTensor, FakeTensorMode, Operator
-from leanstep._trace.refusal import TraceError, refusal, value_read
+from leanstep._trace.lines import unobserved
+from leanstep._trace.refusal import TraceError, ValueNeeded, refusal, value_read
 from leanstep._trace.tape import Call, Kind, Layout, Slot, Tape
 
 aten = torch.ops.aten
@@ -54,7 +55,7 @@ class Recorder(internals.TorchDispatchMode):
         self._from_numpy: set[int] = set()  # copies that stand for arrays' own memory
         self._undo: list[Callable[[], object]] = []
         self._count = 0
-        self._draws = Draws()
+        self.draws = Draws(self.refuse)
 
     def refuse(self, error: TraceError) -> NoReturn:
         self.refused = self.refused or error
@@ -62,14 +63,19 @@ class Recorder(internals.TorchDispatchMode):
 
     @contextlib.contextmanager
     def rehearsing(self) -> Iterator[None]:
-        """Record operators. Afterwards, tensors and generators are as they were before."""
+        """Record operators. Afterwards, tensors are as they were before."""
         try:
-            with self._draws.marked(), self:
+            with self:
                 yield
         finally:
             with torch.no_grad(), internals.no_torch_function():
                 while self._undo:
                     self._undo.pop()()
+
+    def release(self) -> None:
+        """Let the rehearsal's tensors go now. Their autograd nodes hide cycles from Python."""
+        for held in (self._slots, self._twins, self._aliases):
+            held.clear()
 
     def afterwards(self, undo: Callable[[], object]) -> None:
         """Have `undo` called when the rehearsal ends."""
@@ -79,6 +85,7 @@ class Recorder(internals.TorchDispatchMode):
     def aside(self) -> Iterator[None]:
         """Make example tensors, real or fake as the body's are, without recording that."""
         with (
+            unobserved(),
             untraced(),
             internals.no_torch_function(),
             torch.no_grad(),
@@ -155,7 +162,7 @@ class Recorder(internals.TorchDispatchMode):
         return Slot(f"v{self._count}", None)
 
     def to_slots(self, value: Any) -> Any:
-        return nest.transform(value, lambda x: self.slot(x) if isinstance(x, Tensor) else x)
+        return _nest.transform(value, lambda x: self.slot(x) if isinstance(x, Tensor) else x)
 
     def _outside(self, tensor: Tensor) -> Layout:
         if tensor.is_neg():
@@ -189,7 +196,7 @@ class Recorder(internals.TorchDispatchMode):
             return slot
 
         with untraced(), internals.no_torch_function():
-            return nest.transform(results, bind)
+            return _nest.transform(results, bind)
 
     def _check_tensor(self, tensor: Tensor) -> None:
         if is_lazy(tensor):
@@ -222,7 +229,7 @@ class Recorder(internals.TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        with internals.no_torch_function():
+        with unobserved(), internals.no_torch_function():
             if func.namespace in ("prim", "profiler"):
                 return func(*args, **(kwargs or {}))
             if func is aten.lift_fresh.default:  # A literal: each call gets a copy to write to.
@@ -236,20 +243,19 @@ class Recorder(internals.TorchDispatchMode):
         named = internals.named_arguments(func, args, kwargs)
         self._check_operator(func, named)
         call = Call(Kind.OPERATOR, func, self.to_slots(args), self.to_slots(kwargs))
-        written = list(nest.tensors_in(list(internals.written_arguments(func, named))))
+        written = list(_nest.tensors_in(list(internals.written_arguments(func, named))))
         call.writes = frozenset(map(self.storage, written))
         for tensor in written:
             self._before_write(func, tensor)
         random = Tag.nondeterministic_seeded in func.tags
         generator = named.get("generator")
-        if generator is not None and self.fake is None:
-            self.afterwards(functools.partial(generator.set_state, generator.get_state()))
+        if random:
+            self.draws.note_draw()
         try:
-            with self._draws.drawing() if random else contextlib.nullcontext():
-                result = self._run(func, args, kwargs)
+            result = self._run(func, args, kwargs)
         except TraceError as error:
             self.refuse(error)
-        if result is not None and isinstance(result, nest.PLAIN) and not written:
+        if result is not None and isinstance(result, arguments.PLAIN) and not written:
             if func.namespace != "aten":
                 self.refuse(value_read(f"in {func}"))
             return result  # A fact about dtypes or shapes: torch tags those that are about values.
@@ -265,18 +271,18 @@ class Recorder(internals.TorchDispatchMode):
             self._reshaped(call, written[0])
         self.tape.calls.append(call)
         if func.namespace != "aten":  # Only torch's own operators say when their shapes vary.
-            for tensor in nest.tensors_in(result):
+            for tensor in _nest.tensors_in(result):
                 self.call(Kind.EFFECT, runtime.check_shape, str(func), tensor, tuple(tensor.shape))
         return result
 
     def _run(self, func: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.fake is None:
-            return func(*args, **kwargs)
-        originals = {id(self.example(x)): x for x in nest.tensors_in((args, kwargs))}
-        args, kwargs = nest.transform((args, kwargs), self.example)
+            return self.draws.run(func, args, kwargs)
+        originals = {id(self.example(x)): x for x in _nest.tensors_in((args, kwargs))}
+        args, kwargs = _nest.transform((args, kwargs), self.example)
         with self.fake:
             result = func(*args, **kwargs)
-        return nest.transform(result, lambda x: originals.get(id(x), x))
+        return _nest.transform(result, lambda x: originals.get(id(x), x))
 
     def _reshaped(self, call: Call, tensor: Tensor) -> None:
         """Give a tensor whose shape was changed in place a new slot, with its new layout."""
@@ -326,7 +332,7 @@ class Recorder(internals.TorchDispatchMode):
                 )
         if func is aten.index.Tensor:
             varies = any(
-                i.dtype in (torch.bool, torch.uint8) for i in nest.tensors_in(named["indices"])
+                i.dtype in (torch.bool, torch.uint8) for i in _nest.tensors_in(named["indices"])
             )
         else:
             varies = Tag.dynamic_output_shape in func.tags and named.get("output_size") is None
@@ -335,5 +341,6 @@ class Recorder(internals.TorchDispatchMode):
                 refusal(
                     f"the shape of the result of {func} depends on a tensor's values",
                     "Keep the shape and mask with torch.where, or select outside the function",
+                    ValueNeeded,
                 )
             )

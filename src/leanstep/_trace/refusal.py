@@ -5,8 +5,12 @@ class TraceError(RuntimeError):
     """Its message names what the body did, and what to do instead."""
 
 
-def refusal(cause: str, repair: str) -> TraceError:
-    return TraceError(f"trace: {cause}. {repair}. No step was taken.")
+class ValueNeeded(TraceError):
+    """The body has depended on a tensor's values."""
+
+
+def refusal(cause: str, repair: str, kind: type[TraceError] = TraceError) -> TraceError:
+    return kind(f"trace: {cause}. {repair}. No step was taken.")
 
 
 def value_read(how: str) -> TraceError:
@@ -14,4 +18,5 @@ def value_read(how: str) -> TraceError:
         f"the function reads a tensor's value into Python ({how}), and a graph would keep this "
         "call's value, and any branch taken on it, for ever",
         "Choose with torch.where, or return the tensor and read it outside the function",
+        ValueNeeded,
     )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tag
 
-from leanstep._trace import nest
+from leanstep import _nest
 from leanstep._trace.tape import Call, Kind, Slot, Tape, slots_in
 
 
@@ -34,7 +34,7 @@ def pruned(tape: Tape) -> Tape:
     same: dict[Any, Slot] = {}
 
     def resolve(value: Any) -> Any:
-        return nest.transform(value, lambda x: same.get(x, x) if isinstance(x, Slot) else x)
+        return _nest.transform(value, lambda x: same.get(x, x) if isinstance(x, Slot) else x)
 
     # If a shape changes in place, a tensor and its alias can be told apart.
     aliases_matter = any(Tag.inplace_view in getattr(c.function, "tags", ()) for c in tape.calls)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep._trace import nest
+from leanstep import _nest
 
 
 class Layout:
@@ -86,4 +86,4 @@ class Tape:
 
 
 def slots_in(value: Any) -> list[Slot]:
-    return [leaf for leaf in nest.leaves(value) if isinstance(leaf, Slot)]
+    return [leaf for leaf in _nest.leaves(value) if isinstance(leaf, Slot)]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from leanstep._torch import set_grad_enabled
-from leanstep._trace import internals, nest
+from leanstep._trace import arguments, internals
 from leanstep._trace.capture import active
 from leanstep._trace.graph import Graph
 
@@ -44,13 +44,28 @@ class _Cache:
         self.enabled = os.environ.get("LEANSTEP_TRACE") != "0"
 
 
+class _Caches(dict["Traced[..., Any]", _Cache]):
+    """The graphs of one object's methods.
+
+    The object holds them, since they often refer to it and must go when it does. A copy of the
+    object starts without any.
+    """
+
+    def __init__(self, owner: Any) -> None:
+        self.owner = weakref.ref(owner)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ()
+
+
 class Traced(Generic[_P, _R]):
     """A function that `trace` has wrapped. Its attributes are described there."""
 
     def __init__(self, function: Callable[_P, _R], symbolic: bool, cache: _Cache) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._symbolic, self._cache = function, symbolic, cache
-        self._caches: dict[int, _Cache] = {}  # by the id of the object whose method this is
+        self._caches: weakref.WeakSet[_Cache] = weakref.WeakSet()  # those of a method's objects
+        self._of_slotted: dict[int, _Caches] = {}  # by the id of an object with no `__dict__`
 
     @property
     def enabled(self) -> bool:
@@ -58,7 +73,7 @@ class Traced(Generic[_P, _R]):
 
     @enabled.setter
     def enabled(self, enabled: bool) -> None:
-        for cache in (self._cache, *self._caches.values()):
+        for cache in (self._cache, *self._caches):
             cache.enabled = enabled
 
     @property
@@ -73,21 +88,34 @@ class Traced(Generic[_P, _R]):
     def __get__(self, owner: Any, kind: type | None = None) -> "Traced[..., _R]":
         if owner is None or not inspect.isfunction(inspect.unwrap(self._function)):
             return self
-        cache = self._caches.get(id(owner))
-        if cache is None:
-            try:
-                weakref.finalize(owner, self._caches.pop, id(owner))
-            except TypeError:
-                raise TypeError(
-                    f"trace: a {type(owner).__name__} can't be referred to weakly, so its methods "
-                    "can't be traced. Add '__weakref__' to its __slots__."
-                ) from None
-            cache = self._caches[id(owner)] = _Cache()
+        caches = self._caches_of(owner)
+        if (cache := caches.get(self)) is None:
+            cache = caches[self] = _Cache()
             cache.enabled = self.enabled
+            self._caches.add(cache)
         bound: Traced[..., _R] = object.__new__(Traced)
-        vars(bound).update(vars(self), _cache=cache, _caches={})
+        vars(bound).update(vars(self), _cache=cache, _caches=())
         bound._function = vars(bound)["__wrapped__"] = MethodType(self._function, owner)
         return bound
+
+    def _caches_of(self, owner: Any) -> _Caches:
+        if not type(owner).__weakrefoffset__:
+            raise TypeError(
+                f"trace: a {type(owner).__name__} can't be referred to weakly, so its methods "
+                "can't be traced. Add '__weakref__' to its __slots__."
+            )
+        if active.capture is not None:  # It will run as part of the caller's graph.
+            return _Caches(owner)
+        holder: Any = getattr(owner, "__dict__", None)
+        key: Any = "_leanstep_graphs"
+        if not isinstance(holder, dict):
+            holder, key = self._of_slotted, id(owner)
+            if key not in holder:
+                weakref.finalize(owner, holder.pop, key)
+        caches = holder.get(key)
+        if not isinstance(caches, _Caches) or caches.owner() is not owner:
+            caches = holder[key] = _Caches(owner)
+        return caches
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """Pickle by name, as functions and methods are. Graphs are captured anew."""
@@ -109,8 +137,8 @@ class Traced(Generic[_P, _R]):
         grad_enabled = torch.is_grad_enabled()
         autocast = internals.is_autocasting() and _autocast_state()
         key = (
-            nest.describe(args, tensors, objects),
-            kwargs and nest.describe(kwargs, tensors, objects),
+            arguments.describe(args, tensors, objects),
+            kwargs and arguments.describe(kwargs, tensors, objects),
             grad_enabled,
             autocast,
             torch.get_default_dtype(),
@@ -159,7 +187,8 @@ class Traced(Generic[_P, _R]):
         cache.captures += 1
         if cache.captures == _MOST_GRAPHS + 1:
             same = entries and entries[0].key == key and entries[0].graph.misfit(tensors)
-            cause = same or "an argument that is not a plain tensor changed"
+            changed = [f"it changes `{name}`" for name in sorted(graph.unrepeatable)]
+            cause = same or next(iter(changed), "an argument that is not a plain tensor changed")
             warnings.warn(
                 f"trace: {getattr(self, '__qualname__', 'the function')} has been captured "
                 f"{cache.captures} times, this time because {cause}, and capturing is slower than "

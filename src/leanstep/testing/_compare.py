@@ -9,6 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from leanstep import _nest
+
+_ARRAYS = (Tensor, np.ndarray)
 _TOLERANCES = {
     torch.float64: (1e-10, 1e-10),
     torch.float32: (1e-5, 1e-5),
@@ -103,6 +106,16 @@ def _items(value: Any) -> dict[Any, Any]:
     return dict(enumerate(value)) if iterable else {None: value}
 
 
+def _map_arrays(convert: Callable[[Any], Any], value: Any) -> Any:
+    def change(leaf: Any) -> Any:
+        if _is_nested(leaf):  # a mapping or a sequence of some class of its own
+            items = _nest.transform(_items(leaf), change)
+            return items if isinstance(leaf, Mapping) else list(items.values())
+        return convert(leaf) if isinstance(leaf, _ARRAYS) else leaf
+
+    return _nest.transform(value, change)
+
+
 def check_operator(
     operator: Callable[..., Any],
     reference: Callable[..., Any],
@@ -142,22 +155,11 @@ def check_operator(
         return (tensor.double() if tensor.is_floating_point() else tensor).numpy().copy()
 
     def run(function: Callable[..., Any], convert: Callable[[Any], Any]) -> dict[Any, Any]:
-        arrays: dict[str, Any] = {}
-
-        def take(name: str, value: Any) -> Any:
-            if isinstance(value, Tensor | np.ndarray):
-                arrays[name] = convert(value)
-                return arrays[name]
-            if not _is_nested(value):
-                return value
-            items = {key: take(f"{name}[{key!r}]", item) for key, item in _items(value).items()}
-            if isinstance(value, Mapping):
-                return items
-            return getattr(value, "_make", type(value))(items.values())
-
-        positional = [take(f"argument {i}", value) for i, value in enumerate(args)]
-        named = {name: take(name, value) for name, value in (kwargs or {}).items()}
-        return arrays | {"the result": function(*positional, **named)}
+        given = {f"argument {i}": _map_arrays(convert, value) for i, value in enumerate(args)}
+        named = {name: _map_arrays(convert, value) for name, value in (kwargs or {}).items()}
+        # Only arrays are compared afterwards, in copies of the containers, which the call may edit.
+        arrays = _nest.transform(given | named, lambda x: x if isinstance(x, _ARRAYS) else None)
+        return arrays | {"the result": function(*given.values(), **named)}
 
     actual, expected = run(operator, copy), run(reference, widen)
     for name in expected:

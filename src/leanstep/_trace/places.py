@@ -1,0 +1,122 @@
+"""The places in Python's state that a body may read, and what it has done to them."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from leanstep._trace.conditions import MISSING, Conditions, Contents, Entry, Members, assign
+
+
+class Outcome(NamedTuple):
+    """What a replay needs of Python's state, and does to it.
+
+    Attributes:
+        skipped: The names of the counters and logs that a replay leaves alone.
+        unrepeatable: The names of what the body changes in ways that no assignment stands for.
+    """
+
+    conditions: Conditions
+    assignments: list[Entry]
+    skipped: set[str]
+    unrepeatable: set[str]
+
+
+class Places:
+    """Remembers what each place held before the body could reach it."""
+
+    def __init__(self) -> None:
+        self._entries: dict[tuple[int, Any], Entry] = {}
+        self._sized: dict[int, tuple[Any, int, str]] = {}
+        self._copies: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
+        self._members: list[Members] = []
+        self._absent: dict[tuple[int, Any], Entry] = {}
+        self._settled: set[int] = set()
+
+    def add(self, container: Any, key: Any, name: str, *, optional: bool = False) -> Any:
+        """Depend on `container[key]`, or if `optional`, on its absence. Return its value once."""
+        if (id(container), key) in self._entries:
+            return MISSING
+        entry = Entry(container, key, MISSING, name)
+        copy = self._copies.get(id(container))
+        value = entry.now if copy is None else copy[1].get(key, MISSING)
+        if optional or value is not MISSING:
+            self._entries[id(container), key] = entry._replace(value=value)
+        return value
+
+    def add_length(self, container: Any, name: str) -> None:
+        self._sized.setdefault(id(container), (container, len(container), name))
+
+    def note_members(self, container: Any, name: str) -> None:
+        """Notice what is put in a list, deque, set or dict, without depending on what it holds."""
+        self._members.append(Members(container, name))
+
+    def note_writes(self, attributes: dict[str, Any]) -> None:
+        """Notice any assignment to an object, without depending on all its attributes."""
+        if id(attributes) not in self._copies:
+            self._copies[id(attributes)] = attributes, dict(attributes)
+
+    def note_absence(self, container: Any, key: str) -> None:
+        """Notice if a key is added, without depending on its absence."""
+        if key not in container:
+            self._absent[id(container), key] = Entry(container, key, MISSING, key)
+
+    def settle(self, attributes: dict[str, Any]) -> None:
+        """Make the graph one for the values that the body leaves here, not those it found."""
+        self._settled.add(id(attributes))
+
+    def changes(self) -> list[Entry]:
+        """Return the entries that the body has changed or added, with their old values."""
+        entries = self._entries | self._absent
+        for container, copy in self._copies.values():
+            for key in container.keys() | copy.keys():
+                if container.get(key, MISSING) is not copy.get(key, MISSING):
+                    entries[id(container), key] = Entry(container, key, copy.get(key, MISSING), key)
+        for container, length, _ in self._sized.values():
+            for key in list(container)[length:] if isinstance(container, dict) else ():
+                entries[id(container), key] = Entry(container, key, MISSING, str(key))
+        return [entry for entry in entries.values() if entry.has_changed]
+
+    def additions(self) -> Iterator[tuple[str, list[Any]]]:
+        """Yield the name of each container, however long, and what the body has put in it."""
+        return ((members.name, members.added()) for members in self._members)
+
+    def undo(self) -> None:
+        """Take back all that the body was seen to do."""
+        for members in self._members:
+            members.restore()
+        assign(self.changes())
+
+    def outcome(self, used: set[str], counted: set[str]) -> Outcome:
+        """Work out when the body would do the same again.
+
+        That is when all that it read is as it was on entry. A list that it only lengthens, or a
+        number that it only counts up, can't affect the graph, and so is no condition.
+        """
+        unread, skipped, unrepeatable, sized, logs = counted - used, set(), set(), [], set()
+        for container, length, name in self._sized.values():
+            if isinstance(container, list) and len(container) > length and name not in used:
+                logs.add(id(container))
+                skipped.add(name)
+            else:
+                sized.append(container)
+                if len(container) != length:
+                    unrepeatable.add(name)
+        entries = {place: entry for place, entry in self._entries.items() if place[0] not in logs}
+        assignments = []
+        for entry in self.changes():
+            place, after = (id(entry.container), entry.key), entry._replace(value=entry.now)
+            if place[0] in logs or entry.name in unread:
+                entries.pop(place, None)
+                skipped.add(entry.name)
+            elif place[0] in self._settled:
+                entries[place] = after
+            elif isinstance(entry.container, Contents) or entry.value is MISSING:
+                unrepeatable.add(entry.name)
+            else:
+                entries[place] = entry
+                assignments.append(after)
+        for place, entry in self._entries.items():  # A full deque may look the same after a push.
+            if isinstance(entry.container, Contents) and entry.name in unread:
+                entries.pop(place, None)
+                skipped.add(entry.name)
+        conditions = Conditions(list(entries.values()), sized)
+        return Outcome(conditions, assignments, skipped, unrepeatable)
