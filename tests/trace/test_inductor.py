@@ -11,6 +11,7 @@ from torch import nn
 import leanstep
 from leanstep import optim
 from leanstep._trace import inductor, internals
+from tests.trace import test_steps
 from tests.trace.helpers import Recommender, batch, same_as_undecorated, snapshot, training_step
 
 needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="no C++ compiler")
@@ -37,6 +38,21 @@ def test_a_compiled_step_is_the_undecorated_one():
 
     step = same_as_undecorated(scenario, True, captures=1, tolerance=1e-9)
     assert step.graph.count("def compiled") == 1
+
+
+# Elsewhere FX stands in for Inductor, which takes seconds for each stretch.
+SAMPLE = {
+    "tied weights": lambda: test_steps.test_lookups("tied", True),
+    "buffers": lambda: test_steps.test_torchs_layers(test_steps.spectral_norm, True),
+    "memory": lambda: test_steps.test_gradients_accumulate_over_calls_and_share_no_memory(True),
+}
+
+
+@needs_compiler
+@pytest.mark.filterwarnings("ignore::leanstep.DenseCostWarning")
+@pytest.mark.parametrize("name", SAMPLE)
+def test_a_sample_of_the_other_tests(name):
+    SAMPLE[name]()
 
 
 @needs_compiler
@@ -124,6 +140,23 @@ def test_compiled_code_takes_the_ids_that_eager_takes(name, symbolic):
                 traced(x, ids)
         else:
             torch.testing.assert_close(traced(x, ids), expected)
+
+
+@needs_compiler
+def test_every_kind_of_indexing_in_kernels_that_python_calls(monkeypatch):
+    def function(x, ids):
+        return [index(x, each) for index, each in zip(INDEXING.values(), ids, strict=True)]
+
+    monkeypatch.setattr(inductor, "_MOST_NODES_IN_CPP", 0)
+    traced, x = leanstep.trace(symbolic=True)(function), torch.randn(2, 5)
+    ids = [torch.tensor([1, 4]) for _ in INDEXING]
+    torch.testing.assert_close(traced(x, ids), function(x, ids))
+    for each in ids:
+        each[1] = 2**40
+        with pytest.raises(IndexError, match=f"index {2**40} is out of range"):
+            traced(x, ids)
+        each[1] = 4
+    assert traced.graph.count("def compiled") == 1
 
 
 def steps(decorate):

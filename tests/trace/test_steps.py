@@ -247,13 +247,17 @@ def test_closures_penalties_checkpoints_and_averaged_weights(symbolic):
     same_as_undecorated(scenario, symbolic, captures=1)
 
 
+def spectral_norm():
+    return nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
+
+
 @pytest.mark.parametrize(
     "make",
     [
         lambda: nn.TransformerEncoderLayer(4, 2, 8),
         lambda: nn.LSTM(4, 4),
         lambda: nn.Sequential(nn.Conv1d(5, 4, 2), nn.InstanceNorm1d(4, track_running_stats=True)),
-        lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)),
+        spectral_norm,
     ],
 )
 def test_torchs_layers(make, symbolic):
