@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from leanstep._trace import internals
@@ -18,3 +20,11 @@ def symbolic(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def _tracing_on(monkeypatch):
     monkeypatch.delenv("LEANSTEP_TRACE", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def _cheap_collections():
+    """Have the collector look only at what a test makes, and not at all of torch."""
+    gc.freeze()
+    yield
+    gc.unfreeze()

@@ -283,7 +283,6 @@ def test_methods_have_graphs_for_each_object_and_let_it_go():
     references = weakref.ref(first), weakref.ref(first.model.weight)
     del first
     gc.collect()
-    gc.collect()
     assert [reference() for reference in references] == [None, None]
 
 

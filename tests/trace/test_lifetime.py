@@ -35,9 +35,10 @@ class Trainer:
         return training_step(self.model, self.opt)(inputs, labels)
 
 
+@pytest.mark.parametrize("symbolic", [True], indirect=True)
 def test_a_dropped_function_or_object_frees_its_model(symbolic):
     def trials():
-        model, trainer = Recommender(), Trainer()
+        model, trainer = Recommender(), Trainer()  # The trainer's mode is the other one.
         step = training_step(model, optim.AdamW(model.parameters()))
         leanstep.trace(step, symbolic=symbolic)(*batch())
         trainer.step(*batch())

@@ -159,6 +159,7 @@ FOLLOWED = {
         "get()",
         SET_A + "; get.cache_clear()",
     ),
+    "a global called vars": ("vars = d", "vars['v']", SET_D),
     "a shadowed builtin": ("", "abs(-2)", "abs = lambda _: 7"),
     "a Python module's variable": ("m = types.ModuleType('m'); m.v = 1", "m.v", "m.v = 5"),
     "a module's hook": (

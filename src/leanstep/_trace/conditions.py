@@ -2,7 +2,7 @@
 
 import operator
 import pickle
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from contextvars import ContextVar
 from types import CellType
@@ -178,7 +178,8 @@ class Conditions:
         tests = ["True"]
         for i, (container, length) in enumerate(self._lengths):
             self._scope[f"sized{i}"] = container
-            tests.append(f"len(sized{i}) == {length}")
+            is_empty = not length and type(container) in (dict, OrderedDict, list)
+            tests.append(f"not sized{i}" if is_empty else f"len(sized{i}) == {length}")
         tests += map(self._test, range(len(entries)), entries)
         self._hold = eval(f"lambda: {' and '.join(tests)}", self._scope)
 

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from leanstep._torch import resemblance, unguarded
-from leanstep._trace import internals, program
+from leanstep._trace import internals
 from leanstep._trace.backward import form_of, user_hooks
 from leanstep._trace.capture import Capture, NeedsValues
 from leanstep._trace.conditions import assign
 from leanstep._trace.places import Outcome
+from leanstep._trace.program import Program, build
 from leanstep._trace.refusal import TraceError, ValueNeeded
 from leanstep._trace.tape import Call, Kind, Layout
 
@@ -81,7 +82,6 @@ class Graph:
             tape.calls.append(Call(Kind.EFFECT, functools.partial(assign, assignments), ()))
         self.reusable = capture.reusable and not self.unrepeatable
         self.calls, self.compiled = 0, False
-        self.program = program.build(tape, compiled=False)
         operators = (call for call in tape.calls if isinstance(call.function, internals.Operator))
         fixed = capture.fixed.union(*(call.inputs for call in operators))
         self._arguments = [slot.layout for slot in tape.arguments if slot.layout]
@@ -104,8 +104,12 @@ class Graph:
         self._as_last_time: Callable[..., bool] = lambda *_: False
         self._last_hooks: list[Any] = []
 
+    @functools.cached_property
+    def program(self) -> Program:
+        return build(self._tape, compiled=False)
+
     def compile(self) -> None:
-        self.program, self.compiled = program.build(self._tape, compiled=True), True
+        self.program, self.compiled = build(self._tape, compiled=True), True
 
     def misfit(self, tensors: list[Tensor]) -> str | None:
         """Say why the graph doesn't fit a call with these arguments, or return None if it does."""

@@ -46,7 +46,7 @@ class Lines:
         self._thread: int | None = threading.get_ident()
         self._seen: set[tuple[int, int]] = set()  # The watch keeps the code, and so its id.
         self._ignoring = False
-        self._shadows: list[tuple[dict[str, Any], str]] = []
+        self._shadows: dict[tuple[int, str], dict[str, Any]] = {}  # the globals that have each
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         self._shadow(vars(dataclasses), "getattr")  # for `asdict` and `replace`
@@ -59,7 +59,7 @@ class Lines:
                 self._watch.cannot_follow("the lines that ran under a debugger")
             sys.settrace(earlier)
             self._thread = None
-            for variables, name in self._shadows:
+            for (_, name), variables in self._shadows.items():
                 del variables[name]
 
     def _on_call(self, frame: FrameType, _event: str, _arg: Any) -> Any:
@@ -91,9 +91,9 @@ class Lines:
             names = names_by_line(frame.f_code)[frame.f_lineno]
             if (line := (id(frame.f_code), frame.f_lineno)) not in self._seen:
                 self._seen.add(line)
-                for name in names.variables & _SHADOWED:
-                    self._shadow(frame.f_globals, name)
-                self._watch.line_runs(names, frame.f_globals, skipped=_SHADOWED)
+                scope = frame.f_globals
+                ours = [name for name in names.variables & _SHADOWED if self._shadow(scope, name)]
+                self._watch.line_runs(names, scope, skipped=ours)
             for name in names.opened:
                 owner = frame.f_locals.get(name, frame.f_globals.get(name))
                 if owner is None:  # The line has yet to assign it.
@@ -103,8 +103,11 @@ class Lines:
             self._watch.asks_for(arg[1].obj, arg[1].name)
         return self._on_line
 
-    def _shadow(self, variables: dict[str, Any], name: str) -> None:
-        """Until the body ends, put a global that reports its calls in front of a builtin."""
+    def _shadow(self, variables: dict[str, Any], name: str) -> bool:
+        """Until the body ends, put a global that reports its calls in front of a builtin.
+
+        Return False if the name is taken.
+        """
         builtin = getattr(builtins, name)
 
         def reporting(*args: Any, **kwargs: Any) -> Any:
@@ -122,4 +125,5 @@ class Lines:
 
         if name not in variables:
             variables[name] = reporting
-            self._shadows.append((variables, name))
+            self._shadows[id(variables), name] = variables
+        return (id(variables), name) in self._shadows

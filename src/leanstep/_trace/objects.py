@@ -91,11 +91,15 @@ class Objects:
         return set_attribute
 
     def _reporter(self, reader: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
+        stand_ins: dict[tuple[int, str], tuple[Any, Any]] = {}  # The owner is kept, for its id.
+
         def get(owner: Any, name: str) -> Any:
             stand_in = None
             if threading.get_ident() == self._thread:
-                with self._unreported():
-                    stand_in = reader(owner, name)
+                if (id(owner), name) not in stand_ins:
+                    with self._unreported():
+                        stand_ins[id(owner), name] = reader(owner, name), owner
+                stand_in = stand_ins[id(owner), name][0]
                 caller = sys._getframe(1).f_globals.get("__name__")
                 if caller != __name__ and origin_of(caller) is not Origin.FOLLOWED:
                     self._watch.names.used.add(name)  # No line that we have seen names it.

@@ -16,6 +16,7 @@ _TRUSTED = frozenset(
         *("math", "cmath", "numbers", "decimal", "fractions", "statistics", "operator", "enum"),
         *("collections", "itertools", "functools", "heapq", "bisect", "copy", "dataclasses"),
         *("contextlib", "inspect", "re", "string", "json", "argparse", "logging", "warnings"),
+        *("reprlib", "textwrap", "pprint"),
     )
 )
 _LOADS = ("GLOBAL", "NAME", "DEREF", "ATTR", "SUPER_ATTR", "METHOD", "CONST")
@@ -36,6 +37,7 @@ def package_of(module_name: object) -> str:
     return module_name.partition(".")[0] if isinstance(module_name, str) else ""
 
 
+@functools.cache
 def origin_of(module_name: object) -> Origin:
     package = package_of(module_name)
     if package not in sys.stdlib_module_names:

@@ -1,6 +1,7 @@
 """A step, as a list of calls on numbered values."""
 
 import enum
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -61,13 +62,13 @@ class Call:
     writes: frozenset[int] = frozenset()
     pinned: bool = True
 
-    @property
+    @functools.cached_property
     def inputs(self) -> list[Slot]:
         return slots_in((self.args, self.kwargs))
 
     @property
     def outputs(self) -> list[Slot]:
-        return slots_in(self.results)
+        return [self.results] if type(self.results) is Slot else slots_in(self.results)
 
 
 @dataclass

@@ -240,11 +240,12 @@ def trace(*, symbolic: bool = False) -> Callable[[Callable[_P, _R]], Traced[_P, 
 def trace(function: Callable[..., Any] | None = None, /, *, symbolic: bool = False) -> Any:
     """Run a whole training step (forward, backward, clipping, optimizer) as a static graph.
 
-    The first call captures the function. Later calls skip its Python, and so its side effects,
-    such as printing or counting. Every call takes one step, and the weights are those that the
-    undecorated function gives. A new input shape, `train()` or `eval()`, a frozen parameter or a
-    changed setting gets a graph of its own; a new learning rate needs none. What a graph can't
-    repeat, such as a branch on a tensor's value, raises `RuntimeError` before any step is taken.
+    The first call captures the function, and later calls skip its Python. Every call takes one
+    step, and the weights are those that the undecorated function gives. A new input shape,
+    `train()` or `eval()`, a frozen parameter or a changed setting gets a graph of its own; a new
+    learning rate needs none. What a graph can't repeat, such as a branch on a tensor's value,
+    raises `RuntimeError` before any step is taken. What it can't follow, such as the clock or a
+    step counter, is named in a `RuntimeWarning`.
 
     Args:
         function: A function or a method. Its arguments and results may be nested in tuples,
