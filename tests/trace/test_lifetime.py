@@ -35,20 +35,35 @@ class Trainer:
         return training_step(self.model, self.opt)(inputs, labels)
 
 
-@pytest.mark.parametrize("symbolic", [True], indirect=True)
-def test_a_dropped_function_or_object_frees_its_model(symbolic):
-    def trials():
-        model, trainer = Recommender(), Trainer()  # The trainer's mode is the other one.
+@pytest.fixture
+def _no_collections():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("_no_collections")
+def test_a_dropped_function_frees_its_model_at_once(symbolic):
+    def trial():
+        model = Recommender()
         step = training_step(model, optim.AdamW(model.parameters()))
         leanstep.trace(step, symbolic=symbolic)(*batch())
-        trainer.step(*batch())
-        return map(weakref.ref, (model.users.weight, trainer.model.words.weight, trainer))
+        return weakref.ref(model.users.weight), weakref.ref(model.head[0].weight)
 
-    references = list(trials())
+    trial()  # First imports and compilations leave cycles of their own, which hold our frames.
+    assert [reference() for reference in trial()] == [None, None]
+
+
+def test_an_object_that_its_graph_refers_to_is_freed():
+    trainer = Trainer()
+    trainer.step(*batch())
+    reference = weakref.ref(trainer)
+    del trainer
     gc.collect()
-    assert [reference() for reference in references] == [None] * 3
+    assert reference() is None
 
 
+@pytest.mark.usefixtures("_no_collections")
 @pytest.mark.filterwarnings("ignore:trace. .*(`made`|`weakref`)")
 def test_a_capture_keeps_none_of_its_rehearsals_tensors():
     table, made = nn.Embedding(9, 2, sparse=True), []
@@ -59,12 +74,8 @@ def test_a_capture_keeps_none_of_its_rehearsals_tensors():
         made.append(weakref.ref(rows))
         rows.sin().sum().backward()
 
-    gc.disable()  # It must not take a collection.
-    try:
-        step(torch.arange(3))
-        assert [reference() for reference in made] == [None]
-    finally:
-        gc.enable()
+    step(torch.arange(3))
+    assert [reference() for reference in made] == [None]
 
 
 @pytest.mark.parametrize(

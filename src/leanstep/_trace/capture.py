@@ -64,7 +64,7 @@ class Capture(TorchFunctionMode):
         self.reusable = True
         self._tensor_attributes: set[str] = set()
         self._objects = Objects(self.recorder, self.gradients, self.watch)
-        self._lookups = Lookups(self.recorder, self.gradients, self._fix).handlers
+        self._lookups = Lookups(self.recorder, self.gradients, self._fix)
         self._handlers: dict[Any, Callable[..., Any]] = {
             Tensor.backward: self._tensor_backward,
             torch.autograd.backward: self._backward,
@@ -118,8 +118,15 @@ class Capture(TorchFunctionMode):
             raise
         finally:
             active.capture = None
-            recorder.release()
             torch.clear_autocast_cache()
+
+    def close(self) -> None:
+        """Let go of the model and the rehearsal's tensors now.
+
+        The parts refer to each other, and Python may not look for such cycles for many captures.
+        """
+        for part in (self.recorder, self.gradients, self._lookups, self):
+            vars(part).clear()
 
     def undo(self) -> None:
         """Take back what the body did to Python's state."""
@@ -237,8 +244,8 @@ class Capture(TorchFunctionMode):
             return self._handlers[func](*args, **kwargs)
         if how := reads.how_it_reads(func, args, kwargs):
             return self._read_value(func, how, args)
-        if func in self._lookups:
-            result = self._lookups[func](*args, **kwargs)
+        if func in self._lookups.handlers:
+            result = self._lookups.handlers[func](*args, **kwargs)
             return func(*args, **kwargs) if result is None else result
         # cuDNN reaches a recurrent layer's weights by their addresses, which a tape can't follow.
         with internals.no_cudnn() if func in _RECURRENT else contextlib.nullcontext():

@@ -1,8 +1,9 @@
 """One captured step, and the conditions under which it stands for the function."""
 
+import contextlib
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import compress
 from typing import Any
 
@@ -33,33 +34,36 @@ def _fits(tensor: Tensor, layout: Layout, fixed: bool) -> bool:
     return tensor.shape == layout.shape and tensor.stride() == layout.stride
 
 
-def _rehearse(
+@contextlib.contextmanager
+def _rehearsed(
     function: Callable[..., Any], args: Any, kwargs: dict[str, Any], *, values: bool
-) -> tuple[Capture, Outcome]:
-    capture = Capture(values=values)
-    try:
-        return capture, capture.rehearse(function, args, kwargs)
-    except NeedsValues:
-        capture = Capture(values=True)
-        return capture, capture.rehearse(function, args, kwargs)
-    except ValueNeeded as error:
-        if values and _passes_without_values(function, args, kwargs):
-            raise TraceError(
-                f"{error} With symbolic=True it can be traced as it is: that code leaves tensors "
-                "without values alone."
-            ) from error
-        raise
+) -> Iterator[tuple[Capture, Outcome]]:
+    with contextlib.ExitStack() as stack:
+        capture = stack.enter_context(contextlib.closing(Capture(values=values)))
+        try:
+            outcome = capture.rehearse(function, args, kwargs)
+        except NeedsValues:
+            capture = stack.enter_context(contextlib.closing(Capture(values=True)))
+            outcome = capture.rehearse(function, args, kwargs)
+        except ValueNeeded as error:
+            if values and _passes_without_values(function, args, kwargs):
+                raise TraceError(
+                    f"{error} With symbolic=True it can be traced as it is: that code leaves "
+                    "tensors without values alone."
+                ) from error
+            raise
+        yield capture, outcome
 
 
 def _passes_without_values(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
     """Libraries often skip their checks of values when they see that they are being compiled."""
-    capture = Capture(values=False)
-    try:
-        capture.rehearse(function, args, kwargs)
-    except (Exception, NeedsValues):
-        return False
-    capture.undo()
-    return True
+    with contextlib.closing(Capture(values=False)) as capture:
+        try:
+            capture.rehearse(function, args, kwargs)
+        except (Exception, NeedsValues):
+            return False
+        capture.undo()
+        return True
 
 
 class Graph:
@@ -74,16 +78,18 @@ class Graph:
     def __init__(
         self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], *, values: bool
     ) -> None:
-        capture, outcome = _rehearse(function, args, kwargs, values=values)
-        capture.warn(outcome, stacklevel=_DEPTH_OF_INIT)
-        self._tape = tape = capture.recorder.tape
+        with _rehearsed(function, args, kwargs, values=values) as (capture, outcome):
+            capture.warn(outcome, stacklevel=_DEPTH_OF_INIT)
+            self._tape = tape = capture.recorder.tape
+            self.reusable = capture.reusable and not outcome.unrepeatable
+            fixed, targets = capture.fixed, capture.gradients.targets
+            self._grads = capture.gradients.assumed
         self._conditions, assignments, _, self.unrepeatable = outcome
         if assignments:
             tape.calls.append(Call(Kind.EFFECT, functools.partial(assign, assignments), ()))
-        self.reusable = capture.reusable and not self.unrepeatable
         self.calls, self.compiled = 0, False
         operators = (call for call in tape.calls if isinstance(call.function, internals.Operator))
-        fixed = capture.fixed.union(*(call.inputs for call in operators))
+        fixed = fixed.union(*(call.inputs for call in operators))
         self._arguments = [slot.layout for slot in tape.arguments if slot.layout]
         self._is_fixed = [
             slot in fixed or len(layout.shape) != 1
@@ -91,8 +97,7 @@ class Graph:
         ]
         self._of_any_length = [i for i, is_fixed in enumerate(self._is_fixed) if not is_fixed]
         self._state = [slot.state for slot in tape.state if slot.state is not None]
-        self._targets = [t for t in self._state if id(t) in capture.gradients.targets]
-        self._grads = capture.gradients.assumed
+        self._targets = [t for t in self._state if id(t) in targets]
         # Compiled code takes an argument not to overlap what it writes, unless this call's did.
         self._written = {storage for call in tape.calls for storage in call.writes}.intersection(
             slot.layout.storage for slot in tape.state if slot.layout

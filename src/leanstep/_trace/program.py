@@ -42,7 +42,8 @@ def build(tape: Tape, *, compiled: bool) -> Program:
     exec(compile(main, "<leanstep.trace>", "exec"), writer.scope)
     used = [slot for slot in tape.state if slot.name in writer.scope]
     legend = "".join(f"# {slot.name}: {slot.layout}\n" for slot in (*tape.arguments, *used))
-    return Program(writer.scope["replay"], legend + "\n\n".join([main, *listings]))
+    run = writer.scope.pop("replay")  # Left there, it would make a cycle that holds the model.
+    return Program(run, legend + "\n\n".join([main, *listings]))
 
 
 def _calls_of(stretch: Stretch, run: inductor.Compiled) -> list[Call]:

@@ -72,11 +72,6 @@ class Recorder(internals.TorchDispatchMode):
                 while self._undo:
                     self._undo.pop()()
 
-    def release(self) -> None:
-        """Let the rehearsal's tensors go now. Their autograd nodes hide cycles from Python."""
-        for held in (self._slots, self._twins, self._aliases):
-            held.clear()
-
     def afterwards(self, undo: Callable[[], object]) -> None:
         """Have `undo` called when the rehearsal ends."""
         self._undo.append(undo)
