@@ -74,8 +74,9 @@ def test_a_capture_keeps_none_of_its_rehearsals_tensors():
         made.append(weakref.ref(rows))
         rows.sin().sum().backward()
 
-    step(torch.arange(3))
-    assert [reference() for reference in made] == [None]
+    step(torch.arange(3))  # This one may be held by a first import, as above.
+    step(torch.arange(4))
+    assert made[1]() is None
 
 
 @pytest.mark.parametrize(
