@@ -3,6 +3,8 @@ import logging
 
 import pytest
 
+from leanstep.qat import _export
+
 
 @pytest.fixture(autouse=True)
 def _no_structured_trace(monkeypatch):
@@ -21,7 +23,18 @@ def _operator_table():
 
 
 @pytest.fixture
-def quick_export(_operator_table, monkeypatch):
+def timed_export(_operator_table, monkeypatch):
     """Build the exporter's table of operators once: it is over half the cost of a small export."""
     owner, build = _operator_table
     monkeypatch.setattr(owner, "from_torchlib", staticmethod(build))
+
+
+@pytest.fixture
+def quick_export(timed_export, monkeypatch):
+    """Also skip the float file, which is written only to be timed."""
+    monkeypatch.setattr(_export._Export, "_time", lambda *_: [1.0, 1.0])
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "model.onnx"

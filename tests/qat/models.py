@@ -1,5 +1,7 @@
 """Small float models, each with something that makes it awkward to quantize."""
 
+import io
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -107,6 +109,70 @@ class Checkpointed(Net):
         y = self.run(self.block, x)
         y = self.run(lambda a, b: F.relu(self.run(self.block, a + b) + a), x, y)
         return self.head(y.mean((2, 3)))
+
+
+class Projection(nn.Module):
+    """GPT-2's linear layer: `addmm` on a weight of shape (in, out)."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(inputs, outputs) / inputs**0.5)
+        self.bias = nn.Parameter(torch.randn(outputs) / 10)
+
+    def forward(self, x):
+        return torch.addmm(self.bias, x.reshape(-1, x.shape[-1]), self.weight).view(
+            *x.shape[:-1], -1
+        )
+
+
+class PreNorm(nn.Module):
+    """A vision transformer without attention. Like pretrained ones, it has one huge value."""
+
+    def __init__(self, norm=nn.LayerNorm, huge=1500):
+        super().__init__()
+        self.patch, self.position = nn.Conv2d(3, 8, 4, 4), nn.Parameter(torch.randn(1, 4, 8) / 10)
+        self.position.data[0, 2, 0] = huge
+        self.blocks = nn.ModuleList(
+            nn.Sequential(norm(8), nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8)) for _ in range(2)
+        )
+        self.norm, self.head = norm(8), nn.Linear(8, 5)
+
+    def forward(self, x):
+        x = self.patch(x).flatten(2).transpose(1, 2) + self.position
+        for block in self.blocks:
+            x = x + block(x)
+        return self.head(self.norm(x)[:, 0])
+
+
+class Mixture(nn.Module):
+    """All that version 0.1 placed otherwise, or left in float, beside what it quantized."""
+
+    def __init__(self):
+        super().__init__()
+        self.vit = PreNorm(huge=20)
+        self.down, self.up = nn.Conv2d(3, 4, 2, 2), nn.ConvTranspose2d(4, 4, 2, 2)
+        self.skip, self.merge = nn.Conv2d(3, 4, 1), nn.Conv2d(8, 2, 1)
+        self.volume = nn.Conv3d(1, 1, 3, padding=1)
+        self.words, self.vocabulary = nn.Embedding(12, 8), nn.Linear(8, 12, bias=False)
+        self.vocabulary.weight = self.words.weight
+        self.attention = nn.MultiheadAttention(8, 2, batch_first=True)
+        self.gru = nn.GRU(8, 8, batch_first=True)
+        self.mlp = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), Projection(8, 8))
+        self.tap, self.norm = nn.Linear(8, 8), nn.LayerNorm(8)
+
+    def forward(self, x, ids):
+        y = self.merge(torch.cat([self.up(self.down(x)), self.skip(x).relu()], 1))
+        y = torch.cat([y + 100, y + self.volume(y[:, None])[:, 0]], 1)
+        h = self.words(ids)
+        h = h + self.mlp[0](h)
+        h = h + self.tap(h) + self.mlp(self.gru(self.attention(h, h, h)[0])[0])
+        return self.vit(x), y, self.vocabulary(self.norm(h))
+
+
+def summary(model):
+    text = io.StringIO()
+    qat.summary(model, file=text)
+    return " ".join(text.getvalue().split())
 
 
 def images(count=8):

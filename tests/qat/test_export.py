@@ -10,6 +10,7 @@ from torch import nn
 
 from leanstep import optim, qat
 
+from .files import run, stored
 from .models import (
     Branching,
     Everything,
@@ -23,25 +24,6 @@ from .models import (
 )
 
 pytestmark = pytest.mark.usefixtures("quick_export")
-
-
-@pytest.fixture
-def file(tmp_path):
-    return tmp_path / "model.onnx"
-
-
-def run(file, *inputs, fuse=True):
-    options = onnxruntime.SessionOptions()
-    if not fuse:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(file, options)
-    feed = {given.name: x.numpy() for given, x in zip(session.get_inputs(), inputs, strict=True)}
-    return [torch.tensor(output) for output in session.run(None, feed)]
-
-
-def stored(file, suffix):
-    initializers = onnx.load(file).graph.initializer
-    return [onnx.numpy_helper.to_array(v) for v in initializers if v.name.endswith(suffix)]
 
 
 def test_every_supported_operation_becomes_an_integer_kernel(file):

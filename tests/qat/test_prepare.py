@@ -1,6 +1,5 @@
 import copy
 import inspect
-import io
 from functools import partial
 
 import pytest
@@ -21,6 +20,7 @@ from .models import (
     images,
     randomise_norms,
     snapshot,
+    summary,
 )
 
 NORMS = [
@@ -30,12 +30,6 @@ NORMS = [
     partial(nn.BatchNorm2d, affine=False),
     partial(nn.BatchNorm2d, momentum=None, eps=1e-2),
 ]
-
-
-def summary(model):
-    text = io.StringIO()
-    qat.summary(model, file=text)
-    return " ".join(text.getvalue().split())
 
 
 def test_the_model_keeps_its_class_parameters_and_keys():
@@ -165,7 +159,7 @@ def test_the_summary_says_why():
         "norm not folded: the output of tapped has other users",
         "untracked: batch_norm not folded: it doesn't normalise with running statistics",
         "across not folded: it doesn't normalise the output channels of rows",
-        "up: conv_transpose2d it has no integer form",
+        "up 8-bit input, 8-bit weights by channel, float output (ONNX Runtime runs it in float)",
         "head its override is None",
     ):
         assert line in text

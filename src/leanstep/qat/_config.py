@@ -4,10 +4,12 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import final
+from typing import Literal, final
 
 from ._fake_quant import FakeQuantize, check_bits, check_factory
 from ._observers import MovingAverageObserver, MSEObserver
+
+_GROUP_SIZES = (16, 32, 64, 128, 256)
 
 
 @final
@@ -22,6 +24,7 @@ class QConfig:
         overrides: Maps a module's name, in which `*` matches anything, to the `QConfig` for it
             and all that it holds, or to None to leave it in float. The entry for the innermost
             module wins, and of several for one module, the last.
+        activations, group_size: As for `qconfig`. Only "static" activations use `activation`.
 
     >>> from leanstep.qat import MinMaxObserver
     >>> config = QConfig(
@@ -37,6 +40,8 @@ class QConfig:
     weight: Callable[[], FakeQuantize]
     embedding_bits: int = 8
     overrides: Mapping[str, "QConfig | None"] = field(default_factory=dict, hash=False)
+    activations: Literal["static", "dynamic"] | None = "static"
+    group_size: int | None = None
 
     def __post_init__(self) -> None:
         for name, make in (("activation", self.activation), ("weight", self.weight)):
@@ -53,6 +58,27 @@ class QConfig:
             )
         if self.embedding_bits not in (4, 8):
             raise ValueError(f"QConfig: embedding_bits={self.embedding_bits!r}. Pass 8 or 4.")
+        if self.activations not in ("static", "dynamic", None):
+            raise ValueError(
+                f'QConfig: activations={self.activations!r}. Pass "static", "dynamic", or None to '
+                "quantize the weights alone."
+            )
+        if self.activations == "dynamic" and self.activation().bits != 8:
+            raise ValueError(
+                f"QConfig: dynamic activations have 8 bits in ONNX, not {self.activation().bits}. "
+                'Pass activation_bits=8, or activations="static".'
+            )
+        if self.group_size is not None:
+            if not isinstance(self.group_size, int) or self.group_size not in _GROUP_SIZES:
+                raise ValueError(
+                    f"QConfig: group_size={self.group_size!r} has no integer kernel. Pass one of "
+                    f"{_GROUP_SIZES}, or None."
+                )
+            if not self.weight().per_channel:
+                raise ValueError(
+                    f"QConfig: group_size={self.group_size} asks for a scale for each group, but "
+                    "the weight quantizer has one for the tensor. Pass per_channel=True."
+                )
         if not isinstance(self.overrides, Mapping) or not all(
             isinstance(pattern, str) for pattern in self.overrides
         ):
@@ -77,6 +103,8 @@ def qconfig(
     per_channel: bool = True,
     learned: bool = False,
     overrides: Mapping[str, QConfig | None] | None = None,
+    activations: Literal["static", "dynamic"] | None = "static",
+    group_size: int | None = None,
 ) -> QConfig:
     """Return a `QConfig` with observers that suit the bit widths.
 
@@ -90,6 +118,11 @@ def qconfig(
         per_channel: Give each output channel of a weight its own scale.
         learned: Learn the step sizes. Make the optimizer after `prepare`, so that it has them.
         overrides: Other settings, or None for float, by module name. See `QConfig`.
+        activations: "static" gives each activation one range, found beforehand. With "dynamic",
+            a linear layer rounds each input over that input's own range, and other layers
+            quantize their weights alone. With None, all layers do.
+        group_size: Give each run of this many weights in a linear layer's row its own scale: 16,
+            32, 64, 128 or 256. Such a layer takes its input in float, whatever `activations` is.
 
     >>> config = qconfig(weight_bits=4, overrides={"stem": qconfig(), "head": None})
     >>> config.weight().bits, config.activation().bits
@@ -113,6 +146,8 @@ def qconfig(
         ),
         embedding_bits=embedding_bits,
         overrides=overrides or {},
+        activations=activations,
+        group_size=group_size,
     )
 
 

@@ -3,115 +3,186 @@
 import copy
 import importlib.util
 import itertools
-import logging
 import os
 import tempfile
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ._fake_quant import FakeQuantize
-from ._lower import OPSET, Collector, Lowered
-from ._names import name_inputs, name_outputs, rename_ends
-from ._nested import map_tensors, named_tensors, tensors
+from . import _advice, _runtime
+from ._axes import Axes, Feed, check_axes, variations
+from ._collect import Collector
+from ._example import Example, Inputs, as_example, run, serving
+from ._harm import Trials, relative_error, without_ranges
+from ._lower import Lowered
+from ._names import name_inputs, name_outputs
+from ._nested import named_tensors, tensors
 from ._plan import Plan
-from ._report import FIXED_BATCH, ExportReport, check_file
-from ._session import evaluating
-from ._simulate import plan_of
-from ._trace import check_inputs, run_example
-
-_SUSPICIOUS_ERROR = 0.1
-_LARGEST_FILE = 2**31 - 1  # Protocol Buffers' limit.
+from ._report import ExportReport
+from ._simulate import Simulation, plan_of
+from ._state import overriding
+from ._survey import Findings
+from ._targets import Target, find_target, regridded
+from ._write import parts_of, publish, write
 
 
 def export_onnx(
     model: nn.Module,
-    example_inputs: tuple[Any, ...],
+    example_inputs: Inputs,
     path: str | os.PathLike[str],
     *,
     signed_weights: bool = False,
+    target: str | None = None,
+    dynamic_shapes: Mapping[str, Mapping[int, str]] | None = None,
 ) -> ExportReport:
-    """Write a prepared model as one Q/DQ ONNX file with integer weights, and check it.
+    """Write a prepared model as a Q/DQ ONNX file with integer weights, and check it.
 
-    The file holds the model in `eval()`, and the first dimension of its inputs is dynamic. Its
-    inputs are named after the parameters of `forward`, and its outputs "output", "output_0" and
-    so on, or after the keys of a dict. It appears at `path` only once ONNX Runtime has run it.
-    The model is not changed. This needs the `onnx` extra.
+    The file holds the model in `eval()`. Its inputs are named after the parameters of `forward`,
+    and its outputs "output", "output_0" and so on, or after the keys of a dict. It appears at
+    `path` only once ONNX Runtime has run it, and has timed it against a float file of the same
+    model. If it is inaccurate or slow, a warning says why. The model is not changed. This needs
+    the `onnx` extra.
 
     Args:
         model: A prepared model that has been trained or calibrated.
-        example_inputs: The arguments of one call, taking the same branches as those given to
-            `prepare`. The error in the report is measured on them, so use real data.
-        path: The file to write.
-        signed_weights: Store 8-bit weights as int8, for ARM, x86 with VNNI and most accelerators.
-            On x86 without VNNI those saturate, so the default is uint8 with a zero point of 128.
-            Narrower weights can't saturate, and are always signed.
+        example_inputs: The arguments of one call, as a tuple or as a mapping of keywords, taking
+            the same branches as those given to `prepare`. The report is measured on them, so use
+            real data.
+        path: The file to write. Weights of over 2 GiB go beside it, in `<path>.data`.
+        signed_weights: Store 8-bit weights as int8, as every `target` does.
+        target: What will run the file: "avx2", "vnni" or "arm" for ONNX Runtime on such a CPU,
+            "openvino" or "tensorrt". The default is right on every CPU, but slower.
+        dynamic_shapes: The names of the axes whose sizes may vary, for each input, as in
+            `{"input_ids": {0: "batch", 1: "length"}}`. First axes vary even if they aren't named.
 
-    >>> from leanstep.qat import prepare
+    >>> from leanstep.qat import calibrate, prepare
     >>> x = torch.randn(64, 4)
     >>> model = prepare(nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2)), (x,))
-    >>> _ = model(x)
     >>> with tempfile.TemporaryDirectory() as folder:
-    ...     report = export_onnx(model, (x,), Path(folder) / "model.onnx")
-    >>> report.integer_ops, report.float_ops, report.error < 0.01
-    ({'QGemm': 2}, {}, True)
+    ...     report = export_onnx(calibrate(model, [x]), (x,), Path(folder) / "model.onnx")
+    >>> report.integer_ops, report.float_ops, report.error < 0.01, report.float_error < 0.05
+    ({'QGemm': 2}, {}, True, True)
     """
-    path = Path(path)
-    check_inputs("export_onnx", example_inputs)
-    _check_ready(plan_of("export_onnx", model))
+    path, example = Path(path), as_example("export_onnx", example_inputs)
+    plan = plan_of("export_onnx", model)
+    settings = find_target(target, signed_weights, plan)
+    _check_ready(plan)
     _check_environment(path)
-    with torch.device("cpu"), torch.autocast("cpu", enabled=False):
-        model = _as_cpu_float32(model)
-        inputs = map_tensors(_to_cpu_float32, example_inputs)
-        plan = plan_of("export_onnx", model)
-        collector = Collector(plan, signed_weights)
-        outputs = run_example("export_onnx", model, inputs, collector)
-        _check_example(collector, outputs)
-        feed = name_inputs(model, inputs)
-        expected = name_outputs(outputs, taken=feed)
-        with evaluating(model), torch.no_grad():
-            lowered = Lowered(model, plan, collector.constants, inputs)
-            content = _serialise(lowered, feed, list(expected))
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
-        draft = Path(folder) / "model.onnx"
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        report = check_file(draft, path, feed, expected)
-        if report.error > _SUSPICIOUS_ERROR:
-            advice = (
-                "signed weights saturate on x86 without VNNI"
-                if signed_weights
-                else "the model may be random in eval(), or amplify single roundings as a deep "
-                "untrained one does"
-            )
-            warnings.warn(
-                f"export_onnx: ONNX Runtime's outputs are {report.error:.0%} away from the "
-                f"simulation's; {advice}. Score the file on held-out data before using it.",
-                stacklevel=2,
-            )
-        draft.replace(path)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".leanstep-") as folder:
+        with torch.inference_mode(False), torch.device("cpu"), torch.autocast("cpu", enabled=False):
+            model = _as_cpu_float32(model)
+            blank = without_ranges("export_onnx", plan_of("export_onnx", model))
+            with serving(model), overriding(blank, _in_float="it has no range"):
+                export = _Export(model, example.map(_to_cpu_float32), settings, Path(folder))
+                report, complaints = export.run(path, dynamic_shapes, target)
+        for complaint in complaints:
+            warnings.warn(f"export_onnx: {complaint}", stacklevel=2)
+        publish(export.draft(path), path)
     return report
 
 
+class _Export:
+    """The making and the checking of one file, in a folder of its own."""
+
+    def __init__(self, model: nn.Module, example: Example, target: Target, folder: Path) -> None:
+        self.model, self.example, self.target, self.folder = model, example, target, folder
+        self.plan = plan_of("export_onnx", model)
+
+    @cached_property
+    def feed(self) -> Feed:
+        return name_inputs(self.model, self.example)
+
+    def draft(self, path: Path) -> Path:
+        """Return where the file waits. It has its final name, by which it finds its weights."""
+        (self.folder / "draft").mkdir(exist_ok=True)
+        return self.folder / "draft" / path.name
+
+    def run(
+        self, path: Path, dynamic_shapes: object, name: str | None
+    ) -> tuple[ExportReport, list[str]]:
+        """Write the draft. Return its report, and what to warn of."""
+        draft, fused, findings = self.draft(path), self.folder / "fused.onnx", Findings(self.plan)
+        with overriding(self.plan.quantizers.values(), _in_float="it is the float model"):
+            in_float, floats = self._lower(findings)
+        axes = check_axes(dynamic_shapes, self.feed)
+        with regridded(self.plan, self.target) as changed:
+            lowered, expected = self._lower(Findings(self.plan))
+            write(lowered, self.feed, axes, list(expected), draft)
+            runner, results = _runtime.check_file(draft, fused, self.feed)
+            kernel_error = _runtime.distance(results, expected)
+            self._check_other_sizes(runner, axes, kernel_error)
+        del runner, lowered
+        if changed:
+            expected = dict(zip(expected, self._simulate(self.feed), strict=True))
+        seconds, float_seconds = self._time(draft, in_float, axes, list(expected))
+        report = ExportReport(
+            path,
+            sum(part.stat().st_size for part in parts_of(draft)),
+            *_runtime.count_operators(fused),
+            error=_runtime.distance(results, expected),
+            float_error=relative_error([results], [list(floats.values())]),
+            speedup=float_seconds / seconds,
+        )
+        simulated_error = relative_error([list(expected.values())], [list(floats.values())])
+        complaints = [
+            _advice.on_error(report, kernel_error, self.plan, self.target, name),
+            _advice.on_float_error(report, simulated_error, self._trials),
+            _advice.on_ranges(findings),
+            _advice.on_speed(report, float_seconds, self.plan, self.target, name),
+        ]
+        return report, [complaint for complaint in complaints if complaint]
+
+    def _lower(self, findings: Findings) -> tuple[Lowered, dict[str, Tensor]]:
+        """Return the model ready for the exporter, and its outputs by name."""
+        collector = Collector(findings, self.target)
+        outputs = run("export_onnx", self.model, self.example, collector)
+        _check_example(collector, outputs)
+        lowered = Lowered(self.model, self.plan, collector.constants, self.target, self.example)
+        return lowered, name_outputs(outputs, taken=self.feed)
+
+    def _simulate(self, feed: Feed) -> list[Tensor]:
+        example = self.example.with_tensors(feed.values())
+        return tensors(run("export_onnx", self.model, example, Simulation(self.plan)))
+
+    def _trials(self) -> Trials:
+        return Trials("export_onnx", self.model, self.plan, [self.example])
+
+    def _check_other_sizes(self, runner: _runtime.Runner, axes: Axes, error: float) -> None:
+        names = {name for named in axes.values() for name in named.values()}
+        declared = {  # The exporter may have found that other axes must match the named ones.
+            given.name: {axis: name for axis, name in enumerate(given.shape) if name in names}
+            for given in runner.session.get_inputs()
+        }
+        if "batch" not in names:
+            _runtime.check_another_batch(runner, self.feed)
+        for failure, feed, expected in variations(self.feed, declared, self._simulate):
+            try:
+                results = runner(feed)
+            except Exception as cause:
+                raise failure from cause
+            if relative_error([results], [expected]) > _advice.LARGE_ERROR + 2 * error:
+                raise failure
+
+    def _time(self, draft: Path, in_float: Lowered, axes: Axes, outputs: list[str]) -> list[float]:
+        """Return the seconds that the draft takes, and that the same model takes in float."""
+        float_file = self.folder / "float.onnx"
+        with overriding(self.plan.quantizers.values(), _in_float="it is the float model"):
+            write(in_float, self.feed, axes, outputs, float_file)
+        return _runtime.race([draft, float_file], self.feed)
+
+
 def _check_ready(plan: Plan) -> None:
-    for name, quantize in plan.quantizers.items():
+    for name, quantize in plan.in_use().items():
         if not quantize.fake_quant_enabled:
             raise RuntimeError(
                 f"export_onnx: fake quantization is off in {name}, so the file wouldn't compute "
                 "what the model does. Call model.apply(qat.enable_fake_quant) first."
             )
-        if isinstance(quantize, FakeQuantize) and not quantize.calibrated:
-            raise RuntimeError(
-                f"export_onnx: {name} was never calibrated. Train the model, or run a few batches "
-                "in train() under torch.no_grad(), with observers enabled."
-            )
+    without_ranges("export_onnx", plan)
 
 
 def _check_environment(path: Path) -> None:
@@ -164,77 +235,3 @@ def _as_cpu_float32(model: nn.Module) -> nn.Module:
         if isinstance(module, nn.SyncBatchNorm):  # Its group can't be copied.
             copies[id(module.process_group)] = module.process_group
     return copy.deepcopy(model, copies)
-
-
-def _program(lowered: Lowered, inputs: tuple[Tensor, ...], batched: list[bool]) -> Any:
-    """Export with the first dimension dynamic in the inputs that are `batched`."""
-    dynamic = tuple({0: torch.export.Dim.AUTO} if each else None for each in batched)
-    try:
-        with _quiet_exporter():
-            program = torch.onnx.export(
-                lowered,
-                inputs,
-                opset_version=OPSET,
-                dynamic_shapes=(dynamic,),
-                dynamo=True,
-                verbose=False,
-            )
-    except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise RuntimeError(
-            f"export_onnx: torch.onnx could not export the model: {cause}\nIt can't export a "
-            "branch on a tensor's values, nor an operator that ONNX lacks. Nothing was written."
-        ) from error
-    assert program is not None
-    ends = zip(program.model.graph.inputs, inputs, strict=True)
-    sizes = [(end.shape[0], len(x)) for end, x in ends if end.shape]
-    free = {(str(declared), size) for declared, size in sizes if not isinstance(declared, int)}
-    symbols = {symbol for symbol, _ in free}
-    # The exporter gives one symbol to two sizes where one of them broadcasts.
-    if sizes and (not symbols or len(symbols) < len(free)):
-        raise RuntimeError(FIXED_BATCH.format(sizes[0][1]))
-    if len(symbols) == 1:
-        program.rename_axes(dict.fromkeys(symbols, "batch"))
-    return program
-
-
-def _serialise(lowered: Lowered, feed: dict[str, Tensor], output_names: list[str]) -> bytes:
-    from onnxscript import ir
-
-    inputs = tuple(feed.values())
-    batched = [x.dim() > 0 for x in inputs]
-    try:
-        program = _program(lowered, inputs, batched)
-    except RuntimeError:
-        # Beside a larger batch, a size of 1 may be one that broadcasts, as a shared mask's does.
-        larger = [x.dim() > 0 and len(x) > 1 for x in inputs]
-        if larger == batched or not any(larger):
-            raise
-        program = _program(lowered, inputs, larger)
-    graph = program.model.graph
-    rename_ends(graph, [*feed, *output_names])
-    for node in graph.all_nodes():
-        node.metadata_props.clear()  # Stack traces: bulky, and full of the author's paths.
-    for value in itertools.chain(graph.inputs, graph.outputs, graph.initializers.values()):
-        value.metadata_props.clear()
-    graph.metadata_props.clear()
-    size = sum(v.const_value.nbytes for v in graph.initializers.values() if v.const_value)
-    if size > _LARGEST_FILE:
-        raise ValueError(
-            f"export_onnx: the weights take {size:,} bytes, and one ONNX file holds at most "
-            f"{_LARGEST_FILE:,}. Use 4-bit tables, or export the model in parts."
-        )
-    return ir.to_proto(program.model).SerializeToString()
-
-
-@contextmanager
-def _quiet_exporter() -> Iterator[None]:
-    """Hide what the exporter says about torchvision's absence and about its own deprecations."""
-    logger = logging.getLogger("torch.onnx._internal.exporter._registration")
-    disabled, logger.disabled = logger.disabled, True
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)", FutureWarning)
-            yield
-    finally:
-        logger.disabled = disabled

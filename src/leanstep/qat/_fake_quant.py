@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ._grid import UNBOUNDED, Bounds, Grid, cover, snap
 from ._observers import MovingAverageObserver, Observer
-from ._state import AddedState
+from ._state import Quantizer
 from ._torch import in_backward
 
 
@@ -30,7 +30,7 @@ def check_factory(caller: str, name: str, make: object, kind: type, example: str
 
 
 @final
-class FakeQuantize(AddedState):
+class FakeQuantize(Quantizer):
     """Round a float tensor to the values that its integer form can hold.
 
         y = scale * clamp(round(x / scale), first, last)
@@ -69,12 +69,13 @@ class FakeQuantize(AddedState):
     ) -> None:
         check_bits("FakeQuantize", "bits", bits)
         check_factory("FakeQuantize", "observer", observer, Observer, "MinMaxObserver")
-        super().__init__()
-        self.bits, self.symmetric, self.per_channel = bits, symmetric, per_channel
-        self.fake_quant_enabled = self.observer_enabled = True
+        super().__init__(bits)
+        self.symmetric, self.per_channel = symmetric, per_channel
+        self.observer_enabled = True
         self.observer = observer()
         self.log_gain = nn.Parameter(torch.zeros(())) if learned else None
         self._has_range = False
+        self.register_load_state_dict_post_hook(FakeQuantize._look_for_range)
 
     def sized_for(self, weight: Tensor) -> Self:
         """Give the state its final shape, device and precision, and return the quantizer.
@@ -90,10 +91,29 @@ class FakeQuantize(AddedState):
 
     @property
     def calibrated(self) -> bool:
-        """Whether the observer has seen a finite batch."""
-        # Remembered, because reading the count waits for the device.
-        self._has_range = self._has_range or bool(self.observer.batches > 0)
+        """Whether the observer has seen a finite batch, or has been given a range."""
+        if self._has_range:  # Remembered, because reading a tensor waits for the device.
+            return True
+        if torch.compiler.is_exporting():
+            raise RuntimeError(
+                "torch.export: a quantizer has no range yet. Call qat.calibrate(model, batches) "
+                "or train the model, and then call model.eval()."
+            )
+        # An average of a state dict's float entries has the ranges but not the count.
+        observer = self.observer
+        ranged = observer.low.any() | observer.high.any()
+        self._has_range = bool(ranged | (observer.batches > 0))
         return self._has_range
+
+    def _look_for_range(self, _: object = None) -> None:
+        """Read `calibrated` while there are values to read: `torch.export` will have none."""
+        if not self.observer.low.is_meta:
+            _ = self.calibrated
+
+    def train(self, mode: bool = True) -> Self:
+        if not mode and not self._in_float and not torch.compiler.is_exporting():
+            self._look_for_range()
+        return super().train(mode)
 
     @property
     def scale(self) -> Tensor:
@@ -116,14 +136,17 @@ class FakeQuantize(AddedState):
         return grid._replace(scale=grid.scale * self.log_gain.exp())
 
     def _rounds(self) -> bool:
-        return self.fake_quant_enabled and self.calibrated
+        return super()._rounds() and self.calibrated
 
     def _apply_to(self, x: Tensor, bounds: Bounds, *, inplace: bool) -> Tensor:
         """Quantize `x.clamp(*bounds)`. Taking over a ReLU's clamp saves a pass and a tensor."""
         self._check_input(x)
-        observing = self.training and self.observer_enabled
+        observing = self.training and self.observer_enabled and not self._in_float
         if observing and not in_backward():
             self.observer._observe(x, self.bits, self.symmetric, bounds)
+        if self._in_float and self.training and self.log_gain is not None:
+            zero = 0 * self.log_gain.sum()  # DDP waits for a gradient for every parameter.
+            x = x.add_(zero) if inplace else x + zero
         if not self._rounds():
             return x if bounds == UNBOUNDED else nn.functional.hardtanh(x, *bounds, inplace)
         spanned = (
@@ -155,4 +178,18 @@ class FakeQuantize(AddedState):
             "per_channel": self.per_channel,
             "learned": self.log_gain is not None,
         }
-        return ", ".join([f"bits={self.bits}", *(f"{name}=True" for name in flags if flags[name])])
+        return ", ".join([super().extra_repr(), *(f"{name}=True" for name in flags if flags[name])])
+
+
+@final
+class DynamicFakeQuantize(Quantizer):
+    """Rounds each tensor to 8 bits over its own range, as ONNX's DynamicQuantizeLinear does."""
+
+    def __init__(self) -> None:
+        super().__init__(8)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self._rounds() or x.numel() == 0:
+            return x
+        grid = cover(*x.detach().aminmax(), self.bits, symmetric=False)
+        return snap(x, grid, UNBOUNDED, may_clip=True, inplace=False)

@@ -18,7 +18,10 @@ _BIAS_LIMIT = 2.0**30
 
 
 class IntegerLayer(NamedTuple):
-    """A folded layer as a kernel takes it: the bias's scale is the input's times `scale`."""
+    """A folded layer as a kernel takes it: the bias's scale is the input's times `scale`.
+
+    Where the input has no fixed scale, the bias is in float.
+    """
 
     weight: Tensor
     scale: Tensor
@@ -48,7 +51,7 @@ def to_integers(
     weight: Tensor,
     bias: Tensor | None,
     norm: BatchNorm | None,
-    input_scale: Tensor,
+    input_scale: Tensor | None,
 ) -> IntegerLayer:
     """Return the integers of the folded layer, which are those that training rounded to."""
     grid = quantize._grid().along_rows_of(weight)
@@ -57,7 +60,10 @@ def to_integers(
         integers, exact = grid.integers(weight) * gain.sign(), grid.scale * gain.abs()
     else:
         integers, exact = grid.integers(weight * gain), grid.scale
-    folded = _folded_bias(bias, norm, len(weight), input_scale)
+    folded = _folded_bias(bias, norm, len(weight), exact)
+    if input_scale is None:
+        scale = exact.reshape(quantize.scale.shape).clamp(min=MIN_SCALE)
+        return IntegerLayer(integers.to(torch.int8), scale, folded)
     scale = _weight_scale(quantize, norm, folded, input_scale)
     integers = torch.round(integers * (exact / along_rows(scale, weight)))
     steps = torch.round(folded / (scale * input_scale))

@@ -49,6 +49,11 @@ class FusedConv(nn.Conv2d):
     ) -> None:
         qconfig = default_qat_qconfig if qconfig is None else qconfig
         check_config(type(self).__name__, qconfig)
+        if qconfig.activations != "static":
+            raise ValueError(
+                f"{type(self).__name__}: activations={qconfig.activations!r}, but this module "
+                'always quantizes its output. Pass "static", or use qat.prepare on float modules.'
+            )
         geometry = (kernel_size, stride, padding, dilation)
         super().__init__(in_channels, out_channels, *geometry, groups, bool(bias), padding_mode)
         self.qconfig = qconfig

@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 # The step of an all-zero tensor. The product of two such steps is still a normal float32.
@@ -40,6 +41,23 @@ def along_rows(values: Tensor, x: Tensor) -> Tensor:
     return values.reshape(-1, *[1] * (x.dim() - 1))
 
 
+def to_groups(matrix: Tensor, size: int | None) -> Tensor:
+    """Cut each row into groups, padding the last with zeros, and make each group a channel."""
+    if size is None:
+        return matrix
+    padding = -matrix.shape[1] % size
+    return (F.pad(matrix, (0, padding)) if padding else matrix).reshape(-1, size)
+
+
+def from_groups(groups: Tensor, width: int, size: int | None) -> Tensor:
+    """Undo `to_groups` for a matrix of this width."""
+    if size is None:
+        return groups
+    padding = -width % size
+    matrix = groups.reshape(-1, width + padding)
+    return matrix[:, :width] if padding else matrix
+
+
 def cover(low: Tensor, high: Tensor, bits: int, symmetric: bool) -> Grid:
     """Return the grid that spans [low, high] and holds zero exactly.
 
@@ -66,6 +84,9 @@ def snap(x: Tensor, grid: Grid, bounds: Bounds, *, may_clip: bool, inplace: bool
     that the grid spans `x`, that there are no bounds and that the scale isn't learned.
     """
     grid = grid.along_rows_of(x)
+    if torch.compiler.is_exporting():  # The graph would hold `_Snap.forward`'s in-place tricks.
+        rounded = grid.within(bounds).integers(x.to(grid.scale.dtype)) * grid.scale
+        return x.copy_(rounded) if inplace else rounded.to(x.dtype)
     return _Snap.apply(x, grid.scale, grid, bounds, may_clip, inplace)
 
 

@@ -6,12 +6,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ._example import Example
 from ._nested import leaves, named_tensors, tensors
 
 
-def name_inputs(model: nn.Module, inputs: tuple[Any, ...]) -> dict[str, Tensor]:
+def name_inputs(model: nn.Module, example: Example) -> dict[str, Tensor]:
     """Name each tensor after its parameter of `forward`, and its place within that argument."""
-    arguments = inspect.signature(model.forward).bind(*inputs).arguments
+    arguments = inspect.signature(model.forward).bind_partial(*example.args).arguments
+    arguments |= example.kwargs
     for path, leaf in leaves(arguments):
         if isinstance(leaf, Tensor) or callable(leaf):
             continue

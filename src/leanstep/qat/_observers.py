@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from typing import final
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ._grid import UNBOUNDED, Bounds, cover
@@ -155,9 +156,7 @@ class MSEObserver(_Averaging):
         least, most = low.reshape(-1, 1), high.reshape(-1, 1)
         unit = most.maximum(-least).clamp(min=torch.finfo(low.dtype).tiny)
         rows = x.reshape(len(unit), -1).to(low.dtype).clamp(least, most).div_(unit).nan_to_num_(0)
-        bins = rows.mul_(side).round_().add_(side).long()
-        ones = torch.ones((), dtype=torch.int32, device=low.device).expand_as(bins)
-        counts = ones.new_zeros(len(unit), 2 * side + 1).scatter_add_(1, bins, ones).to(low.dtype)
+        bins = rows.mul_(side).round_().add_(side)
 
         # In units of its largest magnitude, every symmetric channel has the same candidates.
         factors = torch.logspace(
@@ -168,6 +167,11 @@ class MSEObserver(_Averaging):
         centres = torch.arange(-side, side + 1, dtype=low.dtype, device=low.device) / side
         errors = (grid.integers(centres) * grid.scale - centres).square_()
         with torch.autocast(low.device.type, enabled=False):
-            scores = (counts[:, None] @ errors.mT)[:, 0]
+            if symmetric and bins.shape[1] < side:  # Histograms would outweigh such short rows.
+                scores = F.embedding_bag(bins.int(), errors.T.contiguous(), mode="sum")
+            else:
+                ones = torch.ones((), dtype=torch.int32, device=low.device).expand_as(bins)
+                counts = ones.new_zeros(len(unit), len(centres)).scatter_add_(1, bins.long(), ones)
+                scores = (counts.to(low.dtype)[:, None] @ errors.mT)[:, 0]
         best = factors[scores.argmin(1)].reshape(low.shape)
         return low * best, high * best

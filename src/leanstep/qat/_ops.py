@@ -11,11 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._grid import Bounds
+from ._nested import tensors
 
 
 class Kind(StrEnum):
     CONV = "conv"
+    TRANSPOSED_CONV = "transposed_conv"
     LINEAR = "linear"
+    MATMUL = "matmul"  # A product with a matrix, which may be a linear layer in other words.
+    RECURRENT = "recurrent"
     LOOKUP = "lookup"
     NORM = "norm"
     RELU = "relu"
@@ -27,8 +31,11 @@ class Kind(StrEnum):
 
 
 _NAMES = {
-    Kind.CONV: "conv1d conv2d",
+    Kind.CONV: "conv1d conv2d conv3d",
+    Kind.TRANSPOSED_CONV: "conv_transpose1d conv_transpose2d conv_transpose3d",
     Kind.LINEAR: "linear",
+    Kind.MATMUL: "addmm mm matmul __matmul__",
+    Kind.RECURRENT: "lstm gru rnn_tanh rnn_relu",
     Kind.LOOKUP: "embedding embedding_bag",
     Kind.NORM: "batch_norm",
     Kind.RELU: "relu relu_ relu6 hardtanh hardtanh_",
@@ -98,6 +105,30 @@ class Call(NamedTuple):
             return self.get(1, "min_val", -1.0), self.get(2, "max_val", 1.0)
         return 0.0, 6.0 if self.name == "relu6" else math.inf
 
+    def as_linear(self) -> "Call":
+        """Spell a call of the kind MATMUL as `F.linear`."""
+        if self.name == "addmm":
+            x, matrix, bias = self.get(1, "mat1"), self.get(2, "mat2"), self.input
+        else:
+            x, matrix, bias = (
+                self.input,
+                self.get(1, "mat2" if self.name == "mm" else "other"),
+                None,
+            )
+        return Call(F.linear, (x, matrix.t(), bias), {})
+
+    def by_output_channel(self, kind: Kind, weight: Tensor) -> Tensor:
+        """Bring a weight's output channels to dimension 0. A second application undoes that."""
+        if kind is not Kind.TRANSPOSED_CONV:
+            return weight
+        return weight.unflatten(0, (self.get(6, "groups", 1), -1)).transpose(1, 2).flatten(0, 1)
+
+    @property
+    def recurrent_weights(self) -> tuple[int, list[Tensor]]:
+        """The place and the value of a recurrent call's list of matrices and biases."""
+        index = 2 if isinstance(self.args[3], bool) else 3  # A packed sequence adds its sizes.
+        return index, list(self.args[index])
+
     def operands(self, kind: Kind) -> list[Any]:
         """Return the activations that the call computes on."""
         if kind is Kind.CAT:
@@ -120,6 +151,12 @@ def classify(call: Call) -> Kind:
         return Kind.OTHER
     if kind is Kind.ADD:
         fits = len(call.args) <= 2 and call.kwargs.get("alpha", 1) == 1
+    elif kind is Kind.MATMUL:
+        names = ("mat2", "other")
+        matrix = next((call.kwargs[name] for name in names if name in call.kwargs), None)
+        matrix = call.args[-1] if matrix is None else matrix
+        unscaled = call.kwargs.get("alpha", 1) == call.kwargs.get("beta", 1) == 1
+        fits = unscaled and len(call.args) <= 3 and _is_float(matrix) and matrix.dim() == 2
     elif kind is Kind.RELU:
         fits = call.bounds[0] <= 0 < call.bounds[1]
     elif call.name == "mean":
@@ -144,6 +181,29 @@ def is_global_pool(call: Call) -> bool:
         return rank > 2 and None not in dims and sorted(d % rank for d in dims) == spatial
     batched = rank == (3 if call.name.endswith("1d") else 4)
     return "adaptive" in call.name and batched and set(_listed(call.get(1, "output_size"))) == {1}
+
+
+def multiply_adds(call: Call, kind: Kind, output: Tensor) -> int:
+    """Count the multiply-adds of a convolution, a matrix product or an attention; else 0."""
+    if kind in (Kind.CONV, Kind.LINEAR, Kind.TRANSPOSED_CONV):
+        each = math.prod(call.get(1, "weight").shape[1:])
+        return each * (call.input if kind is Kind.TRANSPOSED_CONV else output).numel()
+    if kind is Kind.RECURRENT:
+        matrices = [weight for weight in call.recurrent_weights[1] if weight.dim() == 2]
+        return math.prod(call.input.shape[:-1]) * sum(weight.numel() for weight in matrices)
+    given = tensors((call.args, call.kwargs))
+    if call.name in ("mm", "bmm", "matmul", "__matmul__", "addmm", "baddbmm"):
+        return output.numel() * given[-2].shape[-1]
+    if call.name == "scaled_dot_product_attention":
+        query, key = call.get(0, "query"), call.get(1, "key")
+        return (query.numel() + output.numel()) * key.shape[-2]
+    if call.name == "einsum" and len(given) == 2 and isinstance(call.args[0], str):
+        terms, _, kept = call.args[0].replace(" ", "").partition("->")
+        before, _, after = terms.partition(",")[0].partition("...")
+        sizes = dict(zip(before, given[0].shape, strict=False))
+        sizes |= zip(reversed(after), reversed(given[0].shape), strict=False)
+        return output.numel() * math.prod(size for axis, size in sizes.items() if axis not in kept)
+    return 0
 
 
 def _is_float(value: object) -> bool:

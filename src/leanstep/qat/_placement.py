@@ -3,26 +3,28 @@
 An integer kernel takes quantized operands and gives a quantized result, and it absorbs a batch
 norm and a ReLU that follow it. So a result is quantized once, at the end of that chain, for all
 its users. An operand that arrives in float is quantized by the operation that needs it.
+
+The quantizers' names are keys in users' checkpoints. So the first round places exactly what
+version 0.1 did, and must stay as it is. The second round only adds, for the layers that came later.
+What is unsafe is not removed, but left in float by `_safety`.
 """
 
 from collections import defaultdict
-from typing import Any
 
-import torch
 from torch import nn
 
 from ._config import QConfig, config_for
-from ._fake_quant import FakeQuantize
+from ._fake_quant import DynamicFakeQuantize, FakeQuantize
 from ._fused import FusedConv
+from ._grid import to_groups
 from ._names import free_name
 from ._ops import Kind
-from ._plan import Note, Plan, Site
-from ._session import evaluating
+from ._plan import Plan, Site
+from ._state import Quantizer
 from ._tables import RowFakeQuantize
-from ._trace import LAYERS, Node
+from ._trace import Node, Weight
 
-QUANTIZED, FOLDED, FLOAT = "Quantized", "Folded", "In float"
-OVERRIDDEN = "its override is None"
+JOINS = (Kind.ADD, Kind.CAT, Kind.POOL)
 
 
 class Placement:
@@ -30,215 +32,199 @@ class Placement:
 
     Quantizers live in the latest layer before them. A container won't do, since `nn.Sequential`
     would call them.
+
+    Attributes:
+        weights: The quantizers of weights, by module and attribute.
+        activations: The quantizers of activations, by module and name.
+        layers: The layers that have quantizers.
+        ends: For each integer kernel, the last call that it absorbs.
+        results: The quantizer of each end that has one.
+        absorbed: The norms and ReLUs that are part of a kernel.
     """
 
     def __init__(self, plan: Plan, nodes: list[Node], config: QConfig) -> None:
         self.plan, self.config = plan, config
-        self.weights: dict[str, FakeQuantize | RowFakeQuantize] = {}
-        self.activations: dict[str, dict[str, FakeQuantize]] = defaultdict(dict)
-        self._layers = [node for node in nodes if self._is_layer(node)]
+        self.weights: dict[tuple[str, str], Quantizer] = {}
+        self.activations: dict[str, dict[str, Quantizer]] = defaultdict(dict)
+        self.ends: dict[Node, Node] = {}
+        self.results: dict[Node, FakeQuantize] = {}
+        self.absorbed: set[Node] = set()
         # Results that an integer kernel could give, with that kernel and the layer hosting it.
         self._offered: dict[Node, tuple[Node, Node]] = {}
-        self._results: dict[Node, FakeQuantize] = {}
-        self._absorbed: set[Node] = set()
-        if not self._layers:
-            return
-        self._host = self._layers[0]
-        for node in nodes:
-            if self._is_layer(node):
-                self._host = node
-                self._place_layer(node)
-            elif node.kind in (Kind.ADD, Kind.CAT, Kind.POOL) and self._joins_in(node):
-                self._place_join(node)
-        for node in nodes:
-            self._describe(node)
+        layers = [n for n in nodes if n.own and n.kind is not Kind.NORM and self.config_of(n)]
+        self._adding = False
+        self._place(nodes, [layer for layer in layers if not layer.addition])
+        self._adding = True
+        self._place(nodes, layers)
 
-    def _config(self, node: Node) -> QConfig | None:
+    def _place(self, nodes: list[Node], layers: list[Node]) -> None:
+        self.layers = dict.fromkeys(layers)
+        if not layers:
+            return
+        self._host, earlier = layers[0], set(self.ends)
+        for node in nodes:
+            if node in self.layers:
+                self._host = node
+                if node.addition == self._adding:
+                    self._place_layer(node)
+                # A matrix product can give floats straight from its accumulator, so it is
+                # quantized only for a user that needs it. A convolution can't, so it is left in
+                # float only for logits.
+                end = self.ends.get(node) if node.kind is Kind.CONV else None
+                if end is not None and (end is not node or self.leads_to_layer(node)):
+                    self._result(end)
+            elif node.kind in JOINS and node not in earlier and self._joins_in(node, earlier):
+                self._place_join(node)
+
+    def config_of(self, node: Node) -> QConfig | None:
+        if isinstance(node.module, nn.MultiheadAttention) and node.label.endswith(": out_proj"):
+            return config_for(self.config, qualified(node.owner, "out_proj"))
         config = config_for(self.config, node.owner)
         return node.module.qconfig if config and isinstance(node.module, FusedConv) else config
 
-    def _is_layer(self, node: Node) -> bool:
-        return node.own and node.kind is not Kind.NORM and self._config(node) is not None
-
-    def _site(self, node: Node) -> Site:
+    def site(self, node: Node) -> Site:
         assert node.key is not None
         return self.plan.sites.setdefault(node.key, Site())
 
     def _place_layer(self, node: Node) -> None:
-        site, end = self._site(node), node
-        site.weight = self._weight_quantizer(node)
-        if node.kind is Kind.LOOKUP:
+        site, config, end = self.site(node), self.config_of(node), node
+        assert config is not None
+        if node.kind is Kind.LINEAR:
+            site.group_size = config.group_size
+        made = {i: self._weight_quantizer(node, config, w) for i, w in node.weights.items()}
+        if isinstance(made[0], RowFakeQuantize):
+            site.table = made[0]
             return
-        site.source = self._operand(node, 0)
-        if (norm := self._norm_to_fold(node)) is not None:
+        weights = {i: q for i, q in made.items() if isinstance(q, FakeQuantize)}
+        if node.kind is Kind.RECURRENT:
+            site.matrices = weights
+            return
+        site.weight = weights[0]
+        if site.group_size is not None:
+            return
+        if config.activations == "static":
+            self._operand(node, 0)
+        elif config.activations == "dynamic" and node.kind is Kind.LINEAR:
+            site.dynamic = DynamicFakeQuantize()
+            self._add_activation(node, "input", site.dynamic)
+        if (norm := self._norm_to_fold(node, site.weight)) is not None:
             assert norm.key is not None
             site.norm, end = norm.owner, norm
-            self._site(norm)
-            self._absorbed.add(norm)
+            self.site(norm)
+            self.absorbed.add(norm)
             self.plan.norm_keys[norm.owner, norm.call] = norm.key
-        end = self._offer(node, end)
-        # A matrix product can give floats straight from its accumulator, so it is quantized only
-        # for a user that needs it. A convolution can't, so it is left in float only for logits.
-        if node.kind is Kind.CONV and (end is not node or self._leads_to_layer(node)):
-            self._result(end)
+        # ONNX Runtime has no integer kernel that would want a transposed convolution's range.
+        if config.activations == "static" and node.kind is not Kind.TRANSPOSED_CONV:
+            self._offer(node, end)
 
     def _place_join(self, node: Node) -> None:
         for i in range(len(node.operands)):
             self._operand(node, i)
-        end = self._offer(node, node)
+        self._offer(node, node)
         if node.kind is not Kind.POOL:  # A last pool gives features or logits: those stay float.
-            self._result(end)
+            self._result(self.ends[node])
 
-    def _joins_in(self, node: Node) -> bool:
-        """Tell whether an add, a concatenation or a pool is among integer kernels."""
-        sources = [_source(operand) for operand in node.operands]
+    def _joins_in(self, node: Node, earlier: set[Node]) -> bool:
+        """Tell whether an add, a concatenation or a pool is among this round's integer kernels."""
+        sources, config = [source_of(operand) for operand in node.operands], self.config_of(node)
         offers = [self._offered[source][0] for source in sources if source in self._offered]
-        if self._config(node) is None or not offers or node.hollow or _masks_logits(node):
+        if config is None or config.activations != "static" or earlier.issuperset(offers):
+            return False
+        if node.hollow or masks_logits(node):
             return False
         return (
-            any(source in self._results for source in sources)
+            any(source in self.results for source in sources)
             or any(kernel.kind is Kind.CONV for kernel in offers)
-            or self._leads_to_layer(node, Kind.RELU, Kind.MOVE, Kind.ADD, Kind.CAT, Kind.POOL)
+            or self.leads_to_layer(node, Kind.RELU, Kind.MOVE, *JOINS)
         )
 
-    def _leads_to_layer(self, node: Node, *through: Kind) -> bool:
+    def leads_to_layer(self, node: Node, *through: Kind) -> bool:
         """Tell whether a layer uses the result, by way of these kinds of call (by default, any)."""
         pending, seen = [node], {node}
         while pending:
             for user in set(pending.pop().users) - seen:
-                if self._is_layer(user):
+                if user in self.layers:
                     return True
                 seen.add(user)
                 if not through or user.kind in through:
                     pending.append(user)
         return False
 
-    def _norm_to_fold(self, node: Node) -> Node | None:
+    def _norm_to_fold(self, node: Node, quantize: FakeQuantize) -> Node | None:
         norm = _following_norm(node)
         if norm is None or config_for(self.config, norm.owner) is None:
             return None
-        quantize = self.weights[node.owner]
-        if isinstance(quantize, FakeQuantize) and not quantize.per_channel:
+        if not quantize.per_channel:
             # One per-tensor scale can't serve two different folds.
-            others = (_following_norm(n) for n in self._layers if n.owner == node.owner)
+            others = (_following_norm(n) for n in self.layers if n.owner == node.owner)
             if any(other is None or other.module is not norm.module for other in others):
                 return None
         return norm
 
-    def _offer(self, kernel: Node, end: Node) -> Node:
+    def _offer(self, kernel: Node, end: Node) -> None:
         user = end.sole_user
-        if user is not None and user.kind is Kind.RELU and self._config(user) is not None:
+        if user is not None and user.kind is Kind.RELU and self.config_of(user) is not None:
             end = user
-        self._offered[end] = kernel, self._host
-        return end
+        self.ends[kernel], self._offered[end] = end, (kernel, self._host)
 
     def _result(self, end: Node) -> FakeQuantize:
-        if end not in self._results:
+        if end not in self.results:
             kernel, host = self._offered[end]
             fused = kernel.module if isinstance(kernel.module, FusedConv) else None
             if fused is not None and kernel.call == 0:
                 quantize = fused.activation_post_process
-                self.plan.quantizers[_join(kernel.owner, "activation_post_process")] = quantize
+                self._register(kernel.owner, "activation_post_process", quantize)
             else:
-                quantize = self._activation(kernel, host, "output" if kernel.own else kernel.kind)
-            self._results[end] = self._site(end).output = quantize
-            self._absorbed.add(end)
-        return self._results[end]
+                quantize = self._static(kernel, host, "output" if kernel.own else kernel.kind)
+            self.results[end] = self.site(end).output = quantize
+            self.absorbed.add(end)
+        return self.results[end]
 
-    def _operand(self, node: Node, index: int) -> FakeQuantize:
-        source = _source(node.operands[index])
-        if source is not None and source in self._offered:
-            return self._result(source)
-        quantize = self._activation(node, self._host, "input" if node.own else f"{node.kind}_input")
-        self._site(node).operands[index] = quantize
+    def _operand(self, node: Node, index: int) -> None:
+        source = source_of(node.operands[index])
+        if source is None or source not in self._offered:
+            label = "input" if node.own else f"{node.kind}_input"
+            self.site(node).operands[index] = self._static(node, self._host, label)
+        elif node.own:
+            self.site(node).upstream = self._result(source)
+        else:
+            self._result(source)
+
+    def quantize_input(self, layer: Node) -> None:
+        """Have a layer round its input itself, because the kernel before it won't."""
+        self.site(layer).operands[0] = self._static(layer, layer, "input")
+
+    def _static(self, node: Node, host: Node, label: str) -> FakeQuantize:
+        config = self.config_of(node)
+        assert config is not None
+        quantize = config.activation().sized_for(host.weights[0].values)
+        self._add_activation(host, label, quantize)
         return quantize
 
-    def _activation(self, node: Node, host: Node, label: str) -> FakeQuantize:
-        config, hosted = self._config(node), self.activations[host.owner]
-        assert config is not None
-        name = free_name(str(label), hosted)
-        hosted[name] = config.activation().sized_for(_weight(host.module))
-        self.plan.quantizers[_join(host.owner, f"activation_fake_quant.{name}")] = hosted[name]
-        return hosted[name]
+    def _add_activation(self, host: Node, label: str, quantize: Quantizer) -> None:
+        hosted, part = self.activations[host.owner], host.weights[0].name
+        name = free_name(str(label) if part == "weight" else f"{part}_{label}", hosted)
+        hosted[name] = quantize
+        self._register(host.owner, f"activation_fake_quant.{name}", quantize)
 
-    def _weight_quantizer(self, node: Node) -> FakeQuantize | RowFakeQuantize:
-        if node.owner not in self.weights:
-            config = self._config(node)
-            assert config is not None
+    def _weight_quantizer(self, node: Node, config: QConfig, weight: Weight) -> Quantizer:
+        place = node.owner, f"{weight.name}_fake_quant"
+        if place not in self.weights:
             if node.kind is Kind.LOOKUP:
-                self.weights[node.owner] = RowFakeQuantize(config.embedding_bits)
+                self.weights[place] = RowFakeQuantize(config.embedding_bits)
             elif isinstance(node.module, FusedConv):
-                self.weights[node.owner] = node.module.weight_fake_quant
+                self.weights[place] = node.module.weight_fake_quant
             else:
-                self.weights[node.owner] = config.weight().sized_for(_weight(node.module))
-            quantize = self.weights[node.owner]
-            self.plan.quantizers[_join(node.owner, "weight_fake_quant")] = quantize
-        return self.weights[node.owner]
+                channels = to_groups(weight.values, self.site(node).group_size)
+                self.weights[place] = config.weight().sized_for(channels)
+            self._register(*place, self.weights[place])
+        return self.weights[place]
 
-    def _describe(self, node: Node) -> None:
-        name = node.owner or "(model)"
-        if node.call:
-            name += f" (call {node.call + 1})"
-        label = name if node.own else f"{name}: {node.name.strip('_')}"
-        ends = [end for end, (kernel, _) in self._offered.items() if kernel is node]
-        if self._is_layer(node) or (ends and ends[0] in self._results):
-            self.plan.notes.append(Note(QUANTIZED, label, self._formats(node, ends)))
-            if (norm := self._site(node).norm) is not None:
-                self.plan.notes.append(Note(FOLDED, norm, f"into {name}"))
-        elif node not in self._absorbed and (reason := self._why_float(node, bool(ends))):
-            self.plan.notes.append(Note(FLOAT, label, reason))
-
-    def _formats(self, node: Node, ends: list[Node]) -> str:
-        site, parts = self._site(node), []
-        if isinstance(site.weight, RowFakeQuantize):
-            return f"{site.weight.bits}-bit rows"
-        if site.weight is not None and site.source is not None:
-            span = "channel" if site.weight.per_channel else "tensor"
-            parts = [f"{site.source.bits}-bit input", f"{site.weight.bits}-bit weights by {span}"]
-        if ends[0] not in self._results:
-            # A convolution has no integer kernel with a float result.
-            how = (
-                "logits, so it runs in float"
-                if node.kind is Kind.CONV
-                else "nothing needs it rounded"
-            )
-            return ", ".join([*parts, f"float output ({how})"])
-        after = " after its ReLU" if ends[0].kind is Kind.RELU else ""
-        return ", ".join([*parts, f"{self._results[ends[0]].bits}-bit output{after}"])
-
-    def _why_float(self, node: Node, offered: bool) -> str | None:
-        on_weights = isinstance(node.module, nn.utils.parametrize.ParametrizationList)
-        if on_weights or node.kind is Kind.MOVE or (node.kind is Kind.OTHER and not node.computes):
-            return None
-        if self._config(node) is None:
-            return OVERRIDDEN
-        if node.kind is Kind.NORM:
-            return self._why_unfolded(node)
-        if node.kind is Kind.OTHER:
-            return "it has no integer form here"
-        if node.kind in (Kind.CONV, Kind.LINEAR, Kind.LOOKUP):
-            if isinstance(node.module, LAYERS[node.kind]):
-                return "its weights are not the layer's own, or vary with the input or the call"
-            return "it is called as a function, outside a layer of its kind"
-        if node.hollow:
-            return "one of its operands is empty in the example, so it may never have a range"
-        if _masks_logits(node):
-            return "it feeds a softmax, so it may add a mask that no integer range could hold"
-        if offered or node in self._offered:
-            return "no integer kernel takes its result"
-        return "it is not next to an integer kernel that could take it in"
-
-    def _why_unfolded(self, norm: Node) -> str:
-        layer = norm.operands[0]
-        if not norm.own or getattr(norm.module, "running_var", None) is None:
-            return "not folded: it doesn't normalise with running statistics of its own"
-        if layer is None or layer.kind is Kind.LOOKUP or not self._is_layer(layer):
-            return "not folded: it doesn't directly follow a quantized layer"
-        if layer.sole_user is not norm:
-            return f"not folded: the output of {layer.owner} has other users"
-        if not layer.batched:
-            return f"not folded: it doesn't normalise the output channels of {layer.owner}"
-        return f"not folded: {layer.owner} has one scale, and not every call leads to this norm"
+    def _register(self, owner: str, attribute: str, quantize: Quantizer) -> None:
+        name = qualified(owner, attribute)
+        self.plan.quantizers[name] = quantize
+        if self._adding:
+            self.plan.additions.add(name)
 
 
 def _following_norm(layer: Node) -> Node | None:
@@ -248,7 +234,7 @@ def _following_norm(layer: Node) -> Node | None:
     return user if user.operands[0] is layer else None
 
 
-def _masks_logits(node: Node) -> bool:
+def masks_logits(node: Node) -> bool:
     """Tell whether an add feeds a softmax. A mask of -1e9 there would round all else to 0."""
     pending = list(node.users) if node.kind is Kind.ADD else []
     while pending:
@@ -260,18 +246,12 @@ def _masks_logits(node: Node) -> bool:
     return False
 
 
-def _source(node: Node | None) -> Node | None:
+def source_of(node: Node | None) -> Node | None:
     """Look back through calls that only move values."""
     while node is not None and node.kind is Kind.MOVE:
         node = node.operands[0]
     return node
 
 
-def _weight(layer: nn.Module) -> Any:
-    """Return a layer's weight for its shape and device. A parametrization mustn't update."""
-    with evaluating(layer), torch.no_grad():
-        return layer.weight
-
-
-def _join(owner: str, attribute: str) -> str:
+def qualified(owner: str, attribute: str) -> str:
     return f"{owner}.{attribute}" if owner else attribute

@@ -1,14 +1,17 @@
 """What `prepare` decided: the quantizers that apply at each place in a forward pass."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
-from ._fake_quant import FakeQuantize
+from ._fake_quant import DynamicFakeQuantize, FakeQuantize
 from ._ops import Kind
+from ._state import Quantizer
 from ._tables import RowFakeQuantize
 from ._torch import BatchNorm
+
+SomeQuantizer = TypeVar("SomeQuantizer", bound=Quantizer)
 
 
 class Anchor(NamedTuple):
@@ -32,31 +35,89 @@ class Key(NamedTuple):
     nth: int
 
 
-@dataclass
+@dataclass(eq=False)
 class Site:
     """What happens at one place.
 
     Attributes:
         operands: By position, the quantizers of operands that arrive in float.
-        weight: The quantizer of a layer's weight or a table's rows.
-        source: The quantizer whose grid a layer's input is on.
+        dynamic: The quantizer of a layer's input, if its range is found at each call.
+        upstream: The quantizer of the kernel whose result is a layer's input.
+        weight: The quantizer of a layer's weight.
+        group_size: How many weights of a row share a scale, if not all.
+        matrices: By position, the quantizers of a recurrent layer's weights.
+        table: The quantizer of a table's rows.
+        tied: The place of the layer that has this table for its weight.
         norm: The name of the batch norm that folds into a layer.
         output: The quantizer of the result.
     """
 
     operands: dict[int, FakeQuantize] = field(default_factory=dict)
-    weight: FakeQuantize | RowFakeQuantize | None = None
-    source: FakeQuantize | None = None
+    dynamic: DynamicFakeQuantize | None = None
+    upstream: FakeQuantize | None = None
+    weight: FakeQuantize | None = None
+    group_size: int | None = None
+    matrices: dict[int, FakeQuantize] = field(default_factory=dict)
+    table: RowFakeQuantize | None = None
+    tied: Key | None = None
     norm: str | None = None
     output: FakeQuantize | None = None
 
+    @property
+    def source(self) -> FakeQuantize | None:
+        """The quantizer whose fixed grid a layer's input is on, if any."""
+        return in_use(self.operands.get(0)) or in_use(self.upstream)
 
-class Note(NamedTuple):
-    """One line of the summary."""
+    @property
+    def weights(self) -> list[Quantizer]:
+        return [q for q in (self.weight, self.table, *self.matrices.values()) if q is not None]
 
-    section: str
-    name: str
-    text: str
+    @property
+    def inputs(self) -> list[Quantizer]:
+        return [q for q in (*self.operands.values(), self.dynamic, self.upstream) if q is not None]
+
+
+def in_use(quantize: SomeQuantizer | None) -> SomeQuantizer | None:
+    """Return the quantizer, unless it is left in float."""
+    return None if quantize is None or quantize._in_float else quantize
+
+
+class Join(NamedTuple):
+    """An add or a concatenation whose operands come to share a scale.
+
+    Attributes:
+        label: Its name in the summary.
+        signals: The positions of the operands that rounding must not wipe out.
+        quantizers: Those that round its result, at once or further on.
+    """
+
+    label: str
+    signals: list[int]
+    quantizers: list[Quantizer]
+
+
+class Operation(NamedTuple):
+    """What the summary knows of one call, or of one module that was never called.
+
+    Attributes:
+        label: Its name.
+        kind: What it computes.
+        reason: Why it is in float, if it has no site.
+        site: Its quantizers.
+        end: The site at which its result is quantized, after any norm and ReLU.
+        relu: Whether that site is a ReLU's.
+        multiply_adds: How many it made on the example.
+        stored: The sizes of its weights, by their names in the model.
+    """
+
+    label: str
+    kind: Kind
+    reason: str = ""
+    site: Site | None = None
+    end: Site | None = None
+    relu: bool = False
+    multiply_adds: int = 0
+    stored: tuple[tuple[str, int], ...] = ()
 
 
 @dataclass(repr=False, eq=False)
@@ -65,12 +126,17 @@ class Plan:
 
     Attributes:
         sites: What happens at each place where anything does.
-        path: Every place that the example passed, in order.
+        path: The places with sites that the example passed, in order.
         calls: How often the example called each module.
         norms: The batch norms, by name.
         norm_keys: The place of the folded norm in each (module, call).
         quantizers: The quantizers, by their names in the model.
-        notes: The lines of the summary.
+        additions: The names of those that version 0.1 didn't place.
+        unsafe: Those that the model's structure keeps in float, each with the reason.
+        joins: The adds and concatenations whose operands' ranges must be alike.
+        token_layers: The places of linear layers that take a transformer's tokens.
+        operations: What the summary reports on.
+        agreed: Whether the ranks have compared what they leave in float.
     """
 
     sites: dict[Key, Site] = field(default_factory=dict)
@@ -78,8 +144,24 @@ class Plan:
     calls: dict[str, int] = field(default_factory=dict)
     norms: dict[str, BatchNorm] = field(default_factory=dict)
     norm_keys: dict[tuple[str, int], Key] = field(default_factory=dict)
-    quantizers: dict[str, nn.Module] = field(default_factory=dict)
-    notes: list[Note] = field(default_factory=list)
+    quantizers: dict[str, Quantizer] = field(default_factory=dict)
+    additions: set[str] = field(default_factory=set)
+    unsafe: dict[Quantizer, str] = field(default_factory=dict)
+    joins: dict[Key, Join] = field(default_factory=dict)
+    token_layers: set[Key] = field(default_factory=set)
+    operations: list[Operation] = field(default_factory=list)
+    agreed: bool = False
 
     def norm_of(self, site: Site) -> BatchNorm | None:
         return None if site.norm is None else self.norms[site.norm]
+
+    def in_use(self) -> dict[str, Quantizer]:
+        """Return the quantizers that aren't left in float, by name."""
+        return {name: q for name, q in self.quantizers.items() if not q._in_float}
+
+    def before_loading(self, _: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Have a checkpoint of version 0.1 compute what it did: leave in float what it lacks."""
+        lacking = {name for name in self.quantizers if f"{prefix}{name}._extra_state" not in state}
+        if lacking <= self.additions and len(lacking) < len(self.quantizers):
+            for name in lacking:
+                self.quantizers[name]._in_float = "the checkpoint has no quantizer for it"

@@ -10,13 +10,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 from torch.overrides import TorchFunctionMode
 
 from ._ops import Call, Kind, classify
 from ._plan import Anchor, Key, Plan
+from ._torch import attention_with
 
 
 @dataclass
@@ -30,6 +33,17 @@ class Position:
 
     def copy(self) -> "Position":
         return replace(self, counts=dict(self.counts), calls=dict(self.calls))
+
+
+class ModuleCall(NamedTuple):
+    """One call of a module's own `forward`."""
+
+    run: Callable[[tuple[Any, ...], dict[str, Any]], Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __call__(self) -> Any:
+        return self.run(self.args, self.kwargs)
 
 
 class _Active(threading.local):
@@ -50,6 +64,8 @@ class Session(TorchFunctionMode, ABC):
         super().__init__()
         self.plan = plan
         self.position = position or Position()
+        self.projection = ""  # The name of the attention's projection that is running.
+        self._placing = True
 
     @abstractmethod
     def handle(self, call: Call, kind: Kind, key: Key | None) -> Any:
@@ -76,7 +92,10 @@ class Session(TorchFunctionMode, ABC):
         call = Call(func, args, kwargs or {})
         if _active.session is not self:  # Another prepared model is running inside this one.
             return call.run()
-        kind = classify(call)
+        if func is F.multi_head_attention_forward and self._placing:
+            with self, self._places(False):
+                return attention_with(self._project)(*call.args, **call.kwargs)
+        kind = classify(call) if self._placing else Kind.OTHER
         if kind in (Kind.MOVE, Kind.OTHER):
             return self.handle(call, kind, None)
         self.before_step()
@@ -84,8 +103,28 @@ class Session(TorchFunctionMode, ABC):
         self.position.counts[kind] = nth + 1
         return self.handle(call, kind, Key(self.position.anchor, kind, nth))
 
-    def visit(self, name: str, module: nn.Module, forward: Callable[[], Any]) -> Any:
+    @contextmanager
+    def _places(self, placing: bool) -> Iterator[None]:
+        """Say whether the calls within have places. Those that don't are all of the kind OTHER."""
+        outer, self._placing = self._placing, placing
+        try:
+            yield
+        finally:
+            self._placing = outer
+
+    def _project(self, name: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        self.projection = name
+        try:
+            with self._places(True):
+                return F.linear(x, weight, bias)
+        finally:
+            self.projection = ""
+
+    def visit(self, name: str, module: nn.Module, forward: ModuleCall) -> Any:
         """Run one call of a module between its two anchors."""
+        if not self._placing or _only_makes_a_weight(module):
+            with self._places(False):
+                return forward()
         self.before_step()
         at = self.position
         call = self.number(name, at.calls.get(name, 0))
@@ -105,6 +144,13 @@ class Session(TorchFunctionMode, ABC):
     def number(self, name: str, call: int) -> int:
         """Return which of the example's calls this one stands for: its last, if it made fewer."""
         return min(call, self.plan.calls.get(name, 0) - 1)
+
+
+def _only_makes_a_weight(module: nn.Module) -> bool:
+    """Tell whether this is a parametrization, whose removal must leave every place as it was."""
+    if not isinstance(module, ParametrizationList):
+        return False
+    return not any(isinstance(part, nn.Linear | nn.Conv1d | nn.Conv2d) for part in module.modules())
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from types import MethodType
+from types import CodeType, MethodType
 from typing import Any
 
 import torch
@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from ._fake_quant import FakeQuantize
 from ._fold import bias_rounding, fake_quantize_weight
 from ._fused import running_statistics
-from ._grid import UNBOUNDED
+from ._grid import UNBOUNDED, from_groups, to_groups
 from ._ops import Call, Kind
 from ._plan import Key, Plan, Site
 from ._ranges import Ranges, share_ranges
-from ._session import Position, Session, active_session
+from ._session import ModuleCall, Position, Session, active_session
 from ._state import NormSwitch
-from ._tables import RowFakeQuantize
+from ._tables import round_as_layer, rounded_bags
 from ._torch import BatchNorm, checkpointed_functions, in_backward
 
 
@@ -36,6 +36,11 @@ class Forward:
     def __wrapped__(self) -> Callable[..., Any]:
         return self.replaced or MethodType(type(self.module).forward, self.module)
 
+    @property
+    def __code__(self) -> CodeType:
+        """Where the model's `forward` is written, which `torch.export` asks."""
+        return type(self.module).forward.__code__
+
     def install(self) -> None:
         self.module.forward = self
 
@@ -50,7 +55,7 @@ class Forward:
         return self._enter(args, kwargs)
 
     def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        forward = partial(self._run, args, kwargs)
+        forward = ModuleCall(self._run, args, kwargs)
         session = active_session()
         if session is not None and session.plan is self.plan:
             return session.visit(self.name, self.module, forward)
@@ -119,7 +124,7 @@ class Simulation(Session):
             if not isinstance(function, _Replay):
                 setattr(owner, attribute, _Replay(function, self))
 
-    def visit(self, name: str, module: nn.Module, forward: Callable[[], Any]) -> Any:
+    def visit(self, name: str, module: nn.Module, forward: ModuleCall) -> Any:
         if not isinstance(module, nn.SyncBatchNorm):
             return super().visit(name, module, forward)
         # Across processes this norm calls no F.batch_norm, at which to quantize its output.
@@ -136,13 +141,20 @@ class Simulation(Session):
         site = None if key is None else self.plan.sites.get(key)
         if site is None:
             return call.run()
-        if isinstance(site.weight, RowFakeQuantize):
-            return _look_up(call, site.weight)
+        if kind is Kind.LOOKUP:
+            return self._look_up(call, site)
+        if kind is Kind.RECURRENT:
+            index, weights = call.recurrent_weights
+            for i, quantize in site.matrices.items():
+                weights[i] = quantize(weights[i])
+            return call.put(index, "params", weights).run()
+        if kind is Kind.MATMUL:
+            call = call.as_linear()
         if kind is Kind.RELU and site.output is not None:
             return site.output._apply_to(call.input, call.bounds, inplace=call.inplace)
         call = self._quantize_operands(call, kind, site)
         if site.weight is not None:
-            call = self._quantize_layer(call, site, site.weight)
+            call = self._quantize_layer(call, kind, site, site.weight)
         elif kind is Kind.NORM:
             self._last_norm = key
             call = _shift_bias(call, 4, self._bias_errors.pop(self.position.stack[-1][0], None))
@@ -152,6 +164,8 @@ class Simulation(Session):
         return site.output._apply_to(output, UNBOUNDED, inplace=call.inplace)
 
     def _quantize_operands(self, call: Call, kind: Kind, site: Site) -> Call:
+        if site.dynamic is not None:
+            return call.put(0, "input", site.dynamic(call.input))
         if not site.operands:
             return call
         operands = call.operands(kind)
@@ -161,11 +175,12 @@ class Simulation(Session):
                 operands[i] = site.operands[i]._apply_to(operand, UNBOUNDED, inplace=inplace)
         return call.with_operands(kind, operands)
 
-    def _quantize_layer(self, call: Call, site: Site, quantize: FakeQuantize) -> Call:
-        weight, norm, source = call.get(1, "weight"), self.plan.norm_of(site), site.source
-        call = call.put(1, "weight", fake_quantize_weight(quantize, weight, norm))
-        assert source is not None
-        if quantize.training or not (quantize._rounds() and source._rounds()):
+    def _quantize_layer(self, call: Call, kind: Kind, site: Site, quantize: FakeQuantize) -> Call:
+        weight, norm = call.by_output_channel(kind, call.get(1, "weight")), self.plan.norm_of(site)
+        rounded = fake_quantize_weight(quantize, to_groups(weight, site.group_size), norm)
+        rounded = from_groups(rounded, weight.shape[1], site.group_size)
+        call, source = call.put(1, "weight", call.by_output_channel(kind, rounded)), site.source
+        if quantize.training or source is None or not (quantize._rounds() and source._rounds()):
             return call
         # Evaluation rounds the bias too, as export will. At low bit widths that is not negligible.
         error = bias_rounding(quantize, len(weight), call.get(2, "bias"), norm, source.scale)
@@ -173,6 +188,20 @@ class Simulation(Session):
             return _shift_bias(call, 2, error)
         self._bias_errors[site.norm] = error
         return call
+
+    def _look_up(self, call: Call, site: Site) -> Tensor:
+        table, tied = site.table, None if site.tied is None else self.plan.sites[site.tied]
+        assert table is not None
+        rounding: Callable[[Tensor, Tensor], Tensor]
+        if table._rounds():
+            rounding = lambda rows, _: table(rows)  # noqa: E731
+        elif table.fake_quant_enabled and tied and tied.weight and tied.weight._rounds():
+            rounding = partial(round_as_layer, tied.weight, tied.group_size)
+        else:
+            return call.run()
+        if call.func is F.embedding_bag:
+            return rounded_bags(rounding, **call.arguments())
+        return rounding(call.run(), call.input)
 
 
 def _shift_bias(call: Call, index: int, error: Tensor | None) -> Call:
@@ -183,12 +212,6 @@ def _shift_bias(call: Call, index: int, error: Tensor | None) -> Call:
         like = call.get(1, "running_mean" if call.func is F.batch_norm else "weight")
         return call.put(index, "bias", error.to(like.dtype))
     return call.put(index, "bias", bias + error.to(bias.dtype))
-
-
-def _look_up(call: Call, quantize: RowFakeQuantize) -> Tensor:
-    if call.func is F.embedding_bag and quantize.fake_quant_enabled:
-        return quantize.bag(**call.arguments())
-    return quantize(call.run())
 
 
 class _Replay:

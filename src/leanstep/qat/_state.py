@@ -1,11 +1,14 @@
 """What quantization adds to a state dict, and the version of that format."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 FORMAT_VERSION = 1
+_FLOAT_BITS = 32
 
 
 class AddedState(nn.Module):
@@ -47,6 +50,61 @@ class AddedState(nn.Module):
                     f"{setting}={int(getattr(self, setting))}. Use the qconfig that it was "
                     "saved with, or load the weights into the float model with strict=False."
                 )
+
+
+class Quantizer(AddedState):
+    """Rounds tensors to `bits` bits, unless it is switched off or left in float.
+
+    The switch is the user's, and a model can't be exported while it is off. Being left in float
+    is a decision of `prepare` or `calibrate`, which the file follows. It depends on data, so the
+    quantizer stays in the model, and is saved with a width of 32 bits. A model's state dict thus
+    has the same keys whatever was decided.
+    """
+
+    _settings: ClassVar[tuple[str, ...]] = ("bits",)
+    _switches: ClassVar[tuple[str, ...]] = ("fake_quant_enabled",)
+
+    def __init__(self, bits: int) -> None:
+        super().__init__()
+        self.bits = bits
+        self.fake_quant_enabled = True
+        self._in_float = ""  # Why it is left in float, if it is.
+
+    def _rounds(self) -> bool:
+        return self.fake_quant_enabled and not self._in_float
+
+    def get_extra_state(self) -> Tensor:
+        state = super().get_extra_state()
+        if self._in_float:
+            state[1] = _FLOAT_BITS
+        return state
+
+    def set_extra_state(self, state: Tensor) -> None:
+        super().set_extra_state(state)
+        reason = self._in_float or "the checkpoint has it in float"
+        self._in_float = reason if state[1] == _FLOAT_BITS else ""
+
+    def _check(self, saved: list[int], name: str) -> None:
+        version, bits, *rest = saved
+        super()._check([version, self.bits if bits == _FLOAT_BITS else bits, *rest], name)
+
+    def extra_repr(self) -> str:
+        return "left in float" if self._in_float else f"bits={self.bits}"
+
+
+@contextmanager
+def overriding(quantizers: Iterable[Quantizer], **values: object) -> Iterator[None]:
+    """Give attributes of these quantizers other values for a while."""
+    saved = [
+        (quantize, {name: getattr(quantize, name) for name in values}) for quantize in quantizers
+    ]
+    try:
+        for quantize, _ in saved:
+            vars(quantize).update(values)
+        yield
+    finally:
+        for quantize, own in saved:
+            vars(quantize).update(own)
 
 
 class NormSwitch(AddedState):

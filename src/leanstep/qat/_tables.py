@@ -4,13 +4,17 @@ A row is `low + scale * k`, with `low` and `scale` taken from that row's own ext
 is no state to calibrate or to keep up to date, and a lookup costs only the rows that it reads.
 """
 
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from ._state import AddedState
+from ._fake_quant import FakeQuantize
+from ._grid import UNBOUNDED, Grid, from_groups, snap, to_groups
+from ._state import Quantizer
 
 _ROWS_AT_ONCE = 1 << 16
 
@@ -66,31 +70,41 @@ class _StraightThrough(torch.autograd.Function):
         return grad, None
 
 
-class RowFakeQuantize(AddedState):
+class RowFakeQuantize(Quantizer):
     """Rounds the rows that a lookup returned."""
 
-    _settings = ("bits",)
-    _switches = ("fake_quant_enabled",)
-
-    def __init__(self, bits: int) -> None:
-        super().__init__()
-        self.bits = bits
-        self.fake_quant_enabled = True
-
     def forward(self, rows: Tensor) -> Tensor:
-        return _StraightThrough.apply(rows, self.bits) if self.fake_quant_enabled else rows
+        return _StraightThrough.apply(rows, self.bits) if self._rounds() else rows
 
-    def bag(self, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
-        """Do `F.embedding_bag` as a lookup, a rounding, and a reduction of the rounded rows."""
-        names = ("max_norm", "norm_type", "scale_grad_by_freq", "sparse", "padding_idx")
-        lookup = {name: options.pop(name) for name in names}
-        rows = self(F.embedding(input.flatten(), weight, **lookup))
-        places = torch.arange(len(rows), dtype=input.dtype, device=input.device).view(input.shape)
-        if lookup["padding_idx"] is not None:
-            options["padding_idx"] = len(rows)
-            places = places.masked_fill(input == lookup["padding_idx"] % weight.shape[0], len(rows))
-            rows = F.pad(rows, (0, 0, 0, 1))
-        return F.embedding_bag(places, rows, **options)
 
-    def extra_repr(self) -> str:
-        return f"bits={self.bits}"
+def round_as_layer(
+    quantize: FakeQuantize, group_size: int | None, rows: Tensor, ids: Tensor
+) -> Tensor:
+    """Round the rows `ids` of a table as the layer that it is tied to rounds its weight."""
+    grid, groups = quantize._grid(), to_groups(rows.reshape(-1, rows.shape[-1]), group_size)
+    if quantize.per_channel:
+        in_a_row = math.ceil(rows.shape[-1] / groups.shape[1])
+        grid = Grid(*(part.view(-1, in_a_row)[ids.flatten()].flatten() for part in grid))
+    rounded = snap(groups, grid, UNBOUNDED, may_clip=True, inplace=False)
+    return from_groups(rounded, rows.shape[-1], group_size).reshape(rows.shape)
+
+
+def rounded_bags(
+    rounding: Callable[[Tensor, Tensor], Tensor], input: Tensor, weight: Tensor, **options: Any
+) -> Tensor:
+    """Do `F.embedding_bag` as a lookup, `rounding(rows, ids)`, and a reduction of the result."""
+    names = ("max_norm", "norm_type", "scale_grad_by_freq", "sparse", "padding_idx")
+    lookup = {name: options.pop(name) for name in names}
+    ids = input.flatten()
+    rows = rounding(F.embedding(ids, weight, **lookup), ids)
+    places = torch.arange(len(rows), dtype=input.dtype, device=input.device).view(input.shape)
+    if lookup["padding_idx"] is not None:
+        options["padding_idx"] = len(rows)
+        places = places.masked_fill(input == lookup["padding_idx"] % weight.shape[0], len(rows))
+        rows = F.pad(rows, (0, 0, 0, 1))
+    return F.embedding_bag(places, rows, **options)
+
+
+def holds_tables(module: nn.Module) -> bool:
+    """Tell whether a module looks up its parameters as `nn.Embedding` does, though it isn't one."""
+    return hasattr(type(module), "from_modules") and hasattr(type(module), "table")

@@ -1,17 +1,20 @@
 """Every private name of PyTorch's that this package needs. Tests in tests/qat pin each."""
 
 import inspect
-from collections.abc import Container, Iterator
-from types import CodeType
+from collections.abc import Callable, Container, Iterator
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import checkpoint
 
 __all__ = [
     "BatchNorm",
+    "attention_with",
+    "base_of",
     "checkpointed_functions",
     "in_backward",
     "synchronising_group",
@@ -30,6 +33,35 @@ def in_backward() -> bool:
 def version(x: torch.Tensor) -> int:
     """Count the writes to a tensor, those made through any view of it included."""
     return 0 if x.is_inference() else x._version
+
+
+def base_of(x: torch.Tensor) -> torch.Tensor:
+    """Return the tensor that `x` is a view of, or else `x`."""
+    return x if x._base is None else x._base
+
+
+def attention_with(project: Callable[..., torch.Tensor]) -> Callable[..., Any]:
+    """Return `F.multi_head_attention_forward`, with `project(name, x, weight, bias)` for `linear`.
+
+    To a `TorchFunctionMode` that function is one opaque call. This is torch's own code with other
+    globals, so masks and every other option keep their meaning.
+    """
+
+    def apart(*given: Any) -> list[torch.Tensor]:
+        inputs, weights, biases = given[:3], given[3:6], given[6:] or [None] * 3
+        return list(map(project, ("q_proj", "k_proj", "v_proj"), inputs, weights, biases))
+
+    def packed(q: Any, k: Any, v: Any, weight: Any, bias: Any = None) -> list[torch.Tensor]:
+        return apart(q, k, v, *weight.chunk(3), *(() if bias is None else bias.chunk(3)))
+
+    replaced = {
+        "has_torch_function": lambda _: False,
+        "_in_projection": apart,
+        "_in_projection_packed": packed,
+        "linear": lambda *given: project("out_proj", *given),
+    }
+    original = F.multi_head_attention_forward
+    return FunctionType(original.__code__, vars(F) | replaced, argdefs=original.__defaults__)
 
 
 def synchronising_group() -> Any:

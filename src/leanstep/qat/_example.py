@@ -1,0 +1,78 @@
+"""The arguments of one call, and running a model on them as it will be served."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ._nested import map_tensors, tensors
+from ._observers import Observer
+from ._session import Session, evaluating
+
+Inputs = tuple[Any, ...] | Mapping[str, Any]
+
+
+class Example(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Example":
+        return map_tensors(function, self)
+
+    def with_tensors(self, values: Any) -> "Example":
+        """Return the example with copies of these in place of its tensors, in order."""
+        given = iter(values)
+        return self.map(lambda _: next(given).clone())
+
+
+def as_example(caller: str, inputs: object, name: str = "example_inputs") -> Example:
+    if isinstance(inputs, tuple):
+        return Example(tuple(inputs), {})
+    if isinstance(inputs, Mapping) and all(isinstance(key, str) for key in inputs):
+        return Example((), dict(inputs))
+    raise TypeError(
+        f"{caller}: {name} is a {type(inputs).__name__}. Pass a tuple of the model's arguments, "
+        "such as (x,), or a mapping of its keywords."
+    )
+
+
+@contextmanager
+def serving(model: nn.Module) -> Iterator[None]:
+    """Run in `eval()` without gradients, leaving no mark on the seed or the model's own buffers."""
+    buffers = [
+        (module, name, buffer, buffer.clone())
+        for module in model.modules()
+        if not isinstance(module, Observer)
+        for name, buffer in module.named_buffers(recurse=False)
+        if buffer.layout == torch.strided and not buffer.is_meta
+    ]
+    gpus = {x.device for x in model.parameters() if x.is_cuda}
+    try:
+        with torch.random.fork_rng(gpus), evaluating(model), torch.no_grad():
+            yield
+    finally:
+        for module, name, buffer, saved in buffers:
+            if not torch.equal(buffer, saved):
+                buffer.detach().copy_(saved)
+            if getattr(module, name) is not buffer:
+                setattr(module, name, buffer)
+
+
+def run(
+    caller: str, model: nn.Module, example: Example, session: Session, name: str = "example_inputs"
+) -> Any:
+    """Run the model once under a session, on copies of the example's tensors."""
+    copies = example.map(lambda x: x.detach().clone())
+    session.take_inputs(tensors(copies))
+    try:
+        with session.running():
+            return model(*copies.args, **copies.kwargs)
+    except Exception as error:
+        given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in tensors(example)) or "no tensors"
+        raise ValueError(
+            f"{caller}: the model failed on {name} ({given}) with {type(error).__name__}: {error}\n"
+            "Pass a tuple for which model(*inputs) runs, or a mapping for which model(**inputs) "
+            "does. The model was not changed."
+        ) from error

@@ -1,0 +1,75 @@
+"""What each runtime needs of a file in order to run it with integer kernels."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from ._plan import Plan, in_use
+from ._state import overriding
+
+# Pairs of products are summed in int16 on x86 without VNNI: 2 * 255 * 63 fits, 2 * 255 * 127 not.
+WIDEST_SAFE_SIGNED = 7
+
+
+class Target(NamedTuple):
+    """How to write a file.
+
+    Attributes:
+        signed_weights: Store 8-bit weights as int8, not as uint8 with a zero point of 128.
+        narrow_weights: Round 8-bit weights to 7 bits where they multiply integers.
+        symmetric: Write only int8 with a zero point of 0.
+        onnx_runtime: Use the forms that ONNX Runtime fuses: int32 biases, and clips of integers.
+            Other runtimes want nothing between a Q and its DQ, and quantize a bias themselves.
+    """
+
+    signed_weights: bool = True
+    narrow_weights: bool = False
+    symmetric: bool = False
+    onnx_runtime: bool = True
+
+
+_TARGETS = {
+    None: Target(signed_weights=False),
+    "avx2": Target(narrow_weights=True),
+    "vnni": Target(),
+    "arm": Target(),
+    "openvino": Target(onnx_runtime=False),
+    "tensorrt": Target(symmetric=True, onnx_runtime=False),
+}
+
+
+def find_target(name: object, signed_weights: bool, plan: Plan) -> Target:
+    if not (name is None or isinstance(name, str)) or name not in _TARGETS:
+        known = ", ".join(f'"{name}"' for name in _TARGETS if name)
+        raise ValueError(
+            f"export_onnx: target={name!r} is unknown. Pass one of {known}, or None for a file "
+            "that is safe on every CPU. Nothing was written."
+        )
+    target = _TARGETS[name]
+    if target.symmetric and any(in_use(site.dynamic) for site in plan.sites.values()):
+        raise ValueError(
+            f"export_onnx: target={name!r} has no dynamic 8-bit activations. Prepare the model "
+            'with activations="static" or None. Nothing was written.'
+        )
+    return target._replace(signed_weights=target.signed_weights or signed_weights)
+
+
+@contextmanager
+def regridded(plan: Plan, target: Target) -> Iterator[bool]:
+    """Put the quantizers on grids that the target has, and tell whether any had to change."""
+    narrowed, centred, tables = set(), set(), set()
+    for site in plan.sites.values():
+        weight, integer_input = in_use(site.weight), site.source or in_use(site.dynamic)
+        if target.narrow_weights and weight and integer_input and weight.bits > WIDEST_SAFE_SIGNED:
+            narrowed.add(weight)
+        if target.symmetric:
+            # A narrower grid fits into int8 as it is. Rows have an offset, which int8 can't hold.
+            activations = filter(None, map(in_use, (*site.operands.values(), site.output)))
+            centred |= {q for q in activations if q.bits == 8 and not q.symmetric}
+            tables |= set(filter(None, [in_use(site.table)]))
+    with (
+        overriding(narrowed, bits=WIDEST_SAFE_SIGNED),
+        overriding(centred, symmetric=True),
+        overriding(tables, _in_float="the target has no such table"),
+    ):
+        yield bool(narrowed or centred or tables)

@@ -1,0 +1,131 @@
+"""Running torch's ONNX exporter, and tidying and saving what it gives."""
+
+import itertools
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ._axes import Axes, Feed, name_symbols
+from ._lower import Lowered
+from ._lower_layers import OPSET
+from ._names import rename_ends
+
+# Protocol Buffers' limit is 2 GiB, and the graph needs some of that.
+_LARGEST_INLINE_WEIGHTS = 2**31 - 2**26
+
+
+def write(lowered: Lowered, feed: Feed, axes: Axes, output_names: list[str], file: Path) -> None:
+    """Write the file, with its weights in `<file>.data` if they are too large to be in it."""
+    from onnxscript import ir
+
+    batched = [x.dim() > 0 for x in feed.values()]
+    try:
+        program = _program(lowered, feed, axes, batched)
+    except RuntimeError:
+        # Beside a larger batch, a size of 1 may be one that broadcasts, as a shared mask's does.
+        larger = [x.dim() > 0 and len(x) > 1 for x in feed.values()]
+        if larger == batched or not any(larger):
+            raise
+        program = _program(lowered, feed, axes, larger)
+    graph = program.model.graph
+    _pack_nibbles(graph, {f"q.{name}" for name in lowered.q.nibbles})
+    rename_ends(graph, [*feed, *output_names])
+    for node in graph.all_nodes():
+        node.metadata_props.clear()  # Stack traces: bulky, and full of the author's paths.
+    for value in itertools.chain(graph.inputs, graph.outputs, graph.initializers.values()):
+        value.metadata_props.clear()
+    graph.metadata_props.clear()
+    size = sum(v.const_value.nbytes for v in graph.initializers.values() if v.const_value)
+    data = f"{file.name}.data" if size > _LARGEST_INLINE_WEIGHTS else None
+    ir.save(program.model, file, format="protobuf", external_data=data)
+
+
+def parts_of(file: Path) -> list[Path]:
+    """Return what `write` wrote, in the order in which to move it into place."""
+    return [part for part in (file.with_name(f"{file.name}.data"), file) if part.exists()]
+
+
+def publish(draft: Path, path: Path) -> None:
+    for part in parts_of(draft):
+        with part.open("rb+") as file:
+            os.fsync(file.fileno())
+    for part in parts_of(draft):
+        part.replace(path.with_name(part.name))
+
+
+def _program(lowered: Lowered, feed: Feed, axes: Axes, batched: list[bool]) -> Any:
+    """Export with the named axes dynamic, and the first of each input that is `batched`."""
+    from onnxscript import optimizer
+
+    dynamic = tuple(
+        dict.fromkeys([*[0] * first, *axes.get(given, ())], torch.export.Dim.AUTO) or None
+        for given, first in zip(feed, batched, strict=True)
+    )
+    try:
+        with _quiet_exporter():
+            program = torch.onnx.export(
+                lowered,
+                tuple(feed.values()),
+                opset_version=OPSET,
+                dynamic_shapes=(dynamic,),
+                dynamo=True,
+                optimize=False,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise RuntimeError(
+            f"export_onnx: torch.onnx could not export the model: {cause}\nIt can't export a "
+            "branch on a tensor's values, nor an operator that ONNX lacks. Nothing was written."
+        ) from error
+    assert program is not None
+    optimizer.optimize_ir(program.model, should_fold=_may_fold)
+    name_symbols(program, feed, axes)
+    return program
+
+
+def _may_fold(node: Any) -> bool | None:
+    """Keep the optimizer from turning our integers back into floats, or copying our constants."""
+    stored = (x.name for x in node.inputs if x is not None and x.is_initializer())
+    return False if any(name.startswith("q.") for name in stored) else None
+
+
+def _pack_nibbles(graph: Any, names: set[str]) -> None:
+    """Turn these int8 weights into ONNX's int4, for which torch has no type."""
+    from onnxscript import ir
+
+    def retype(value: Any) -> None:
+        value.dtype = ir.DataType.INT4
+        for node, index in list(value.uses()):
+            if node.op_type == "Transpose":
+                retype(node.outputs[0])
+            elif node.op_type != "DequantizeLinear":  # Gather takes no int4.
+                cast = ir.node("Cast", [value], {"to": ir.DataType.INT8})
+                graph.insert_before(node, cast)
+                node.replace_input_with(index, cast.outputs[0])
+
+    for name in sorted(names & set(graph.initializers)):
+        value = graph.initializers[name]
+        nibbles = value.const_value.numpy().astype(ir.DataType.INT4.numpy())
+        value.const_value = ir.tensor(nibbles, name=name)
+        retype(value)
+
+
+@contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    """Hide what the exporter says about torchvision's absence and about torch's own code."""
+    logger = logging.getLogger("torch.onnx._internal.exporter._registration")
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)", FutureWarning)
+            warnings.filterwarnings("ignore", r"The tensor attributes? \S*\._flat_weights")
+            yield
+    finally:
+        logger.disabled = disabled
