@@ -39,6 +39,7 @@ LAZY = [
     Config(optim.SmartDecayAdam, {"lr": 0.01}),
     Config(optim.RowWiseAdam, {"lr": 0.03}),
     Config(optim.RowWiseAdagrad, {"lr": 0.3}),
+    Config(optim.Ftrl, {"lr": 0.5}),
     Config(optim.Storm, {"lr": 0.1, "momentum": 200.0, "beta": 2.0}),
 ]
 

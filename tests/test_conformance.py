@@ -12,7 +12,7 @@ def test_the_registry_lists_every_optimizer():
     public = {getattr(optim, name) for name in optim.__all__}
     classes = {cls for cls in public if isinstance(cls, type)} - {optim.Optimizer}
     assert {config.cls for config in EVERY_OPTIMIZER} == classes
-    assert len(classes) == 11
+    assert len(classes) == 12
 
 
 @pytest.mark.parametrize("config", EVERY_OPTIMIZER, ids=str)

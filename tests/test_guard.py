@@ -309,7 +309,7 @@ def test_a_table_is_freed_without_the_cycle_collector():
     gc.disable()
     try:
         twins = Twins().train()
-        storage = weakref.ref(leanstep._deferred.guard.ledger_of(twins.ours.weight))
+        storage = weakref.ref(leanstep._tables.guard.table_of(twins.ours.weight))
         del twins
         assert storage() is None
     finally:

@@ -39,8 +39,9 @@ def test_signatures_and_defaults_are_torchs(cls):
 
     theirs = getattr(torch.optim, cls.__name__)
     extra = {} if cls is optim.SparseAdam else {"lazy": False}
+    extra["state_bits"] = 32
     keyword = inspect.Parameter.KEYWORD_ONLY
-    assert describe(cls) == describe(theirs) + [(name, keyword, False) for name in extra]
+    assert describe(cls) == describe(theirs) + [(name, keyword, x) for name, x in extra.items()]
     p = nn.Parameter(torch.ones(1))
     assert cls([p]).defaults == theirs([p]).defaults | extra
 

@@ -1,6 +1,7 @@
 """Interrupts, forks, workers, shared memory and installs that can't be written to."""
 
 import contextlib
+import gc
 import itertools
 import multiprocessing
 import os
@@ -27,9 +28,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning
 
 @contextlib.contextmanager
 def at_line(count, action):
-    """Run `action` just before the `count`-th line that the ledger or a back end executes."""
+    """Run `action` just before the `count`-th line that a table or a back end executes."""
     lines = itertools.count()
-    folders = tuple(os.path.join(PACKAGE, name) for name in ("_deferred", "_backends"))
+    folders = tuple(os.path.join(PACKAGE, name) for name in ("_tables", "_backends"))
 
     def tracer(frame, event, _):
         if not frame.f_code.co_filename.startswith(folders):
@@ -41,11 +42,13 @@ def at_line(count, action):
         return tracer
 
     seen, previous = {}, sys.gettrace()
+    gc.disable()  # An optimizer that it freed would run lines, in which exceptions are ignored.
     sys.settrace(tracer)
     try:
         yield
     finally:
         sys.settrace(previous)
+        gc.enable()
 
 
 def interrupt():

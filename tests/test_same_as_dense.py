@@ -231,6 +231,7 @@ def test_eps_zero_gives_torchs_result_at_dense_cost():
 
 def test_a_dense_cost_step_of_a_table_in_several_pieces(backend):
     twins = Twins(Config(optim.Adam, {"weight_decay": 0.1}), rows=70_000, width=33)
+    twins.ours.share_memory()
     with pytest.warns(leanstep.DenseCostWarning):
         twins.step(torch.tensor([69_999, 0, 31_775, 31_774, 0]))
     twins.step(torch.tensor([5]))

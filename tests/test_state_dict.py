@@ -105,7 +105,8 @@ def test_a_state_dict_that_does_not_fit_changes_nothing(message):
 @pytest.mark.parametrize("config", EVERY_OPTIMIZER, ids=str)
 def test_saved_files_of_format_1_resume(config):
     """The file holds a run after 4 steps, and its weights after 4 more. It must never change."""
-    path = Path(__file__).parent / "data" / "optimizers-format-1.pt"
+    name = "ftrl" if config.cls is optim.Ftrl else "optimizers"
+    path = Path(__file__).parent / "data" / f"{name}-format-1.pt"
     saved = torch.load(path, weights_only=True)[config.cls.__name__]
     model = make_model()
     model.load_state_dict(saved["model"])

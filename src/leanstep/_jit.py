@@ -9,7 +9,7 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.extending import intrinsic
 
@@ -20,8 +20,19 @@ helper = numba.njit(error_model="numpy", forceinline=True)
 _SOURCES = ("_jit.py", "_history/*", "_backends/cpu/loops.py")
 
 
+@functools.cache
+def host_features() -> str:
+    """Return the processor's instruction sets, as LLVM names them."""
+    try:
+        return binding.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM can't tell on some systems.
+        return ""
+
+
 def _source_digest() -> str:
-    digest = hashlib.sha256()
+    # Numba numbers a kernel's cached files as they come. So two kinds of processor that wrote under
+    # one name at the same time could end up with each other's code.
+    digest = hashlib.sha256((binding.get_host_cpu_name() + host_features()).encode())
     for source in _SOURCES:
         path = resources.files("leanstep").joinpath(source.removesuffix("/*"))
         for file in sorted(path.iterdir(), key=str) if path.is_dir() else [path]:
@@ -58,7 +69,7 @@ class Kernel:
         return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)
 
     def __call__(self, arguments: ctypes.Structure) -> None:
-        self._call(ctypes.byref(arguments))
+        self._call(ctypes.addressof(arguments))
 
 
 def struct(integers: str, floats: str = "") -> tuple[Any, np.dtype[np.void]]:
@@ -115,11 +126,11 @@ def fetch_add(typing: Any, address: Any, amount: Any) -> Any:
 
 
 @intrinsic
-def call(typing: Any, function: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
-    """Call the native `void f(int64, int64, int64, int64)` at the address `function`."""
+def call(typing: Any, function: Any, a: Any, b: Any, c: Any, d: Any, e: Any) -> Any:
+    """Call the native function at the address `function`. It takes five int64s."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 4)
+        kind = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 5)
         builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
 
-    return types.void(*[types.int64] * 5), emit
+    return types.void(*[types.int64] * 6), emit

@@ -18,6 +18,7 @@ NON_NEGATIVE = Limit(lambda x: 0 <= x < math.inf, "a finite number, 0 or more")
 BELOW_ONE = Limit(lambda x: 0 <= x < 1, "at least 0 and below 1")
 UP_TO_ONE = Limit(lambda x: 0 <= x <= 1, "between 0 and 1")
 COUNT = Limit(lambda x: 0 <= x < 2**63 and x == math.floor(x), "a whole number, 0 or more")
+BITS = Limit(lambda x: x in (32, 16, 8), "32, 16 or 8")
 
 #: The numeric options that the built-in optimizers have among them.
 LIMITS: Mapping[str, Limit] = {
@@ -33,6 +34,9 @@ LIMITS: Mapping[str, Limit] = {
     "alpha": NON_NEGATIVE,
     "beta": NON_NEGATIVE,
     "grad_sq_init": NON_NEGATIVE,
+    "l1": NON_NEGATIVE,
+    "l2": NON_NEGATIVE,
+    "state_bits": BITS,
 }
 
 #: Options of torch's that can't be honoured, and why.

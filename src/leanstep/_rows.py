@@ -19,13 +19,13 @@ class RowGradient(NamedTuple):
 
 
 class RowSource(Protocol):
-    """Where a lookup gets rows whose stored values are out of date."""
+    """Where a lookup gets rows that may be behind in memory, and leaves their gradient."""
 
     def read(self, ids: Tensor) -> Tensor:
         """Return the current rows, shaped `ids.shape + param.shape[1:]`."""
 
-    def vouch(self, count: int) -> None:
-        """Note that `count` rows of the gradient now being computed come from `read`."""
+    def gradient(self, ids: Tensor, values: Tensor, shape: torch.Size) -> Tensor | None:
+        """Return what autograd is to pass on, given a gradient for each row that was read."""
 
 
 def out_of_range(caller: str, index: int, rows: int) -> IndexError:
@@ -48,6 +48,13 @@ def as_sparse(ids: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
     if ids.dim() != 1:
         ids, values = ids.reshape(-1), values.reshape(ids.numel(), *shape[1:])
     return unchecked_sparse(ids[None], values, shape)
+
+
+def row_gradient(ids: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
+    """Like `as_sparse`, but copy the ids: the caller may fill them with the next batch."""
+    return as_sparse(
+        ids.clone() if ids.dtype is torch.int64 else ids.long(), values.contiguous(), shape
+    )
 
 
 def as_rows(caller: str, grad: Tensor) -> RowGradient:
@@ -92,11 +99,8 @@ class Lookup(torch.autograd.Function):
         if ctx.padding is not None:
             kept = ids != ctx.padding
             ids, grad = ids[kept], grad[kept]
-        if ctx.source is not None:
-            ctx.source.vouch(ids.numel())
-        # `.grad` outlives this call, and the caller may fill the same ids with the next batch.
-        ids = ids.clone() if ids.dtype is torch.int64 else ids.long()
-        return as_sparse(ids, grad, ctx.shape), None, None, None
+        make = row_gradient if ctx.source is None else ctx.source.gradient
+        return make(ids, grad, ctx.shape), None, None, None
 
 
 def gather(param: Tensor, indices: Tensor) -> Tensor:

@@ -4,32 +4,82 @@ tests/test_torch_internals.py fails when a new torch changes one of them.
 """
 
 import functools
+import pkgutil
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
-from torch._compile import _disable_dynamo
-from torch._guards import CompileContext
-from torch.optim.optimizer import (
-    Optimizer,
-    _global_optimizer_post_hooks,
-    _global_optimizer_pre_hooks,
-)
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.optim.optimizer import Optimizer
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
+
+def _private(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError) as error:
+        raise ImportError(
+            f"leanstep needs {name}, which torch {torch.__version__} doesn't have. Upgrade "
+            "leanstep, or install a version of torch that its README lists."
+        ) from error
+
+
+_disable_dynamo = _private("torch._compile._disable_dynamo")
+_compile_context = _private("torch._guards.CompileContext.try_get")
+_global_pre_hooks = _private("torch.optim.optimizer._global_optimizer_pre_hooks")
+_global_post_hooks = _private("torch.optim.optimizer._global_optimizer_post_hooks")
+_dispatch_modes = _private("torch._C._len_torch_dispatch_stack")
+_transforms_active = _private("torch._C._are_functorch_transforms_active")
+_tracing_state = _private("torch._C._get_tracing_state")
+_disabled_hook = _private("torch._C._disabled_torch_function_impl")
+_has_storage = _private("torch._C._has_storage")
+_storage_address = _private("torch._C._storage_address")
+_indices, _values = _private("torch.Tensor._indices"), _private("torch.Tensor._values")
+_foreach_norm = _private("torch._foreach_norm")
+
 #: A context in which tensor subclasses' `__torch_function__`, and so our guard, is skipped.
-unguarded = torch._C.DisableTorchFunctionSubclass
+unguarded = _private("torch._C.DisableTorchFunctionSubclass")
 
 #: A context that undoes `unguarded`.
-guarded = torch._C._EnableTorchFunction
+guarded = _private("torch._C._EnableTorchFunction")
 
 #: A context in which operators run for real, whatever tracer or fake mode is active.
-untraced = _disable_current_modes
+untraced = _private("torch.utils._python_dispatch._disable_current_modes")
+
+#: Counts the tensors that share a storage, given `storage_of` one. A `torch.Storage` counts too.
+storage_users: Callable[[int], int] = _private("torch._C._storage_Use_Count")
+
+#: Counts a tensor's holders: its Python object, its views, autograd's nodes and other C++ code.
+tensor_users: Callable[[Tensor], int] = _private("torch.Tensor._use_count")
+
+#: Returns the tensor of which another is a view, or None.
+base_of: Callable[[Tensor], Tensor | None] = _private("torch.Tensor._base").__get__
+
+#: Tells whether a tensor is all zeros, and has no memory.
+is_implicit_zero: Callable[[Tensor], bool] = _private("torch.Tensor._is_zerotensor")
+
+#: Returns a number that names the backward pass that this thread is in.
+current_backward: Callable[[], int] = _private("torch._C._current_graph_task_id")
+
+#: Multiplies each of a list of tensors by a 0-d one, in place and in one launch.
+scale_all: Callable[[list[Tensor], Tensor], None] = _private("torch._foreach_mul_")
+
+
+def storage_of(tensor: Tensor) -> int:
+    """Return a number that names a tensor's storage, or 0 if it has none."""
+    return _storage_address(tensor) if _has_storage(tensor) else 0
+
+
+def norms(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """Return each tensor's Euclidean norm, in one launch."""
+    return list(_foreach_norm(list(tensors), 2, dtype=dtype))
+
+
+def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Return an autograd function's `apply`, less its checks for the `torch.func` transforms."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def eager(function: _F) -> _F:
@@ -38,7 +88,7 @@ def eager(function: _F) -> _F:
 
 
 #: Switches gradients on or off, for a tenth of the cost of `torch.no_grad`.
-set_grad_enabled = torch._C._set_grad_enabled
+set_grad_enabled = _private("torch._C._set_grad_enabled")
 
 
 def optimizer_step(step: _F) -> _F:
@@ -53,8 +103,8 @@ def optimizer_step(step: _F) -> _F:
         watched = (
             self._optimizer_step_pre_hooks
             or self._optimizer_step_post_hooks
-            or _global_optimizer_pre_hooks
-            or _global_optimizer_post_hooks
+            or _global_pre_hooks
+            or _global_post_hooks
             or torch.autograd.profiler._is_profiler_enabled
         )
         return (observed if watched else step)(self, *args, **kwargs)
@@ -65,16 +115,12 @@ def optimizer_step(step: _F) -> _F:
 
 def is_recording() -> bool:
     """Tell whether a tracer or a transform is watching operators, and so would miss a kernel."""
-    return (
-        torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state() is not None
-    )
+    return _dispatch_modes() > 0 or _transforms_active() or _tracing_state() is not None
 
 
 def is_compiling() -> bool:
     """Tell whether the compiler is at work. In torch 2.11 its own flag misses Dynamo's tracing."""
-    return torch.compiler.is_compiling() or CompileContext.try_get() is not None
+    return torch.compiler.is_compiling() or _compile_context() is not None
 
 
 def make_compiler_check_classes() -> None:
@@ -100,10 +146,7 @@ def overrides_functions(cls: type[Tensor]) -> bool:
     """Tell whether a tensor class has a `__torch_function__` of its own."""
     hook: Any = cls.__torch_function__
     default: Any = Tensor.__torch_function__
-    return (
-        hook is not torch._C._disabled_torch_function_impl
-        and getattr(hook, "__func__", hook) is not default.__func__
-    )
+    return hook is not _disabled_hook and getattr(hook, "__func__", hook) is not default.__func__
 
 
 def resemblance(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -111,18 +154,23 @@ def resemblance(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
     It compares class, dtype, device, layout, shape, strides, `requires_grad` and implicit negation.
     It also fails after a change of mode, such as autocast, and keeps no tensor alive.
+    Only fast paths use it, so with a torch that lacks the means, it always fails.
     """
+    try:
+        guards = _private("torch._C._dynamo.guards.TensorGuards")
+    except ImportError:
+        return lambda *_: False
     sizes: Any = [list(tensor.shape) for tensor in tensors]
     strides: Any = [
         [None if size == 1 else step for size, step in zip(t.shape, t.stride(), strict=True)]
         for t in tensors
     ]
-    return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def sparse_parts(sparse: Tensor) -> tuple[Tensor, Tensor]:
     """Return the indices and values of a COO tensor without coalescing it."""
-    return sparse._indices(), sparse._values()
+    return _indices(sparse), _values(sparse)
 
 
 def unchecked_sparse(indices: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:

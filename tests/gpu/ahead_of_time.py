@@ -7,11 +7,14 @@ import itertools
 import json
 import re
 import sys
+from types import SimpleNamespace
 
 import torch
 
 import leanstep
+from leanstep._rules.recorder import with_l2
 from tests.optimizers import EVERY_OPTIMIZER, Config
+from tests.twins import ADAMW
 
 ARCHITECTURES = (80, 90)
 
@@ -28,6 +31,11 @@ SETTINGS = [
 def Rare(p, g, h):
     """Has the operations that no other optimizer does."""
     return torch.where(g, (p.exp() ** g).minimum(-g.log()), p.sign().maximum((p <= g) * (p >= 1)))
+
+
+@leanstep.optim.from_rule()
+def Momentum(p, g, m, h):
+    return p - m, with_l2(0.5 * m + g, p, SimpleNamespace(weight_decay=0.1))
 
 
 def variants():
@@ -51,6 +59,15 @@ def variants():
             (leanstep.gather(table, torch.tensor([0, 0, 1, 3])) * dense).sum().backward()
             opt.step()
         opt.flush()
+
+    # Weighted bags, a replay, and state in 8 bits.
+    bag = torch.nn.EmbeddingBag(64, 64, mode="sum", sparse=True, dtype=torch.bfloat16)
+    for opt in (Momentum(bag.parameters(), lazy=False, state_bits=8), ADAMW(bag.parameters())):
+        for _ in range(3):
+            opt.zero_grad()
+            ids = torch.randint(64, (2, 2))
+            bag(ids, per_sample_weights=torch.ones(2, 2).bfloat16()).sum().backward()
+            opt.step()
     return list(found)
 
 
@@ -81,15 +98,18 @@ def main():
 
     for variant, architecture in itertools.product(variants(), ARCHITECTURES):
         triton.runtime.driver.set_active(Driver(architecture))
-        kernel = kernels.over_elements if variant.mode == "dense" else kernels.over_rows
+        kernel = {"dense": kernels.over_elements, "pool": kernels.over_bags}.get(
+            variant.mode, kernels.over_rows
+        )
         job = torch.zeros(2, dtype=torch.int64)
         built = kernel.warmup(job, program.lower(variant), grid=(1,), **tasks.OPTIONS).asm
+        tapes = variant.replaying or [variant.tape]
         entry = {
             "target": re.search(r"\.target (\w+)", built["ptx"])[1],
             "mode": variant.mode,
             "dtype": str(variant.dtype),
             "width": variant.width,
-            "operations": sorted({op[0] for op in variant.tape.ops}),
+            "operations": sorted({tape.ops[at][0] for tape in tapes for at in tape.needed}),
             "instructions": sorted(set(re.findall(r"\s([a-z]+(?:\.\w+)+)\s", built["ptx"]))),
             "binary": len(built["cubin"]),
         }

@@ -9,7 +9,9 @@ from typing import get_args
 
 import pytest
 
-from leanstep._rules.tape import BINARY, LEAVES, UNARY
+from leanstep._rules.tape import BINARY, LEAVES, ON_WORDS, REDUCTIONS, UNARY
+
+OTHERS = {"where", "drift", "ftz"}
 
 
 def test_every_kernel_compiles_to_exact_vector_code():
@@ -32,7 +34,7 @@ def test_every_kernel_compiles_to_exact_vector_code():
         assert {kernel["mode"] for kernel in kernels} == set(get_args(Mode))
         assert len({kernel["dtype"] for kernel in kernels}) == 4
         operations = {name for kernel in kernels for name in kernel["operations"]}
-        assert operations == LEAVES | UNARY | BINARY | {"where", "drift", "row_mean"}
+        assert operations == LEAVES | UNARY | BINARY | ON_WORDS | REDUCTIONS | OTHERS
 
     for kernel in report["kernels"]:
         assert kernel["binary"] > 0

@@ -5,11 +5,11 @@ import math
 import pytest
 import torch
 
-from leanstep._backends.base import Backlog, Table
+from leanstep._backends.base import Backlog, Columns
 from leanstep._history import History
 from leanstep._rules import adam, sgd
+from leanstep._rules.recorder import record_catch_up
 from leanstep._rules.rule import Drift, Idle, Span
-from leanstep._rules.tape import record_catch_up
 
 SIZE = 1024
 
@@ -68,13 +68,13 @@ def check(history, schedule, steps, dtype, min_age=1):
     m *= v.sqrt()
     due = [age * (age >= min_age) for age in ages]
     expected = caught_up(schedule, steps, due, [tensor.clone() for tensor in (p, m, v)])
-    table = Table(p, [m, v][:count])
-    stamps = (history.now - torch.tensor(ages, dtype=torch.int32)) % SIZE
-    backlog = Backlog(stamps, history, record_catch_up(rule, rule.slots[:count]))
+    table = Columns(p, [m, v][:count])
+    table.stamps = stamps = (history.now - torch.tensor(ages, dtype=torch.int32)) % SIZE
+    backlog = Backlog(history, record_catch_up(rule, rule.slots[:count]))
 
     ids, read = torch.tensor([i for i, age in enumerate(ages) if due[i] == age]), p.clone()
     gpu.read_rows(table, backlog, ids, read[: len(ids)])
-    gpu.settle_rows(table, backlog, range(len(ages)), min_age)
+    gpu.settle_rows([table], backlog, [range(len(ages))], min_age)
     assert torch.equal(read[: len(ids)], p[ids])
     assert ((history.now - stamps) % SIZE).tolist() == [age * (age < min_age) for age in ages]
     tolerance = 1e-11 if dtype == torch.float64 else 1e-6

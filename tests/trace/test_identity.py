@@ -6,7 +6,7 @@ from torch import nn
 
 import leanstep
 from leanstep import optim
-from leanstep._deferred.ledger import Ledger
+from leanstep._tables.cohort import Cohort
 from tests.trace.helpers import ROWS, same_as_undecorated, snapshot
 
 
@@ -59,7 +59,7 @@ def test_writing_to_the_rows_that_were_stepped_sweeps_no_table(name, symbolic, m
 
         step(torch.arange(9))
         with monkeypatch.context() as patch:
-            patch.setattr(Ledger, "flush", lambda *_: pytest.fail("The table was swept."))
+            patch.setattr(Cohort, "flush", lambda _, swept: swept and pytest.fail("It was swept."))
             for _ in range(4):
                 step(torch.randperm(ROWS)[:9])
         return snapshot(table)

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import leanstep
 from leanstep import GradManager, optim, qat
-from leanstep._deferred.ledger import Ledger
+from leanstep._tables.cohort import Cohort
 from tests.trace.helpers import (
     ROWS,
     Recommender,
@@ -55,7 +55,9 @@ def test_it_gives_dense_adamws_weights_and_never_sweeps_the_table(symbolic, monk
             expected = step(dense, theirs, ids)
             torch.testing.assert_close(traced(table, ours, ids), expected, rtol=0, atol=1e-9)
             if i == 1:
-                patch.setattr(Ledger, "flush", lambda *_: pytest.fail("The table was swept."))
+                patch.setattr(
+                    Cohort, "flush", lambda _, swept: swept and pytest.fail("It was swept.")
+                )
     torch.testing.assert_close(table.weight, dense.weight, rtol=0, atol=1e-9)
 
 

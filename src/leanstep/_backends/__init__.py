@@ -3,11 +3,16 @@
 import importlib.util
 import os
 import warnings
+from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from leanstep._backends import cpu, portable
-from leanstep._backends.base import Backend, Table
+from leanstep._backends.base import Backend, Columns, as_real, check_memory
+from leanstep._rows import RowGradient, as_rows
+from leanstep._torch import is_ordinary, sparse_parts
 
 _NAMES = ("cpu", "triton", "portable")
 
@@ -17,7 +22,7 @@ def forced() -> str:
     return os.environ.get("LEANSTEP_BACKEND", "")
 
 
-def select(table: Table, *, by_row: bool) -> Backend:
+def select(table: Columns, *, by_row: bool) -> Backend:
     """Choose a back end for a table: to work on it `by_row`, or else on all of it elementwise."""
     name = forced()
     if name and name not in _NAMES:
@@ -36,6 +41,41 @@ def select(table: Table, *, by_row: bool) -> Backend:
         fused = cpu
     fits = table.ordinary and (table.contiguous if by_row else table.flat)
     return fused if fits and fused is not None else portable
+
+
+def coalesce(caller: str, grads: Sequence[Tensor]) -> list[RowGradient]:
+    """Return COO gradients as new rows without duplicates, in the working dtype."""
+    parts = [read_gradient(caller, grad) for grad in grads]
+    batches: dict[tuple[Any, ...], list[int]] = {}
+    for number, (_, values) in enumerate(parts):
+        key = (values.dtype, values.device, values.is_cpu or values.shape[1:], is_ordinary(values))
+        batches.setdefault(key, []).append(number)
+    for numbers in batches.values():
+        real = [as_real(parts[i].values.resolve_conj()) for i in numbers]
+        backend = select(Columns(real[0][:0].contiguous()), by_row=True)
+        groups = backend.group(
+            caller, [parts[i].ids for i in numbers], [len(grads[i]) for i in numbers]
+        )
+        for k, (i, sums) in enumerate(
+            zip(numbers, backend.sum_duplicates(groups, real), strict=True)
+        ):
+            sums = torch.view_as_complex(sums) if grads[i].is_complex() else sums
+            parts[i] = RowGradient(groups.ids(k), sums)
+    return parts
+
+
+def read_gradient(caller: str, grad: Tensor) -> RowGradient:
+    """Express a COO gradient as whole rows, and refuse one that a kernel could not safely read."""
+    indices, values = sparse_parts(grad)
+    check_memory("a gradient", indices)
+    check_memory("a gradient", values)
+    ids, values = RowGradient(indices[0], values) if len(indices) == 1 else as_rows(caller, grad)
+    if values.shape != (ids.numel(), *grad.shape[1:]):
+        raise ValueError(
+            f"{caller}: a sparse gradient has {ids.numel()} ids but values of shape "
+            f"{tuple(values.shape)}, for a table of shape {tuple(grad.shape)}. Nothing was updated."
+        )
+    return RowGradient(ids, values)
 
 
 def _triton_or_error(device: torch.device) -> Backend:

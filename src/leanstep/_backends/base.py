@@ -1,25 +1,34 @@
 """What a back end is given, and what it must do."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
 
-from leanstep._history import History
-from leanstep._rules.tape import Update
-from leanstep._torch import is_ordinary
+from leanstep._history import History, Replay
+from leanstep._rules.encoding import Format
+from leanstep._rules.stored import Formats
+from leanstep._rules.tape import Tape, Update
+from leanstep._torch import is_implicit_zero, is_ordinary
 
 HALF = (torch.bfloat16, torch.float16)
 
+_FORMATS = {torch.bfloat16: Format.BFLOAT16, torch.float16: Format.FLOAT16}
+
+#: The attribute that marks a tensor as one of our own aliases of a table, which need no guard.
+INTERNAL = "_leanstep_internal"
+
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype of the arithmetic, and of the state, for a parameter of the given dtype."""
+    """The dtype of the arithmetic, and of full-width state, for a parameter of the given dtype."""
     return torch.float32 if dtype in HALF else dtype
 
 
-def as_table(tensor: Tensor) -> Tensor:
+def as_real(tensor: Tensor) -> Tensor:
     """View a tensor as real numbers in at least one dimension."""
     if tensor.dim() == 0:
         tensor = tensor.unsqueeze(0)
@@ -35,6 +44,28 @@ def refuse_capture(caller: str) -> None:
         )
 
 
+def extent(tensor: Tensor) -> int:
+    """Return the number of bytes that a tensor's storage must have."""
+    if tensor.is_contiguous() or not tensor.numel():
+        return tensor.nbytes and tensor.nbytes + int(tensor.storage_offset()) * tensor.itemsize
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (int(tensor.storage_offset()) + last + 1) * tensor.itemsize
+
+
+def freed(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"The memory of {what} has been freed or shrunk (by offloading?). Bring it back before it "
+        "is used. Nothing was updated."
+    )
+
+
+def check_memory(what: str, tensor: Tensor) -> None:
+    """Refuse a tensor that reaches beyond its storage. Reading it would crash the process."""
+    short = is_ordinary(tensor) and tensor.untyped_storage().nbytes() < extent(tensor)
+    if short and not is_implicit_zero(tensor):
+        raise freed(what)
+
+
 def plain(tensor: Tensor) -> Tensor:
     """Return a tensor whose memory holds its values in row-major order."""
     if tensor.is_neg() or not tensor.data_ptr():  # Negations and zeros can be implicit.
@@ -42,7 +73,7 @@ def plain(tensor: Tensor) -> Tensor:
     return tensor.contiguous()
 
 
-def lying_like(table: "Table", grad: Tensor) -> Tensor:
+def lying_like(table: "Columns", grad: Tensor) -> Tensor:
     """Return a gradient whose memory holds its values in the order of a flat table's."""
     fits = grad.is_contiguous() if table.contiguous else grad.stride() == table.weights.stride()
     if fits and not grad.is_neg() and grad.data_ptr():
@@ -55,101 +86,164 @@ def _is_gapless(tensor: Tensor) -> bool:
     return tensor.permute(order).is_contiguous()
 
 
-class Table:
-    """A parameter and its state, seen as rows of real numbers.
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """All that a kernel knows of a table. Equal layouts are one object, and hash by identity.
+
+    Attributes:
+        formats: How the weights and each slot are encoded.
+        dtypes: Of each stored tensor.
+        width: The elements in a row.
+    """
+
+    formats: Formats
+    dtypes: tuple[torch.dtype, ...]
+    width: int
+
+    @functools.cached_property
+    def flattened(self) -> "Layout":
+        """The layout without its width, which an elementwise step has no need of."""
+        return _layout(self.formats, self.dtypes, 0)
+
+
+_layout = functools.cache(Layout)
+
+
+class Columns:
+    """The memory of a table: its weights and its state, seen as rows of real numbers.
+
+    Args:
+        param: The weights.
+        state: The stored tensors of the slots, in the order that `_rules/stored.py` gives.
+        formats: How the slots are encoded, unless all are in full.
 
     Attributes:
         tensors: The weights, then the state. They share memory with the originals but not their
             version counters, and don't keep the Python objects alive.
-        row_sizes: Each tensor's bytes per row.
         contiguous: Whether every tensor is row-major.
         flat: Whether every tensor fills one block of memory, all in the same order.
-        noise: The 32-bit key for stochastic rounding. Its owner changes it with every step.
+        stamps: For each row, as int32, the step at which it was last current. See `_history`.
+        seed: The seed of its stochastic rounding.
+        noise: The key for that rounding. The table's owner changes it with every step.
     """
 
-    def __init__(self, param: Tensor, state: Sequence[Tensor] = ()) -> None:
-        self.tensors = tuple(as_table(tensor.data) for tensor in (param, *state))
+    stamps: Tensor
+
+    def __init__(
+        self, param: Tensor, state: Sequence[Tensor] = (), formats: Formats | None = None
+    ) -> None:
+        self.tensors = tuple(as_real(tensor.data).data for tensor in (param, *state))
         self.weights = weights = self.tensors[0]
         self.dtype, self.device = weights.dtype, weights.device
         self.shape = weights.shape
         self.rows = self.shape[0]
         self.width = math.prod(self.shape[1:])
         self.size = self.rows * self.width
-        self.row_sizes = tuple(math.prod(t.shape[1:]) * t.itemsize for t in self.tensors)
+        self.layout = _layout(
+            (_FORMATS.get(self.dtype, Format.FULL), *(formats or [Format.FULL] * len(state))),
+            tuple(tensor.dtype for tensor in self.tensors),
+            self.width,
+        )
         self.ordinary = all(is_ordinary(t) and not t.is_neg() for t in self.tensors)
         self.contiguous = all(tensor.is_contiguous() for tensor in self.tensors)
         self.flat = self.contiguous or (
             _is_gapless(weights) and all(t.stride() == weights.stride() for t in self.tensors)
         )
-        self.noise = 0
+        self.seed = self.noise = 0
+        for tensor in self.tensors:
+            setattr(tensor, INTERNAL, True)
+        in_memory = self.tensors if self.ordinary else ()
+        self._extents = [(tensor.untyped_storage(), extent(tensor)) for tensor in in_memory]
+
+    def check_memory(self) -> None:
+        """Raise `RuntimeError` if a storage has been freed or shrunk behind the table's back."""
+        for storage, needed in self._extents:
+            if storage.nbytes() < needed:
+                raise freed("a parameter or of its state")
 
     def addresses(self) -> list[int]:
-        """Find the tensors now: their storage can be moved, or freed, behind the table's back."""
-        addresses = [tensor.data_ptr() for tensor in self.tensors]
-        if 0 in addresses and self.size:
-            raise RuntimeError(
-                "The memory of a parameter or of its state has been freed (by offloading?). "
-                "Bring it back before the optimizer uses it."
-            )
-        return addresses
-
-    def part(self, start: int, stop: int) -> "Table":
-        """The given range of rows, as a table that shares this one's memory."""
-        weights, *state = (tensor[start:stop] for tensor in self.tensors)
-        part = Table(weights, state)
-        part.noise = (self.noise + start * self.width) % 2**32
-        return part
+        """Find the tensors now, since their storage can be moved."""
+        self.check_memory()
+        return list(map(Tensor.data_ptr, self.tensors))
 
 
 class Backlog(NamedTuple):
-    """How far behind each row of a table is, and how to make up for it."""
+    """The steps that tables' rows have missed.
 
-    stamps: Tensor  # int32, on the table's device
-    history: History
-    catch_up: Update
+    With a `History`, `catch_up` makes up for any run of them at once. A `Replay` has none.
+    """
+
+    history: History | Replay
+    catch_up: Tape | None
 
 
 class Groups(NamedTuple):
-    """A list of ids, sorted out. `plan` is the back end's own."""
+    """The ids of one or more tables, with their duplicates found. `plan` is the back end's own."""
 
-    listed: Tensor  # int64. It starts with the distinct ids.
-    distinct: int
+    listed: Tensor  # int64
+    starts: Sequence[int]
+    counts: Sequence[int]
     plan: Any
 
-    @property
-    def ids(self) -> Tensor:
-        return self.listed[: self.distinct]
+    def ids(self, table: int = 0) -> Tensor:
+        """Return one table's distinct ids."""
+        return self.listed[self.starts[table] : self.starts[table] + self.counts[table]]
 
+
+class Bags(NamedTuple):
+    """Bag `i` holds the ids from `offsets[i]` up to the next offset, or else up to the last id."""
+
+    offsets: Tensor  # int64
+    weights: Tensor | None = None  # one for each id, in the working dtype
+
+
+class OffsetsError(ValueError):
+    """The offsets of some bags don't start at 0, or go backwards, or beyond the ids."""
+
+
+#: Some rows of each of several tables.
+Selection: TypeAlias = Groups | Sequence[range]
 
 #: Plays an update over tables that were named beforehand, given their gradients.
-DenseStep = Callable[[Update, Sequence[Tensor]], None]
+DenseStep: TypeAlias = Callable[[Update, Sequence[Tensor]], None]
 
 
 class Backend(Protocol):
     """Loops over tables. A back end knows no optimizer's maths: it plays tapes.
 
-    Gradients come real, on the table's device and (but for the portable back end) in its dtype.
+    Tables that come in one call have one device and one layout. On the CPU, and in dense steps,
+    their widths may differ. Gradients come real, and on the table's device and in its dtype.
     A row's tensors and its stamp change together, whenever an exception may strike. Results don't
     depend on the thread count.
     """
 
-    def group(self, caller: str, ids: Tensor, rows: int) -> Groups:
-        """Find the duplicates among 1-d ids. Raise `IndexError` if one isn't in `range(rows)`."""
+    def group(self, caller: str, ids: Sequence[Tensor], rows: Sequence[int]) -> Groups:
+        """Find the duplicates among each table's 1-d ids. Raise `IndexError` for a bad one."""
 
-    def sum_duplicates(self, groups: Groups, values: Tensor) -> Tensor:
-        """Return a new tensor, in the working dtype, with a row for each of `groups.ids`."""
+    def sum_duplicates(self, groups: Groups, values: Sequence[Tensor]) -> list[Tensor]:
+        """Return new tensors, in the working dtype, with a row for each distinct id."""
 
-    def step_dense(self, update: Update, work: Sequence[tuple[Table, Tensor]]) -> None:
-        """Update every row of each table, given its gradient. The tables share a dtype."""
+    def sums_of_squares(self, values: Sequence[Tensor]) -> list[float]:
+        """Add up the squares of each of some real tensors, in float64."""
 
-    def prepare_dense(self, tables: Sequence[Table]) -> DenseStep:
-        """Make ready to step flat tables of one dtype, for as long as they stay where they are.
+    def step_dense(
+        self, update: Update, tables: Sequence[Columns], grads: Sequence[Tensor]
+    ) -> None:
+        """Update every row of each table."""
+
+    def prepare_dense(self, tables: Sequence[Columns]) -> DenseStep:
+        """Make ready to step flat tables, for as long as they stay where they are.
 
         Each gradient must then lie in memory as its table does. See `lying_like`.
         """
 
     def step_rows(
-        self, update: Update, table: Table, groups: Groups, values: Tensor, backlog: Backlog | None
+        self,
+        update: Update,
+        tables: Sequence[Columns],
+        groups: Groups,
+        values: Sequence[Tensor],
+        backlog: Backlog | None,
     ) -> None:
         """Update the listed rows, all or none.
 
@@ -157,13 +251,21 @@ class Backend(Protocol):
         ever advances after such a call, so a back end that mirrors it sees every step.
         """
 
-    def read_rows(self, table: Table, backlog: Backlog, ids: Tensor, out: Tensor) -> None:
-        """Put the current weights of 1-d ids into contiguous `out`, writing nothing else.
+    def read_rows(self, table: Columns, backlog: Backlog | None, ids: Tensor, out: Tensor) -> None:
+        """Put the current weights of the ids into contiguous `out`, writing nothing else.
 
-        Raise `IndexError` for an id that is out of range.
+        Raise `IndexError` for an id that is out of range. The backlog is not a `Replay`'s.
+        """
+
+    def pool_rows(
+        self, table: Columns, backlog: Backlog | None, ids: Tensor, bags: Bags, out: Tensor
+    ) -> Tensor:
+        """Like `read_rows`, but add each bag's rows to its row of `out`, in the working dtype.
+
+        Return the number of each id's bag, or raise `OffsetsError`.
         """
 
     def settle_rows(
-        self, table: Table, backlog: Backlog, rows: Groups | range, min_age: int = 1
+        self, tables: Sequence[Columns], backlog: Backlog, rows: Selection, min_age: int = 1
     ) -> None:
         """Catch up those of the rows that are at least `min_age` steps behind."""

@@ -1,9 +1,9 @@
 """Allocates state, and finds out whether memory is shared."""
 
-import contextlib
 import ctypes
 import math
 import mmap
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,8 +14,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from leanstep._torch import is_ordinary
+from leanstep._torch import is_ordinary, storage_of
 
+_LINUX = sys.platform == "linux"
 _HUGE_PAGE = 2**21
 _MADV_COLLAPSE = 25  # since Linux 6.1
 _PROMOTED_AT_ONCE = 16 * _HUGE_PAGE
@@ -26,15 +27,21 @@ def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
 
     It also lies on huge pages, which spare random access most of its page-table walks.
     """
-    count = math.prod(shape)
-    size = count * dtype.itemsize
-    if device.type != "cpu" or size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+    if device.type != "cpu" or math.prod(shape) * dtype.itemsize < _HUGE_PAGE or not _LINUX:
         return torch.zeros(shape, dtype=dtype, device=device)
-    pages = -(-size // _HUGE_PAGE)
-    memory = mmap.mmap(-1, pages * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # The kernel was built without them.
-        memory.madvise(mmap.MADV_HUGEPAGE, 0, size - size % _HUGE_PAGE)
-    return torch.frombuffer(memory, dtype=dtype, count=count).view(*shape).data
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    start, stop = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+    first, last = -(-start // mmap.PAGESIZE) * mmap.PAGESIZE, stop // mmap.PAGESIZE * mmap.PAGESIZE
+    _madvise(first, last - first, mmap.MADV_HUGEPAGE)
+    if _madvise(first, last - first, mmap.MADV_DONTNEED):  # The heap's pages then read as zeros.
+        return tensor.zero_()
+    ctypes.memset(start, 0, first - start)
+    ctypes.memset(last, 0, stop - last)
+    return tensor
+
+
+def _madvise(start: int, length: int, advice: int) -> int:
+    return ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), advice)
 
 
 def zeros_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -59,13 +66,11 @@ def promotion(table: Tensor) -> Iterator[None]:
             return
     except OSError:
         return
-    madvise = ctypes.CDLL(None).madvise
-    madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     first = -(-table.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
     last = (table.data_ptr() + table.nbytes) // _HUGE_PAGE * _HUGE_PAGE
     for start in range(first, last, _PROMOTED_AT_ONCE):
         yield
-        madvise(start, min(_PROMOTED_AT_ONCE, last - start), _MADV_COLLAPSE)
+        _madvise(start, min(_PROMOTED_AT_ONCE, last - start), _MADV_COLLAPSE)
 
 
 def region(tensor: Tensor) -> NDArray[Any]:
@@ -82,6 +87,13 @@ def region(tensor: Tensor) -> NDArray[Any]:
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
+def share_elements(a: Tensor, b: Tensor) -> bool:
+    """Tell whether two tensors have an element in the same memory."""
+    # On other devices, such as MPS, `data_ptr` is an offset from a handle, and not an address.
+    comparable = a.device.type in ("cpu", "cuda") or storage_of(a) == storage_of(b)
+    return a.device == b.device and comparable and np.shares_memory(region(a), region(b))
+
+
 def overlapping(tensors: Iterable[Tensor]) -> set[int]:
     """Return the `id`s of the tensors that share an element with another of them."""
     found: set[int] = set()
@@ -91,7 +103,7 @@ def overlapping(tensors: Iterable[Tensor]) -> set[int]:
         start = tensor.data_ptr()
         reaching = [(end, other) for end, other in reaching if end > start]
         for _, other in reaching:
-            if other.device == tensor.device and np.shares_memory(region(other), region(tensor)):
+            if share_elements(other, tensor):
                 found |= {id(other), id(tensor)}
         last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
         reaching.append((start + (last + 1) * tensor.itemsize, tensor))

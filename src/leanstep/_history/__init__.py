@@ -1,5 +1,6 @@
-"""A bounded record of the schedule, from which any run of missed steps is had in O(1)."""
+"""Records of the schedule, from which the steps that a row has missed are had."""
 
 from leanstep._history.history import History
+from leanstep._history.replay import Replay
 
-__all__ = ["History"]
+__all__ = ["History", "Replay"]

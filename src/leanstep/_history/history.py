@@ -73,7 +73,7 @@ class History:
     """
 
     def __init__(self, size: int, *, double: bool) -> None:
-        self.size = size
+        self.size, self._double = size, double
         self._entries = np.zeros(size, ENTRY)
         self._blocks = np.zeros((size // BLOCK, SPAN))
         self._drafts = np.zeros(LONGEST_PANEL, DRAFT)
@@ -92,6 +92,17 @@ class History:
         self.address = ctypes.addressof(self._header)
         self.restart()
         _ = _advance.address, _describe.address  # Compile now, not halfway through a step.
+
+    def copy(self, size: int | None = None) -> "History":
+        """Return a copy. It may be given a larger `size` if the ring has yet to be filled."""
+        other = History(size or self.size, double=self._double)
+        other._entries[: self.steps + 1][: self.size] = self._entries[: self.steps + 1]
+        other._blocks[: len(self._blocks)] = self._blocks
+        other._drafts[:] = self._drafts
+        for name in ("now", "cautious", "growing"):
+            setattr(other._header, name, getattr(self._header, name))
+        other.steps = self.steps
+        return other
 
     @property
     def now(self) -> int:

@@ -1,9 +1,11 @@
 """Adadelta (Zeiler, 2012), as torch has it."""
 
+from leanstep._rules.recorder import with_l2
 from leanstep._rules.rule import (
     Array,
     Hyper,
     Idle,
+    Role,
     Rule,
     Slot,
     Span,
@@ -14,8 +16,7 @@ from leanstep._rules.rule import (
 
 
 def update(p: Array, g: Array, v: Array, u: Array, h: Hyper) -> Array:
-    if h.weight_decay:
-        g = g + h.weight_decay * p
+    g = with_l2(g, p, h)
     v = h.rho * v + (1 - h.rho) * g * g
     delta = (u + h.eps).sqrt() / (v + h.eps).sqrt() * g
     u = h.rho * u + (1 - h.rho) * delta * delta
@@ -32,4 +33,9 @@ def catch_up(p: Array, v: Array, u: Array, span: Span) -> Array:
     return p, fade(v, span.v), fade(u, span.u)
 
 
-ADADELTA = Rule(update, (Slot("square_avg"), Slot("acc_delta")), idle, catch_up)
+ADADELTA = Rule(
+    update,
+    (Slot("square_avg", role=Role.SQUARE), Slot("acc_delta", role=Role.SQUARE)),
+    idle,
+    catch_up,
+)

@@ -1,12 +1,24 @@
 """Adagrad (Duchi et al., 2011), as torch has it, and with one accumulator a row."""
 
-from leanstep._rules.rule import Array, Hyper, Idle, Kind, Rule, Slot, require_eps, require_no_l2
-from leanstep._rules.tape import row_mean
+from leanstep._rules.recorder import row_mean, with_l2
+from leanstep._rules.rule import (
+    Array,
+    Hyper,
+    Idle,
+    Kind,
+    Role,
+    Rule,
+    Slot,
+    catch_up_decay,
+    decay,
+    only_decay,
+    require_eps,
+    require_no_l2,
+)
 
 
 def update(p: Array, g: Array, total: Array, h: Hyper) -> Array:
-    if h.weight_decay:
-        g = g + h.weight_decay * p
+    g = with_l2(g, p, h)
     total = total + g * g
     lr = h.lr / (1 + (h.step - 1) * h.lr_decay)
     return p - lr * g / (total.sqrt() + h.eps), total
@@ -21,8 +33,8 @@ def idle(h: Hyper) -> Idle:
 
 def row_wise_update(p: Array, g: Array, total: Array, h: Hyper) -> Array:
     total = total + row_mean(g * g)
-    return p - h.lr / (total.sqrt() + h.eps) * g, total
+    return decay(p, h) - h.lr / (total.sqrt() + h.eps) * g, total
 
 
-ADAGRAD = Rule(update, (Slot("sum", initial="initial_accumulator_value"),), idle)
-ROW_WISE_ADAGRAD = Rule(row_wise_update, (Slot("sum", Kind.ROW),))
+ADAGRAD = Rule(update, (Slot("sum", initial="initial_accumulator_value", role=Role.SQUARE),), idle)
+ROW_WISE_ADAGRAD = Rule(row_wise_update, (Slot("sum", Kind.ROW),), only_decay, catch_up_decay)

@@ -1,34 +1,34 @@
 """Adam (Kingma and Ba, 2015), with AMSGrad and decoupled weight decay, as torch has them."""
 
-from math import sqrt
-
+from leanstep._rules.recorder import drift, with_l2
 from leanstep._rules.rule import (
     Array,
     Drift,
     Hyper,
     Idle,
+    Role,
     Rule,
     Slot,
     Span,
+    decay,
     fade,
     require_eps,
     require_no_l2,
     shrink,
 )
-from leanstep._rules.tape import drift
 
 
 def _corrected(h: Hyper) -> tuple[float, float]:
     """The step size and epsilon, with both bias corrections moved into them."""
-    root = sqrt(1 - h.beta2**h.step)
+    root = (1 - h.beta2**h.step) ** 0.5
     return h.lr * root / (1 - h.beta1**h.step), h.eps * root
 
 
 def update(p: Array, g: Array, m: Array, v: Array, v_max: Array, h: Hyper) -> Array:
-    if h.weight_decay and h.decoupled_weight_decay:
-        p = p * (1 - h.lr * h.weight_decay)
-    elif h.weight_decay:
-        g = g + h.weight_decay * p
+    if h.decoupled_weight_decay:
+        p = decay(p, h)
+    else:
+        g = with_l2(g, p, h)
     m = m + (1 - h.beta1) * (g - m)
     v = h.beta2 * v + (1 - h.beta2) * g * g
     if h.amsgrad:
@@ -42,7 +42,7 @@ def idle(h: Hyper) -> Idle:
     if not h.decoupled_weight_decay:
         require_no_l2(h)
     size, eps = _corrected(h)
-    root_decay = 1.0 if h.amsgrad else sqrt(h.beta2)  # While v decays, its maximum stands still.
+    root_decay = 1.0 if h.amsgrad else h.beta2**0.5  # While v decays, its maximum stands still.
     span = Span(p=1 - h.lr * h.weight_decay, m=h.beta1, v=h.beta2)
     return Idle(span, Drift(size, root_decay, eps))
 
@@ -54,7 +54,11 @@ def catch_up(p: Array, m: Array, v: Array, v_max: Array, span: Span) -> Array:
 
 ADAM = Rule(
     update,
-    (Slot("exp_avg"), Slot("exp_avg_sq"), Slot("max_exp_avg_sq", needs="amsgrad")),
+    (
+        Slot("exp_avg"),
+        Slot("exp_avg_sq", role=Role.SQUARE),
+        Slot("max_exp_avg_sq", needs="amsgrad", role=Role.SQUARE),
+    ),
     idle,
     catch_up,
 )

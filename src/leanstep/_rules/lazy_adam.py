@@ -1,20 +1,29 @@
 """Adam as Caffe2 and torch's SparseAdam have it: epsilon is added before the bias correction."""
 
-from math import sqrt
-
-from leanstep._rules.rule import Array, Hyper, Kind, Rule, Slot
-from leanstep._rules.tape import row_mean
+from leanstep._rules.recorder import row_mean
+from leanstep._rules.rule import (
+    Array,
+    Hyper,
+    Kind,
+    Role,
+    Rule,
+    Slot,
+    catch_up_decay,
+    decay,
+    only_decay,
+)
 
 
 def direction(m: Array, v: Array, h: Hyper) -> Array:
     """The update per unit of learning rate, given the new moments."""
-    return sqrt(1 - h.beta2**h.step) / (1 - h.beta1**h.step) * m / (v.sqrt() + h.eps)
+    return (1 - h.beta2**h.step) ** 0.5 / (1 - h.beta1**h.step) * m / (v.sqrt() + h.eps)
 
 
 def _step(p: Array, g: Array, square: Array, m: Array, v: Array, h: Hyper) -> Array:
-    m = m + (1 - h.beta1) * (g - m)
+    if m is not None:
+        g = m = m + (1 - h.beta1) * (g - m)
     v = h.beta2 * v + (1 - h.beta2) * square
-    return p - h.lr * direction(m, v, h), m, v
+    return p - h.lr * direction(g, v, h), m, v
 
 
 def update(p: Array, g: Array, m: Array, v: Array, h: Hyper) -> Array:
@@ -22,8 +31,13 @@ def update(p: Array, g: Array, m: Array, v: Array, h: Hyper) -> Array:
 
 
 def row_wise_update(p: Array, g: Array, m: Array, v: Array, h: Hyper) -> Array:
-    return _step(p, g, row_mean(g * g), m, v, h)
+    return _step(decay(p, h), g, row_mean(g * g), m, v, h)
 
 
-LAZY_ADAM = Rule(update, (Slot("exp_avg"), Slot("exp_avg_sq")))
-ROW_WISE_ADAM = Rule(row_wise_update, (Slot("exp_avg"), Slot("exp_avg_sq", Kind.ROW)))
+LAZY_ADAM = Rule(update, (Slot("exp_avg"), Slot("exp_avg_sq", role=Role.SQUARE)))
+ROW_WISE_ADAM = Rule(
+    row_wise_update,
+    (Slot("exp_avg", needs="beta1"), Slot("exp_avg_sq", Kind.ROW)),
+    only_decay,
+    catch_up_decay,
+)

@@ -1,10 +1,12 @@
 """RMSprop (Tieleman and Hinton, 2012), centred or not (Graves, 2013), as torch has it."""
 
+from leanstep._rules.recorder import with_l2
 from leanstep._rules.rule import (
     Array,
     Hyper,
     Idle,
     NoClosedFormError,
+    Role,
     Rule,
     Slot,
     Span,
@@ -15,8 +17,7 @@ from leanstep._rules.rule import (
 
 
 def update(p: Array, g: Array, v: Array, mean: Array, m: Array, h: Hyper) -> Array:
-    if h.weight_decay:
-        g = g + h.weight_decay * p
+    g = with_l2(g, p, h)
     v = variance = h.alpha * v + (1 - h.alpha) * g * g
     if h.centered:
         mean = mean + (1 - h.alpha) * (g - mean)
@@ -46,8 +47,9 @@ def catch_up(p: Array, v: Array, mean: Array, m: Array, span: Span) -> Array:
 RMSPROP = Rule(
     update,
     (
-        Slot("square_avg"),
-        Slot("grad_avg", needs="centered"),
+        # The variance is a small difference of these two, which rounding could make negative.
+        Slot("square_avg", role=Role.SQUARE, exact_if="centered"),
+        Slot("grad_avg", needs="centered", exact_if="centered"),
         Slot("momentum_buffer", needs="momentum"),
     ),
     idle,

@@ -21,6 +21,14 @@ class Kind(enum.IntEnum):
     CLOCK = 2  # an int64 per row
 
 
+class Role(enum.Enum):
+    """What a piece of state holds, which decides how it may be stored in 8 bits."""
+
+    MOMENTUM = enum.auto()  # a sum or average of gradients
+    SQUARE = enum.auto()  # a sum or average of squares
+    UNKNOWN = enum.auto()
+
+
 class Slot(NamedTuple):
     """A piece of per-parameter state."""
 
@@ -30,6 +38,9 @@ class Slot(NamedTuple):
     needs: str | None = None
     #: The option that holds its starting value, if that isn't zero.
     initial: str | None = None
+    role: Role = Role.MOMENTUM
+    #: It keeps full precision, whatever `state_bits` says, while this option is non-zero.
+    exact_if: str | None = None
 
 
 class Span(NamedTuple):
@@ -65,7 +76,7 @@ class Idle(NamedTuple):
 
 
 class NoClosedFormError(Exception):
-    """Raised by a rule's `idle`, with the option that is to blame, when rows can't wait."""
+    """Raised by a rule's `idle` when missed steps don't combine, with any option to blame."""
 
 
 class L2DecayError(NoClosedFormError):
@@ -79,11 +90,14 @@ class Rule:
     Attributes:
         update: `(p, g, *state, h) -> (p, *state)`: one step.
         slots: The state, in the order in which the functions take it.
-        idle: `h -> Idle`. A rule without one is lazy: it leaves absent rows alone.
+        idle: `h -> Idle`. A rule without one is lazy: it leaves absent rows alone. If it raises
+            `NoClosedFormError`, the steps that a row misses are replayed one by one.
         catch_up: `(p, *state, span) -> (p, *state)`: any run of idle steps at once, given
             their combined `Span`. `drift(root)` is their combined `Drift` per unit of `m`.
         total: One number per parameter that accumulates `sum(g^2)`, this step's included.
             The rule reads it from `h`, under the slot's name.
+        pure: Whether `update` does nothing with its options but arithmetic and comparisons, and
+            depends on nothing else. Then it is recorded once, and otherwise on every step.
     """
 
     update: Callable[..., Any]
@@ -91,6 +105,23 @@ class Rule:
     idle: Callable[[Hyper], Idle] | None = None
     catch_up: Callable[..., Any] | None = None
     total: Slot | None = None
+    pure: bool = True
+
+
+def decay(p: Array, h: Hyper) -> Array:
+    """Apply decoupled weight decay."""
+    return p * (1 - h.lr * h.weight_decay) if h.weight_decay else p
+
+
+def only_decay(h: Hyper) -> Idle:
+    """The `idle` of a rule whose state is lazy, but whose weights all decay."""
+    return Idle(Span(p=1 - h.lr * h.weight_decay))
+
+
+def catch_up_decay(p: Array, *state_and_span: Any) -> Array:
+    """The `catch_up` that goes with `only_decay`."""
+    *state, span = state_and_span
+    return shrink(p, span.p), *state
 
 
 def fade(state: Array, factor: Array) -> Array:
@@ -104,12 +135,12 @@ def shrink(p: Array, factor: Array) -> Array:
 
 
 def require_eps(h: Hyper) -> None:
-    """Refuse to defer rows that an idle step would turn into 0/0, or very nearly."""
+    """Refuse to combine idle steps that come to 0/0, or very nearly."""
     if h.eps < 1e-18:
         raise NoClosedFormError(f"eps={h.eps:g}")
 
 
 def require_no_l2(h: Hyper) -> None:
-    """Refuse to defer rows whose decay is fed through an adaptive rule, as a gradient."""
+    """Refuse to combine idle steps whose decay is fed through an adaptive rule, as a gradient."""
     if h.weight_decay != 0:
         raise L2DecayError(f"weight_decay={h.weight_decay:g} (L2, added to the gradient)")

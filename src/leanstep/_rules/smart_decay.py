@@ -1,6 +1,6 @@
 """Caffe2's smart-decay Adam: a row makes up for the momentum that it missed when next seen."""
 
-from leanstep._rules.rule import Array, Hyper, Kind, Rule, Slot
+from leanstep._rules.rule import Array, Hyper, Kind, Role, Rule, Slot
 
 
 def update(p: Array, g: Array, m: Array, v: Array, last_seen: Array, h: Hyper) -> Array:
@@ -13,5 +13,5 @@ def update(p: Array, g: Array, m: Array, v: Array, last_seen: Array, h: Hyper) -
 
 
 SMART_DECAY_ADAM = Rule(
-    update, (Slot("exp_avg"), Slot("exp_avg_sq"), Slot("last_seen", Kind.CLOCK))
+    update, (Slot("exp_avg"), Slot("exp_avg_sq", role=Role.SQUARE), Slot("last_seen", Kind.CLOCK))
 )

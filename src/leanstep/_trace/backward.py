@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from leanstep._deferred.audit import Audit
+from leanstep._tables.guard.audit import Audit
 from leanstep._trace import internals, runtime
 from leanstep._trace.recorder import Recorder
 from leanstep._trace.refusal import refusal

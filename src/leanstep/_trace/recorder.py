@@ -9,7 +9,7 @@ from torch import Tag, Tensor
 from torch.nn.parameter import is_lazy
 
 from leanstep import _nest
-from leanstep._deferred import guard
+from leanstep._tables import guard
 from leanstep._torch import is_ordinary, overrides_functions, untraced
 from leanstep._trace import arguments, internals, runtime
 from leanstep._trace.draws import Draws

@@ -6,8 +6,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from leanstep._deferred import guard, lookups
 from leanstep._rows import as_sparse, check_ids, gather
+from leanstep._tables import guard
+from leanstep._tables.guard import lookups
 from leanstep._torch import unguarded
 from leanstep.optim import Optimizer
 
@@ -25,10 +26,10 @@ def current(*tensors: Tensor) -> None:
 
 def rows(table: Tensor, ids: Tensor) -> Tensor:
     """Return `table[ids]`, up to date."""
-    ledger = guard.ledger_of(table)
+    owner = guard.table_of(table)
     with unguarded():
-        if ledger is not None:
-            found = _read_guarded(ledger, table, ids)
+        if owner is not None:
+            found = _read_guarded(owner, table, ids)
             if found is not lookups.PROCEED:
                 return found
         if not table.is_cpu:  # There a bad id would poison the device.

@@ -14,8 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from leanstep import _backends
-from leanstep._backends.base import Table, as_table
-from leanstep._rows import RowGradient, as_rows, as_sparse
+from leanstep._rows import RowGradient, as_sparse
 from leanstep.distributed import _group
 from leanstep.distributed._torch import through_comm_hook
 
@@ -104,12 +103,8 @@ def _average_sparse(sparse: list[_SparseGradient]) -> None:
 def _distinct_rows(grad: Tensor | None, ranks: int) -> RowGradient | int:
     if grad is None or not grad.is_sparse:
         return _NONE if grad is None else _DENSE
-    ids, values = as_rows(_CALLER, grad)
-    real = as_table(values.resolve_conj()).contiguous()
-    backend = _backends.select(Table(real), by_row=True)
-    groups = backend.group(_CALLER, ids, len(grad))
-    sums = backend.sum_duplicates(groups, real).div_(ranks).to(real.dtype)
-    return RowGradient(groups.ids, sums)
+    ((ids, sums),) = _backends.coalesce(_CALLER, [grad])
+    return RowGradient(ids, sums.div_(ranks).to(grad.dtype))
 
 
 def _sizes(table: Tensor, count: int) -> tuple[int, int]:

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from leanstep._backends import memory
-from leanstep._deferred import guard
+from leanstep._backends.base import check_memory
+from leanstep._tables import guard
 
 Array: TypeAlias = Tensor | NDArray[Any]
 
@@ -52,6 +53,7 @@ class Operands:
                     self._message(f"{name} is not dense. Pass indices and values as dense tensors")
                 )
             guard.release(array, f"leanstep.ops.{self.caller}")
+            check_memory(f"{name}, in {self.caller},", array)
             return array.data
         if not isinstance(array, np.ndarray):
             found = type(array).__name__

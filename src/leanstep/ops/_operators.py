@@ -24,6 +24,7 @@ def _adam_options(
     return SimpleNamespace(
         lr=-number(caller, "lr", lr, ANY),
         step=int(number(caller, "iteration", iteration, COUNT)) + 1,
+        weight_decay=0.0,
         beta1=number(caller, "beta1", beta1, BELOW_ONE),
         beta2=number(caller, "beta2", beta2, BELOW_ONE),
         eps=number(caller, "epsilon", epsilon, NON_NEGATIVE),

@@ -4,7 +4,14 @@ from leanstep.optim._adam import Adam, AdamW
 from leanstep.optim._classic import SGD, Adadelta, Adagrad, RMSprop
 from leanstep.optim._clip import clip_grad_norm_, clip_grad_value_
 from leanstep.optim._custom import from_rule
-from leanstep.optim._lazy import RowWiseAdagrad, RowWiseAdam, SmartDecayAdam, SparseAdam, Storm
+from leanstep.optim._lazy import (
+    Ftrl,
+    RowWiseAdagrad,
+    RowWiseAdam,
+    SmartDecayAdam,
+    SparseAdam,
+    Storm,
+)
 from leanstep.optim._optimizer import Optimizer
 
 __all__ = [
@@ -13,6 +20,7 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "Ftrl",
     "Optimizer",
     "RMSprop",
     "RowWiseAdagrad",

@@ -7,6 +7,7 @@ from torch.optim.optimizer import ParamsT
 
 from leanstep._rules.adam import ADAM
 from leanstep.optim._optimizer import Optimizer, options
+from leanstep.optim._state_dict import MARKS, Group
 
 
 class Adam(Optimizer):
@@ -18,7 +19,8 @@ class Adam(Optimizer):
         v = beta2 * v + (1 - beta2) * g^2
         p = p - lr * (m / (1 - beta1^t)) / (sqrt(v / (1 - beta2^t)) + eps)
 
-    A sparse step costs only the rows that it lists, unless L2 `weight_decay` is on. Use `AdamW`.
+    A sparse step costs only the rows that it lists. With L2 `weight_decay`, the steps that a row
+    misses are replayed, which takes a dense step's arithmetic but little of its memory traffic.
 
     Args:
         params: Parameters, named parameters or groups.
@@ -34,6 +36,7 @@ class Adam(Optimizer):
         fused: Accepted, and changes nothing.
         decoupled_weight_decay: Decay the weights as `AdamW` does.
         lazy: Leave the rows that a sparse gradient doesn't list as they are, state and all.
+        state_bits: 32, 16 or 8: the bits in which each element of the state is stored.
 
     Example:
         >>> import torch, leanstep
@@ -68,6 +71,7 @@ class Adam(Optimizer):
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
         lazy: bool = False,
+        state_bits: int = 32,
     ) -> None:
         super().__init__(params, options(locals()))
 
@@ -91,6 +95,7 @@ class AdamW(Adam):
         differentiable: Must be false.
         fused: Accepted, and changes nothing.
         lazy: Leave the rows that a sparse gradient doesn't list as they are, state and all.
+        state_bits: 32, 16 or 8: the bits in which each element of the state is stored.
 
     Example:
         >>> import torch, leanstep
@@ -107,6 +112,8 @@ class AdamW(Adam):
         Loshchilov and Hutter (2019), "Decoupled Weight Decay Regularization".
     """
 
+    _group_marks = (*MARKS, "decoupled_weight_decay")
+
     def __init__(
         self,
         params: ParamsT,
@@ -122,8 +129,9 @@ class AdamW(Adam):
         differentiable: bool = False,
         fused: bool | None = None,
         lazy: bool = False,
+        state_bits: int = 32,
     ) -> None:
         super().__init__(params, **options(locals()), decoupled_weight_decay=True)
 
-    def _complete(self, saved: dict[str, Any], current: dict[str, Any]) -> dict[str, Any]:
+    def _complete(self, saved: dict[str, Any], current: dict[str, Any]) -> Group:
         return super()._complete(saved | {"decoupled_weight_decay": True}, current)

@@ -33,6 +33,7 @@ class SGD(Optimizer):
         differentiable: Must be false.
         fused: Accepted, and changes nothing.
         lazy: Leave the rows that a sparse gradient doesn't list as they are, state and all.
+        state_bits: 32, 16 or 8: the bits in which each element of the state is stored.
 
     Example:
         >>> import torch, leanstep
@@ -67,6 +68,7 @@ class SGD(Optimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         lazy: bool = False,
+        state_bits: int = 32,
     ) -> None:
         super().__init__(params, options(locals()))
 
@@ -86,7 +88,7 @@ class Adagrad(Optimizer):
         sum = sum + g^2
         p = p - lr / (1 + (t - 1) * lr_decay) * g / (sqrt(sum) + eps)
 
-    A sparse step costs only the rows that it lists, unless `weight_decay` is on.
+    A sparse step costs only the rows that it lists. With `weight_decay`, missed steps are replayed.
 
     Args:
         params: Parameters, named parameters or groups.
@@ -100,6 +102,7 @@ class Adagrad(Optimizer):
         differentiable: Must be false.
         fused: Accepted, and changes nothing.
         lazy: Leave the rows that a sparse gradient doesn't list as they are, state and all.
+        state_bits: 32, 16 or 8: the bits in which each element of the state is stored.
 
     Example:
         >>> import torch, leanstep
@@ -130,6 +133,7 @@ class Adagrad(Optimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         lazy: bool = False,
+        state_bits: int = 32,
     ) -> None:
         super().__init__(params, options(locals()))
 
@@ -147,7 +151,7 @@ class Adadelta(Optimizer):
         u = rho * u + (1 - rho) * delta^2
         p = p - lr * delta
 
-    A sparse step costs only the rows that it lists, unless `weight_decay` is on.
+    A sparse step costs only the rows that it lists. With `weight_decay`, missed steps are replayed.
 
     Args:
         params: Parameters, named parameters or groups.
@@ -160,6 +164,7 @@ class Adadelta(Optimizer):
         maximize: Climb the gradient.
         differentiable: Must be false.
         lazy: Leave the rows that a sparse gradient doesn't list as they are, state and all.
+        state_bits: 32, 16 or 8: the bits in which each element of the state is stored.
 
     Example:
         >>> import torch, leanstep
@@ -188,6 +193,7 @@ class Adadelta(Optimizer):
         maximize: bool = False,
         differentiable: bool = False,
         lazy: bool = False,
+        state_bits: int = 32,
     ) -> None:
         super().__init__(params, options(locals()))
 
@@ -200,7 +206,7 @@ class RMSprop(Optimizer):
         m = momentum * m + g / (sqrt(v - mean^2) + eps)
         p = p - lr * m
 
-    A sparse step costs only the rows that it lists, unless `weight_decay` is on.
+    A sparse step costs only the rows that it lists. With `weight_decay`, missed steps are replayed.
 
     Args:
         params: Parameters, named parameters or groups.
@@ -215,6 +221,7 @@ class RMSprop(Optimizer):
         maximize: Climb the gradient.
         differentiable: Must be false.
         lazy: Leave the rows that a sparse gradient doesn't list as they are, state and all.
+        state_bits: 32, 16 or 8: the bits in which each element of the state is stored.
 
     Example:
         >>> import torch, leanstep
@@ -246,5 +253,6 @@ class RMSprop(Optimizer):
         differentiable: bool = False,
         *,
         lazy: bool = False,
+        state_bits: int = 32,
     ) -> None:
         super().__init__(params, options(locals()))

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from leanstep import _backends
-from leanstep._backends.base import HALF, Table, as_table, working_dtype
+from leanstep._backends.base import HALF, check_memory, working_dtype
 from leanstep._options import Limit, number
-from leanstep._rows import as_rows, as_sparse
+from leanstep._rows import as_sparse
 from leanstep._shards import is_shard, over_shards
-from leanstep._torch import eager
+from leanstep._torch import eager, scale_all
 
 _BOUND = Limit(lambda x: x >= 0, "0 or more")
 _ORDER = Limit(lambda x: not math.isnan(x), "a number, or infinity")
@@ -48,25 +48,21 @@ class _Gradient(NamedTuple):
 
 def _gradients(caller: str, parameters: Tensor | Iterable[Tensor]) -> list[_Gradient]:
     """Collect the gradients, with duplicate rows summed, since clipping is not linear."""
-    found = []
+    found: list[_Gradient] = []
     for param in [parameters] if isinstance(parameters, Tensor) else parameters:
         grad = param.grad
         if grad is not None and grad.layout is not torch.strided:
             grad = grad.to_sparse_coo()
             if grad.sparse_dim() == 0:
                 grad = param.grad = grad.to_dense()
-        if grad is None:
-            continue
-        if not grad.is_sparse:
+        if grad is not None:
             found.append(_Gradient(param, grad, None, grad.dtype))
-            continue
-        ids, values = as_rows(caller, grad)
-        real = as_table(values.resolve_conj()).contiguous()
-        backend = _backends.select(Table(real), by_row=True)
-        groups = backend.group(caller, ids, len(grad))
-        sums = backend.sum_duplicates(groups, real)
-        sums = torch.view_as_complex(sums) if values.is_complex() else sums
-        found.append(_Gradient(param, sums, groups.ids, grad.dtype))
+            if not grad.is_sparse:
+                check_memory("a gradient", grad)
+    sparse = [i for i, gradient in enumerate(found) if gradient.values.is_sparse]
+    summed = _backends.coalesce(caller, [found[i].values for i in sparse])
+    for i, (ids, sums) in zip(sparse, summed, strict=True):
+        found[i] = found[i]._replace(values=sums, ids=ids)
     return found
 
 
@@ -114,10 +110,11 @@ def clip_grad_norm_(
     dense = [gradient.param for gradient in gradients if gradient.ids is None]
     torch.nn.utils.clip_grads_with_norm_(dense, max_norm, total, foreach)
     scale = (max_norm / (total + 1e-6)).clamp(max=1.0)
-    for gradient in gradients:
-        if gradient.ids is not None:
-            gradient.values.mul_(scale.to(gradient.values.device))
-            gradient.store()
+    sparse = [gradient for gradient in gradients if gradient.ids is not None]
+    for device in {gradient.values.device for gradient in sparse}:
+        scale_all([g.values for g in sparse if g.values.device == device], scale.to(device))
+    for gradient in sparse:
+        gradient.store()
     return total
 
 

@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from leanstep import _options
-from leanstep._rules.rule import Rule, Slot
-from leanstep._rules.tape import record_update
+from leanstep._rules.recorder import record_update
+from leanstep._rules.rule import Hyper, Idle, NoClosedFormError, Role, Rule, Slot
+from leanstep._tables.state import SEED, STEP
 from leanstep._torch import guarded
-from leanstep.optim import _state
 from leanstep.optim._optimizer import Optimizer
 
-_RESERVED = frozenset({"params", "param_names", _state.STEP, _state.SEED, "first", "lazy"})
+_RESERVED = frozenset({"params", "param_names", STEP, SEED, "first", "lazy"})
 
 
 class OptimizerClass(Protocol):
@@ -24,12 +24,20 @@ class OptimizerClass(Protocol):
     def __call__(self, params: ParamsT, *args: Any, **options: Any) -> Optimizer: ...
 
 
+def _replayed(h: Hyper) -> Idle:
+    raise NoClosedFormError
+
+
 def from_rule(**defaults: Any) -> Callable[[Callable[..., Any]], OptimizerClass]:
     """Turn an elementwise rule into a fused optimizer class, for dense and sparse gradients.
 
     Decorate a function `(p, g, *state, h) -> (p, *state)`. Its middle arguments name the state,
     which starts at zero and has the parameter's shape. `h` has each option as an attribute, and
-    `h.step`, which counts from 1. The optimizer is lazy: a sparse step leaves other rows alone.
+    `h.step`, which counts from 1.
+
+    The class also takes `state_bits`, and `lazy`, which is true by default: a sparse step leaves
+    other rows alone. With `lazy=False` it gives the results of dense gradients, by replaying the
+    steps that a row has missed.
 
     The function runs once a step, on stand-ins for the tensors. So any Python works on options,
     while on tensors it has arithmetic, `<`, `<=`, `>`, `>=`, and these of torch's functions or
@@ -67,21 +75,32 @@ def from_rule(**defaults: Any) -> Callable[[Callable[..., Any]], OptimizerClass]
             with guarded():  # Torch's functions reach the stand-ins through __torch_function__.
                 return update(*operands)
 
-        rule = Rule(play, tuple(map(Slot, state)))
+        rule = Rule(
+            play, tuple(Slot(name, role=Role.UNKNOWN) for name in state), _replayed, pure=False
+        )
+        shared = {k: v for k, v in {"lazy": True, "state_bits": 32}.items() if k not in defaults}
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         signature = inspect.Signature(
             [inspect.Parameter("params", kind)]
             + [inspect.Parameter(name, kind, default=value) for name, value in defaults.items()]
+            + [
+                inspect.Parameter(k, inspect.Parameter.KEYWORD_ONLY, default=v)
+                for k, v in shared.items()
+            ]
         )
         limits = {
             name: _options.ANY
             for name, value in defaults.items()
             if isinstance(value, Real | Tensor) and not isinstance(value, bool)
-        } | {name: _options.LIMITS[name] for name in ("lr", "betas") if name in defaults}
+        } | {
+            name: _options.LIMITS[name]
+            for name in ("lr", "betas", "state_bits")
+            if name in defaults | shared
+        }
 
         def initialise(self: Optimizer, *args: Any, **kwargs: Any) -> None:
             given = signature.bind(*args, **kwargs).arguments
-            Optimizer.__init__(self, given.pop("params"), defaults | given)
+            Optimizer.__init__(self, given.pop("params"), defaults | shared | given)
             h = self._read(self.defaults)
             h.step, h.first = 1, True
             record_update(rule, rule.slots, h)  # A faulty rule fails now, not at the first step.

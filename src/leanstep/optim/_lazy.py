@@ -1,12 +1,13 @@
 """The optimizers that are lazy by definition: they update only the rows that a gradient lists.
 
-A dense gradient lists every row.
+A dense gradient lists every row. Only the row-wise optimizers' weight decay reaches the others.
 """
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from leanstep._rules.adagrad import ROW_WISE_ADAGRAD
+from leanstep._rules.ftrl import FTRL
 from leanstep._rules.lazy_adam import LAZY_ADAM, ROW_WISE_ADAM
 from leanstep._rules.rule import Hyper
 from leanstep._rules.smart_decay import SMART_DECAY_ADAM
@@ -33,6 +34,7 @@ class SparseAdam(Optimizer):
         betas: The decay rates of the two moments.
         eps: Added to the denominator.
         maximize: Climb the gradient.
+        state_bits: 32, 16 or 8: the bits in which each element of the state is stored.
 
     Example:
         >>> import torch, leanstep
@@ -60,6 +62,8 @@ class SparseAdam(Optimizer):
         betas: Betas = (0.9, 0.999),
         eps: float = 1e-8,
         maximize: bool = False,
+        *,
+        state_bits: int = 32,
     ) -> None:
         super().__init__(params, options(locals()))
 
@@ -81,6 +85,7 @@ class SmartDecayAdam(Optimizer):
         lr: The learning rate.
         betas: The decay rates of the two moments. The first may be 0.
         eps: Added to the denominator.
+        state_bits: 32, 16 or 8: the bits in which each element of the state is stored.
 
     Example:
         >>> import torch, leanstep
@@ -104,6 +109,8 @@ class SmartDecayAdam(Optimizer):
         lr: float | Tensor = 1e-3,
         betas: Betas = (0.9, 0.999),
         eps: float = 1e-8,
+        *,
+        state_bits: int = 32,
     ) -> None:
         super().__init__(params, options(locals()))
 
@@ -116,8 +123,11 @@ class RowWiseAdam(Optimizer):
     Args:
         params: Parameters, named parameters or groups.
         lr: The learning rate.
-        betas: The decay rates of the two moments.
+        betas: The decay rates of the two moments. If the first is 0, no momentum is kept, and the
+            state is 4 bytes a row.
         eps: Added to the denominator.
+        weight_decay: The rate at which every row shrinks on every step, per unit of learning rate.
+        state_bits: 32, 16 or 8: the bits in which each element of the state is stored.
 
     Example:
         >>> import torch, leanstep
@@ -134,6 +144,7 @@ class RowWiseAdam(Optimizer):
 
     _rule = ROW_WISE_ADAM
     _step_format = "int"
+    _newer_options = ("state_bits", "weight_decay")
 
     def __init__(
         self,
@@ -141,6 +152,9 @@ class RowWiseAdam(Optimizer):
         lr: float | Tensor = 1e-3,
         betas: Betas = (0.9, 0.999),
         eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        state_bits: int = 32,
     ) -> None:
         super().__init__(params, options(locals()))
 
@@ -149,12 +163,13 @@ class RowWiseAdagrad(Optimizer):
     """Adagrad with one accumulator a row: the least state that an adaptive optimizer can have.
 
         sum = sum + mean(g^2 over the row)
-        p = p - lr * g / (sqrt(sum) + eps)
+        p = p * (1 - lr * weight_decay) - lr * g / (sqrt(sum) + eps)
 
     Args:
         params: Parameters, named parameters or groups.
         lr: The learning rate.
         eps: Added to the denominator.
+        weight_decay: The rate at which every row shrinks on every step, per unit of learning rate.
 
     Example:
         >>> import torch, leanstep
@@ -170,9 +185,66 @@ class RowWiseAdagrad(Optimizer):
     """
 
     _rule = ROW_WISE_ADAGRAD
+    _newer_options = ("weight_decay",)
     _step_format = "int"
 
-    def __init__(self, params: ParamsT, lr: float | Tensor = 1e-2, eps: float = 1e-8) -> None:
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+    ) -> None:
+        super().__init__(params, options(locals()))
+
+
+class Ftrl(Optimizer):
+    """FTRL-Proximal: Adagrad's step sizes, with an L1 penalty that makes weights exactly zero.
+
+    For what the gradient lists:
+
+        z = z + g - (sqrt(n + g^2) - sqrt(n)) / lr * p
+        n = n + g^2
+        p = 0 if |z| <= l1 else (sign(z) * l1 - z) / ((beta + sqrt(n)) / lr + l2)
+
+    A weight is a function of `z` and `n`, so a row's first update all but replaces its initial
+    value. That suits linear models and wide parts, whose weights start at zero.
+
+    Args:
+        params: Parameters, named parameters or groups.
+        lr: The learning rate. While it is 0, weights stand still.
+        beta: Added to the denominator.
+        l1: The L1 penalty.
+        l2: The L2 penalty.
+        initial_accumulator_value: Where `n` starts.
+        state_bits: 32, 16 or 8: the bits in which each element of the state is stored.
+
+    Example:
+        >>> import torch, leanstep
+        >>> p = torch.nn.Parameter(torch.zeros(2))
+        >>> p.grad = torch.tensor([0.5, 3.0])
+        >>> leanstep.optim.Ftrl([p], lr=1.0, l1=1.0).step()
+        >>> p.tolist()  # The first gradient is too small to beat the penalty.
+        [0.0, -0.5]
+
+    Source:
+        McMahan et al. (2013), "Ad Click Prediction: a View from the Trenches".
+    """
+
+    _rule = FTRL
+    _step_format = "int"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 0.1,
+        beta: float = 1.0,
+        l1: float = 0.0,
+        l2: float = 0.0,
+        initial_accumulator_value: float = 0.0,
+        *,
+        state_bits: int = 32,
+    ) -> None:
         super().__init__(params, options(locals()))
 
 
@@ -195,6 +267,7 @@ class Storm(Optimizer):
         momentum: The scale of the weight that a new gradient gets.
         beta: Added to `S`.
         grad_sq_init: Where `S` starts.
+        state_bits: 32, 16 or 8: the bits in which each element of the state is stored.
 
     Example:
         >>> import torch, leanstep
@@ -219,6 +292,8 @@ class Storm(Optimizer):
         momentum: float = 10.0,
         beta: float = 0.1,
         grad_sq_init: float = 0.01,
+        *,
+        state_bits: int = 32,
     ) -> None:
         super().__init__(params, options(locals()))
 

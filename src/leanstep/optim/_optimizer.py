@@ -1,6 +1,8 @@
 """The base of every optimizer: torch's interface, on the engine."""
 
 import ctypes
+import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, overload
 
@@ -10,9 +12,14 @@ from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
 from leanstep import _options
-from leanstep._deferred import guard
+from leanstep._backends.base import refuse_capture
 from leanstep._interrupts import Uninterrupted
 from leanstep._rules.rule import Hyper, Rule
+from leanstep._tables import guard
+from leanstep._tables import state as entries
+from leanstep._tables.home import home_of
+from leanstep._tables.planner import Planner
+from leanstep._tables.table import Table
 from leanstep._torch import (
     eager,
     make_compiler_check_classes,
@@ -20,8 +27,7 @@ from leanstep._torch import (
     set_grad_enabled,
     unguarded,
 )
-from leanstep.optim import _state, _state_dict
-from leanstep.optim._planner import Planner
+from leanstep.optim import _state_dict
 
 
 def options(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -52,6 +58,23 @@ class Optimizer(torch.optim.Optimizer):
     _limits: ClassVar[Mapping[str, _options.Limit]] = _options.LIMITS
     _step_format: ClassVar[_state_dict.StepFormat] = "float"
     _by_entry: ClassVar[bool] = False
+    #: Numeric options that the state dicts of torch, or of an earlier release, don't have.
+    _newer_options: ClassVar[tuple[str, ...]] = ("state_bits",)
+    #: Keys of a saved group that aren't the constructor's arguments.
+    _group_marks: ClassVar[tuple[str, ...]] = _state_dict.MARKS
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Let a class be called with a saved group's options, as torch's can be."""
+        super().__init_subclass__(**options)
+        if (initialise := vars(cls).get("__init__")) is not None:
+
+            @functools.wraps(initialise)
+            def without_marks(self: Optimizer, *args: Any, **kwargs: Any) -> None:
+                initialise(
+                    self, *args, **{k: v for k, v in kwargs.items() if k not in cls._group_marks}
+                )
+
+            cls.__init__ = without_marks  # type: ignore[method-assign]
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         if not hasattr(self, "_rule"):
@@ -69,37 +92,62 @@ class Optimizer(torch.optim.Optimizer):
 
     def _read(self, group: Mapping[str, Any], *, running: bool = True) -> Hyper:
         """Check a group's options, and return them as the rule takes them."""
-        names = [name for name in self.defaults if name in group or name in self._limits]
+        names = [name for name in self.defaults if name in group or self._is_required(name)]
         h = _options.read(type(self).__name__, group, names, self._limits, running=running)
         if not running:
             self._check_together(h)
         return h
 
+    def _is_required(self, name: str) -> bool:
+        return name in self._limits and name not in self._newer_options
+
     def _check_together(self, h: Hyper) -> None:
         """Raise `ValueError` if options that are valid alone don't go together."""
 
-    def _parameters(self) -> Iterator[tuple[int, Tensor, Hyper]]:
+    def _parameters(self, first_group: int = 0) -> Iterator[tuple[int, Tensor, Hyper]]:
         """Yield each materialised parameter, with its position and its group's options."""
-        index = 0
-        for group in self.param_groups:
+        index = sum(map(len, map(operator.itemgetter("params"), self.param_groups[:first_group])))
+        for group in self.param_groups[first_group:]:
             h = self._read(group)
             for param in group["params"]:
                 if not is_lazy(param):
                     yield index, param, h
                 index += 1
 
-    def _make_state(self, *, frozen_too: bool = False) -> None:
+    def _make_state(self, *, first_group: int = 0, frozen_too: bool = False) -> None:
         """Give state to the parameters that lack it.
 
         Torch waits for the first gradient. But torch.distributed.checkpoint fills an optimizer that
         has no state by stepping it, which would move the step count.
         """
         with unguarded():
-            for index, param, h in self._parameters():
+            for index, param, h in self._parameters(first_group):
                 wanted = param.requires_grad or (frozen_too and param.is_floating_point())
                 if wanted and not self.state.get(param):
                     state = self.state[param]
-                    _state.conform(type(self).__name__, self._rule, h, param, index, state)
+                    entries.conform(type(self).__name__, self._rule, h, param, index, state)
+                self._take_charge(index, param, h)
+
+    def _take_charge(self, index: int, param: Tensor, h: Hyper) -> None:
+        """Do for a parameter what can't wait until its first step."""
+        self._planner.watch(param)
+        if home_of(param) is not None and self.state.get(param):  # Its state must grow with it.
+            self._planner.bind(h, param, index, self.state[param])
+
+    def _tables(self) -> Iterator[Table]:
+        """Yield the table of each parameter that has state, whether or not it has been stepped."""
+        for index, param, h in self._parameters():
+            if self.state.get(param):
+                with Uninterrupted(self._planner.lock), unguarded():
+                    table = self._planner.bind(h, param, index, self.state[param])
+                yield table
+
+    def _drop_unused_state(self) -> None:
+        """Forget the state made for parameters that were replaced before they took a step."""
+        params = {id(param) for group in self.param_groups for param in group["params"]}
+        for key, state in list(self.state.items()):
+            if isinstance(key, Tensor) and id(key) not in params and not state.get(entries.STEP):
+                del self.state[key]
 
     @eager
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -110,7 +158,7 @@ class Optimizer(torch.optim.Optimizer):
             self._read(self.param_groups[-1], running=False)
             for param in params:
                 if not is_lazy(param):
-                    _state.check_parameter(type(self).__name__, param)
+                    entries.check_parameter(type(self).__name__, param)
             if len(set(params)) != len(params):
                 raise ValueError(
                     f"{type(self).__name__}: a group lists a parameter twice, so it would be "
@@ -119,7 +167,7 @@ class Optimizer(torch.optim.Optimizer):
         except ValueError:
             self.param_groups.pop()
             raise
-        self._make_state()
+        self._make_state(first_group=len(self.param_groups) - 1)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -132,8 +180,8 @@ class Optimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, dense or sparse. `.grad` is left as it is.
 
-        Bad input is refused before anything is written. Ctrl-C takes effect before or after the
-        writing, never in the middle.
+        Bad input is refused before anything is written. A signal's handler runs before or after
+        the step, never in the middle.
 
         Args:
             closure: Computes the loss and its gradients again. Its result is returned.
@@ -142,16 +190,15 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        refuse_capture(type(self).__name__)
         grad_enabled = torch.is_grad_enabled()
-        try:
-            set_grad_enabled(False)
-            with unguarded():
-                step = self._planner.plan(self.param_groups, self.state, self._read)
-                with Uninterrupted():
-                    step.run()
-                    ctypes.c_int64.from_address(self._iteration.data_ptr()).value += 1
-        finally:
-            set_grad_enabled(grad_enabled)
+        with Uninterrupted(self._planner.lock), unguarded():
+            try:
+                set_grad_enabled(False)
+                self._planner.plan(self.param_groups, self.state, self._read).run()
+                ctypes.c_int64.from_address(self._iteration.data_ptr()).value += 1
+            finally:
+                set_grad_enabled(grad_enabled)
         return loss
 
     @eager
@@ -159,9 +206,8 @@ class Optimizer(torch.optim.Optimizer):
         """Bring every row of every parameter, and its state, up to date in memory.
 
         Reads through torch do this by themselves, so it is only needed before one that leanstep
-        can't see: through an alias taken earlier (a kept `weight.detach()`, `weight.data`, slice
-        or state dict), a TorchScript module, `torch.tensor(weight)`, `torch.as_tensor(weight)`,
-        `other.data = weight`, or an argument of a `torch.func` transform.
+        can't see: `torch.tensor(weight)`, `torch.as_tensor(weight)`, `other.data = weight`, or an
+        argument of a `torch.func` transform. `leanstep.flush(model)` needs no optimizer.
         """
         self._release(None)
 
@@ -195,9 +241,13 @@ class Optimizer(torch.optim.Optimizer):
         self._release("Optimizer.auxiliary_parameters")
         self._make_state(frozen_too=True)
         local = []
-        for _, param, _ in self._parameters():
-            state = self.state.get(param, {})
-            names = (*_state.host_dtypes(self._rule, param), *(s.name for s in self._rule.slots))
+        for _, param, h in self._parameters():
+            state, names = (
+                self.state.get(param, {}),
+                list(entries.host_dtypes(self._rule, h, param)),
+            )
+            for slot in self._rule.slots:
+                names += held.names if (held := entries.held_encoding(slot, state)) else ()
             local += [state[name] for name in names if name in state]
         return AuxiliaryParameters(local, [self._iteration])
 
@@ -209,6 +259,7 @@ class Optimizer(torch.optim.Optimizer):
             self._release("Optimizer.state_dict")
             return _state_dict.export(packed, int(self._iteration), self._step_format)
 
+        self._drop_unused_state()
         with self.register_state_dict_post_hook(export, prepend=True):
             return super().state_dict()
 
@@ -243,18 +294,17 @@ class Optimizer(torch.optim.Optimizer):
         ):
             super().load_state_dict(state_dict)
 
-    def _complete(self, saved: dict[str, Any], current: dict[str, Any]) -> dict[str, Any]:
-        """Give a saved group the flags that it lacks, such as `lazy`, and check it."""
-        if missing := [
-            name for name in self.defaults if name in self._limits and name not in saved
-        ]:
+    def _complete(self, saved: dict[str, Any], current: dict[str, Any]) -> _state_dict.Group:
+        """Give a saved group the flags that it lacks, such as `lazy`, and read its options."""
+        if missing := [n for n in self.defaults if self._is_required(n) and n not in saved]:
             raise ValueError(
                 f"{type(self).__name__}.load_state_dict: a group lacks the options {missing}. It "
                 "must come from an optimizer of the same kind. Nothing was changed."
             )
         group = {name: current[name] for name in self.defaults if name in current} | saved
-        self._read(group)
-        return group
+        if "state_bits" in current:  # Loading converts the state to the width that was asked for.
+            group["state_bits"] = current["state_bits"]
+        return group, self._read(group)
 
     def __getstate__(self) -> dict[str, Any]:
         self._release("copying or pickling the optimizer")
@@ -264,3 +314,6 @@ class Optimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         self._forget()
         self._iteration = self._iteration.cpu()  # `torch.load` may have mapped it elsewhere.
+        with unguarded():
+            for index, param, h in self._parameters():
+                self._take_charge(index, param, h)

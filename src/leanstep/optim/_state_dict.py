@@ -2,7 +2,8 @@
 
 Format 1 is torch's, with two more keys in each parameter group: `leanstep_format` and
 `leanstep_iteration`. They live there because torch.optim and torch.distributed.checkpoint carry
-a group's keys along, and drop any at the top level.
+a group's keys along, and drop any at the top level. State in fewer than 32 bits is saved as the
+optimizer holds it: see `_tables/state.py`.
 """
 
 from collections.abc import Callable, Mapping
@@ -12,15 +13,18 @@ import torch
 from torch import Tensor
 
 from leanstep._options import COUNT, REFUSED, number
-from leanstep._rules.rule import Kind, Rule
-from leanstep.optim import _state
-from leanstep.optim._state import SEED, STEP
+from leanstep._rules.rule import Hyper, Kind, Rule
+from leanstep._tables import state as entries
+from leanstep._tables.state import SEED, STEP
 
 FORMAT = 1
-_FORMAT_KEY, _ITERATION_KEY = "leanstep_format", "leanstep_iteration"
+MARKS = _FORMAT_KEY, _ITERATION_KEY = "leanstep_format", "leanstep_iteration"
 
 #: How torch's optimizer of the same name stores `step`. It may not store it at all.
 StepFormat = Literal["float", "int", "absent"]
+
+#: A parameter group, and its options as the rule takes them.
+Group = tuple[dict[str, Any], Hyper]
 
 
 def export(packed: Mapping[str, Any], iteration: int, step_format: StepFormat) -> dict[str, Any]:
@@ -28,7 +32,6 @@ def export(packed: Mapping[str, Any], iteration: int, step_format: StepFormat) -
 
     def convert(name: str, value: Any) -> Any:
         if name != STEP:
-            # Another object, or the next step would put a guard on the dict's tensor as well.
             return value.detach() if isinstance(value, Tensor) else value
         if step_format == "int":
             return int(value)
@@ -59,7 +62,7 @@ def parse(
     groups: list[dict[str, Any]],
     rule: Rule,
     step_format: StepFormat,
-    complete: Callable[[dict[str, Any], dict[str, Any]], dict[str, Any]],
+    complete: Callable[[dict[str, Any], dict[str, Any]], Group],
 ) -> Loaded:
     """Check a state dict against an optimizer's `groups`, and copy its state. Change nothing.
 
@@ -87,47 +90,52 @@ def parse(
         iteration = max(iteration, int(saved_group.pop(_ITERATION_KEY, 0)))
         # These say how torch was to compute, not what.
         saved_group |= {name: False for name in REFUSED if name in saved_group}
-        new_groups.append(complete(saved_group, group))
+        completed, h = complete(saved_group, group)
+        new_groups.append(completed)
         for key, param in zip(saved_group["params"], group["params"], strict=True):
             if entry := others.pop(key, None):
                 where = f"{caller} (parameter {key})"
-                state[param] = _copy_entry(where, rule, param, dict(entry), step_format)
+                state[param] = _copy_entry(where, rule, h, param, dict(entry), step_format)
                 iteration = max(iteration, int(entry.get(STEP, 0)))
     return Loaded({**saved, "state": others, "param_groups": new_groups}, state, iteration)
 
 
 @torch.inference_mode(False)
 def _copy_entry(
-    caller: str, rule: Rule, param: Tensor, entry: dict[str, Any], step_format: StepFormat
+    caller: str, rule: Rule, h: Hyper, param: Tensor, entry: dict[str, Any], step_format: StepFormat
 ) -> dict[str, Any]:
     entry = {name: value for name, value in entry.items() if value is not None}
-    required = [slot.name for slot in (*rule.slots, rule.total) if slot and slot.needs is None]
-    required += [STEP] if step_format != "absent" else []
-    if missing := [name for name in required if name not in entry]:
+    held = {slot: entries.held_encoding(slot, entry) for slot in rule.slots}
+    missing = [slot.name for slot, found in held.items() if found is None and slot.needs is None]
+    required = [STEP] * (step_format != "absent") + ([rule.total.name] if rule.total else [])
+    if missing := missing + [name for name in required if name not in entry]:
         raise ValueError(
             f"{caller}: the state has {list(entry)} but lacks {missing}. It must come from an "
             "optimizer of the same kind. Nothing was changed."
         )
-    _state.check_shapes(caller, rule.slots, param, entry)
+    entries.check_shapes(caller, rule.slots, param, entry)
 
     step = int(number(caller, STEP, entry.get(STEP, 0), COUNT))
-    for slot in rule.slots:
-        if slot.name not in entry:
+    for slot, found in held.items():
+        if found is None:
             continue
-        value = entry[slot.name].detach().to_dense()
-        if value.is_complex() != (param.is_complex() and slot.kind is Kind.ELEMENT):
+        name, value = found.names[0], entry[found.names[0]]
+        codes_are_floats = found.format.has_scales and value.dtype is not torch.uint8
+        if codes_are_floats or value.is_complex() != (
+            param.is_complex() and slot.kind is Kind.ELEMENT
+        ):
             raise ValueError(
-                f"{caller}: the state {slot.name!r} is {value.dtype}, which doesn't suit a "
+                f"{caller}: the state {name!r} is {value.dtype}, which doesn't suit a "
                 f"parameter of {param.dtype}. Nothing was changed."
             )
         if slot.kind is Kind.CLOCK and bool((value > step).any()):
             raise ValueError(
-                f"{caller}: the state {slot.name!r} reaches {int(value.max())}, beyond step "
+                f"{caller}: the state {name!r} reaches {int(value.max())}, beyond step "
                 f"{step}. The state dict is damaged. Nothing was changed."
             )
         if step_format == "absent" and step == 0 and (STEP not in entry or bool(value.any())):
             step = 1  # Torch doesn't count these steps, but it has taken at least one.
-        entry[slot.name] = _state.allocate(slot, param).copy_(value)
+        entries.convert(found, entries.encoding_of(slot, rule, h, param), param, entry)
 
     numbers: dict[str, float] = {STEP: step}
     if rule.total is not None:
@@ -136,7 +144,7 @@ def _copy_entry(
     seed = entry.pop(SEED, None)
     if seed is not None and seed.dtype == torch.int64:  # Else torch has rounded it on the way.
         numbers[SEED] = int(seed)
-    for name, dtype in _state.host_dtypes(rule, param).items():
+    for name, dtype in entries.host_dtypes(rule, h, param).items():
         if name in numbers:
-            entry[name] = torch.tensor(numbers[name], dtype=dtype, device="cpu")
+            entry[name] = entries.host_number(name, numbers[name], dtype)
     return entry

@@ -1,31 +1,49 @@
 """The CPU back end: Numba loops around vector code, on torch's threads."""
 
+import functools
+import itertools
 import platform
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from leanstep._backends.base import (
-    HALF,
     Backlog,
+    Bags,
+    Columns,
     DenseStep,
     Groups,
-    Table,
+    Layout,
+    OffsetsError,
+    Selection,
     lying_like,
     plain,
     working_dtype,
 )
-from leanstep._backends.cpu import loops, threads
-from leanstep._backends.cpu.bodies import body, fetchers, host_features
+from leanstep._backends.cpu import bodies, loops, threads
+from leanstep._backends.cpu.loops import FIELD, LINE, TENSORS
+from leanstep._history import History, Replay
+from leanstep._jit import host_features
 from leanstep._rows import out_of_range
+from leanstep._rules import stored
+from leanstep._rules.encoding import Format
 from leanstep._rules.rule import Kind
-from leanstep._rules.tape import Tape, Update, chain
+from leanstep._rules.tape import Tape, Update
 
-_COPY = Tape((("tensor", 0),), (0,), (Kind.ELEMENT,))
-_SUM = Tape((("grad", 0),), (0,), (Kind.ELEMENT,))
 _MOST_IDS = 2**31 - 1  # Positions are hashed as int32.
+_LIST_FIELDS = loops.ID_LIST.itemsize // 8
+
+# A listed row has to be waited for, which costs as much as so many elements.
+_WAIT = 192
+
+# A replay's buffer, which should fit in the nearest cache, has at most so many elements and rows.
+_REPLAYED_ELEMENTS, _REPLAYED_ROWS = 2048, 256
+
+#: The first four fields of a job.
+_Bodies = tuple[int, int, int, int]
 
 
 def supports(dtype: torch.dtype) -> bool:
@@ -37,124 +55,271 @@ def supports(dtype: torch.dtype) -> bool:
     )
 
 
-def group(caller: str, ids: Tensor, rows: int) -> Groups:
-    count = ids.numel()
-    if count > _MOST_IDS:
-        raise ValueError(f"{caller}: {count} ids are too many for one step. Use a smaller batch.")
-    plan = ids.new_empty(3 * count, dtype=torch.int64)
-    start = plan.data_ptr()
-    task = loops.Grouping(distinct=start, firsts=start + 8 * count, links=start + 16 * count)
-    _check(caller, ids, rows, task)
-    return Groups(plan, task.found, task)
+def _address(words: "array[int] | array[float]") -> int:
+    return words.buffer_info()[0]
 
 
-def sum_duplicates(groups: Groups, values: Tensor) -> Tensor:
-    shape = (groups.distinct, *values.shape[1:])
-    sums = Table(values.new_empty(shape, dtype=working_dtype(values.dtype)))
-    task = loops.Rows(count=sums.rows, places=groups.plan.firsts, new_stamp=-1)
-    task.fresh = body(_SUM, values.dtype, "sum", sums.width)
-    _run(task, sums, [], plain(values), links=groups.plan.links)
-    return sums.weights
+def _plain_ids(ids: Tensor) -> Tensor:
+    return plain(ids if ids.dtype is torch.int64 else ids.long())
 
 
-def prepare_dense(tables: Sequence[Table]) -> DenseStep:
-    dtype, fields = tables[0].dtype, loops.TENSORS + len(tables[0].tensors)
+def group(caller: str, ids: Sequence[Tensor], rows: Sequence[int]) -> Groups:
+    ids, lists, starts, total = list(map(_plain_ids, ids)), array("q"), [], 0
+    for own, limit in zip(ids, rows, strict=True):
+        lists.extend((own.data_ptr(), count := own.numel(), limit, total, 0))
+        starts.append(total)
+        total += count
+    if total > _MOST_IDS:
+        raise ValueError(f"{caller}: {total} ids are too many for one step. Use a smaller batch.")
+    plan = ids[0].new_empty(3 * total)
+    task = loops.GroupTask(0, _address(lists), len(ids), plan.data_ptr(), total)
+    threads.run(loops.group, task, min(len(ids), threads.count_for(16 * total)))
+    counts = lists[_LIST_FIELDS - 1 :: _LIST_FIELDS]
+    if (worst := min(counts)) < 0:
+        number = counts.index(worst)
+        raise out_of_range(caller, int(ids[number][-1 - worst]), rows[number])
+    return Groups(plan, starts, counts, task)
+
+
+def sum_duplicates(groups: Groups, values: Sequence[Tensor]) -> list[Tensor]:
+    jobs, sums, values = array("q"), [], list(map(plain, values))
+    plan, total = groups.plan.plan, groups.plan.total
+    for own, start, count in zip(values, groups.starts, groups.counts, strict=True):
+        sums.append(own.new_empty((count, *own.shape[1:]), dtype=working_dtype(own.dtype)))
+        body = bodies.body(stored.SUM, "row", (sums[-1].dtype,), own.dtype, own.shape[1:].numel())
+        firsts, links = (plan + 8 * (start + part * total) for part in (1, 2))
+        jobs.extend((body, 0, 0, 0, count, 0, 0, 0, 0, 0, own.data_ptr(), firsts, links, 0, 0))
+        jobs.append(sums[-1].data_ptr())
+    _launch(loops.RowTask(new_stamp=-1, limit=-1), jobs, len(values), sum(groups.counts), 64)
+    return sums
+
+
+def sums_of_squares(values: Sequence[Tensor]) -> list[float]:
+    values = list(map(plain, values))
+    sizes = np.fromiter(map(Tensor.numel, values), np.int64)
+    pieces = sizes // bodies.PIECE + 1
+    starts, sums = pieces.cumsum() - pieces, np.zeros(pieces.sum())
+    jobs = np.zeros((len(values), TENSORS + 1), np.int64)
+    jobs[:, FIELD["fresh"]], jobs[:, FIELD["count"]] = bodies.squares(values[0].dtype), sizes
+    jobs[:, FIELD["values"]] = list(map(Tensor.data_ptr, values))
+    jobs[:, TENSORS] = sums.ctypes.data + 8 * starts
+    _launch_dense(jobs.ctypes.data, len(values), TENSORS + 1, int(sizes.sum()))
+    return np.add.reduceat(sums, starts).tolist()
+
+
+@functools.cache
+def _dense_body(layout: Layout, update: Tape) -> int:
+    tape, dtypes = stored.writing(layout.formats, update), layout.dtypes
+    if tape.is_elementwise:
+        return bodies.body(tape, "dense", dtypes, dtypes[0], 0)
+    return bodies.body(tape, "whole", dtypes, dtypes[0], layout.width or 1)
+
+
+def prepare_dense(tables: Sequence[Columns]) -> DenseStep:
+    count, fields = len(tables), TENSORS + len(tables[0].tensors)
     size, template = sum(table.size for table in tables), array("q")
     for table in tables:
-        template.extend((table.size, 0, 0, 0, 0, *table.addresses()))
+        template.extend((0, 0, 0, 0, table.size, *[0] * (TENSORS - 5), *table.addresses()))
+    rounds = any(form is not Format.FULL for form in tables[0].layout.formats)
     played: dict[Tape, array[int]] = {}
 
     def step(update: Update, grads: Sequence[Tensor]) -> None:
-        jobs, bodies = template[:], played.get(update.tape)  # Threads may step at once.
-        scalars, count = array("d", update.scalars), threads.count_for(size)
-        jobs[loops.SCALARS :: fields] = array("q", scalars.buffer_info()[:1]) * len(tables)
-        jobs[loops.VALUES :: fields] = array("q", map(Tensor.data_ptr, grads))
-        if dtype in HALF:
-            jobs[loops.NOISE :: fields] = array("q", [table.noise for table in tables])
-        if bodies is None:
-            bodies = played[update.tape] = array("q", [_dense_body(update.tape, t) for t in tables])
-        jobs[loops.BODY :: fields] = bodies
-        task = loops.Dense(jobs=jobs.buffer_info()[0], count=len(tables), fields=fields)
-        task.chunk = min(max(size // (8 * count), 4096), 2**17) & -loops.LINE
-        threads.run(loops.over_elements, task, count)
+        jobs, code = template[:], played.get(update.tape)  # Threads may step at once.
+        if code is None:
+            code = array("q", [_dense_body(table.layout, update.tape) for table in tables])
+            played[update.tape] = code
+        scalars = array("d", update.scalars)
+        jobs[FIELD["fresh"] :: fields] = code
+        jobs[FIELD["scalars"] :: fields] = array("q", _scalars_of_each(scalars, update, count))
+        jobs[FIELD["values"] :: fields] = array("q", list(map(Tensor.data_ptr, grads)))
+        if rounds:
+            jobs[FIELD["noise"] :: fields] = array("q", [table.noise for table in tables])
+        _launch_dense(_address(jobs), count, fields, size)
 
     return step
 
 
-def _dense_body(tape: Tape, table: Table) -> int:
-    if tape.is_elementwise:
-        return body(tape, table.dtype, "dense")
-    return body(tape, table.dtype, "whole", table.width or 1)
+def _scalars_of_each(scalars: "array[float]", update: Update, tables: int) -> Sequence[int]:
+    start, stride = _address(scalars), 8 * update.stride
+    return range(start, start + tables * stride, stride) if stride else [start] * tables
 
 
-def step_dense(update: Update, work: Sequence[tuple[Table, Tensor]]) -> None:
-    prepare_dense([table for table, _ in work])(update, [lying_like(*pair) for pair in work])
+def _launch_dense(jobs: int, count: int, fields: int, size: int) -> None:
+    workers = threads.count_for(size)
+    chunk = min(max(size // (8 * workers), 4096), 2**17) & -LINE
+    threads.run(loops.over_elements, loops.DenseTask(0, chunk, jobs, count, 8 * fields), workers)
+
+
+def step_dense(update: Update, tables: Sequence[Columns], grads: Sequence[Tensor]) -> None:
+    prepare_dense(tables)(update, list(map(lying_like, tables, grads)))
+
+
+def _row_sizes(layout: Layout, tape: Tape) -> tuple[tuple[int, int], ...]:
+    """Pair the number of each tensor that a tape touches with its bytes per row."""
+    widths = [layout.width if kind is Kind.ELEMENT else 1 for kind in tape.kinds]
+    return tuple((i, widths[i] * layout.dtypes[i].itemsize) for i in tape.touches)
+
+
+def _row_bodies(
+    layout: Layout, fresh: Tape | None, behind: Tape | None, values: torch.dtype
+) -> _Bodies:
+    first, second = (
+        0 if tape is None else bodies.body(tape, "row", layout.dtypes, values, layout.width)
+        for tape in (fresh, behind)
+    )
+    widest = behind or fresh
+    assert widest is not None
+    sizes, outside = _row_sizes(layout, widest), layout.width * values.itemsize
+    return first, second, bodies.opener(sizes), bodies.fetcher(sizes, LINE, outside * bool(fresh))
+
+
+@functools.cache
+def _stepping(layout: Layout, catch_up: Tape | None, update: Tape | None) -> _Bodies:
+    fresh = update and stored.writing(layout.formats, update)
+    behind = catch_up and stored.writing(layout.formats, *filter(None, (catch_up, update)))
+    return _row_bodies(layout, fresh, behind, layout.dtypes[0])
+
+
+@functools.cache
+def _reading(layout: Layout, catch_up: Tape | None, pooling: str) -> _Bodies:
+    fresh = stored.reading(layout.formats, None, pooling)
+    behind = catch_up and stored.reading(layout.formats, catch_up, pooling)
+    dtype = layout.dtypes[0]
+    return _row_bodies(layout, fresh, behind, working_dtype(dtype) if pooling else dtype)
 
 
 def step_rows(
-    update: Update, table: Table, groups: Groups, values: Tensor, backlog: Backlog | None
+    update: Update,
+    tables: Sequence[Columns],
+    groups: Groups,
+    values: Sequence[Tensor],
+    backlog: Backlog | None,
 ) -> None:
-    plan = groups.plan
-    task = loops.Rows(count=plan.found, ids=plan.distinct, places=plan.firsts, new_stamp=-1)
-    task.fresh = body(update.tape, table.dtype, "update", table.width)
+    task, catch_up = loops.RowTask(new_stamp=-1, limit=-1), None
     if backlog is not None:
-        update = chain(backlog.catch_up, update)
-        task.behind = body(update.tape, table.dtype, "update", table.width)
-        task.new_stamp = backlog.history.following
-    _run(task, table, update.scalars, plain(values), backlog, plan.links)
+        task.new_stamp, catch_up = backlog.history.following, backlog.catch_up
+        if catch_up is None:
+            settle_rows(tables, backlog, groups)
+    jobs, values, scalars = array("q"), list(map(plain, values)), array("d", update.scalars)
+    plan, part = groups.plan.plan, 8 * groups.plan.total
+    each = _scalars_of_each(scalars, update, len(tables))
+    for table, grad, start, count, numbers in zip(
+        tables, values, groups.starts, groups.counts, each, strict=True
+    ):
+        ids, stamps = plan + 8 * start, 0 if backlog is None else table.stamps.data_ptr()
+        jobs.extend(_stepping(table.layout, catch_up, update.tape))
+        jobs.extend((count, ids, 0, stamps, numbers, table.noise))
+        jobs.extend((grad.data_ptr(), ids + part, ids + 2 * part, 0, 0, *table.addresses()))
+    _launch(task, jobs, len(tables), sum(groups.counts), tables[0].width + _WAIT, backlog)
 
 
-def read_rows(table: Table, backlog: Backlog, ids: Tensor, out: Tensor) -> None:
-    ids = _check("lookup", ids, table.rows, loops.Grouping())
-    task = loops.Rows(count=ids.numel(), ids=ids.data_ptr(), new_stamp=-1)
-    task.fresh = body(_COPY, table.dtype, "read", table.width)
-    task.behind = body(backlog.catch_up.tape, table.dtype, "read", table.width)
-    _run(task, table, backlog.catch_up.scalars, out, backlog)
+def read_rows(table: Columns, backlog: Backlog | None, ids: Tensor, out: Tensor) -> None:
+    _read(loops.RowTask(), table, backlog, ids, "", (out.data_ptr(), 0, 0, 0, 0))
 
 
-def settle_rows(table: Table, backlog: Backlog, rows: Groups | range, min_age: int = 1) -> None:
-    task = loops.Rows(min_age=min_age, new_stamp=backlog.history.now)
+def pool_rows(
+    table: Columns, backlog: Backlog | None, ids: Tensor, bags: Bags, out: Tensor
+) -> Tensor:
+    offsets = _plain_ids(bags.offsets)
+    weights = None if bags.weights is None else plain(bags.weights)
+    places = offsets.new_empty(ids.numel())
+    task = loops.RowTask(offsets=offsets.data_ptr(), bags=offsets.numel())
+    outside = (
+        out.data_ptr(),
+        places.data_ptr(),
+        0,
+        0 if weights is None else weights.data_ptr(),
+        0,
+    )
+    _read(task, table, backlog, ids, "sum" if weights is None else "weighted", outside)
+    return places
+
+
+def _read(
+    task: loops.RowTask,
+    table: Columns,
+    backlog: Backlog | None,
+    ids: Tensor,
+    pooling: str,
+    outside: Iterable[int],
+) -> None:
+    ids, stamps = _plain_ids(ids), 0 if backlog is None else table.stamps.data_ptr()
+    code, count = _reading(table.layout, backlog and backlog.catch_up, pooling), ids.numel()
+    own = (count, ids.data_ptr(), 0, stamps, 0, table.noise)
+    task.new_stamp, task.limit = -1, table.rows
+    job = array("q", (*code, *own, *outside, *table.addresses()))
+    _launch(task, job, 1, count, table.width + _WAIT, backlog)
+    if task.fault == loops.BAD_OFFSETS:
+        raise OffsetsError
+    if task.fault:
+        raise out_of_range("lookup", int(ids.view(-1)[task.fault - 1]), table.rows)
+
+
+def settle_rows(
+    tables: Sequence[Columns], backlog: Backlog, rows: Selection, min_age: int = 1
+) -> None:
     if isinstance(rows, Groups):
-        task.count, task.ids = rows.plan.found, rows.plan.distinct
+        parts = [(n, rows.plan.plan + 8 * at, 0) for n, at in zip(rows.counts, rows.starts)]  # noqa: B905
     else:
-        task.count, task.start = len(rows), rows.start
-    task.behind = body(backlog.catch_up.tape, table.dtype, "update", table.width)
-    _run(task, table, backlog.catch_up.scalars, None, backlog)
-
-
-def _check(caller: str, ids: Tensor, rows: int, task: loops.Grouping) -> Tensor:
-    """Run a grouping task over the ids, and return them as it saw them."""
-    ids = plain(ids if ids.dtype is torch.int64 else ids.long())
-    task.ids, task.count, task.rows = ids.data_ptr(), ids.numel(), rows
-    loops.group(task)
-    if task.bad >= 0:
-        raise out_of_range(caller, int(ids[task.bad]), rows)
-    return ids
-
-
-def _run(
-    task: loops.Rows,
-    table: Table,
-    scalars: list[float],
-    values: Tensor | None,
-    backlog: Backlog | None = None,
-    links: int = 0,
-) -> None:
-    if not task.count:
+        parts = [(len(part), 0, part.start) for part in rows]
+    fields = [
+        (*part, table.stamps.data_ptr(), 0, table.noise, 0, 0, 0, 0, 0, *table.addresses())
+        for table, part in zip(tables, parts, strict=True)
+    ]
+    if isinstance(backlog.history, Replay):
+        for table, own in zip(tables, fields, strict=True):
+            _replay(table, backlog.history, own, min_age)
         return
-    addresses, numbers = table.addresses(), array("d", scalars)
-    values_at = 0 if values is None else values.data_ptr()
-    job = array("q", [links, 0, numbers.buffer_info()[0], table.noise, values_at, *addresses])
-    if backlog is not None:
-        task.stamps, task.history = backlog.stamps.data_ptr(), backlog.history.address
-        if task.ids and task.count >= 1024:
-            task.recent, task.ages = backlog.history.recent(task.count // 8)
-    if task.ids:
-        task.open, task.fetch = fetchers(table.row_sizes)
-    task.job = job.buffer_info()[0]
-    # A listed row has to be waited for, which costs as much as many elements.
-    cost = table.width + (192 if task.ids else 32)
-    count = threads.count_for(task.count * cost)
-    share = min(max(task.count // (16 * count), -(-threads.GRAIN // cost)), 4096)
-    task.chunk = task.count if count == 1 else share
-    threads.run(loops.over_rows, task, count)
+    code = [_stepping(table.layout, backlog.catch_up, None) for table in tables]
+    jobs = array("q", itertools.chain.from_iterable(map(tuple.__add__, code, fields)))
+    task = loops.RowTask(min_age=min_age, new_stamp=backlog.history.now, limit=-1)
+    cost = tables[0].width + (_WAIT if isinstance(rows, Groups) else 32)
+    _launch(task, jobs, len(tables), sum(part[0] for part in parts), cost, backlog)
+
+
+def _launch(
+    task: loops.RowTask,
+    jobs: "array[int]",
+    count: int,
+    rows: int,
+    cost: int,
+    backlog: Backlog | None = None,
+) -> None:
+    """Run `count` row jobs, which have so many `rows` in all, at a `cost` for each."""
+    if backlog is not None and isinstance(history := backlog.history, History):
+        task.history = history.address
+        if rows >= 1024 and jobs[FIELD["ids"]]:
+            task.recent, task.ages = history.recent(rows // 8)
+    task.jobs, task.count, task.size = _address(jobs), count, 8 * len(jobs) // count
+    workers = threads.count_for(rows * cost)
+    chunk = min(max(rows // (16 * workers), -(-threads.GRAIN // cost)), 4096)
+    task.chunk = 2**40 if workers == 1 else max(1, chunk * (task.bags or rows) // rows)
+    threads.run(loops.over_rows, task, workers)
+
+
+@functools.cache
+def _replaying(layout: Layout, update: Tape) -> tuple[_Bodies, int, int]:
+    """Return a replay's row bodies, its step's body, and the number of planes in its buffer."""
+    unpack, step, pack = stored.replaying(layout.formats, update)
+    working, planes = working_dtype(layout.dtypes[0]), len(unpack.exports)
+    fresh, behind = (
+        bodies.body(t, "row", layout.dtypes, working, layout.width) for t in (pack, unpack)
+    )
+    code = fresh, behind, 0, bodies.fetcher(_row_sizes(layout, unpack), 0, 0)
+    return code, bodies.body(step, "dense", (working,) * planes, working, 0), planes
+
+
+def _replay(table: Columns, history: Replay, fields: Sequence[int], min_age: int) -> None:
+    code, step, planes = _replaying(table.layout, history.tape)
+    job, scalars = array("q", (*code, *fields)), history.scalars()
+    chunk = min(max(_REPLAYED_ELEMENTS // max(table.width, 1), 1), _REPLAYED_ROWS)
+    # Planes that lay a power of two apart would compete for the same lines of the cache.
+    plane = (chunk * table.width * working_dtype(table.dtype).itemsize + 5 * LINE) & -LINE
+    task = loops.ReplayTask(0, chunk, _address(job), 8 * len(job), min_age, history.now)
+    task.mask, task.width, task.planes, task.plane = history.size - 1, table.width, planes, plane
+    task.step, task.stride = step, scalars.strides[0]
+    task.scalars = scalars.ctypes.data + (len(scalars) - 1) * task.stride
+    if table.layout.formats[0] is not Format.FULL:
+        keys = history.keys(table.seed)
+        task.keys = keys.ctypes.data + 8 * (len(keys) - 1)
+    threads.run(loops.replay, task, threads.count_for(fields[0] * table.width * len(scalars) // 8))

@@ -1,10 +1,11 @@
 """Turns a tape into the body of one of the loops in loops.py.
 
-A body is straight-line vector code for one dtype and one row width. It is written directly in
-LLVM's terms through llvmlite, Numba's code generator. That takes milliseconds, where a Numba
-function would take a second, and doesn't leave vectorisation to chance.
+A body is straight-line vector code for one layout. It is written directly in LLVM's terms through
+llvmlite, Numba's code generator. That takes milliseconds, where a Numba function would take a
+second, and doesn't leave vectorisation to chance.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
@@ -13,81 +14,106 @@ import torch
 from llvmlite import binding, ir
 from numba.core.compiler_lock import global_compiler_lock
 
-from leanstep._backends.base import HALF, working_dtype
-from leanstep._backends.cpu import loops
-from leanstep._backends.cpu.vectors import F32, F64, I64, STORED, Builder, Reg
+from leanstep._backends.base import working_dtype
+from leanstep._backends.cpu.loops import FIELD, LINE, TENSORS
+from leanstep._backends.cpu.vectors import F64, I64, STORED, Builder, Reg
 from leanstep._history.history import TERMS
-from leanstep._jit import emit_prefetch
+from leanstep._jit import emit_prefetch, host_features
 from leanstep._rules.rule import Kind
-from leanstep._rules.tape import Tape
+from leanstep._rules.tape import REDUCTIONS, Tape
 
-#: `dense` steps a range of elements, `whole` the rows that start in such a range, and `update` a
-#: row of a sparse gradient. `read` only puts a row's new weights among the job's values, and `sum`
-#: puts the tape's result in a row of the working dtype.
-Mode = Literal["dense", "update", "whole", "read", "sum"]
+#: `dense` plays a tape over a range of elements, `whole` over the rows that start in such a range,
+#: and `row` over one row, whose gradient may have duplicates.
+Mode = Literal["dense", "whole", "row"]
+Dtypes = tuple[torch.dtype, ...]
 
-_PREFETCHED = 8 * loops.LINE  # Further into a row, the hardware has seen the pattern.
+#: `squares` adds up so many elements at a time.
+PIECE = 4096
+
+_PREFETCHED = 8 * LINE  # Further into a row, the hardware has seen the pattern.
 
 _engines: list[Any] = []  # They own the machine code.
 
 
 @functools.cache
-def host_features() -> str:
-    try:
-        return binding.get_host_cpu_features().flatten()
-    except RuntimeError:  # LLVM can't tell on some systems.
-        return ""
+def body(tape: Tape, mode: Mode, dtypes: Dtypes, values: torch.dtype, width: int) -> int:
+    """Return the address of a body, given the dtypes of the tensors and of the job's values."""
+    return _compile(lambda b: _Writer(b, tape, mode, dtypes, values, width).write())
 
 
 @functools.cache
-def body(tape: Tape, dtype: torch.dtype, mode: Mode, width: int = 0) -> int:
-    """Return the address of a body, compiling it on first use."""
-    return _compile(lambda function: _Writer(function, tape, dtype, mode, width).write())
+def fetcher(row_sizes: tuple[tuple[int, int], ...], skipped: int, values: int) -> int:
+    """Return a body `(job, row, place)` that prefetches a row, and its bytes among the values.
 
-
-@functools.cache
-def fetchers(row_sizes: tuple[int, ...]) -> tuple[int, int]:
-    """Return the addresses of two bodies that prefetch, given each tensor's bytes per row.
-
-    `open(job, ids, first, last)` asks for the first line of each of the rows `ids[first:last]`, and
-    `fetch(job, row, place, 0)` for the rest of one, and for its values unless `place` is negative.
+    `row_sizes` pairs tensors' numbers with their bytes per row, of which the first are `skipped`.
     """
 
-    def open_rows(function: Any) -> None:
-        b, (job, ids, first, last) = Builder(function.append_basic_block()), function.args
-        for i, size in enumerate(row_sizes):
-            base = b.integer(job, I64(loops.TENSORS + i))
-            with b.loop(first, "<", last) as turn:
-                emit_prefetch(b, b.add(base, b.mul(b.integer(ids, turn[0]), I64(size))))
-                turn[0] = b.add(turn[0], I64(1))
-        b.ret_void()
-
-    def fetch(function: Any) -> None:
-        b, (job, row, place, _) = Builder(function.append_basic_block()), function.args
+    def write(b: Builder) -> None:
+        job, row, place = b.function.args[:3]
 
         def lines(field: int, row: Reg, size: int, first: int) -> None:
             start = b.add(b.integer(job, I64(field)), b.mul(row, I64(size)))
             reach = min(size, _PREFETCHED)
             # Unless rows and lines tile each other, the last byte may be in a line of its own.
-            straddles = size % loops.LINE != 0 and loops.LINE % size != 0
-            for offset in [*range(first, reach, loops.LINE), *([reach - 1] if straddles else [])]:
+            straddles = size % LINE != 0 and LINE % size != 0
+            for offset in [*range(first, reach, LINE), *([reach - 1] if straddles else [])]:
                 emit_prefetch(b, b.add(start, I64(offset)))
 
-        for i, size in enumerate(row_sizes):
-            lines(loops.TENSORS + i, row, size, loops.LINE)
-        with b.if_then(b.icmp_signed(">=", place, I64(0))):
-            lines(loops.VALUES, place, row_sizes[0], 0)
-        b.ret_void()
+        for i, size in row_sizes:
+            lines(TENSORS + i, row, size, skipped)
+        lines(FIELD["values"], place, values, 0)
 
-    return _compile(open_rows), _compile(fetch)
+    return _compile(write)
 
 
-def _compile(write: Callable[[Any], None]) -> int:
+@functools.cache
+def opener(row_sizes: tuple[tuple[int, int], ...]) -> int:
+    """Return a body `(job, ids, first, last)` that prefetches the first line of some rows."""
+
+    def write(b: Builder) -> None:
+        job, ids, first, last = b.function.args[:4]
+        for i, size in row_sizes:
+            base = b.integer(job, I64(TENSORS + i))
+            with b.loop(first, "<", last) as turn:
+                emit_prefetch(b, b.add(base, b.mul(b.integer(ids, turn[0]), I64(size))))
+                turn[0] = b.add(turn[0], I64(1))
+
+    return _compile(write)
+
+
+@functools.cache
+def squares(dtype: torch.dtype) -> int:
+    """Return a dense body that sums the squares of each `PIECE` that starts in its range."""
+
+    def write(b: Builder) -> None:
+        job, low, high = b.function.args[:3]
+        count, values, sums = (
+            b.integer(job, I64(field)) for field in (FIELD["count"], FIELD["values"], TENSORS)
+        )
+        with b.loop(b.and_(b.add(low, I64(PIECE - 1)), I64(-PIECE)), "<", high) as piece:
+            start, end = piece[0], b.add(piece[0], I64(PIECE))
+            stop, totals = b.select(b.icmp_signed("<", end, count), end, count), []
+            for lanes in (32, 1):
+                zeros = ir.Constant(ir.VectorType(F64, lanes), None)
+                with b.loop(start, "<=", b.sub(stop, I64(lanes)), zeros) as turn:
+                    x = b.widen(b.read(values, turn[0], dtype, lanes))
+                    turn[:] = b.add(turn[0], I64(lanes)), b.fadd(turn[1], b.fmul(x, x))
+                start = turn[0]
+                totals.append(b.reduce("row_mean", turn[1]))
+            b.write(sums, b.udiv(piece[0], I64(PIECE)), torch.float64, b.fadd(*totals))
+            piece[0] = end
+
+    return _compile(write)
+
+
+def _compile(write: Callable[[Builder], None]) -> int:
     with global_compiler_lock:
         module = ir.Module()
         module.triple = binding.get_process_triple()
-        function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * 4), "body")
-        write(function)
+        function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * 5), "body")
+        builder = Builder(function.append_basic_block())
+        write(builder)
+        builder.ret_void()
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
         machine = binding.Target.from_triple(module.triple).create_target_machine(
@@ -101,26 +127,32 @@ def _compile(write: Callable[[Any], None]) -> int:
         return engine.get_function_address("body")
 
 
+#: Emits the value of the operation at a position, for one vector of elements.
+_Vector = Callable[[int], Reg]
+
+
 class _Writer:
     def __init__(
-        self, function: Any, tape: Tape, dtype: torch.dtype, mode: Mode, width: int
+        self, b: Builder, tape: Tape, mode: Mode, dtypes: Dtypes, values: torch.dtype, width: int
     ) -> None:
-        self.b = b = Builder(function.append_basic_block())
-        self.tape, self.dtype, self.mode, self.width = tape, dtype, mode, width
-        self.working = working_dtype(dtype)
+        self.b, self.tape, self.mode, self.width = b, tape, mode, width
+        self.dtypes, self.values_dtype, self.working = dtypes, values, working_dtype(dtypes[0])
         self.element = STORED[self.working]
         # A row's inner loops, over duplicates and over terms, cost less with more in each turn.
-        self.lanes = (1 if mode == "dense" else 2) * loops.LINE // self.working.itemsize
-        # Over a range, the two middle arguments are where it starts and stops.
-        job, self.row, self.place, self.coefficients = function.args
-        self.job = [b.integer(job, I64(i)) for i in range(loops.TENSORS + len(tape.kinds))]
-        self.writes = {0: tape.outputs[0]} if mode in ("read", "sum") else tape.writes
+        self.lanes = (1 if mode == "dense" else 4) * LINE // self.working.itemsize
+        # Over a range, the second and third arguments are where it starts and stops.
+        job, self.row, self.place, self.coefficients, self.position = b.function.args
+        self.job = {name: b.integer(job, I64(i)) for name, i in FIELD.items()}
+        self.tensors = [b.integer(job, I64(TENSORS + i)) for i in range(len(tape.kinds))]
         self.row_values: dict[int, Reg] = {}
         self.splats: dict[int, Reg] = {}
 
     def write(self) -> None:
         b = self.b
-        if self.mode == "whole":
+        with b.flushing_denormals() if self.tape.uses("ftz") else contextlib.nullcontext():
+            if self.mode != "whole":
+                self._play()
+                return
             first, stop = (
                 b.udiv(b.add(end, I64(self.width - 1)), I64(self.width))
                 for end in (self.row, self.place)
@@ -129,115 +161,126 @@ class _Writer:
                 self.row = self.place = turn[0]
                 self._play()
                 turn[0] = b.add(turn[0], I64(1))
-        else:
-            self._play()
-        b.ret_void()
 
     def _play(self) -> None:
         b, tape = self.b, self.tape
-        for at in tape.needed_for(self.writes.values()):
+        # The end of a row, or all of a short one, is not in a loop. So what a reduction has
+        # computed there is still in registers when it comes to be stored.
+        self.looped = self.width - self.width % self.lanes if self.width > 2 * self.lanes else 0
+        self.unrolled = [(I64(c), n, self._vector(I64(c), n)) for c, n in self._pieces()]
+        for at in tape.needed:
             if tape.per_row[at]:
                 self.row_values[at] = self._row_value(at)
                 self.splats[at] = b.splat(self.row_values[at], self.element, self.lanes)
-        for column, lanes in self._columns():
-            self._store_elements(column, lanes)
-        for i, at in self.writes.items():
+        for column, lanes, value_at in self._columns():
+            self._store_elements(column, lanes, value_at)
+        for i, at in tape.writes.items():
             if tape.kinds[i] is not Kind.ELEMENT:
                 value = b.number(self.row_values[at], F64)
-                if tape.kinds[i] is Kind.CLOCK:
-                    value = b.recast("fptosi", value, I64)
-                elif self.element == F32:
-                    value = b.recast("fptrunc", value, F32)
-                b.write(self.job[loops.TENSORS + i], self.row, value)
+                b.write(self.tensors[i], self.row, self.dtypes[i], value)
 
-    def _columns(self) -> Iterator[tuple[Reg, int]]:
+    def _pieces(self) -> Iterator[tuple[int, int]]:
+        """Cut the columns that no loop covers into vectors. Only the last may be of an odd size."""
+        column, lanes = self.looped, self.lanes
+        while (left := self.width - column) > 0:
+            if left >= lanes or lanes == self.lanes // 4:
+                yield column, min(lanes, left)
+                column += lanes
+            else:
+                lanes //= 2
+
+    def _columns(self) -> Iterator[tuple[Reg, int, _Vector]]:
         """Emit the loops over a row or a range, yielding a column and its lanes inside each."""
-        b = self.b
+        b, start, stop, sizes = self.b, I64(0), I64(self.looped), [self.lanes] * bool(self.looped)
         if self.mode == "dense":
-            start = self.row
-            for lanes in (self.lanes, 1):
-                with b.loop(start, "<=", b.sub(self.place, I64(lanes))) as turn:
-                    yield turn[0], lanes
-                    turn[0] = b.add(turn[0], I64(lanes))
-                start = turn[0]
-            return
-        whole = self.width - self.width % self.lanes
-        if whole == self.lanes:
-            yield I64(0), self.lanes
-        elif whole:
-            with b.loop(I64(0), "<", I64(whole)) as turn:
-                yield turn[0], self.lanes
-                turn[0] = b.add(turn[0], I64(self.lanes))
-        if whole < self.width:
-            yield I64(whole), self.width - whole
+            start, stop, sizes = self.row, self.place, [self.lanes, 1]
+        for lanes in sizes:
+            with b.loop(start, "<=", b.sub(stop, I64(lanes))) as turn:
+                yield turn[0], lanes, self._vector(turn[0], lanes)
+                turn[0] = b.add(turn[0], I64(lanes))
+            start = turn[0]
+        yield from self.unrolled
 
     def _index(self, row: Reg, column: Reg) -> Reg:
         if self.mode == "dense":
             return column
         return self.b.add(self.b.mul(row, I64(self.width)), column)
 
-    def _store_elements(self, column: Reg, lanes: int) -> None:
-        b, value_at = self.b, self._elements(column, lanes)
-        index = self._index(self.row, column)
+    def _plane(self, number: int) -> Reg:
+        return self.b.add(self.job["values"], self.b.mul(self.job["plane"], I64(number)))
+
+    def _store_elements(self, column: Reg, lanes: int, value_at: _Vector) -> None:
+        b, tape = self.b, self.tape
+        stores = [
+            (self.tensors[i], self.row, self.dtypes[i], at)
+            for i, at in tape.writes.items()
+            if tape.kinds[i] is Kind.ELEMENT
+        ]
+        for number, at in enumerate(tape.exports):
+            stores.append((self._plane(number), self.place, self.values_dtype, at))
         # Everything is loaded before anything is stored.
-        results = {
-            i: b.number(value_at(at), self.element)
-            for i, at in self.writes.items()
-            if self.tape.kinds[i] is Kind.ELEMENT
-        }
-        for i, value in results.items():
-            if i == 0 and self.dtype in HALF and self.mode != "sum":
-                first = b.add(index, self.job[loops.NOISE])
-                value = b.round_stochastically(value, self.dtype, first)
-            if self.mode == "read":
-                b.write(self.job[loops.VALUES], self._index(self.place, column), value)
-            else:
-                b.write(self.job[loops.TENSORS + i], index, value)
+        results = [b.number(value_at(at), self.element) for *_, at in stores]
+        for (base, row, dtype, _), value in zip(stores, results, strict=True):
+            b.write(base, self._index(row, column), dtype, value)
 
     def _row_value(self, at: int) -> Reg:
         """Emit a value that is the same all along the row, in float64."""
         b, (name, *operands) = self.b, self.tape.ops[at]
         if name in ("scalar", "span"):
-            base = self.job[loops.SCALARS] if name == "scalar" else self.coefficients
+            base = self.job["scalars"] if name == "scalar" else self.coefficients
             return b.read(base, I64(operands[0]), torch.float64, 1)
+        if name == "constant":
+            return ir.Constant(ir.VectorType(F64, 1), operands)
+        if name == "weight":
+            return b.widen(b.read(self.job["weights"], self.position, self.working, 1))
         if name == "tensor":
-            dtype = torch.int64 if self.tape.kinds[operands[0]] is Kind.CLOCK else self.working
-            return b.widen(b.read(self.job[loops.TENSORS + operands[0]], self.row, dtype, 1))
-        if name == "row_mean":
-            return self._row_mean(operands[0])
+            return b.widen(b.read(self.tensors[operands[0]], self.row, self.dtypes[operands[0]], 1))
+        if name in REDUCTIONS:
+            return self._reduction(name, operands[0])
         return b.apply(name, [self.row_values[i] for i in operands], F64)
 
-    def _row_mean(self, at: int) -> Reg:
-        b, whole = self.b, self.width - self.width % self.lanes
-        zeros = ir.Constant(ir.VectorType(self.element, self.lanes), None)
-        with b.loop(I64(0), "<", I64(whole), zeros) as turn:
-            value = self._elements(turn[0], self.lanes)(at)
-            turn[:] = b.add(turn[0], I64(self.lanes)), b.fadd(turn[1], value)
-        total = b.total(turn[1])
-        if whole < self.width:
-            total = b.fadd(total, b.total(self._elements(I64(whole), self.width - whole)(at)))
-        return b.fdiv(total, b.constant(self.width, total))
+    def _reduction(self, name: str, at: int) -> Reg:
+        b = self.b
+        parts = [b.reduce(name, value_at(at)) for _, _, value_at in self.unrolled]
+        if self.looped:
+            zeros = ir.Constant(ir.VectorType(self.element, self.lanes), None)
+            with b.loop(I64(0), "<", I64(self.looped), zeros) as turn:
+                value = self._vector(turn[0], self.lanes)(at)
+                turn[:] = b.add(turn[0], I64(self.lanes)), b.combine(name, turn[1], value)
+            parts.append(b.reduce(name, turn[1]))
+        zero = ir.Constant(ir.VectorType(F64, 1), None)
+        total = functools.reduce(functools.partial(b.combine, name), parts or [zero])
+        return b.fdiv(total, b.constant(self.width, total)) if name == "row_mean" else total
 
-    def _elements(self, column: Reg, lanes: int) -> Callable[[int], Reg]:
+    def _vector(self, column: Reg, lanes: int) -> _Vector:
         """Return a function that emits, once each, the tape's values for one vector of a row."""
         b = self.b
 
         @functools.cache
         def value_at(at: int) -> Reg:
-            name, *operands = self.tape.ops[at]
+            name, first, *others = self.tape.ops[at]
             if self.tape.per_row[at]:
                 if lanes == self.lanes:
                     return self.splats[at]
                 return b.splat(self.row_values[at], self.element, lanes)
-            if name == "tensor":
-                base = self.job[loops.TENSORS + operands[0]]
-                dtype = self.working if operands[0] else self.dtype
-                return b.read(base, self._index(self.row, column), dtype, lanes)
-            if name == "grad":
-                return self._gradient(column, lanes)
-            if name == "drift":
-                return self._drift(value_at(operands[0]))
-            return b.apply(name, [value_at(i) for i in operands], self.element)
+            match name:
+                case "tensor":
+                    index = self._index(self.row, column)
+                    return b.read(self.tensors[first], index, self.dtypes[first], lanes)
+                case "buffer":
+                    index = self._index(self.place, column)
+                    return b.read(self._plane(first), index, self.values_dtype, lanes)
+                case "grad":
+                    return self._gradient(column, lanes)
+                case "zero":
+                    return ir.Constant(ir.VectorType(self.element, lanes), None)
+                case "word" | "key":
+                    return b.words(I64(first) if name == "word" else self.job["noise"], lanes)
+                case "index":
+                    return b.words(self._index(self.row, column), lanes, rising=True)
+                case "drift":
+                    return self._drift(value_at(first))
+            return b.apply(name, [value_at(i) for i in (first, *others)], self.element)
 
         return value_at
 
@@ -246,11 +289,11 @@ class _Writer:
         b = self.b
 
         def read(place: Reg) -> Reg:
-            return b.read(self.job[loops.VALUES], self._index(place, column), self.dtype, lanes)
+            return b.read(self.job["values"], self._index(place, column), self.values_dtype, lanes)
 
-        if self.mode in ("dense", "whole"):
+        if self.mode != "row":
             return read(self.place)
-        links = self.job[loops.LINKS]
+        links = self.job["links"]
         with b.loop(b.integer(links, self.place), ">=", I64(0), read(self.place)) as turn:
             turn[:] = b.integer(links, turn[0]), b.fadd(turn[1], read(turn[0]))
         return turn[1]

@@ -5,6 +5,7 @@ Borrowing torch's also makes `torch.set_num_threads` the one setting that matter
 """
 
 import ctypes
+import logging
 import os
 from typing import Any
 
@@ -15,6 +16,9 @@ from leanstep._torch import extension_path
 
 #: With fewer elements than this for each, another thread costs more than it saves.
 GRAIN = 16384
+
+# A warning could be raised as an error, in the middle of a step.
+_logger = logging.getLogger("leanstep")
 
 
 def _find_openmp() -> Any:
@@ -30,10 +34,13 @@ def _find_openmp() -> Any:
 _launch = _find_openmp()
 
 
+_explained = False  # whether the user knows, or needn't know, that kernels run on one thread
+
+
 def _forget_openmp() -> None:
     """A forked child inherits the pool without its threads, and would wait for them for ever."""
-    global _launch
-    _launch = None
+    global _launch, _explained
+    _launch, _explained = None, True
 
 
 if hasattr(os, "register_at_fork"):
@@ -42,7 +49,17 @@ if hasattr(os, "register_at_fork"):
 
 def count_for(elements: int) -> int:
     """Return the number of threads to put on so many elements."""
-    return 1 if _launch is None else max(1, min(torch.get_num_threads(), elements // GRAIN))
+    global _explained
+    wanted = 1 if elements < 2 * GRAIN else min(torch.get_num_threads(), elements // GRAIN)
+    if wanted > 1 and _launch is None:
+        if not _explained:
+            _explained = True
+            _logger.warning(
+                "leanstep: this build of torch has no OpenMP threads that we can borrow, as on "
+                "Windows, so our CPU kernels run on one thread. Results are the same."
+            )
+        return 1
+    return wanted
 
 
 def run(kernel: Kernel, arguments: ctypes.Structure, threads: int) -> None:
@@ -50,4 +67,4 @@ def run(kernel: Kernel, arguments: ctypes.Structure, threads: int) -> None:
     if threads == 1:
         kernel(arguments)
     else:
-        _launch(kernel.address, ctypes.byref(arguments), threads, 0)
+        _launch(kernel.address, ctypes.addressof(arguments), threads, 0)

@@ -5,17 +5,16 @@ any thread, and whether a row is read or written.
 """
 
 import contextlib
+import platform
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from llvmlite import ir
 
-from leanstep._backends import rounding
-
 Reg: TypeAlias = Any  # an llvmlite value
 
-I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 STORED = {
     torch.float32: F32,
@@ -23,9 +22,19 @@ STORED = {
     torch.float16: ir.HalfType(),
     torch.bfloat16: I16,
     torch.int64: I64,
+    torch.uint8: I8,
 }
 
 _ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
+_ON_WORDS = {
+    "iadd": "add",
+    "imul": "mul",
+    "and": "and_",
+    "or": "or_",
+    "xor": "xor",
+    "shl": "shl",
+    "shr": "lshr",
+}
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "exp": "exp", "log": "log", "pow": "pow"}
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
@@ -61,6 +70,11 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
                 condition = self.fcmp_unordered("!=", condition, self.constant(0, condition))
             return self.select(condition, *(self.number(x, element) for x in choices))
         a, *rest = operands = [self.number(x, element) for x in operands]
+        if name == "ftz":
+            return a
+        if name in _ON_WORDS:
+            words = [self.recast("bitcast", x, I32) for x in operands]
+            return self.recast("bitcast", getattr(self, _ON_WORDS[name])(*words), F32)
         if name in _ARITHMETIC:
             return getattr(self, _ARITHMETIC[name])(*operands)
         if name in _INTRINSICS:
@@ -78,14 +92,33 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         """Turn the result of a comparison into 0 or 1, and pass anything else through."""
         return value if value.type.element == element else self.recast("uitofp", value, element)
 
-    def total(self, value: Reg) -> Reg:
-        """Add up a vector's lanes pairwise, into one lane of float64."""
-        parts = [self.extract_element(value, I32(i)) for i in range(value.type.count)]
-        while len(parts) > 1:
-            half = len(parts) // 2
-            pairs = [self.fadd(parts[i], parts[half + i]) for i in range(half)]
-            parts = pairs + parts[2 * half :]
-        return self.widen(self.one_lane(parts[0]))
+    def combine(self, reduction: str, a: Reg, b: Reg) -> Reg:
+        """Take a step of a reduction. That of `row_max` is for numbers that are at least 0."""
+        if reduction == "row_max":
+            return self.select(self.fcmp_ordered(">", a, b), a, b)
+        return self.fadd(a, b)
+
+    def reduce(self, reduction: str, value: Reg) -> Reg:
+        """Combine a vector's lanes pairwise, into one lane of float64."""
+        while (lanes := value.type.count) > 1:
+            half = 1 << (lanes - 1).bit_length() - 1
+            parts = [
+                self.shuffle_vector(  # Lanes beyond the vector's end are zero.
+                    value,
+                    self.constant(0, value),
+                    ir.Constant(ir.VectorType(I32, half), list(range(start, start + half))),
+                )
+                for start in (0, half)
+            ]
+            value = self.combine(reduction, *parts)
+        return self.widen(value)
+
+    def words(self, first: Reg, lanes: int, *, rising: bool = False) -> Reg:
+        """Return the low bits of an integer in every lane, or counting up from it."""
+        value = self.splat(self.one_lane(self.trunc(first, I32)), I32, lanes)
+        if rising:
+            value = self.add(value, ir.Constant(value.type, list(range(lanes))))
+        return self.recast("bitcast", value, F32)
 
     def one_lane(self, scalar: Reg) -> Reg:
         empty = ir.Constant(ir.VectorType(scalar.type, 1), ir.Undefined)
@@ -105,46 +138,46 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         return self.load(self._pointer(base, index, I64, I64))
 
     def read(self, base: Reg, index: Reg, dtype: torch.dtype, lanes: int) -> Reg:
-        """Load `base[index:][:lanes]`. Half precision comes as float32."""
+        """Load `base[index:][:lanes]`. Half precision comes as float32, and a byte as a word."""
         element = STORED[dtype]
         pointer = self._pointer(base, index, element, ir.VectorType(element, lanes))
         value = self.load(pointer, align=1)
         if dtype == torch.float16:
             return self.recast("fpext", value, F32)
+        if dtype == torch.uint8:
+            return self.recast("bitcast", self.recast("zext", value, I32), F32)
         if dtype == torch.bfloat16:
             bits = self.recast("zext", value, I32)
             return self.recast("bitcast", self.shl(bits, self.constant(16, bits)), F32)
         return value
 
-    def write(self, base: Reg, index: Reg, value: Reg) -> None:
-        self.store(value, self._pointer(base, index, value.type.element, value.type), align=1)
+    def write(self, base: Reg, index: Reg, dtype: torch.dtype, value: Reg) -> None:
+        """Undo `read`. The narrow dtypes are only given values that they hold exactly."""
+        element = STORED[dtype]
+        if dtype in (torch.uint8, torch.bfloat16):
+            bits = self.recast("bitcast", value, I32)
+            bits = self.lshr(bits, self.constant(16, bits)) if dtype == torch.bfloat16 else bits
+            value = self.recast("trunc", bits, element)
+        elif value.type.element != element:
+            value = self.recast("fptosi" if element == I64 else "fptrunc", value, element)
+        self.store(value, self._pointer(base, index, element, value.type), align=1)
 
-    def round_stochastically(self, value: Reg, dtype: torch.dtype, first: Reg) -> Reg:
-        """Narrow float32. `first` is lane 0's position plus the key. See rounding.py."""
-        lanes = value.type.count
-        noise = self.splat(self.one_lane(self.trunc(first, I32)), I32, lanes)
-        noise = self.add(noise, ir.Constant(noise.type, list(range(lanes))))
-        for shift, factor in rounding.HASH:
-            noise = self.xor(noise, self.lshr(noise, self.constant(shift, noise)))
-            noise = self.mul(noise, self.constant(factor, noise))
-
-        def jittered(x: Reg, dropped: int) -> Reg:
-            jitter = self.lshr(noise, self.constant(32 - dropped, noise))
-            return self.add(self.recast("bitcast", x, I32), jitter)
-
-        is_nan = self.fcmp_unordered("uno", value, value)
-        if dtype == torch.bfloat16:
-            bits = jittered(value, rounding.DROPPED_BITS_BFLOAT16)
-            bits = self.select(is_nan, self.constant(0x7FC00000, bits), bits)
-            return self.recast("trunc", self.lshr(bits, self.constant(16, bits)), I16)
-        size = self.intrinsic("fabs", value)
-        smallest = self.constant(rounding.SMALLEST_NORMAL_FLOAT16, value)
-        lift = self.select(self.fcmp_ordered("<", size, smallest), smallest, self.constant(0, size))
-        bits = jittered(self.fadd(size, lift), rounding.DROPPED_BITS_FLOAT16)
-        bits = self.and_(bits, self.constant(-1 << rounding.DROPPED_BITS_FLOAT16, bits))
-        size = self.fsub(self.recast("bitcast", bits, F32), lift)
-        rounded = self.select(is_nan, value, self.intrinsic("copysign", size, value))
-        return self.recast("fptrunc", rounded, STORED[dtype])
+    @contextlib.contextmanager
+    def flushing_denormals(self) -> Iterator[None]:
+        """Have the code inside take denormal numbers for zero, on x86, where they can be slow."""
+        if platform.machine() not in ("x86_64", "AMD64"):
+            yield
+            return
+        kind = ir.FunctionType(ir.VoidType(), [I32.as_pointer()])
+        save, restore = (
+            ir.Function(self.module, kind, f"llvm.x86.sse.{name}mxcsr") for name in ("st", "ld")
+        )
+        before, during = self.alloca(I32), self.alloca(I32)
+        self.call(save, [before])
+        self.store(self.or_(self.load(before), I32(0x8040)), during)  # the FTZ and DAZ flags
+        self.call(restore, [during])
+        yield
+        self.call(restore, [before])
 
     @contextlib.contextmanager
     def loop(self, index: Reg, test: str, bound: Reg, *carried: Reg) -> Iterator[list[Reg]]:

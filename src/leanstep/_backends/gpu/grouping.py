@@ -1,11 +1,17 @@
 """Finds duplicate ids by sorting, with one wait for the device and no atomics."""
 
+import itertools
+import operator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from leanstep._backends import portable
 from leanstep._backends.base import Groups
+from leanstep._backends.gpu import transfer
 from leanstep._rows import check_ids
 
 #: The most values that one program adds up in turn. Each turn waits for memory, and a popular id
@@ -32,25 +38,34 @@ class Runs(NamedTuple):
         return Runs(self.order, edges, LONGEST_RUN), rest
 
 
-def group(caller: str, ids: Tensor, rows: int) -> Groups:
-    count = len(ids)
+def group(caller: str, ids: Sequence[Tensor], rows: Sequence[int]) -> Groups:
+    """Group the ids of all the tables at once, as if the tables lay end to end."""
+    joined, lengths = torch.cat(list(ids)).long(), list(map(len, ids))
+    count, device = len(joined), joined.device
     if not count:
-        none = ids.long()
-        return Groups(none, 0, Runs(none, none.new_zeros(1), 0))
-    # A radix sort's time goes with the width of its keys. Bad ids stay bad when clamped.
-    keys = ids.clamp(-1, rows).int() if rows < 2**31 else ids
-    keys, order = keys.sort(stable=True)
-    numbers = (keys != torch.cat([keys[:1], keys[:-1]])).cumsum(0)
-    edges = torch.searchsorted(numbers, torch.arange(count + 1, device=ids.device))
-    facts = torch.stack([keys[0], keys[-1], numbers[-1], edges.diff().max()])
-    low, high, last, longest = facts.tolist()
-    if low < 0 or high >= rows:
-        check_ids(caller, ids, rows)
-    return Groups(keys[edges[: last + 1]].long(), last + 1, Runs(order, edges[: last + 2], longest))
+        return Groups(joined, [0] * len(ids), lengths, Runs(joined, joined.new_zeros(1), 0))
+    firsts, ends = itertools.accumulate(rows[:-1], initial=0), itertools.accumulate(lengths)
+    first, limit, end = transfer.upload([*firsts, *rows, *ends], device).view(3, -1)
+    positions = torch.arange(count + 1, device=device)
+    table = torch.searchsorted(end, positions[:-1], right=True)
+    keys = (joined + first[table]).where((joined >= 0) & (joined < limit[table]), -1)
+    # A radix sort's time goes with the width of its keys.
+    keys, order = (keys.int() if sum(rows) < 2**31 else keys).sort(stable=True)
+    found = F.pad((keys != F.pad(keys[:-1], (1, 0), value=-2)).cumsum(0), (1, 0))  # so far
+    edges = torch.searchsorted(found[1:], positions, right=True)
+    lowest, longest, *stops = torch.cat([keys[:1], edges.diff().max()[None], found[end]]).tolist()
+    if lowest < 0:
+        for own, size in zip(ids, rows, strict=True):
+            check_ids(caller, own, size)
+    starts, edges = [0, *stops[:-1]], edges[: stops[-1] + 1]
+    counts = list(map(operator.sub, stops, starts))
+    return Groups(joined[order[edges[:-1]]], starts, counts, Runs(order, edges, longest))
 
 
-def as_portable(ids: Tensor, runs: Runs) -> Groups:
-    """Express runs as the portable back end does: by the group to which each value belongs."""
-    positions = torch.arange(len(runs.order), device=ids.device)
+def sum_portably(runs: Runs, values: Tensor) -> Tensor:
+    """Add up each run of values with the portable back end."""
+    positions = torch.arange(len(runs.order), device=values.device)
     numbers = torch.searchsorted(runs.edges, positions, right=True) - 1
-    return Groups(ids, len(ids), torch.empty_like(numbers).index_copy_(0, runs.order, numbers))
+    numbers = torch.empty_like(numbers).index_copy_(0, runs.order, numbers)
+    groups = Groups(numbers, [0], [len(runs.edges) - 1], [numbers])
+    return portable.sum_duplicates(groups, [values])[0]

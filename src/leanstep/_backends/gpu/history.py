@@ -1,4 +1,4 @@
-"""A table's history on the device, and the Triton functions that walk it.
+"""A cohort's history on the device, and the Triton functions that walk it.
 
 A kernel works out each row's coefficients by itself, as `spans.since` and `panels.since` do on
 the host. So catching up never has to send the rows' stamps to the host and wait.

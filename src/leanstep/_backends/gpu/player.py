@@ -7,13 +7,7 @@ off. So a row has the same value whether it is read or written, as on the CPU.
 import triton
 import triton.language as tl
 
-from leanstep._backends import rounding
 from leanstep._backends.gpu.history import drift
-
-_HASH = tl.constexpr(rounding.HASH)
-_DROPPED_BFLOAT16 = tl.constexpr(rounding.DROPPED_BITS_BFLOAT16)
-_DROPPED_FLOAT16 = tl.constexpr(rounding.DROPPED_BITS_FLOAT16)
-_SMALLEST_NORMAL = tl.constexpr(rounding.SMALLEST_NORMAL_FLOAT16)
 
 
 @triton.constexpr_function
@@ -28,46 +22,65 @@ def play(
     CODE: tl.constexpr,
     tensors: tl.tuple,
     scalars: tl.tensor,
+    key: tl.tensor,
     index: tl.tensor,
     mask: tl.tensor,
-    grad: tl.tensor,
+    buffer: tl.tuple,
     row: tl.tensor = None,
     live: tl.tensor = None,
-    means: tl.tuple = None,
+    reduced: tl.tuple = None,
     past: tl.tuple = None,
     span: tl.tuple = None,
+    weight: tl.tensor = None,
 ) -> tl.tuple:
-    """Return the value of each instruction of the pass `CODE`.
+    """Return the results of the pass `CODE`.
 
-    `index` and `mask` locate the tile's elements, and `row` and `live` its rows.
+    `index` and `mask` locate the tile's elements, and `row` and `live` its rows. `buffer` holds the
+    tile of the gradient, or of each plane of the buffer.
     """
     v: tl.tuple = ()
     for i in tl.static_range(len(CODE.code)):
         if CODE.code[i].name == "scalar":
             x = tl.load(scalars + CODE.code[i].a)
+        elif CODE.code[i].name == "constant":
+            x = tl.full((), CODE.code[i].a, tl.float64)
         elif CODE.code[i].name == "tensor":
             x = load(tensors[CODE.code[i].a] + index, mask, P.working)
         elif CODE.code[i].name == "row_tensor":
             x = tl.load(tensors[CODE.code[i].a] + row, live).to(tl.float64)
-        elif CODE.code[i].name == "grad":
-            x = grad
+        elif CODE.code[i].name == "buffer":
+            x = buffer[CODE.code[i].a]
         elif CODE.code[i].name == "span":
             x = span[CODE.code[i].a]
-        elif CODE.code[i].name == "mean":
-            x = means[CODE.code[i].a]
+        elif CODE.code[i].name == "reduced":
+            x = reduced[CODE.code[i].a]
+        elif CODE.code[i].name == "weight":
+            x = weight
+        elif CODE.code[i].name == "zero":
+            x = tl.full(index.shape, 0, P.working)
+        elif CODE.code[i].name == "word":
+            x = tl.full((), CODE.code[i].a, tl.uint32)
+        elif CODE.code[i].name == "index":
+            x = index.to(tl.uint32)
+        elif CODE.code[i].name == "key":
+            x = key.to(tl.uint32)
         else:
             a, b, c = v[CODE.code[i].a], v[CODE.code[i].b], v[CODE.code[i].c]
             if CODE.code[i].name == "narrow":
                 x = a.to(P.working)
             elif CODE.code[i].name == "wide":
                 x = a.to(tl.float64)
+            elif CODE.code[i].name == "bits":
+                x = a.to(tl.uint32, bitcast=True)
+            elif CODE.code[i].name == "from_bits":
+                x = a.to(tl.float32, bitcast=True)
             elif CODE.code[i].name == "truth":
                 x = a != 0
-            elif CODE.code[i].name == "add":
+            elif CODE.code[i].name == "add" or CODE.code[i].name == "iadd":
                 x = a + b
             elif CODE.code[i].name == "sub":
                 x = a - b
-            elif CODE.code[i].name == "mul":
+            elif CODE.code[i].name == "mul" or CODE.code[i].name == "imul":
                 x = a * b
             elif CODE.code[i].name == "div":
                 x = tl.div_rn(a, b) if a.dtype == tl.float32 else a / b
@@ -77,12 +90,25 @@ def play(
                 x = tl.where(a, b, c)
             elif CODE.code[i].name == "abs":
                 x = tl.abs(a)
+            elif CODE.code[i].name == "and":
+                x = a & b
+            elif CODE.code[i].name == "or":
+                x = a | b
+            elif CODE.code[i].name == "xor":
+                x = a ^ b
+            elif CODE.code[i].name == "shl":
+                x = a << b
+            elif CODE.code[i].name == "shr":
+                x = a >> b
             elif CODE.code[i].name == "drift":
                 x = drift(past, tl.broadcast_to(a, index.shape), live)
             else:
                 x = _apply(constant(CODE.code[i].name), a, b)
         v += (x,)
-    return v
+    results: tl.tuple = ()
+    for k in tl.static_range(len(CODE.results)):
+        results += (v[CODE.results[k]],)
+    return results
 
 
 @triton.jit
@@ -132,21 +158,16 @@ def load(pointers: tl.tensor, mask: tl.tensor, WORKING: tl.constexpr) -> tl.tens
     x = tl.load(pointers, mask)
     if x.dtype == tl.uint16:
         x = (x.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    elif x.dtype == tl.uint8:
+        x = x.to(tl.uint32).to(tl.float32, bitcast=True)
     return x.to(WORKING)
 
 
 @triton.jit
-def round_stochastically(x: tl.tensor, position: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
-    """Narrow float32. `position` is each element's, plus the table's key. See rounding.py."""
-    noise = position.to(tl.uint32)
-    for i in tl.static_range(len(_HASH.value)):
-        noise = (noise ^ (noise >> _HASH.value[i][0])) * _HASH.value[i][1]
-    if STORED.is_uint16():
-        bits = x.to(tl.uint32, bitcast=True) + (noise >> (32 - _DROPPED_BFLOAT16))
-        return tl.where(x == x, bits >> 16, 0x7FC0).to(tl.uint16)
-    else:
-        lift = tl.where(tl.abs(x) < _SMALLEST_NORMAL, _SMALLEST_NORMAL, 0.0)
-        bits = (tl.abs(x) + lift).to(tl.uint32, bitcast=True) + (noise >> (32 - _DROPPED_FLOAT16))
-        size = (bits >> _DROPPED_FLOAT16 << _DROPPED_FLOAT16).to(tl.float32, bitcast=True) - lift
-        signed = tl.where(x.to(tl.int32, bitcast=True) < 0, size * -1.0, size)
-        return tl.where(x == x, signed, x).to(tl.float16)
+def store(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    """Undo `load`. The narrow dtypes are only given values that they hold exactly."""
+    if pointers.dtype.element_ty == tl.uint16:
+        x = x.to(tl.uint32, bitcast=True) >> 16
+    elif pointers.dtype.element_ty == tl.uint8:
+        x = x.to(tl.uint32, bitcast=True)
+    tl.store(pointers, x.to(pointers.dtype.element_ty), mask)

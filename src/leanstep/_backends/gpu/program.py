@@ -2,20 +2,21 @@
 
 Triton unrolls a loop over a constant tuple as it compiles, so the kernels' `play` becomes
 straight-line code. What can be settled beforehand is settled here: dead operations are dropped,
-conversions are spelt out, and each row mean gets a pass over the row to itself.
+conversions are spelt out, and each reduction gets a pass over the row to itself.
 """
 
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import triton.language as tl
 
 from leanstep._backends.base import working_dtype
 from leanstep._rules.rule import Kind
-from leanstep._rules.tape import LEAVES, Tape
+from leanstep._rules.stored import Replaying
+from leanstep._rules.tape import LEAVES, ON_WORDS, REDUCTIONS, Tape
 
 #: A program's warps and elements. Four elements a thread are one vector load in any dtype. With
 #: eight, weights in half precision and state in float32 would have to meet in shared memory.
@@ -27,23 +28,31 @@ _STORED = {
     torch.float32: tl.float32,
     torch.float16: tl.float16,
     torch.bfloat16: tl.uint16,
+    torch.uint8: tl.uint8,
+    torch.int64: tl.int64,
 }
 
 #: `dense` steps flat memory, `whole` the rows of a dense gradient, and `update` those of a sparse
-#: one. `sum` adds up duplicates, `settle` catches rows up, and `read` does so into another tensor.
-Mode = Literal["dense", "whole", "update", "sum", "settle", "read"]
+#: one. `sum` adds up duplicates. `settle` and `replay` catch rows up, `read` does so into another
+#: tensor, and `pool` adds them up by bag.
+Mode = Literal["dense", "whole", "update", "sum", "settle", "replay", "read", "pool"]
 
 
 class Variant(NamedTuple):
     """All that a compiled kernel depends on. Scalars, sizes and addresses come with a launch."""
 
     mode: Mode
-    tape: Tape
-    dtype: torch.dtype  # of the weights
+    tape: Tape  # over the stored tensors
+    dtypes: tuple[torch.dtype, ...]  # of those tensors
     values: torch.dtype  # of the gradient, or of what a read fills
     width: int  # 0 in dense mode
-    stamped: bool  # whether rows may be behind
+    stamped: bool  # whether rows have stamps
     aligned: bool  # whether every tensor starts on a 16-byte boundary
+    replaying: Replaying | None = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.dtypes[0]
 
 
 @dataclass(frozen=True)
@@ -51,7 +60,7 @@ class Instruction:
     """An operation. Its operands are earlier instructions' positions, or a leaf's number."""
 
     name: str
-    a: int
+    a: float
     b: int
     c: int
 
@@ -72,9 +81,12 @@ class Program:
     Attributes:
         stored: The element type of each tensor, and lastly of the values.
         rows, columns: The shape of a tile.
-        means: A pass for each row mean, in order.
-        elements: The pass that writes the tensors which have the weights' shape.
+        aged: Whether catching up needs the history.
+        weighted: Whether a bag's ids have weights.
+        reductions: A pass for each reduction, in order. `maxima` says which are not means.
+        elements: The pass that writes the tensors which have the weights' shape, or the values.
         per_row: The pass that writes those which have one number a row.
+        unpack, step: The passes of a replay.
     """
 
     mode: Mode
@@ -84,50 +96,76 @@ class Program:
     rows: int
     columns: int
     stamped: bool
+    aged: bool
     aligned: bool
-    means: tuple[Pass, ...]
+    weighted: bool
+    reductions: tuple[Pass, ...]
+    maxima: tuple[bool, ...]
     elements: Pass
     per_row: Pass
+    unpack: Pass | None
+    step: Pass | None
 
 
 @functools.cache
 def lower(variant: Variant) -> Program:
     """Return a variant's program. There is one object for each, so it hashes by identity."""
-    tape, working = variant.tape, _STORED[working_dtype(variant.dtype)]
-    state = [tl.int64 if kind is Kind.CLOCK else working for kind in tape.kinds[1:]]
-    writes = {0: tape.outputs[0]} if variant.mode == "read" else tape.writes
-    elements = {i: at for i, at in writes.items() if tape.kinds[i] is Kind.ELEMENT}
-    per_row = {i: at for i, at in writes.items() if i not in elements}
-    means = [at for at in tape.needed_for(writes.values()) if tape.ops[at][0] == "row_mean"]
+    tape, dtypes = variant.tape, variant.dtypes
+    elements = {i: at for i, at in tape.writes.items() if tape.kinds[i] is Kind.ELEMENT}
+    per_row = {i: at for i, at in tape.writes.items() if i not in elements}
+    elements |= {len(dtypes): at for at in tape.exports}
+    reductions = [at for at in tape.needed if tape.ops[at][0] in REDUCTIONS]
     if variant.mode == "dense":
         rows, columns = 1, TILE
     else:
         columns = min(1 << max(variant.width - 1, 0).bit_length(), TILE)
         rows = TILE // columns
+    unpack = step = None
+    if variant.replaying is not None:
+        first, second, _ = variant.replaying
+        unpack = _pass(first, (), dict(enumerate(first.exports)), "narrow")
+        step = _pass(second, (), dict(enumerate(second.outputs)), "narrow", tensors="buffer")
     return Program(
         mode=variant.mode,
-        stored=(_STORED[variant.dtype], *state, _STORED[variant.values]),
-        working=working,
+        stored=tuple(_STORED[dtype] for dtype in (*dtypes, variant.values)),
+        working=_STORED[working_dtype(variant.dtype)],
         width=variant.width,
         rows=rows,
         columns=columns,
         stamped=variant.stamped,
+        aged=tape.uses("span"),
         aligned=variant.aligned,
-        means=tuple(_pass(tape, means, {0: tape.ops[at][1]}, "narrow") for at in means),
-        elements=_pass(tape, means, elements, "narrow"),
-        per_row=_pass(tape, means, per_row, "wide"),
+        weighted=tape.uses("weight"),
+        reductions=tuple(
+            _pass(tape, reductions, {0: tape.ops[at][1]}, "narrow") for at in reductions
+        ),
+        maxima=tuple(tape.ops[at][0] == "row_max" for at in reductions),
+        elements=_pass(tape, reductions, elements, "narrow"),
+        per_row=_pass(tape, reductions, per_row, "wide"),
+        unpack=unpack,
+        step=step,
     )
 
 
-#: float64, in which values held per row are computed; the working dtype; a comparison's result.
-_Type = Literal["wide", "narrow", "truth"]
+#: float64, in which values held per row are computed; the working dtype; a comparison's result;
+#: and the bits of a float32.
+_Type = Literal["wide", "narrow", "truth", "bits"]
 
 
-def _pass(tape: Tape, means: Sequence[int], wanted: dict[int, int], result: _Type) -> Pass:
-    """Collect the instructions for some of a tape's values. Row means are taken as known."""
+def _pass(
+    tape: Tape,
+    reductions: Sequence[int],
+    wanted: dict[int, int],
+    result: _Type,
+    tensors: str = "tensor",
+) -> Pass:
+    """Collect the instructions for some of a tape's values. Reductions are taken as known.
+
+    `tensors` names the leaf from which the tape's tensors come.
+    """
     code: list[Instruction] = []
 
-    def emit(name: str, *operands: int) -> int:
+    def emit(name: str, *operands: Any) -> int:
         code.append(Instruction(name, *(operands * 3)[:3]))  # Spare operands repeat the first.
         return len(code) - 1
 
@@ -135,12 +173,16 @@ def _pass(tape: Tape, means: Sequence[int], wanted: dict[int, int], result: _Typ
     def compute(at: int) -> tuple[int, _Type]:
         name, *operands = tape.ops[at]
         own: _Type = "wide" if tape.per_row[at] else "narrow"
-        if name == "row_mean":
-            return emit("mean", means.index(at)), own
-        if name == "tensor" and tape.per_row[at]:
-            return emit("row_tensor", *operands), own
+        if name in REDUCTIONS:
+            return emit("reduced", reductions.index(at)), own
+        if name == "ftz":
+            return convert(operands[0], own), own
+        if name == "tensor":
+            return emit("row_tensor" if tape.per_row[at] else tensors, *operands), own
+        if name in ON_WORDS or name in ("word", "index", "key"):
+            own = "bits"
         if name in LEAVES:
-            return emit(name, *operands), own
+            return emit("buffer" if name == "grad" else name, *operands), own
         types: list[_Type] = ["truth" if name == "where" else own, own, own]
         position = emit(name, *map(convert, operands, types))
         return position, "truth" if name in ("lt", "le", "gt", "ge") else own
@@ -148,11 +190,15 @@ def _pass(tape: Tape, means: Sequence[int], wanted: dict[int, int], result: _Typ
     @functools.cache
     def convert(at: int, to: _Type) -> int:
         position, found = compute(at)
-        return position if found == to else emit(to, position)
+        if found == to:
+            return position
+        if "bits" in (found, to) and "narrow" not in (found, to):
+            return emit(to, convert(at, "narrow"))
+        return emit("from_bits" if found == "bits" else to, position)
 
     needed = set(wanted.values())
     for at in reversed(range(len(tape.ops))):
-        if at in needed and tape.ops[at][0] not in (*LEAVES, "row_mean"):
+        if at in needed and tape.ops[at][0] not in LEAVES | REDUCTIONS:
             needed.update(tape.ops[at][1:])
     for at in sorted(needed):  # In order, so that a long rule doesn't recurse deeply.
         compute(at)

@@ -4,6 +4,7 @@ A tiny copy of the task at hand, with the same rule, flags, dtype and width, is 
 Nothing of the user's is touched, the random number generators included.
 """
 
+import itertools
 import math
 import warnings
 from collections.abc import Callable
@@ -11,11 +12,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from leanstep._backends.base import HALF, Backlog, Table, working_dtype
+from leanstep._backends.base import HALF, Backlog, Bags, Columns, Groups, Selection
 from leanstep._backends.gpu import grouping
 from leanstep._backends.gpu.program import Variant, lower
 from leanstep._backends.gpu.tasks import Elements, Flat, Rows
-from leanstep._history import History, layout
+from leanstep._history import History, Replay, layout
 from leanstep._rules.rule import Drift, Idle, Kind, Span
 from leanstep._rules.tape import Update
 
@@ -61,12 +62,14 @@ def _find_fault(task: Elements | Rows) -> str | None:
 
 
 def _agree(found: Tensor, expected: Tensor) -> bool:
+    if expected.dtype is torch.uint8:  # A last bit in float32 can tip the rounding.
+        return bool(((found.int() - expected.int()).abs() <= 1).all())
     if not expected.is_floating_point():
         return torch.equal(found, expected)
     largest = float(expected.nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0.0
     slack = (1e-11 if expected.dtype == torch.float64 else 4e-6) * largest
     ulp = 0.0
-    if expected.dtype in HALF:  # A last bit in float32 can tip the rounding.
+    if expected.dtype in HALF:
         ulp = torch.finfo(expected.dtype).eps
         slack += ulp * torch.finfo(expected.dtype).smallest_normal
     return torch.allclose(found.double(), expected.double(), ulp, slack, equal_nan=True)
@@ -77,7 +80,6 @@ def _miniature(task: Elements | Rows, device: torch.device) -> tuple[Elements | 
     variant, program = task.variant, lower(task.variant)
     generator = torch.Generator(_HOST).manual_seed(0)
     made: list[Tensor] = []
-    update = task.update if variant.mode in ("read", "settle") else _telling(task.update)
 
     def uniform(shape: tuple[int, ...], dtype: torch.dtype, low: float, high: float) -> Tensor:
         numbers = torch.empty(math.prod(shape) + 1, dtype=torch.float64, device=_HOST)
@@ -87,48 +89,66 @@ def _miniature(task: Elements | Rows, device: torch.device) -> tuple[Elements | 
 
     if isinstance(task, Elements):
         sizes = (program.columns + 37, 5, program.columns)  # Whole tiles, and parts of them.
-        flat = Flat([_table(variant, (size,), uniform) for size in sizes])
+        flat = Flat([_table(task.flat.tables[0], variant, (size,), uniform) for size in sizes])
         grads = [uniform((size,), variant.dtype, -1, 1) for size in sizes]
-        return Elements(update, flat, grads, task.aligned), made
+        return Elements(_enlarged(task.update), flat, grads, task.aligned), made
 
     count = program.rows + 2  # Enough for two programs.
-    table = _table(variant, (count + 1, variant.width), uniform)
-    rows: Tensor | range = torch.arange(count, 0, -1, device=device)
-    runs, backlog, listed = None, None, count
+    table = _table(task.tables[0], variant, (count + 1, variant.width), uniform)
+    rows: Selection = Groups(torch.arange(count, 0, -1, device=device), [0], [count], None)
+    runs, backlog, bags, listed = None, None, None, count
     if task.mode in ("whole", "sum"):
-        rows, listed = range(table.rows), table.rows
+        rows, listed = [range(table.rows)], table.rows
     if task.runs is not None:
-        ids = torch.arange(len(rows) + 3, device=device) % len(rows)
-        runs, listed = grouping.group("self-check", ids, len(rows)).plan, len(ids)
+        ids = torch.arange(listed + 3, device=device) % listed
+        runs, listed = grouping.group("self-check", [ids], [listed]).plan, len(ids)
     if task.backlog is not None:
-        stamps = _STEPS - torch.arange(table.rows, dtype=torch.int32, device=device) ** 3 % _STEPS
-        backlog = Backlog(stamps, _history(variant.dtype), task.backlog.catch_up)
-        made.append(stamps)
+        history = task.backlog.history
+        history = _replay(history) if isinstance(history, Replay) else _history(variant.dtype)
+        ages = torch.arange(table.rows, dtype=torch.int32, device=device) ** 3 % history.steps
+        # The rows that a step lists have been replayed already.
+        ages *= task.mode != "update" or isinstance(history, History)
+        table.stamps, backlog = history.steps - ages, Backlog(history, task.backlog.catch_up)
+        made.append(table.stamps)
     values = uniform((listed, variant.width), variant.values, -1, 1)
-    min_age = min(task.min_age, 2)
-    return Rows(task.mode, update, table, rows, values, runs, backlog, min_age), made
+    if task.bags is not None:
+        edges = torch.arange(count + 1, device=device)
+        edges[1] = 0  # An empty bag, and one of two.
+        weights = None if task.bags.weights is None else uniform((count,), variant.values, -1, 1)
+        bags, values = Bags(edges, weights), values.zero_()
+    update, min_age = task.update and _enlarged(task.update), min(task.min_age, 2)
+    return Rows(task.mode, update, [table], rows, [values], runs, backlog, min_age, bags), made
 
 
-def _telling(update: Update) -> Update:
+def _enlarged(update: Update) -> Update:
     """Enlarge tiny scalars. A warm-up's first learning rate would hide any fault in the update."""
-    scalars = [math.copysign(1e-2, x) if abs(x) < 1e-4 else x for x in update.scalars]
-    return Update(update.tape, scalars)
+    scalars = update.of_table(0).scalars
+    return Update(update.tape, [math.copysign(1e-2, x) if abs(x) < 1e-4 else x for x in scalars])
 
 
-def _table(variant: Variant, shape: tuple[int, ...], uniform: Callable[..., Tensor]) -> Table:
+def _table(
+    like: Columns, variant: Variant, shape: tuple[int, ...], uniform: Callable[..., Tensor]
+) -> Columns:
     """Weights so small that an update shows, and state for which no rule is ill-conditioned."""
     state = [
         uniform(
             shape if kind is Kind.ELEMENT else shape[:1],
-            torch.int64 if kind is Kind.CLOCK else working_dtype(variant.dtype),
-            0.25,
-            0.5,
+            tensor.dtype,
+            *((0x70, 0x7E) if tensor.dtype is torch.uint8 else (0.25, 0.5)),
         )
-        for kind in variant.tape.kinds[1:]
+        for tensor, kind in itertools.zip_longest(like.tensors[1:], variant.tape.kinds[1:])
     ]
-    table = Table(uniform(shape, variant.dtype, -0.01, 0.01), state)
+    table = Columns(uniform(shape, like.dtype, -0.01, 0.01), state, like.layout.formats[1:])
     table.noise = 2**32 - 7
     return table
+
+
+def _replay(like: Replay) -> Replay:
+    replay = Replay(like.tape, None)
+    latest = like.scalars()[-1].tolist() if like.steps else [0.5] * like.scalars().shape[1]
+    for count in range(4):
+        replay.advance(_enlarged(Update(like.tape, latest)), count)
+    return replay
 
 
 def _history(dtype: torch.dtype) -> History:

@@ -11,18 +11,20 @@ from collections.abc import Iterator
 import torch
 
 from leanstep._backends.gpu import transfer
-from leanstep._history import History
+from leanstep._history import History, Replay
 
-#: For each table, the stream of its last step and those that have read it since.
-_users: weakref.WeakKeyDictionary[History, set[torch.cuda.Stream]] = weakref.WeakKeyDictionary()
+#: For each cohort, the stream of its last step and those that have read it since.
+_users: weakref.WeakKeyDictionary[History | Replay, set[torch.cuda.Stream]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
-def note_step(history: History, device: torch.device) -> None:
+def note_step(history: History | Replay, device: torch.device) -> None:
     _users.pop(history, None)
     note_read(history, device)
 
 
-def note_read(history: History, device: torch.device) -> None:
+def note_read(history: History | Replay, device: torch.device) -> None:
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             "leanstep: a table with rows behind can't be read while a CUDA graph is captured, "
@@ -34,7 +36,7 @@ def note_read(history: History, device: torch.device) -> None:
 
 
 @contextlib.contextmanager
-def alone(history: History, device: torch.device) -> Iterator[None]:
+def alone(history: History | Replay, device: torch.device) -> Iterator[None]:
     """Run the work queued inside after the other streams' work so far, and before their next."""
     note_read(history, device)
     own = transfer.stream_of(device)

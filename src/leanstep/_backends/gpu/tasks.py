@@ -13,10 +13,12 @@ import triton.language as tl
 from torch import Tensor
 
 from leanstep._backends import portable
-from leanstep._backends.base import Backlog, Groups, Table
+from leanstep._backends.base import Backlog, Bags, Columns, Groups, Selection
 from leanstep._backends.gpu import grouping, history, kernels, transfer
 from leanstep._backends.gpu.program import TILE, WARPS, Mode, Program, Variant
-from leanstep._rules.tape import Update, chain
+from leanstep._history import History, Replay
+from leanstep._rules import stored
+from leanstep._rules.tape import Update
 
 # Triton's own functions are made for the compiler or for the interpreter when it is first imported,
 # and ours when they are. If TRITON_INTERPRET changed in between, neither will work.
@@ -30,23 +32,29 @@ OPTIONS = {"num_warps": WARPS, "enable_fp_fusion": False, "sanitize_overflow": F
 _interpreter = threading.Lock()  # It keeps its state in globals.
 
 
-class Flat:
-    """Flat tables of one dtype, and the part of their dense job that stays the same."""
+def _head(programs: Iterable[int]) -> tuple["array[int]", int]:
+    """Return the start of a job, and the size of its launch, given each table's programs."""
+    *firsts, total = itertools.accumulate(programs, initial=0)
+    return array("q", [len(firsts), *firsts]), total
 
-    def __init__(self, tables: Sequence[Table]) -> None:
+
+class Flat:
+    """Flat tables that differ only in size, and the part of their dense job that stays the same."""
+
+    def __init__(self, tables: Sequence[Columns]) -> None:
         self.tables = tables
-        tiles = (-(-table.size // TILE) for table in tables)
-        *firsts, self.programs = itertools.accumulate(tiles, initial=0)
-        self._head = array("q", [len(tables), *firsts])
+        self._head, self.programs = _head(-(-table.size // TILE) for table in tables)
         self._records = array("q")
         for table in tables:
-            self._records.extend((table.size, 0, *table.addresses(), 0))
+            self._records.extend((table.size, 0, 0, *table.addresses(), 0))
 
-    def job(self, grads: Sequence[Tensor], scalars: Sequence[float]) -> "array[int]":
-        records, length = self._records[:], len(self._records) // len(self.tables)
+    def job(self, grads: Sequence[Tensor], update: Update) -> "array[int]":
+        records, count = self._records[:], len(self.tables)
+        length, end = len(records) // count, len(self._head) + len(records)
         records[1::length] = array("q", [table.noise for table in self.tables])
+        records[2::length] = array("q", [end + i * update.stride for i in range(count)])
         records[length - 1 :: length] = array("q", map(Tensor.data_ptr, grads))
-        return self._head + records + transfer.as_words(scalars)
+        return self._head + records + transfer.as_words(update.scalars)
 
 
 class Elements(NamedTuple):
@@ -63,86 +71,122 @@ class Elements(NamedTuple):
 
     @property
     def variant(self) -> Variant:
-        dtype = self.flat.tables[0].dtype
-        return Variant("dense", self.update.tape, dtype, dtype, 0, False, self.aligned)
+        layout = self.flat.tables[0].layout
+        tape = stored.writing(layout.formats, self.update.tape)
+        return Variant("dense", tape, layout.dtypes, layout.dtypes[0], 0, False, self.aligned)
 
     def launch(self, program: Program) -> None:
-        job = self.flat.job(self.grads, self.update.scalars)
+        job = self.flat.job(self.grads, self.update)
         _launch(kernels.over_elements, self.flat.programs, job, program, self.device)
 
     def run_portably(self) -> None:
-        portable.prepare_dense(self.flat.tables)(self.update, self.grads)
+        portable.step_dense(self.update, self.flat.tables, self.grads)
 
 
 class Rows(NamedTuple):
-    """Work on some rows of one contiguous table.
+    """Work on some rows of contiguous tables that have one layout.
 
     Attributes:
-        update: The step, or the catch-up if there is no step.
-        rows: Contiguous int64 ids, all in range, and distinct unless they are only read.
-        values: The gradient, or what a read fills. It is contiguous.
+        update: The step, in the modes that take one.
+        rows: Its ids are all in range, and distinct unless they are only read.
+        values: For each table, the gradient or what a read fills. It is contiguous.
         runs: Which values belong to each row, in the modes that add up duplicates.
+        bags: Its offsets end with the number of ids.
     """
 
     mode: Mode
-    update: Update
-    table: Table
-    rows: Tensor | range
-    values: Tensor
+    update: Update | None
+    tables: Sequence[Columns]
+    rows: Selection
+    values: Sequence[Tensor]
     runs: grouping.Runs | None = None
     backlog: Backlog | None = None
     min_age: int = 0
+    bags: Bags | None = None
 
     @property
     def device(self) -> torch.device:
-        return self.values.device
+        return self.values[0].device
+
+    @property
+    def counts(self) -> Sequence[int]:
+        if self.bags is not None:
+            return [len(self.bags.offsets) - 1]
+        return self.rows.counts if isinstance(self.rows, Groups) else list(map(len, self.rows))
 
     @property
     def variant(self) -> Variant:
-        table, aligned = self.table, is_aligned([*self.table.tensors, self.values])
-        tape, stamped = self._whole_update().tape, self.backlog is not None
-        return Variant(
-            self.mode, tape, table.dtype, self.values.dtype, table.width, stamped, aligned
-        )
-
-    def _whole_update(self) -> Update:
-        if self.mode == "update" and self.backlog is not None:
-            return chain(self.backlog.catch_up, self.update)
-        return self.update
+        layout, backlog, replaying = self.tables[0].layout, self.backlog, None
+        catch_up = backlog and backlog.catch_up
+        if self.mode == "sum":
+            tape = stored.SUM
+        elif self.mode in ("read", "pool"):
+            pooling = (
+                "" if self.bags is None else "sum" if self.bags.weights is None else "weighted"
+            )
+            tape = stored.reading(layout.formats, catch_up, pooling)
+        elif self.update is None and backlog and isinstance(backlog.history, Replay):
+            replaying = stored.replaying(layout.formats, backlog.history.tape)
+            tape = replaying.pack
+        else:
+            tapes = filter(None, (catch_up, self.update and self.update.tape))
+            tape = stored.writing(layout.formats, *tapes)
+        aligned = is_aligned([*(t for table in self.tables for t in table.tensors), *self.values])
+        fixed = (layout.dtypes, self.values[0].dtype, layout.width, backlog is not None, aligned)
+        return Variant(self.mode, tape, *fixed, replaying)
 
     def launch(self, program: Program) -> None:
-        rows, runs, backlog = self.rows, self.runs, self.backlog
-        job = [len(rows), self.table.noise]
-        job += (0, rows.start) if isinstance(rows, range) else (rows.data_ptr(), 0)
-        job += (0, 0) if runs is None else (runs.order.data_ptr(), runs.edges.data_ptr())
-        if backlog is None:
-            job += [0] * (3 + history.WORDS)
-        else:
-            past = backlog.history
+        rows, runs, bags, counts = self.rows, self.runs, self.bags, self.counts
+        job, programs = _head(-(-count // program.rows) for count in counts)
+        end = len(job) + len(counts) * (kernels.ROW_FIELDS + len(program.stored))
+        past, stamp = self.backlog and self.backlog.history, 0
+        scalars, stride = ((), 0) if self.update is None else self.update[1:]
+        if self.mode == "replay" and isinstance(past, Replay):
+            scalars = past.scalars()[::-1].ravel().tolist()
+        tail = transfer.as_words(scalars)
+        if past is not None:
             stamp = past.following if self.mode == "update" else past.now
-            job += (backlog.stamps.data_ptr(), self.min_age, stamp)
-            job += history.describe(past, self.device)
-        job += (*self.table.addresses(), self.values.data_ptr())
-        job += transfer.as_words(self._whole_update().scalars)
-        _launch(kernels.over_rows, -(-len(rows) // program.rows), job, program, self.device)
+        if isinstance(past, History):
+            tail.extend(history.describe(past, self.device))
+        for i, (table, values) in enumerate(zip(self.tables, self.values, strict=True)):
+            first, words = rows.starts[i] if isinstance(rows, Groups) else 0, end + len(scalars)
+            if isinstance(past, Replay):
+                words = end + len(tail)
+                tail.extend((past.size - 1, past.scalars().shape[1]))
+                tail.extend(past.keys(table.seed)[::-1].tolist() if self.mode == "replay" else ())
+            job.extend((counts[i], table.noise, end + i * stride))
+            if isinstance(rows, Groups):
+                job.extend((rows.listed.data_ptr() + 8 * first, 0))
+            else:
+                job.extend((0, rows[i].start))
+            if runs is not None:
+                job.extend((runs.order.data_ptr(), runs.edges.data_ptr() + 8 * first, 0))
+            else:
+                job.extend((0, *(0 if t is None else t.data_ptr() for t in bags or (None, None))))
+            job.extend((0 if past is None else table.stamps.data_ptr(), self.min_age, stamp, words))
+            job.extend((*table.addresses(), values.data_ptr()))
+        kernel = kernels.over_bags if self.mode == "pool" else kernels.over_rows
+        _launch(kernel, programs, job + tail, program, self.device)
 
     def run_portably(self) -> None:
-        mode, update, table, rows, values, runs, backlog, min_age = self
+        mode, update, tables, rows, values, runs, backlog, min_age, bags = self
         if runs is not None:
-            ids = rows if isinstance(rows, Tensor) else torch.arange(len(rows), device=self.device)
-            groups = grouping.as_portable(ids, runs)
-            if mode == "sum":
-                table.weights.copy_(portable.sum_duplicates(groups, values))
-            else:
-                portable.step_rows(update, table, groups, values, backlog)
-        elif backlog is None:
-            portable.step_dense(update, [(table, values)])
-        elif isinstance(rows, range):
-            portable.settle_rows(table, backlog, rows, min_age)
-        elif mode == "settle":
-            portable.settle_rows(table, backlog, Groups(rows, len(rows), None), min_age)
-        else:
-            portable.read_rows(table, backlog, rows, values)
+            sums = grouping.sum_portably(runs, values[0])
+            if update is None or not isinstance(rows, Groups):
+                tables[0].weights.copy_(sums)
+                return
+            in_order = [torch.arange(count, device=self.device) for count in rows.counts]
+            parts = sums.split(list(rows.counts))
+            portable.step_rows(update, tables, rows._replace(plan=in_order), parts, backlog)
+        elif update is not None:
+            portable.step_dense(update, tables, values)
+        elif mode in ("settle", "replay") and backlog is not None:
+            portable.settle_rows(tables, backlog, rows, min_age)
+        elif bags is not None and isinstance(rows, Groups):
+            bags = bags._replace(offsets=bags.offsets[:-1])
+            portable.pool_rows(tables[0], backlog, rows.listed, bags, values[0])
+        elif isinstance(rows, Groups):
+            portable.read_rows(tables[0], backlog, rows.listed, values[0])
 
 
 def is_aligned(tensors: Iterable[Tensor]) -> bool:

@@ -1,5 +1,9 @@
 """The torch functions that can be given a table without reading its values."""
 
+import dis
+import functools
+import itertools
+from types import CodeType
 from typing import Any
 
 import torch
@@ -46,6 +50,48 @@ FREE = frozenset(
 
 #: These read the values of their first argument only, as in `x.type_as(table)`.
 TEMPLATES = frozenset(_existing(Tensor, "to type_as view_as expand_as reshape_as"))
+
+
+# Those of the names above that can't hand back the tensor that they are asked of.
+_HARMLESS = frozenset(_ATTRIBUTES.split() + _METHODS.split()) - {
+    "requires_grad_",
+    "_base",
+    "_cdata",
+}
+
+
+@functools.lru_cache(1024)
+def only_metadata_is_read(code: CodeType, offset: int) -> bool:
+    """Tell whether the alias that an instruction takes is only asked for its shape or the like.
+
+    That is so in `weight.data.device`. An alias that goes anywhere else may reach code which the
+    guard can't see, as in `other.data = weight.data`, so its rows have to be current.
+    """
+    program = [i for i in dis.get_instructions(code) if i.opname not in ("PRECALL", "EXTENDED_ARG")]
+    at = max(k for k, instruction in enumerate(program) if instruction.offset <= offset)
+    if program[at].argval != "data" and not any(
+        i.argval == "detach" for i in program[at - 1 : at + 1]
+    ):
+        return False
+
+    def asks(instruction: dis.Instruction) -> bool:
+        return (
+            instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and instruction.argval in _HARMLESS
+        )
+
+    following = program[
+        at + 1 + (program[at + 1].opname == "CALL" and program[at].argval == "detach")
+    ]
+    if following.opname != "STORE_FAST" or "locals" in code.co_names:
+        return asks(following)
+    # It is kept in a local variable. Later Pythons have instructions that name two at once.
+    name = following.argval
+    uses = [
+        (i, after)
+        for i, after in itertools.pairwise(program)
+        if "LOAD_FAST" in i.opname and name in (i.argval if type(i.argval) is tuple else [i.argval])
+    ]
+    return all(asks(after) and (i.argval == name or i.argval[0] != name) for i, after in uses)
 
 
 def name_of(func: Any) -> str:

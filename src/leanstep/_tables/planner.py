@@ -1,0 +1,207 @@
+"""What an optimizer remembers about its parameters between steps, and how it plans one."""
+
+import threading
+import weakref
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from leanstep import _backends
+from leanstep._backends import memory
+from leanstep._rules.rule import Hyper, Rule, Slot
+from leanstep._tables import guard
+from leanstep._tables import state as entries
+from leanstep._tables.costs import Costs
+from leanstep._tables.guard.audit import Audit
+from leanstep._tables.routine import Routine, same_objects
+from leanstep._tables.step import Step
+from leanstep._tables.table import Table
+
+ParamGroups = list[dict[str, Any]]
+States = Mapping[Tensor, dict[str, Any]]
+ReadOptions = Callable[[dict[str, Any]], Hyper]
+
+#: The latest table that a living optimizer has made of each parameter, by the parameter's `id`.
+TRAINED: weakref.WeakValueDictionary[int, Table] = weakref.WeakValueDictionary()
+
+# Where gradients come and go, a routine breaks at once, so don't make one on every step.
+_STEPS_BETWEEN_ROUTINES = 16
+
+_IMMUTABLE = frozenset({float, int, bool, str, type(None)})
+
+
+class _Options(NamedTuple):
+    """A group's options, checked. They hold while it has the very same `contents`.
+
+    Groups whose options have one `key` are stepped as one.
+    """
+
+    contents: list[Any]
+    values: Mapping[str, Any]
+    slots: tuple[Slot, ...]
+    bits: tuple[float, ...]
+    key: Hashable
+
+
+def _is_immutable(value: Any) -> bool:
+    return type(value) in _IMMUTABLE or (type(value) is tuple and all(map(_is_immutable, value)))
+
+
+class Planner:
+    """All of this can be worked out again from the parameters and their state, so none is saved.
+
+    Args:
+        caller: The name to put in messages.
+        rule: The optimizer's rule.
+        by_entry: As in `Step`.
+
+    Attributes:
+        tables: By the parameter's `id`.
+    """
+
+    def __init__(self, caller: str, rule: Rule, *, by_entry: bool) -> None:
+        self._caller, self._rule, self._by_entry = caller, rule, by_entry
+        self.lock, self.costs = threading.RLock(), Costs(caller)
+        self.tables: dict[int, Table] = {}
+        self._audits: dict[int, tuple[Tensor, Audit]] = {}  # likewise
+        self._routines: dict[int, Routine] = {}  # by position among the groups, once merged
+        self._options: dict[int, _Options] = {}  # by the group's position
+        self._holdings: list[Any] = []  # the groups and the state's items, when last looked at
+        self._positions: dict[int, int] = {}  # of each parameter among all, by its id
+        self._plans, self._any_aliased = 0, False
+
+    def __del__(self) -> None:
+        self._keep_only(())
+
+    def watch(self, param: Tensor) -> Audit:
+        """Start checking the gradients that reach a parameter."""
+        if id(param) not in self._audits:
+            self._audits[id(param)] = param, Audit()
+            self._audits[id(param)][1].attach(param)
+        return self._audits[id(param)][1]
+
+    def plan(self, groups: ParamGroups, states: States, read: ReadOptions) -> Step:
+        """Check every gradient, and return the step that is to be taken."""
+        step = Step(self._caller, self._rule, self.costs, by_entry=self._by_entry)
+        forced, rebound = _backends.forced(), False
+        self._plans += 1
+        holdings = [*groups, *states, *states.values()]
+        if not same_objects(holdings, self._holdings):
+            self._holdings, self._routines, self._options = holdings, {}, {}
+            self._review(groups)
+        for number, (options, params) in enumerate(self._merge(groups, read)):
+            h, setup = SimpleNamespace(**options.values), (options.slots, options.bits, forced)
+            step.begin_group(h, options.slots)
+            routine = self._routines.get(number)
+            grads = None if routine is None else routine.gradients(params, setup)
+            if routine is not None and grads is not None:
+                step.add_routine(routine, grads)
+            else:
+                routine = None
+                self._routines.pop(number, None)
+            for _, param in enumerate(params) if routine is None else routine.others:
+                grad = param.grad
+                if grad is None:
+                    continue
+                state, table = states[param], self.tables.get(id(param))
+                if table is None or not table.is_current(state, setup):
+                    if id(param) not in self._positions:
+                        self._review(groups)
+                    table, rebound = self.bind(h, param, self._positions[id(param)], state), True
+                step.add(table, grad)
+            due = routine is None and self._plans % _STEPS_BETWEEN_ROUTINES == 2 and not rebound
+            if due and (routine := step.make_routine(params)) is not None:
+                self._routines[number] = routine
+        if rebound and self._review(groups):
+            return self.plan(groups, states, read)
+        step.prepare()
+        return step
+
+    def _merge(
+        self, groups: ParamGroups, read: ReadOptions
+    ) -> Iterable[tuple[_Options, list[Tensor]]]:
+        """Pair options with their parameters. Aliased ones must be stepped in the user's order."""
+        merged: dict[Hashable, tuple[_Options, list[Tensor]]] = {}
+        for number, group in enumerate(groups):
+            options = self._options_of(number, group, read)
+            key = number if self._any_aliased or len(groups) == 1 else options.key
+            merged.setdefault(key, (options, []))[1].extend(group["params"])
+        return merged.values()
+
+    def _options_of(self, number: int, group: dict[str, Any], read: ReadOptions) -> _Options:
+        known, contents = self._options.get(number), [*group, *group.values()]
+        if known is not None and same_objects(contents, known.contents):
+            return known
+        h, rule = read(group), self._rule
+        values = vars(h)
+        key = tuple(values.items()) if _is_immutable(tuple(values.values())) else number
+        options = _Options(
+            contents, values, entries.active_slots(rule, h), entries.slot_bits(rule, h), key
+        )
+        # A tensor or a list can change in place. With a schedule, there is no point in looking.
+        if (known is None or self._plans % _STEPS_BETWEEN_ROUTINES == 0) and all(
+            _is_immutable(group[name]) for name in values if name in group
+        ):
+            self._options[number] = options
+        return options
+
+    def bind(self, h: Hyper, param: Tensor, index: int, state: dict[str, Any]) -> Table:
+        """Make a table of a parameter and its state, unless there is a current one."""
+        caller, rule, slots = self._caller, self._rule, entries.active_slots(self._rule, h)
+        setup = (slots, entries.slot_bits(rule, h), _backends.forced())
+        previous = self.tables.get(id(param))
+        if previous is not None and previous.is_current(state, setup):
+            return previous
+        entries.check_parameter(caller, param)
+        strides = zip(param.shape, param.stride(), strict=True)
+        if param.numel() and any(stride == 0 and size > 1 for size, stride in strides):
+            raise ValueError(
+                f"{caller}: a parameter of shape {tuple(param.shape)} is an expanded view, whose "
+                "elements share memory. Clone it before making it a parameter."
+            )
+        if previous is not None:
+            previous.release()
+        for tensor in (param, *state.values()):
+            if isinstance(tensor, Tensor):
+                guard.release(tensor)
+        first = entries.conform(caller, rule, h, param, index, state)
+        encodings = {entries.encoding_of(s, rule, h, param): entries.initial(s, h) for s in slots}
+        table = Table(param, state, encodings, self.lock, self.costs)
+        table.first, table.setup, table.audit = first, setup, self.watch(param)
+        if previous is not None:
+            table.audit.detach()  # `swap_tensors` would have taken the hook elsewhere.
+            table.audit.attach(param)
+            previous.retire()
+        self.tables[id(param)] = TRAINED[id(param)] = table
+        return table
+
+    def _review(self, groups: ParamGroups) -> bool:
+        """Take stock after parameters have changed. Return whether a plan must be made again."""
+        params = [param for group in groups for param in group["params"]]
+        self._positions = {id(param): index for index, param in enumerate(params)}
+        self._keep_only(self._positions)
+        aliased, changed = memory.overlapping(p for p in params if not is_lazy(p)), False
+        self._any_aliased = bool(aliased)
+        for key, table in self.tables.items():
+            if table.aliased != (key in aliased):
+                table.release()
+                table.aliased, changed = key in aliased, True
+        if changed:
+            self._routines = {}
+        return changed
+
+    def _keep_only(self, keys: Collection[int]) -> None:
+        for key in self.tables.keys() - keys:
+            if TRAINED.get(key) is (table := self.tables.pop(key)):
+                del TRAINED[key]
+            table.retire(alone=bool(keys))
+        for key in self._audits.keys() - keys:
+            self._audits.pop(key)[1].detach()
+
+    def release(self, cause: str | None) -> None:
+        """Bring every row up to date, and take the guards off."""
+        for table in list(self.tables.values()):
+            table.release(cause)

@@ -1,0 +1,304 @@
+"""A parameter's entry in `optimizer.state`: what it holds, and how it follows the parameter.
+
+Besides its rule's slots, it has `step`, an int64 on the host. Where anything is rounded to fewer
+than 32 bits it also has `rounding_seed`. A slot in 8 bits is two tensors: its codes and its scales.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from leanstep import _backends
+from leanstep._backends import memory
+from leanstep._backends.base import HALF, Columns, as_real, check_memory, working_dtype
+from leanstep._rules import stored
+from leanstep._rules.encoding import Format, noise_key
+from leanstep._rules.rule import Hyper, Kind, Role, Rule, Slot
+from leanstep._rules.tape import Tape, Update
+from leanstep._shards import is_shard
+from leanstep._tables.home import home_of
+from leanstep._torch import is_ordinary, unguarded
+
+STEP, SEED = "step", "rounding_seed"
+
+_DTYPES = (torch.float32, torch.float64, *HALF, torch.complex64, torch.complex128)
+
+# A smaller parameter keeps 32 bits. Narrower rows take 16 bits for 8, since each needs a scale.
+_SMALLEST_NARROWED, _NARROWEST_IN_8_BITS = 4096, 8
+_IN_8_BITS = {
+    Role.MOMENTUM: Format.SIGNED_8,
+    Role.SQUARE: Format.SQUARE_8,
+    Role.UNKNOWN: Format.WIDE_8,
+}
+_CONVERTED_AT_ONCE = 2**20  # elements
+
+
+class PerParameter(Tensor):
+    """A 0-d entry of the state, which belongs to any selection of the parameter's rows.
+
+    Code that prunes or extends a parameter treats every entry but `step` as a tensor of rows.
+    """
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in (torch.cat, torch.concat, torch.index_select, Tensor.index_select):
+            parts = args[0] if isinstance(args[0], list | tuple) else args[:1]
+            if type(parts[0]) is cls:
+                return parts[0]
+        indexing = func in (Tensor.__getitem__, Tensor.__setitem__) and type(args[0]) is cls
+        if indexing and isinstance(args[1], Tensor | slice | list):
+            return args[0]
+        with unguarded():
+            return func(*args, **kwargs or {})
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
+
+
+class Encoded(NamedTuple):
+    """A slot, and the format in which one parameter holds it."""
+
+    slot: Slot
+    format: Format
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Its keys in the state. Under the slot's own key, torch would take codes for numbers."""
+        name = self.slot.name
+        return (f"{name}_codes", f"{name}_scales") if self.format.has_scales else (name,)
+
+    def shapes(self, param: Tensor) -> tuple[torch.Size, ...]:
+        rows = torch.Size(param.shape[:1] or (1,))
+        return (param.shape if self.slot.kind is Kind.ELEMENT else rows, rows)[: len(self.names)]
+
+    def dtypes(self, param: Tensor) -> tuple[torch.dtype, ...]:
+        if self.format is not Format.FULL:
+            return (torch.uint8, torch.float32) if self.format.has_scales else (torch.bfloat16,)
+        dtype = working_dtype(param.dtype)
+        return ({Kind.ELEMENT: dtype, Kind.ROW: dtype.to_real()}.get(self.slot.kind, torch.int64),)
+
+
+def stored_names(encodings: Sequence[Encoded]) -> list[str]:
+    """List the keys of the slots' tensors, in the order in which `Columns` takes them."""
+    return [e.names[0] for e in encodings] + [name for e in encodings for name in e.names[1:]]
+
+
+def active_slots(rule: Rule, h: Hyper) -> tuple[Slot, ...]:
+    """Return the slots that a group's options call for."""
+    return tuple([slot for slot in rule.slots if slot.needs is None or getattr(h, slot.needs)])
+
+
+def slot_bits(rule: Rule, h: Hyper) -> tuple[float, ...]:
+    """Return the bits that a group's options allow each of the rule's slots."""
+    bits = getattr(h, "state_bits", 32)
+    exact = (
+        s.kind is not Kind.ELEMENT or (s.exact_if and getattr(h, s.exact_if)) for s in rule.slots
+    )
+    return tuple([32 if is_exact else bits for is_exact in exact])
+
+
+def encoding_of(slot: Slot, rule: Rule, h: Hyper, param: Tensor) -> Encoded:
+    """Choose how a parameter is to hold a slot."""
+    bits = slot_bits(rule, h)[rule.slots.index(slot)]
+    # A shard, or a table that grows, must not change its format with its number of rows.
+    big = param.numel() >= _SMALLEST_NARROWED or is_shard(param) or home_of(param) is not None
+    if bits == 32 or not big or working_dtype(param.dtype) is not torch.float32:
+        return Encoded(slot, Format.FULL)
+    by_row = is_ordinary(param) and param.is_contiguous()
+    if bits == 8 and by_row and math.prod(param.shape[1:]) >= _NARROWEST_IN_8_BITS:
+        return Encoded(slot, _IN_8_BITS[slot.role])
+    return Encoded(slot, Format.BFLOAT16)
+
+
+def held_encoding(slot: Slot, state: Mapping[str, Any]) -> Encoded | None:
+    """Tell how `state` holds a slot, if it does. Floats of any width count as full."""
+    for encoded in (Encoded(slot, Format.FULL), Encoded(slot, _IN_8_BITS[slot.role])):
+        if state.get(encoded.names[0]) is not None:
+            return encoded
+    return None
+
+
+def host_dtypes(rule: Rule, h: Hyper, param: Tensor) -> dict[str, torch.dtype]:
+    """Name the single numbers that the state holds on the host, with their dtypes."""
+    dtypes = {STEP: torch.int64}
+    if rule.total is not None:
+        dtypes[rule.total.name] = torch.float64
+    formats = {encoding_of(slot, rule, h, param).format for slot in active_slots(rule, h)}
+    if param.dtype in HALF or formats - {Format.FULL}:
+        dtypes[SEED] = torch.int64
+    return dtypes
+
+
+def host_number(name: str, value: float, dtype: torch.dtype) -> Tensor:
+    number = torch.tensor(value, dtype=dtype, device="cpu")
+    number.__class__ = Tensor if name == STEP else PerParameter
+    return number
+
+
+def check_parameter(caller: str, param: Tensor) -> None:
+    """Refuse a parameter that can't be updated in place."""
+    if param.layout is not torch.strided or param.is_nested:
+        raise ValueError(
+            f"{caller}: a parameter is itself sparse or nested ({param.layout}). Parameters must "
+            "be dense, and only their gradients sparse: use .to_dense(), and "
+            "nn.Embedding(sparse=True) or leanstep.gather."
+        )
+    if param.requires_grad and param.dtype not in _DTYPES:
+        raise ValueError(
+            f"{caller}: a parameter's dtype is {param.dtype}. Cast it to one of {_DTYPES}."
+        )
+
+
+def _misfits(slot: Slot, param: Tensor, state: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    if (held := held_encoding(slot, state)) is not None:
+        for name, shape in zip(held.names, held.shapes(param), strict=True):
+            if not isinstance(state.get(name), Tensor) or state[name].shape != shape:
+                yield name, shape
+
+
+def check_shapes(caller: str, slots: Sequence[Slot], param: Tensor, state: dict[str, Any]) -> None:
+    """Raise `ValueError` unless each of the slots that `state` has fits the parameter."""
+    for slot in slots:
+        for name, shape in _misfits(slot, param, state):
+            held = state.get(name)
+            found = f"shape {tuple(held.shape)}" if isinstance(held, Tensor) else f"{type(held)}"
+            raise ValueError(
+                f"{caller}: the state {name!r} has {found}, but its parameter needs a tensor "
+                f"of shape {tuple(shape)}. The state must come from the same model, with its "
+                "parameters in the same order. Nothing was changed."
+            )
+
+
+@torch.inference_mode(False)
+def conform(
+    caller: str, rule: Rule, h: Hyper, param: Tensor, index: int, state: dict[str, Any]
+) -> bool:
+    """Make what is missing from `state`, and give the rest its proper format and place.
+
+    `index` is the parameter's position in its optimizer. Returns whether a slot had to be made.
+    """
+    slots = active_slots(rule, h)
+    fresh = int(state.get(STEP, 0)) == 0
+    if fresh:  # State is made early, so it may be from before a resize or a change of options.
+        for slot in rule.slots:
+            held = held_encoding(slot, state)
+            if held is not None and (slot not in slots or any(_misfits(slot, param, state))):
+                for name in held.names:
+                    state.pop(name, None)
+    check_shapes(caller, slots, param, state)
+
+    # Ranks are often seeded apart, but their replicas must round alike.
+    replicated = torch.distributed.is_available() and torch.distributed.is_initialized()
+    starts = {STEP: 0, SEED: noise_key(0 if replicated else torch.initial_seed(), index)}
+    if rule.total is not None:
+        starts[rule.total.name] = initial(rule.total, h)
+    if replicated and fresh:
+        state.pop(SEED, None)
+    for name, dtype in host_dtypes(rule, h, param).items():
+        number, kind = state.get(name, starts[name]), Tensor if name == STEP else PerParameter
+        if not (
+            type(number) is kind and number.is_cpu and number.dtype == dtype and not number.dim()
+        ):
+            value = number.item() if isinstance(number, Tensor) else number
+            state[name] = host_number(name, value, dtype)
+
+    made = False
+    for slot in slots:
+        wanted, held = encoding_of(slot, rule, h, param), held_encoding(slot, state)
+        if held is None or (state[held.names[0]].is_meta and not param.is_meta):
+            state |= zip(wanted.names, start(wanted, param, initial(slot, h)), strict=True)
+            made = True
+        elif not _fits(wanted, param, state):
+            convert(held, wanted, param, state)
+    return made
+
+
+def initial(slot: Slot, h: Hyper) -> float:
+    return 0.0 if slot.initial is None else getattr(h, slot.initial)
+
+
+def _fits(encoded: Encoded, param: Tensor, state: Mapping[str, Any]) -> bool:
+    for name, dtype in zip(encoded.names, encoded.dtypes(param), strict=True):
+        held = state.get(name)
+        if held is None or (held.dtype, held.device, held.layout) != (
+            dtype,
+            param.device,
+            torch.strided,
+        ):
+            return False
+        if held.shape != param.shape or param.is_contiguous():
+            if not held.is_contiguous():
+                return False
+        elif held.stride() != torch.empty_like(param.data, device="meta").stride():
+            return False
+    return True
+
+
+def _allocate(encoded: Encoded, param: Tensor) -> list[Tensor]:
+    home, tensors = home_of(param), []
+    specs = zip(encoded.names, encoded.shapes(param), encoded.dtypes(param), strict=True)
+    for name, shape, dtype in specs:
+        if home is not None:
+            tensors.append(home.zeros(name, shape, dtype))
+        elif encoded.slot.kind is Kind.ELEMENT and not tensors:
+            tensors.append(memory.zeros_like(param, dtype))
+        else:
+            tensors.append(memory.zeros(shape, dtype, param.device))
+    return tensors
+
+
+def start(encoded: Encoded, param: Tensor, value: float) -> list[Tensor]:
+    """Return a slot's tensors, with `value` in every element."""
+    tensors = _allocate(encoded, param)
+    if value and encoded.format.has_scales:
+        for rows in _chunks(param):
+            values = torch.full_like(tensors[0][rows], value, dtype=torch.float32)
+            _copy(stored.TO_SLOT, values, [tensor[rows] for tensor in tensors], encoded.format)
+    elif value:
+        as_real(tensors[0]).fill_(value)
+    return tensors
+
+
+def convert(held: Encoded, wanted: Encoded, param: Tensor, state: dict[str, Any]) -> None:
+    """Replace a slot in `state` by a copy in another format, without a float32 copy of it all."""
+    sources = [state[name].detach().to_dense() for name in held.names]
+    for source in sources:
+        check_memory("a parameter's state", source)
+    targets = _allocate(wanted, param)
+    if held.format.has_scales == wanted.format.has_scales:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+    else:
+        for rows in _chunks(param):
+            old, new = ([tensor[rows] for tensor in side] for side in (sources, targets))
+            values = torch.empty(new[0].shape, dtype=torch.float32, device=param.device)
+            if held.format.has_scales:
+                old = [
+                    t.to(param.device, d).contiguous()
+                    for t, d in zip(old, held.dtypes(param), strict=True)
+                ]
+                new[0].copy_(_copy(stored.FROM_SLOT, values, old, held.format))
+            else:
+                _copy(stored.TO_SLOT, values.copy_(old[0]), new, wanted.format)
+    for name in held.names:
+        del state[name]
+    state |= zip(wanted.names, targets, strict=True)
+
+
+def _chunks(param: Tensor) -> Iterator[slice]:
+    step = max(1, _CONVERTED_AT_ONCE // max(1, math.prod(param.shape[1:])))
+    return (slice(first, first + step) for first in range(0, len(param), step))
+
+
+def _copy(tape: Tape, values: Tensor, slot: list[Tensor], form: Format) -> Tensor:
+    columns = Columns(values, slot, (form,))
+    _backends.select(columns, by_row=True).step_dense(Update(tape, ()), [columns], [values])
+    return values
