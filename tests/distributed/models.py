@@ -11,6 +11,7 @@ ROWS, WIDTH, BATCH = 47, 4, 12  # 47 divides by neither 2 nor 3.
 
 #: Options for each optimizer. Where torch has the class, it is the reference, on dense gradients.
 OPTIONS = {
+    "Ftrl": {"lr": 0.1},
     "SGD": {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01},
     "Adam": {"lr": 0.05},
     "AdamW": {"lr": 0.05, "weight_decay": 0.1},

@@ -48,7 +48,7 @@ def test_only_the_rounding_differs_from_float32(config, every_backend, dtype, mo
 
     # Each step rounds once, by less than an ulp, and by nothing on average.
     assert found.dtype == dtype
-    errors = (found - expected) / torch.finfo(dtype).eps / 2 ** expected.log2().floor().clamp(0)
+    errors = (found - expected) / torch.finfo(dtype).eps / 2 ** expected.abs().log2().floor().clamp(0)
     assert errors.abs().max() < steps
     assert errors.mean().abs() < 4 * (steps / 4 / errors.numel()) ** 0.5
     for ours, theirs in zip(opt.state.values(), reference.state.values(), strict=True):

@@ -1,7 +1,6 @@
 """What an optimizer remembers about its parameters between steps, and how it plans one."""
 
 import threading
-import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -23,9 +22,6 @@ from leanstep._tables.table import Table
 ParamGroups = list[dict[str, Any]]
 States = Mapping[Tensor, dict[str, Any]]
 ReadOptions = Callable[[dict[str, Any]], Hyper]
-
-#: The latest table that a living optimizer has made of each parameter, by the parameter's `id`.
-TRAINED: weakref.WeakValueDictionary[int, Table] = weakref.WeakValueDictionary()
 
 # Where gradients come and go, a routine breaks at once, so don't make one on every step.
 _STEPS_BETWEEN_ROUTINES = 16
@@ -175,7 +171,7 @@ class Planner:
             table.audit.detach()  # `swap_tensors` would have taken the hook elsewhere.
             table.audit.attach(param)
             previous.retire()
-        self.tables[id(param)] = TRAINED[id(param)] = table
+        self.tables[id(param)] = table
         return table
 
     def _review(self, groups: ParamGroups) -> bool:
@@ -195,9 +191,7 @@ class Planner:
 
     def _keep_only(self, keys: Collection[int]) -> None:
         for key in self.tables.keys() - keys:
-            if TRAINED.get(key) is (table := self.tables.pop(key)):
-                del TRAINED[key]
-            table.retire(alone=bool(keys))
+            self.tables.pop(key).retire(alone=bool(keys))
         for key in self._audits.keys() - keys:
             self._audits.pop(key)[1].detach()
 

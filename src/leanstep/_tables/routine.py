@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from leanstep._backends.base import Backend, extent
+from leanstep._backends.base import extent
 from leanstep._rules.tape import Update
 from leanstep._tables.table import Table
 from leanstep._torch import resemblance
@@ -39,7 +39,7 @@ class Routine:
         others: The rest of the group, each with its position in it.
     """
 
-    def __init__(self, backend: Backend, tables: list[Table], group: Sequence[Tensor]) -> None:
+    def __init__(self, tables: list[Table], group: Sequence[Tensor]) -> None:
         self.tables = tables
         self._params = params = [table.param for table in tables]
         members = set(map(id, params))
@@ -54,7 +54,7 @@ class Routine:
         self._storages = list(map(Tensor.untyped_storage, with_rows))
         self._extents, self._sizes = list(map(extent, with_rows)), [p.nbytes for p in params]
         columns = [table.columns for table in tables]
-        self._jobs = backend.prepare_dense(columns)
+        self._jobs = tables[0].dense.prepare_dense(columns)
         # A gradient must lie like its weights. Another optimizer's guard would change a class.
         self._look_the_same = resemblance(params + [table.weights for table in columns])
 

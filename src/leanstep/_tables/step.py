@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from leanstep import _backends
-from leanstep._backends.base import Backend, Columns, Groups, as_real, check_memory
+from leanstep._backends.base import Columns, Groups, as_real, check_memory
 from leanstep._rows import check_ids
 from leanstep._rules.recorder import record_catch_up, record_update
 from leanstep._rules.rule import Hyper, Idle, NoClosedFormError, Rule, Slot
@@ -88,15 +88,15 @@ class Step:
             if (dimensions := grad.sparse_dim()) == 0:
                 grad = grad.to_dense()
             elif dimensions > 1 and self._by_entry:
-                batch = _Batch(self._h, self._slots, [table], [grad])
-                self._plans.append(functools.partial(self._plan_entries, batch))
+                alone = _Batch(self._h, self._slots, [table], [grad])
+                self._plans.append(functools.partial(self._plan_entries, alone))
                 return
             else:
                 ids, grad = _backends.read_gradient(self._caller, grad)
         if grad.dtype is not table.dtype or not table.is_plain:
             grad = as_real(grad.to(table.dtype).resolve_conj())
         # An aliased table's turn must come alone, and in order.
-        kind = table if table.aliased else table.kind if ids is None else table.sparse_kind
+        kind = table if table.aliased else table.dense_kind if ids is None else table.sparse_kind
         key = (kind, table.count.value, table.first)
         if (batch := self._batches.get(key)) is None:
             batch = self._batches[key] = _Batch(self._h, self._slots)
@@ -121,7 +121,7 @@ class Step:
         choices = (list(filter(can_join, b.tables)) for b in self._batches.values() if not b.ids)
         if not (tables := max(choices, key=len, default=[])):
             return None
-        return Routine(self._dense_backend(tables[0]), tables, group)
+        return Routine(tables, group)
 
     def prepare(self) -> None:
         """Work out the updates. This may raise, but changes the meaning of nothing."""
@@ -167,15 +167,11 @@ class Step:
             tape, np.stack(np.broadcast_arrays(*scalars), 1).ravel().tolist(), len(scalars)
         )
 
-    def _dense_backend(self, table: Table) -> Backend:
-        by_row = not all(tensor.shape == table.shape for tensor in table.tensors)
-        return table.by_row if by_row else table.elementwise
-
     def _plan_dense(self, batch: _Batch) -> None:
         update = self._update(batch, batch.tables, lambda: batch.values)
         for table in batch.tables:
             _prepare_for_all_rows(table)
-        backend, columns = self._dense_backend(batch.tables[0]), [t.columns for t in batch.tables]
+        backend, columns = batch.tables[0].dense, [t.columns for t in batch.tables]
         self._actions.append(functools.partial(backend.step_dense, update, columns, batch.values))
 
     def _plan_sparse(self, batch: _Batch) -> None:

@@ -17,6 +17,7 @@ from leanstep._backends.base import Backlog, Bags, Columns, as_real, working_dty
 from leanstep._interrupts import Uninterrupted
 from leanstep._rows import row_gradient
 from leanstep._rules.encoding import Format, noise_key
+from leanstep._rules.rule import Kind
 from leanstep._tables import guard
 from leanstep._tables import state as entries
 from leanstep._tables.changes import Changes, Skipped
@@ -52,6 +53,7 @@ class Table:
     Attributes:
         tensors: The parameter, and the state that has rows, as users see them.
         columns: Their memory.
+        by_row, dense: The back ends for its sparse steps and for its dense ones.
         count: The step count, as a view of the tensor in the state.
         behind: Whether any row may be behind. If so, the `cohort` has the steps that it missed.
         first: Whether a slot was made for this table and has yet to be updated.
@@ -86,11 +88,12 @@ class Table:
         self._attach()
         columns = self.columns
         self.by_row = _backends.select(columns, by_row=True)
-        self.elementwise = _backends.select(columns, by_row=False)
-        #: Tables of one kind can share a dense launch, and those of one sparse kind any launch.
-        self.kind = (self.by_row, self.elementwise, self.device, columns.layout.flattened)
+        has_rows = any(e.slot.kind is not Kind.ELEMENT or e.format.has_scales for e in encodings)
+        self.dense = _backends.select(columns, by_row=has_rows)
+        # Tables of one kind can share a launch. A GPU's row kernels are made for one width.
+        self.dense_kind = (self.dense, self.device, columns.layout.flattened)
         row = None if self.by_row in (_backends.cpu, _backends.portable) else columns.shape[1:]
-        self.sparse_kind = (self.kind, row, self.home and self.home.on_disk)
+        self.sparse_kind = (self.dense_kind, self.by_row, row, self.home and self.home.on_disk)
         self.promotion = memory.promotion(columns.weights)
         self._nothing = torch.empty(0, dtype=self.dtype, device=self.device)
         self.key = torch.tensor(id(self), device="cpu")

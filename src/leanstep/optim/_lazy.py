@@ -208,7 +208,8 @@ class Ftrl(Optimizer):
         p = 0 if |z| <= l1 else (sign(z) * l1 - z) / ((beta + sqrt(n)) / lr + l2)
 
     A weight is a function of `z` and `n`, so a row's first update all but replaces its initial
-    value. That suits linear models and wide parts, whose weights start at zero.
+    value. That suits linear models and wide parts, whose weights start at zero. Weights also
+    scale with `lr`, so keep that constant: `n` already slows each weight down.
 
     Args:
         params: Parameters, named parameters or groups.
