@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from leanstep import optim
 from leanstep._rows import gather
+from leanstep._tables.flush import flush
 from leanstep._warnings import DenseCostWarning
 
 if TYPE_CHECKING:
-    from leanstep import distributed, ops, qat, testing
+    from leanstep import distributed, nn, ops, qat, testing
     from leanstep._checkpoint import load, save
     from leanstep._trace import GradManager, trace
 
@@ -17,8 +18,10 @@ __all__ = [
     "DenseCostWarning",
     "GradManager",
     "distributed",
+    "flush",
     "gather",
     "load",
+    "nn",
     "ops",
     "optim",
     "qat",

@@ -1,13 +1,13 @@
 """Lookups in a table through our own kernels, with row-sparse gradients."""
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor
 
 from leanstep._backends.base import Bags, Columns, working_dtype
-from leanstep._rows import Lookup, RowGradient, as_sparse
+from leanstep._rows import Lookup, RowGradient, RowSource, as_sparse
 from leanstep._rules import stored
 from leanstep._rules.tape import Update
 from leanstep._torch import current_backward, quick_apply
@@ -19,11 +19,18 @@ if TYPE_CHECKING:
 _SMALLEST_COLLECTED, _ROWS_PER_ID = 2**17, 8
 
 
+class Source(RowSource, Protocol):
+    """A `Table`, or what stands in for one."""
+
+    def pool(self, ids: Tensor, bags: Bags) -> tuple[Tensor, Tensor]:
+        """Return the sum of each bag's current rows, in the working dtype, and each id's bag."""
+
+
 def needs_grad(param: Tensor) -> bool:
     return param.requires_grad and torch.is_grad_enabled()
 
 
-def look_up(table: "Table", param: Tensor, ids: Tensor, padding: int | None = None) -> Tensor:
+def look_up(table: Source, param: Tensor, ids: Tensor, padding: int | None = None) -> Tensor:
     """Return the current rows of `param`, whose weights are the table's."""
     if not needs_grad(param):
         return table.read(ids)
@@ -31,10 +38,11 @@ def look_up(table: "Table", param: Tensor, ids: Tensor, padding: int | None = No
     return _look_up(origin, ids, source, padding)
 
 
-def pool(table: "Table", param: Tensor, ids: Tensor, bags: Bags, *, mean: bool) -> Tensor:
+def pool(table: Source, param: Tensor, ids: Tensor, bags: Bags, *, mean: bool) -> Tensor:
     """Return the sum or the mean of each bag's rows. The weights must not need a gradient."""
+    dtype = param.dtype
     if bags.weights is not None:
-        bags = Bags(bags.offsets, bags.weights.to(working_dtype(table.dtype)))
+        bags = Bags(bags.offsets, bags.weights.to(working_dtype(dtype)))
     if needs_grad(param):
         sums = _pool(*_route(table, param, ids), ids, bags)
     else:
@@ -42,12 +50,12 @@ def pool(table: "Table", param: Tensor, ids: Tensor, bags: Bags, *, mean: bool) 
     if mean:
         sizes = bags.offsets.diff(append=bags.offsets.new_full((1,), ids.numel()))
         sums = sums / sizes.clamp_(min=1)[:, None]
-    return sums if sums.dtype is table.dtype else sums.to(table.dtype)
+    return sums if sums.dtype is dtype else sums.to(dtype)
 
 
 class _Pool(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, param: Tensor, source: "Table", ids: Tensor, bags: Bags) -> Tensor:
+    def forward(ctx: Any, param: Tensor, source: Source, ids: Tensor, bags: Bags) -> Tensor:
         sums, ctx.places = source.pool(ids, bags)
         ctx.save_for_backward(ids, bags.weights)
         ctx.set_materialize_grads(False)
@@ -117,9 +125,11 @@ _look_up, _pool, _collect = map(quick_apply, (Lookup, _Pool, _Collect))
 _collectors: "weakref.WeakKeyDictionary[Table, tuple[Any, Any]]" = weakref.WeakKeyDictionary()
 
 
-def _route(table: "Table", param: Tensor, ids: Tensor) -> tuple[Tensor, Any]:
+def _route(table: Any, param: Tensor, ids: Tensor) -> tuple[Tensor, Any]:
     """Choose where a lookup's gradient goes: return its input in the graph, and its source."""
-    count, columns = ids.numel(), table.columns
+    count, columns = ids.numel(), getattr(table, "columns", None)
+    if columns is None:
+        return param, table
     many = count * columns.width >= _SMALLEST_COLLECTED and count * _ROWS_PER_ID >= columns.rows
     if not many or table.dtype not in (torch.float32, torch.float64):
         return param, table

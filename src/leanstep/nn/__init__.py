@@ -1,0 +1,5 @@
+"""Embedding tables that torch lacks."""
+
+from leanstep.nn._collection import EmbeddingCollection
+
+__all__ = ["EmbeddingCollection"]

@@ -1,0 +1,180 @@
+"""Many embedding tables at the cost of one."""
+
+import itertools
+import json
+import operator
+import zlib
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor
+
+from leanstep._tables.direct import embed
+from leanstep.nn._batches import Ids, Stack, split_batch
+
+
+class EmbeddingCollection(torch.nn.Module):
+    """Named tables that are looked up, back-propagated and updated together.
+
+    It gives what an `nn.EmbeddingBag` for each table would, with their outputs side by side. Tables
+    of one width lie end to end in one parameter, `weights[str(width)]`, whose gradient is sparse.
+    So a step's overhead goes with the number of distinct widths, and not of tables.
+
+    Call it with one of:
+
+    - a `(batch, tables)` tensor of ids, with a column for each table in order;
+    - a `(batch, tables, bag)` tensor;
+    - a mapping from each name to `ids`, `(ids, offsets)` or `(ids, offsets, weights)`, as
+      `nn.EmbeddingBag` takes them. Ids alone are `(batch,)` or `(batch, bag)`.
+
+    The result is `(batch, sum of the widths)`. An empty bag gives zeros.
+
+    Args:
+        tables: Each table's `(rows, width)`, by name. Weights start as N(0, 1), as in torch.
+        mode: How a bag's rows are pooled: "sum" or "mean". Only "sum" takes weights.
+        device: Where the weights live.
+        dtype: Their dtype.
+
+    Example:
+        >>> import torch, leanstep
+        >>> tables = leanstep.nn.EmbeddingCollection({"user": (1000, 8), "tags": (50, 4)})
+        >>> tables(torch.tensor([[3, 7], [999, 0]])).shape
+        torch.Size([2, 12])
+        >>> tags = torch.tensor([1, 2, 3]), torch.tensor([0, 3])  # Three tags, and then none.
+        >>> tables({"user": torch.tensor([3, 999]), "tags": tags})[1, 8:].tolist()
+        [0.0, 0.0, 0.0, 0.0]
+    """
+
+    sparse = True
+
+    def __init__(
+        self,
+        tables: Mapping[str, tuple[int, int]],
+        *,
+        mode: Literal["sum", "mean"] = "sum",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if mode not in ("sum", "mean"):
+            raise ValueError(f"EmbeddingCollection: mode={mode!r} is invalid. Use 'sum' or 'mean'.")
+        if not isinstance(tables, Mapping) or not tables:
+            raise ValueError(
+                f"EmbeddingCollection: tables is {tables!r}. Pass {{name: (rows, width)}} with at "
+                "least one table."
+            )
+        self.mode = mode
+        self._shapes = {name: _shape(name, shape) for name, shape in tables.items()}
+        self._stacks, self.weights = [], torch.nn.ParameterDict()
+        for width in dict.fromkeys(width for _, width in self._shapes.values()):
+            self._stacks.append(stack := Stack(self._shapes, width))
+            weights = torch.empty(sum(stack.rows), width, device=device, dtype=dtype)
+            self.weights[str(width)] = torch.nn.Parameter(weights)
+        self.reset_parameters()
+
+    @classmethod
+    def from_modules(
+        cls, modules: Mapping[str, torch.nn.Embedding | torch.nn.EmbeddingBag]
+    ) -> Self:
+        """Make a collection with a copy of each module's weights, and with the bags' mode."""
+        for name, module in modules.items():
+            _check_module(name, module)
+        weights = [module.weight for module in modules.values()]
+        bags = [module for module in modules.values() if isinstance(module, torch.nn.EmbeddingBag)]
+        shared: dict[str, set[Any]] = {"mode": {bag.mode for bag in bags} or {"sum"}}
+        for option in ("dtype", "device", "requires_grad"):
+            shared[option] = {getattr(weight, option) for weight in weights}
+        for option, values in shared.items():
+            if len(values) > 1:
+                raise ValueError(
+                    f"EmbeddingCollection.from_modules: the modules differ in {option} "
+                    f"({', '.join(sorted(map(str, values)))}). Make a collection for each."
+                )
+        if len(set(map(id, weights))) < len(weights):
+            raise ValueError(
+                "EmbeddingCollection.from_modules: two modules share their weights, and copies "
+                "would be trained apart. Keep a shared table outside the collection."
+            )
+        shapes = {name: (len(w), w.shape[1]) for name, w in zip(modules, weights, strict=True)}
+        self = cls(shapes, mode=shared["mode"].pop(), device="meta")
+        self.to(weights[0].dtype).to_empty(device=weights[0].device)
+        with torch.no_grad():
+            for name, weight in zip(modules, weights, strict=True):
+                self.table(name).copy_(weight)
+        return self.requires_grad_(weights[0].requires_grad)
+
+    def reset_parameters(self) -> None:
+        """Draw every weight afresh, table by table."""
+        for name in self._shapes:
+            torch.nn.init.normal_(self.table(name))
+
+    def table(self, name: str) -> Tensor:
+        """Return one table's current weights, as a `(rows, width)` view that can be written to."""
+        if name not in self._shapes:
+            raise ValueError(
+                f"EmbeddingCollection: no table is named {name!r}. There are {list(self._shapes)}."
+            )
+        (stack,) = (stack for stack in self._stacks if name in stack.names)
+        first = stack.firsts[stack.names.index(name)]
+        return self.weights[str(stack.width)][first : first + self._shapes[name][0]]
+
+    def forward(self, ids: Ids) -> Tensor:
+        weights = [self.weights[str(stack.width)] for stack in self._stacks]
+        batches = split_batch(ids, list(self._shapes), self._stacks, weights[0], self.mode)
+        parts = [
+            batch.by_sample(embed(weight, batch.ids, batch.offsets, batch.weights, self.mode))
+            for weight, batch in zip(weights, batches, strict=True)
+        ]
+        if len(parts) == 1:
+            return parts[0].flatten(1)
+        columns = list(itertools.chain.from_iterable(stack.columns for stack in self._stacks))
+        pieces = dict(zip(columns, (p for part in parts for p in part.unbind(1)), strict=True))
+        return torch.cat([pieces[column] for column in range(len(pieces))], 1)
+
+    def get_extra_state(self) -> Tensor:
+        """Sum up which rows are whose, which the parameters' shapes don't show."""
+        stacked = [[stack.names, stack.rows] for stack in sorted(self._stacks, key=_width)]
+        return torch.tensor([zlib.crc32(json.dumps(stacked).encode())], device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        # Code that averages or casts a whole state dict may have rounded it.
+        if not state.is_floating_point() and state.tolist() != self.get_extra_state().tolist():
+            raise ValueError(
+                "EmbeddingCollection: the state dict is from a collection whose tables have other "
+                f"names, sizes or order than these: {self._shapes}. Its weights were not loaded."
+            )
+
+    def extra_repr(self) -> str:
+        return f"{self._shapes}, mode={self.mode!r}"
+
+
+_width = operator.attrgetter("width")
+
+
+def _shape(name: Any, shape: Any) -> tuple[int, int]:
+    try:
+        rows, width = map(operator.index, shape)
+    except (TypeError, ValueError):
+        rows = width = 0
+    if not isinstance(name, str) or rows < 1 or width < 1:
+        raise ValueError(
+            f"EmbeddingCollection: the table {name!r} has the size {shape!r}. A name must be a "
+            "string, and a size two whole numbers, (rows, width), of at least 1."
+        )
+    return rows, width
+
+
+def _check_module(name: str, module: Any) -> None:
+    if not isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag):
+        raise TypeError(
+            f"EmbeddingCollection.from_modules: {name!r} is a {type(module).__name__}. Pass "
+            "nn.Embedding and nn.EmbeddingBag modules."
+        )
+    for option in ("padding_idx", "max_norm", "scale_grad_by_freq", "include_last_offset"):
+        value = getattr(module, option, None)
+        if value is not None and value is not False:
+            raise ValueError(
+                f"EmbeddingCollection.from_modules: {name!r} has {option}={value}, which a "
+                "collection can't follow. Leave that table outside it."
+            )
