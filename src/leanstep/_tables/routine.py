@@ -23,7 +23,7 @@ _grad, _value = attrgetter("grad"), attrgetter("value")
 
 def can_join(table: Table) -> bool:
     """Tell whether a parameter's dense step needs nothing done for it alone."""
-    special = table.first or table.aliased or table.cohort or table.changes
+    special = table.first or table.aliased or table.cohort or table.changes or table.home
     return table.columns.ordinary and table.is_plain and table.columns.size > 0 and not special
 
 

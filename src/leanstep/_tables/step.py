@@ -137,6 +137,8 @@ class Step:
         for table in self._tables:
             table.count.value += 1
             table.first = False
+            if table.home is not None:
+                table.home.steps += 1
         if self._tables:  # The kernels write behind autograd's back, and it must notice.
             torch.autograd.graph.increment_version([table.param for table in self._tables])
         self._costs.steps += 1

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import threading
 import time
@@ -26,9 +27,9 @@ from leanstep._tables.costs import Costs
 from leanstep._tables.guard.aliases import Aliases
 from leanstep._tables.guard.audit import Audit
 from leanstep._tables.guard.compiled import TABLES
-from leanstep._tables.home import Home, home_of
+from leanstep._tables.home import home_of
 from leanstep._tables.state import SEED, STEP, Encoded
-from leanstep._torch import is_recording, unguarded, untraced
+from leanstep._torch import is_recording, untraced
 
 
 def _for_real() -> contextlib.AbstractContextManager[Any]:
@@ -257,31 +258,42 @@ class Table:
         with Uninterrupted(self.lock), _for_real(), torch.no_grad():
             for tensor, rows in zip(self.columns.tensors, contents, strict=True):
                 tensor[ids] = rows.to(tensor.device, tensor.dtype)
-            if self.cohort is not None:
-                self.cohort.stamp(self, ids)
-            if self.changes is not None:
-                self.changes.edited(ids)
+            self.note_written(ids)
 
-    def reset_rows(self, ids: Tensor, weights: Tensor) -> None:
-        """Give distinct rows new weights, and the state of a row that has never been trained."""
+    def note_written(self, ids: Tensor) -> None:
+        """Take rows as current whose weights and state were overwritten, under the lock."""
+        if self.cohort is not None:
+            self.cohort.stamp(self, ids)
+        if self.changes is not None:
+            self.changes.edited(ids)
+
+    @functools.cached_property
+    def fresh_state(self) -> list[Tensor]:
+        """For each of `names`, the one row of a parameter's row that has never been trained."""
         row = self._nothing.new_empty((1, *self.shape[1:]))
         fresh: dict[str, Tensor] = {}
         for encoded, value in self._encodings.items():
             fresh |= zip(encoded.names, entries.start(encoded, row, value), strict=True)
-        self.write_rows(ids, [weights, *(fresh[name][0] for name in self.names)])
+        return [fresh[name] for name in self.names]
 
-    def grow(self, home: Home) -> None:
-        """Lengthen the state to match the parameter, which has just grown."""
-        with Uninterrupted(self.lock), _for_real(), unguarded():
-            before, rows = self.columns, len(self.param)
-            for tensor in self.tensors[1:]:
-                tensor.data = home.grow(tensor.data, rows)
-            self._attach()
-            self.columns.seed, self.columns.noise = before.seed, before.noise
-            if hasattr(before, "stamps"):
-                self.columns.stamps = home.grow(before.stamps, rows)
-            if self.cohort is not None:
-                self.cohort.stamp(self, slice(before.rows, rows))
+    def by_name(self) -> dict[str, Tensor]:
+        """Return the memory of each tensor that has to grow with the parameter."""
+        tensors = dict(zip(self.names, self.columns.tensors[1:], strict=True))
+        return tensors | (
+            {"stamps": self.columns.stamps} if hasattr(self.columns, "stamps") else {}
+        )
+
+    def move_to(self, longer: Mapping[str, Tensor]) -> None:
+        """Take longer versions of what `by_name` gave. The parameter has just grown."""
+        before = self.columns
+        for name, tensor in zip(self.names, self.tensors[1:], strict=True):
+            tensor.data = longer[name]
+        self._attach()
+        self.columns.seed, self.columns.noise = before.seed, before.noise
+        if "stamps" in longer:
+            self.columns.stamps = longer["stamps"]
+        if self.cohort is not None:
+            self.cohort.stamp(self, slice(before.rows, self.columns.rows))
 
     def clear_stamps(self) -> None:
         """Give every row the stamp 0."""

@@ -1,5 +1,7 @@
 """Embedding tables that torch lacks."""
 
 from leanstep.nn._collection import EmbeddingCollection
+from leanstep.nn._dynamic import DynamicEmbedding, DynamicEmbeddingBag
+from leanstep.nn._hashing import hash_ids
 
-__all__ = ["EmbeddingCollection"]
+__all__ = ["DynamicEmbedding", "DynamicEmbeddingBag", "EmbeddingCollection", "hash_ids"]

@@ -17,7 +17,7 @@ from leanstep._interrupts import Uninterrupted
 from leanstep._rules.rule import Hyper, Rule
 from leanstep._tables import guard
 from leanstep._tables import state as entries
-from leanstep._tables.home import home_of
+from leanstep._tables.home import home_of, set_home
 from leanstep._tables.planner import Planner
 from leanstep._tables.table import Table
 from leanstep._torch import (
@@ -131,8 +131,10 @@ class Optimizer(torch.optim.Optimizer):
     def _take_charge(self, index: int, param: Tensor, h: Hyper) -> None:
         """Do for a parameter what can't wait until its first step."""
         self._planner.watch(param)
-        if home_of(param) is not None and self.state.get(param):  # Its state must grow with it.
-            self._planner.bind(h, param, index, self.state[param])
+        if (home := home_of(param)) is not None:
+            home.optimizers.add(self)
+            if self.state.get(param):  # Its state must grow with it.
+                self._planner.bind(h, param, index, self.state[param])
 
     def _tables(self) -> Iterator[Table]:
         """Yield the table of each parameter that has state, whether or not it has been stepped."""
@@ -257,7 +259,9 @@ class Optimizer(torch.optim.Optimizer):
 
         def export(_: Any, packed: dict[str, Any]) -> dict[str, Any]:
             self._release("Optimizer.state_dict")
-            return _state_dict.export(packed, int(self._iteration), self._step_format)
+            return _state_dict.export(
+                packed, self.param_groups, int(self._iteration), self._step_format
+            )
 
         self._drop_unused_state()
         with self.register_state_dict_post_hook(export, prepend=True):
@@ -276,6 +280,7 @@ class Optimizer(torch.optim.Optimizer):
                 f"{type(self).__name__}.load_state_dict",
                 saved,
                 self.param_groups,
+                self.state,
                 self._rule,
                 self._step_format,
                 self._complete,
@@ -308,9 +313,12 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._release("copying or pickling the optimizer")
-        return super().__getstate__() | {"_iteration": self._iteration}
+        homes = [(p, home) for _, p, _ in self._parameters() if (home := home_of(p)) is not None]
+        return super().__getstate__() | {"_iteration": self._iteration, "_homes": homes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        for param, home in state.pop("_homes", ()):  # A deep copy of a parameter has lost its own.
+            set_home(param, home)
         super().__setstate__(state)
         self._forget()
         self._iteration = self._iteration.cpu()  # `torch.load` may have mapped it elsewhere.

@@ -6,6 +6,7 @@ a group's keys along, and drop any at the top level. State in fewer than 32 bits
 optimizer holds it: see `_tables/state.py`.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -15,7 +16,9 @@ from torch import Tensor
 from leanstep._options import COUNT, REFUSED, number
 from leanstep._rules.rule import Hyper, Kind, Rule
 from leanstep._tables import state as entries
+from leanstep._tables.home import home_of
 from leanstep._tables.state import SEED, STEP
+from leanstep.optim import _keyed_state
 
 FORMAT = 1
 MARKS = _FORMAT_KEY, _ITERATION_KEY = "leanstep_format", "leanstep_iteration"
@@ -27,7 +30,9 @@ StepFormat = Literal["float", "int", "absent"]
 Group = tuple[dict[str, Any], Hyper]
 
 
-def export(packed: Mapping[str, Any], iteration: int, step_format: StepFormat) -> dict[str, Any]:
+def export(
+    packed: Mapping[str, Any], groups: list[dict[str, Any]], iteration: int, step_format: StepFormat
+) -> dict[str, Any]:
     """Finish what `torch.optim.Optimizer.state_dict` has packed, once the guards are off."""
 
     def convert(name: str, value: Any) -> Any:
@@ -44,6 +49,10 @@ def export(packed: Mapping[str, Any], iteration: int, step_format: StepFormat) -
         else entry
         for key, entry in packed["state"].items()
     }
+    for saved_group, group in zip(packed["param_groups"], groups, strict=True):
+        for key, param in zip(saved_group["params"], group["params"], strict=True):
+            if key in state and (home := home_of(param)) is not None:
+                state[key] = _keyed_state.export(home, len(param), state[key])
     marks = {_FORMAT_KEY: FORMAT, _ITERATION_KEY: iteration}
     return {"state": state, "param_groups": [group | marks for group in packed["param_groups"]]}
 
@@ -60,6 +69,7 @@ def parse(
     caller: str,
     saved: Mapping[str, Any],
     groups: list[dict[str, Any]],
+    current: Mapping[Tensor, dict[str, Any]],
     rule: Rule,
     step_format: StepFormat,
     complete: Callable[[dict[str, Any], dict[str, Any]], Group],
@@ -95,7 +105,12 @@ def parse(
         for key, param in zip(saved_group["params"], group["params"], strict=True):
             if entry := others.pop(key, None):
                 where = f"{caller} (parameter {key})"
-                state[param] = _copy_entry(where, rule, h, param, dict(entry), step_format)
+                copy = functools.partial(_copy_entry, where, rule, h, step_format=step_format)
+                if home_of(param) is None:
+                    state[param] = copy(param, dict(entry))
+                else:
+                    held = current.get(param, {})
+                    state[param] = _keyed_state.load(where, rule, h, param, dict(entry), held, copy)
                 iteration = max(iteration, int(entry.get(STEP, 0)))
     return Loaded({**saved, "state": others, "param_groups": new_groups}, state, iteration)
 

@@ -1,0 +1,149 @@
+"""`DynamicEmbedding` and `DynamicEmbeddingBag`."""
+
+import os
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from leanstep._torch import eager
+from leanstep.nn._checks import check_bags, check_mode
+from leanstep.nn._dynamic_table import DynamicTable
+
+
+class DynamicEmbedding(DynamicTable):
+    """An `nn.Embedding` for which any int64 is an id, and which gives ids their rows as they come.
+
+    Ids are admitted in `train()` mode with gradients on. Any other id reads as zeros and gets no
+    gradient. Two ids never share a row. Train it with an optimizer of leanstep's, which may be
+    made while the table is still empty.
+
+    Args:
+        embedding_dim: The length of a row.
+        max_rows: The most ids that may have a row. The least recently trained make room.
+        min_count: An id is admitted when it has occurred so many times.
+        max_idle: An id loses its row when so many steps have not trained it.
+        std: A row starts from N(0, std^2).
+        seed: A row's start depends on this and on its id, and on nothing else.
+        directory: Keep the rows and their optimizer state in memory-mapped files here. It must be
+            new or empty. The files are working space, and are deleted with the table.
+        device: Where results go. The table itself stays in host memory.
+        dtype: The dtype of the rows.
+
+    Example:
+        >>> import torch, leanstep
+        >>> table = leanstep.nn.DynamicEmbedding(4, max_rows=1000)
+        >>> optimizer = leanstep.optim.AdamW(table.parameters())
+        >>> table(torch.tensor([-7, 2**62, -7])).sum().backward()
+        >>> optimizer.step()
+        >>> table.ids().tolist()
+        [-7, 4611686018427387904]
+        >>> table.eval()(torch.tensor([5])).tolist()
+        [[0.0, 0.0, 0.0, 0.0]]
+    """
+
+    @eager
+    def forward(self, input: Tensor) -> Tensor:
+        """Return the rows of some ids, shaped `input.shape + (embedding_dim,)`."""
+        with self._home.lock:
+            return self._read(self._rows_of(input)).to(self._device)
+
+
+class DynamicEmbeddingBag(DynamicTable):
+    """An `nn.EmbeddingBag` for which any int64 is an id. See `DynamicEmbedding`.
+
+    An id without a row is a row of zeros: it counts in a mean, and can be a maximum.
+
+    Args:
+        embedding_dim: The length of a row.
+        mode: How a bag's rows are pooled: "sum", "mean" or "max".
+        max_rows: The most ids that may have a row. The least recently trained make room.
+        min_count: An id is admitted when it has occurred so many times.
+        max_idle: An id loses its row when so many steps have not trained it.
+        std: A row starts from N(0, std^2).
+        seed: A row's start depends on this and on its id, and on nothing else.
+        directory: Keep the rows and their optimizer state in memory-mapped files here.
+        device: Where results go. The table itself stays in host memory.
+        dtype: The dtype of the rows.
+
+    Example:
+        >>> import torch
+        >>> from leanstep.nn import DynamicEmbeddingBag, hash_ids
+        >>> table = DynamicEmbeddingBag(8, min_count=2)
+        >>> words = hash_ids("to be or not to be".split())
+        >>> table(words, offsets=torch.tensor([0, 2])).shape, table.num_embeddings
+        (torch.Size([2, 8]), 2)
+    """
+
+    def __init__(
+        self,
+        embedding_dim: int,
+        *,
+        mode: str = "mean",
+        max_rows: int | None = None,
+        min_count: int = 1,
+        max_idle: int | None = None,
+        std: float = 1.0,
+        seed: int = 0,
+        directory: str | os.PathLike[str] | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        check_mode(type(self).__name__, mode)
+        super().__init__(
+            embedding_dim,
+            max_rows=max_rows,
+            min_count=min_count,
+            max_idle=max_idle,
+            std=std,
+            seed=seed,
+            directory=directory,
+            device=device,
+            dtype=dtype,
+        )
+        self.mode = mode
+
+    @eager
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        """Pool each bag: each row of a 2-d `input`, or each run of a 1-d one from its offset on."""
+        ids, offsets, weights = self._checked_bags(input, offsets, per_sample_weights)
+        with self._home.lock:
+            return self._pool(self._rows_of(ids), offsets, weights).to(self._device)
+
+    def _checked_bags(self, *given: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Bring the arguments of `forward` to the host, and check them before any is admitted."""
+        ids = self._as_ids(given[0])
+        offsets, weights = (x.cpu() if isinstance(x, Tensor) else x for x in given[1:])
+        check_bags(self._caller(), ids, offsets, weights, self.mode, self.weight.dtype)
+        return ids, offsets, weights
+
+    def _pool(self, rows: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
+        weight, pending = self.weight, self._home.pending
+        # Torch has no sparse gradient for a maximum, and leaves padding out of a mean. It keeps
+        # the table to differentiate by `weights`, and by then the table may have another shape.
+        if self._is_learning() and (
+            self.mode == "max"
+            or (self.mode == "mean" and self._padding(rows) == 0)
+            or (weights is not None and weights.requires_grad)
+            or pending.is_outgrown(weight)
+        ):
+            places = torch.arange(rows.numel(), device="cpu").view(rows.shape)
+            copies = self._read(rows.view(-1))
+            return F.embedding_bag(
+                places, copies, offsets, mode=self.mode, per_sample_weights=weights
+            )
+        pooled = F.embedding_bag(
+            rows,
+            weight,
+            offsets,
+            mode=self.mode,
+            sparse=self.mode != "max",
+            per_sample_weights=weights,
+            padding_idx=self._padding(rows),
+        )
+        return pending.watch(pooled, rows)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, mode={self.mode!r}"

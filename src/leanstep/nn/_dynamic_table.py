@@ -1,0 +1,322 @@
+"""What all dynamic tables have in common, as modules."""
+
+import operator
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from leanstep._options import NON_NEGATIVE, number
+from leanstep._tables.home import home_of, is_left_out, set_home
+from leanstep._torch import eager, is_recording, unguarded
+from leanstep.nn import _dynamic_state
+from leanstep.nn._dynamic_home import DynamicHome
+from leanstep.nn._id_map import NONE, Int64s, to_array
+from leanstep.nn._pending import OutgrownLookup
+from leanstep.nn._torch import inside_ddp, is_recomputing
+from leanstep.nn._vocabulary import Limits
+
+_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+
+#: Given a caller and this rank's arrays, returns each joined with those of the other ranks.
+Sharing = Callable[..., list[Int64s]]
+
+
+class DynamicTable(nn.Module):
+    """A table whose rows belong to ids. Its arguments are those of `DynamicEmbedding`.
+
+    `weight` has a row for each admitted id, in no useful order, and some to spare. Its row 0 is
+    zeros, and is what an id without a row reads.
+    """
+
+    _is_sharded = False
+
+    def __init__(
+        self,
+        embedding_dim: int,
+        *,
+        max_rows: int | None = None,
+        min_count: int = 1,
+        max_idle: int | None = None,
+        std: float = 1.0,
+        seed: int = 0,
+        directory: str | os.PathLike[str] | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        caller = type(self).__name__
+        self._name: str | None = None  # its name in the model, once `parallelize` has seen it
+        self._share: Sharing | None = None  # set if the table has replicas on other ranks
+        self.embedding_dim = _whole(caller, "embedding_dim", embedding_dim)
+        self._limits = Limits(
+            None if max_rows is None else _whole(caller, "max_rows", max_rows),
+            _whole(caller, "min_count", min_count),
+            None if max_idle is None else _whole(caller, "max_idle", max_idle),
+        )
+        std, seed = number(caller, "std", std, NON_NEGATIVE), _whole(caller, "seed", seed, None)
+        self._device = torch.get_default_device() if device is None else torch.device(device)
+        dtype = self._checked_dtype(dtype or torch.get_default_dtype())
+        limits, path = self._own_part(None if directory is None else Path(directory))
+        self._home = DynamicHome(limits, std, seed, path)
+        self.weight = nn.Parameter(self._home.zeros("weight", (1, self.embedding_dim), dtype))
+        self._adopt_weight()
+
+    def _own_part(self, directory: Path | None) -> tuple[Limits, Path | None]:
+        """Return the limits and the directory for the rows that this process holds."""
+        return self._limits, directory
+
+    def _adopt_weight(self) -> None:
+        set_home(self.weight, self._home)
+
+    def _checked_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        if dtype not in _DTYPES:
+            raise TypeError(f"{self._caller()}: rows can't be {dtype}. Use one of {_DTYPES}.")
+        return dtype
+
+    @property
+    def num_embeddings(self) -> int:
+        """The number of ids that have a row."""
+        return len(self._home.vocabulary.admitted)
+
+    def ids(self) -> Tensor:
+        """Return the ids that have a row, in ascending order, as an int64 tensor on the CPU."""
+        with self._home.lock:
+            admitted = self._home.vocabulary.admitted
+            return torch.from_numpy(np.sort(admitted.ids[admitted.live_rows()]))
+
+    @eager
+    def remove(self, ids: Tensor) -> None:
+        """Forget some ids: their rows, their optimizer state and their counts.
+
+        Unknown ids are ignored. A gradient that is pending for a removed id reaches no other.
+        """
+        flat = self._as_array(ids)
+        self._home.remove(flat if self._share is None else self._share(self._caller(), flat)[0])
+
+    @eager
+    def prefetch(self, ids: Tensor) -> None:
+        """Start to read the rows of some ids, and their state, from disk, and return at once.
+
+        It changes no result. For a table without a `directory` it does nothing.
+        """
+        self._home.prefetch(self.weight, self._as_array(ids))
+
+    # Lookups
+
+    def _caller(self) -> str:
+        return f"{type(self).__name__} {self._name!r}" if self._name else type(self).__name__
+
+    def _as_ids(self, ids: Any) -> Tensor:
+        """Return ids as int64 on the host."""
+        if isinstance(ids, Tensor) and not ids.is_nested and ids.layout is torch.strided:
+            if not (ids.is_floating_point() or ids.is_complex() or ids.dtype is torch.bool):
+                return ids.to("cpu", torch.int64)
+            found = f"{ids.dtype}, which can't tell all ids apart"
+        else:
+            found = "a sparse or nested one" if isinstance(ids, Tensor) else type(ids).__name__
+        raise TypeError(
+            f"{self._caller()}: ids must be an ordinary tensor of integers, not {found}. Make them "
+            "with torch.tensor(ids, dtype=torch.int64), or from strings with leanstep.nn.hash_ids."
+        )
+
+    def _as_array(self, ids: Any) -> Int64s:
+        """Check that the table can be used now, and return ids as the map takes them."""
+        if is_recording():
+            raise RuntimeError(
+                f"{self._caller()}: a dynamic table can't be traced, since its rows depend on the "
+                "ids that it has seen. Look the ids up outside the traced function, as "
+                "torch.compile does by itself. To export it, use leanstep.qat.export_onnx."
+            )
+        weight, home = self.weight, self._home
+        with unguarded():  # The kernels trust the weight to have these rows.
+            shape, usual = (
+                weight.shape,
+                weight.is_cpu and weight.is_contiguous() and weight.data_ptr(),
+            )
+        fits = usual and shape[1:] == (self.embedding_dim,)
+        fits = fits and shape[0] >= home.vocabulary.admitted.top
+        if home_of(weight) is not home or not fits:
+            raise RuntimeError(
+                f"{self._caller()}: `weight` has been replaced, moved or resized, so its rows no "
+                "longer belong to the table's ids. Use load_state_dict to set rows, and .to() on "
+                "the module to cast it."
+            )
+        return to_array(self._as_ids(ids))
+
+    def _is_learning(self) -> bool:
+        with unguarded():
+            return torch.is_grad_enabled() and self.weight.requires_grad
+
+    def _is_admitting(self) -> bool:
+        return self.training and self._is_learning() and not is_recomputing()
+
+    def _rows_of(self, ids: Tensor) -> Tensor:
+        """Return the row of each id, or 0. In training, ids are first counted and admitted."""
+        return self._rows_of_array(self._as_array(ids), ids.shape)
+
+    def _rows_of_array(
+        self, ids: Int64s, shape: Sequence[int], occurrences: Int64s | None = None
+    ) -> Tensor:
+        home, caller, weight = self._home, self._caller(), self.weight
+        with unguarded():
+            if not self._is_admitting():
+                rows = home.find(caller, weight, ids)
+            elif self._share is not None:
+                # Replicas admit each other's ids, and so give out the same rows.
+                everyone, busy = self._share(caller, ids, home.busy_rows(weight))
+                home.train(caller, weight, everyone, busy=busy)
+                rows = home.find(caller, weight, ids)
+            elif inside_ddp() and not self._is_sharded:
+                raise RuntimeError(
+                    f"{caller}: under DistributedDataParallel, each rank would give the same rows "
+                    "to other ids. Use leanstep.distributed.parallelize in its place."
+                )
+            else:
+                rows = home.train(caller, weight, ids, occurrences)
+        return torch.from_numpy(rows.reshape(shape)).clone()  # See `to_array`.
+
+    def _padding(self, rows: Tensor) -> int | None:
+        """Return the `padding_idx` that keeps gradients from row 0, if that is needed."""
+        return 0 if self._is_learning() and rows.count_nonzero().item() < rows.numel() else None
+
+    def _read(self, rows: Tensor) -> Tensor:
+        """Return the current weights of some rows, on the host."""
+        weight, pending = self.weight, self._home.pending
+        if pending.is_outgrown(weight) and self._is_learning():
+            with torch.no_grad():
+                values = F.embedding(rows, weight)
+            return pending.watch(OutgrownLookup.apply(weight, rows, values), rows)
+        if rows.dim() == 0:  # Torch's sparse backward pass fails on a 0-d id that is padding.
+            return self._read(rows[None])[0]
+        return pending.watch(F.embedding(rows, weight, self._padding(rows), sparse=True), rows)
+
+    # Checkpoints. They hold ids, never row numbers.
+
+    def _owns(self, ids: Tensor) -> Tensor:
+        """Tell which of some ids this process is to hold."""
+        return torch.ones_like(ids, dtype=torch.bool)
+
+    def _live_rows(self) -> Tensor:
+        """Return the rows that belong to an id, in ascending order."""
+        return self._home.tenants()[1]
+
+    def _keys(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the id in each of some rows, and when it was last used: 0 if the row is free."""
+        admitted, index = self._home.vocabulary.admitted, rows.numpy()
+        return torch.from_numpy(admitted.ids[index]), torch.from_numpy(admitted.last_used[index])
+
+    def _rest(self, since: int = 0) -> dict[str, Tensor]:
+        """Return the clock, and the id, count and time of each waiting id seen after `since`."""
+        vocabulary = self._home.vocabulary
+        clock = torch.tensor(vocabulary.clock, device="cpu")
+        return {"clock": clock, "waiting": torch.from_numpy(vocabulary.list_waiting(since))}
+
+    def _set_rest(self, rest: Mapping[str, Tensor]) -> None:
+        """Merge in what `_rest` gave, on any rank."""
+        waiting = rest["waiting"].cpu()
+        own = waiting[self._owns(waiting[:, 0])].numpy()
+        with self._home.lock:
+            self._home.vocabulary.restore_waiting(own, int(rest["clock"]))
+
+    def _clear(self, keep: Tensor | None = None) -> None:
+        """Forget the clock, all counts, and every id but those in `keep`."""
+        self._home.clear(self.weight, NONE if keep is None else self._as_array(keep))
+
+    def _place(self, ids: Tensor, last_used: Tensor) -> Tensor:
+        """Return the rows of distinct ids. Those that had none get zeros, with fresh state."""
+        rows = self._home.restore(self.weight, self._as_array(ids), self._as_array(last_used))
+        return torch.from_numpy(rows)
+
+    def _drop(self, ids: Tensor) -> None:
+        """Like `remove`, on this rank alone."""
+        self._home.remove(self._as_array(ids))
+
+    def _trim(self) -> None:
+        """End a load, by evicting what `max_rows` has no room for."""
+        self._home.finish_loading()
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        own: dict[str, Any] = {}
+        super()._save_to_state_dict(own, prefix, True)  # Detaching `weight` would sweep it.
+        del own[f"{prefix}weight"]
+        for key, value in own.items():
+            destination[key] = (
+                value if keep_vars or key.endswith("_extra_state") else value.detach()
+            )
+        if not is_left_out():
+            destination.update({prefix + k: v for k, v in _dynamic_state.export(self).items()})
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        keys = [name for name in _dynamic_state.KEYS if prefix + name in state_dict]
+        saved = {name: state_dict.pop(prefix + name) for name in keys}
+        missing: list[str] = []
+        reports = missing, unexpected_keys, error_msgs
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, *reports)
+        missing_keys += [key for key in missing if key != f"{prefix}weight"]
+        if is_left_out():
+            return
+        missing_keys += [prefix + name for name in _dynamic_state.KEYS if name not in saved]
+        try:
+            if saved:
+                _dynamic_state.load(self, saved)
+        except ValueError as error:
+            error_msgs.append(f"{self._caller()} at {prefix!r}: {error} The table was not changed.")
+
+    # Casts, moves and copies
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Cast the table, but move only its results."""
+        weight = self.weight
+        probe = fn(torch.empty(1, dtype=weight.dtype, device="cpu"))
+        if probe.is_cpu and probe.is_shared():
+            raise RuntimeError(
+                f"{self._caller()}: a dynamic table can't be shared between processes, since each "
+                "would give out rows of its own. Use leanstep.distributed.ShardedDynamicEmbedding."
+            )
+        if probe.dtype != weight.dtype:
+            self._home.cast(weight, self._checked_dtype(probe.dtype))
+        self._device = fn(torch.empty(0, dtype=weight.dtype, device=self._device)).device
+        self._parameters["weight"] = None  # Torch sees to anything else that the module holds.
+        try:
+            return super()._apply(fn, recurse)
+        finally:
+            self._parameters["weight"] = weight
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._adopt_weight()
+
+    def extra_repr(self) -> str:
+        home = self._home
+        options = {**self._limits._asdict(), "std": home.std, "seed": home.seed}
+        options["directory"] = home.directory and repr(str(home.directory.path))
+        defaults = {"min_count": 1, "std": 1.0, "seed": 0}
+        shown = [
+            f"{name}={value}" for name, value in options.items() if value != defaults.get(name)
+        ]
+        return ", ".join([str(self.embedding_dim), *shown])
+
+
+def _whole(caller: str, name: str, value: Any, least: int | None = 1) -> int:
+    try:
+        whole = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{caller}: {name} must be an int, not {value!r}.") from None
+    if least is not None and whole < least:
+        raise ValueError(f"{caller}: {name}={whole} is invalid. It must be {least} or more.")
+    return whole

@@ -1,0 +1,164 @@
+"""Tensors in memory-mapped files, in a directory that one table owns.
+
+The system's page cache decides what is in memory. Disk space is allocated before it is mapped, so
+a full disk is an error here, and not a signal at some later write.
+"""
+
+import collections
+import ctypes
+import errno
+import gc
+import math
+import mmap
+import os
+import sys
+import tempfile
+import weakref
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from leanstep.nn import _loops
+from leanstep.nn._id_map import Int64s
+from leanstep.nn._memory import tensor_over
+
+_SUFFIX = ".leanstep-rows"
+_MOST_PREFETCHES = 16  # that may wait for their turn
+
+
+class _File:
+    """An open file, which is deleted with this object."""
+
+    def __init__(self, directory: Path, name: str) -> None:
+        self.descriptor, self.path = tempfile.mkstemp(_SUFFIX, f"{name}-", directory)
+        weakref.finalize(self, _delete, self.descriptor, self.path, os.getpid())
+
+
+def _delete(descriptor: int, path: str, owner: int) -> None:
+    os.close(descriptor)
+    if os.getpid() == owner:
+        Path(path).unlink(missing_ok=True)
+
+
+class _Mapping(mmap.mmap):
+    file: _File
+
+
+class Directory:
+    """Locks a directory until this object dies, and makes tensors in it."""
+
+    def __init__(self, path: Path) -> None:
+        if sys.platform != "linux":
+            raise OSError(errno.ENOTSUP, "A table can be kept in a `directory` on Linux only")
+        self.path, self.owner = path.absolute(), os.getpid()
+        self.path.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            _lock(descriptor, self.path)
+            refuse_others(self.path, f"*{_SUFFIX}")
+            _sweep(self.path)  # A process that was killed has left these behind.
+        except BaseException:
+            os.close(descriptor)
+            raise
+        weakref.finalize(self, _vacate, descriptor, self.path, self.owner)
+        self._mappings: weakref.WeakValueDictionary[int, _Mapping] = weakref.WeakValueDictionary()
+        self._reader = ThreadPoolExecutor(1, "leanstep-prefetch")
+        self._reads: collections.deque[Future[None]] = collections.deque()
+
+    def zeros(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Return zeros in a new file."""
+        return self._map(_File(self.path, name), shape, dtype)
+
+    def holds(self, tensor: Tensor) -> bool:
+        return tensor.data_ptr() in self._mappings
+
+    def grow(self, tensor: Tensor, rows: int) -> Tensor:
+        """Lengthen the file of a tensor that this holds, and return a new tensor over it."""
+        file = self._mappings[tensor.data_ptr()].file
+        return self._map(file, (rows, *tensor.shape[1:]), tensor.dtype)
+
+    @torch.inference_mode(False)
+    def _map(self, file: _File, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        size, held = math.prod(shape) * dtype.itemsize, os.fstat(file.descriptor).st_size
+        try:
+            if size > held:
+                os.posix_fallocate(file.descriptor, held, size - held)
+        except OSError as error:
+            os.ftruncate(file.descriptor, held)
+            raise OSError(
+                error.errno,
+                f"{error.strerror}: a dynamic table needs {size - held:,} more bytes in "
+                f"{self.path}. Free some space, or set max_rows. Nothing was changed",
+            ) from None
+        mapping = _Mapping(file.descriptor, size)
+        mapping.file = file
+        mapping.madvise(mmap.MADV_RANDOM)  # Else each miss would read its neighbours too.
+        tensor = tensor_over(mapping, shape, dtype)
+        self._mappings[tensor.data_ptr()] = mapping
+        return tensor
+
+    def prefetch(self, tensors: Sequence[Tensor], rows: Int64s) -> None:
+        """Have another thread start to read some rows of those tensors that this holds."""
+        while self._reads and (self._reads[0].done() or len(self._reads) >= _MOST_PREFETCHES):
+            self._reads.popleft().cancel()
+        places = [
+            (self._mappings[tensor.data_ptr()], tensor.data_ptr(), tensor.nbytes // len(tensor))
+            for tensor in tensors
+            if self.holds(tensor)
+        ]
+        self._reads.append(self._reader.submit(_read_ahead, places, rows))
+
+
+def _read_ahead(places: list[tuple[_Mapping, int, int]], rows: Int64s) -> None:
+    """Each place is a mapping, which has to stay alive, its address and the size of a row."""
+    rows = np.sort(rows)
+    madvise = ctypes.cast(ctypes.CDLL(None).madvise, ctypes.c_void_p).value
+    for _, address, row_size in places:
+        task = _loops.Advice(madvise, mmap.MADV_WILLNEED, address, row_size, mmap.PAGESIZE)
+        task.rows, task.count = rows.ctypes.data, len(rows)
+        _loops.advise(task)
+
+
+def _lock(descriptor: int, path: Path) -> None:
+    import fcntl  # Windows lacks it.
+
+    for last_try in (False, True):
+        try:
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if last_try:
+                raise OSError(
+                    errno.EBUSY,
+                    f"Another dynamic table is using {path}. Give each table a directory of its "
+                    "own, or delete the other table and its optimizer. Nothing was changed",
+                ) from None
+            gc.collect()  # The other table may be garbage.
+
+
+def refuse_others(path: Path, pattern: str) -> None:
+    """Raise `FileExistsError` if a directory holds anything whose name doesn't fit a pattern."""
+    others = [e.name for e in path.iterdir() if not e.match(pattern) and e.name != "lost+found"]
+    if others:
+        raise FileExistsError(
+            errno.EEXIST,
+            f"{path} holds other files, such as {min(others)!r}. A dynamic table's directory is "
+            "its working space, so give it a new or empty one. Nothing was changed",
+        )
+
+
+def _sweep(path: Path) -> None:
+    for file in path.glob(f"*{_SUFFIX}"):
+        file.unlink(missing_ok=True)
+
+
+def _vacate(descriptor: int, path: Path, owner: int) -> None:
+    import fcntl
+
+    if os.getpid() == owner:
+        _sweep(path)
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # Forked children hold the descriptor too.
+    os.close(descriptor)

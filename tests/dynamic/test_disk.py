@@ -1,0 +1,150 @@
+"""Tables in files."""
+
+import copy
+import ctypes
+import errno
+import gc
+import mmap
+import os
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from leanstep import optim
+from leanstep.nn import DynamicEmbedding
+from tests.dynamic.helpers import IDS, Reference, read, step, stream, table_of, train_both
+from tests.optimizers import Config
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="`directory` needs Linux")
+
+ADAMW = Config(optim.AdamW, {"lr": 0.05, "weight_decay": 0.1})
+
+
+def sizes(directory):
+    return {file.name.partition("-")[0]: file.stat().st_size for file in directory.iterdir()}
+
+
+def test_training_in_files_equals_dense(tmp_path):
+    table = table_of(directory=str(tmp_path / "new" / "rows"), max_rows=120)
+    optimizer, reference = ADAMW(table.parameters()), Reference(ADAMW.twin, max_rows=120)
+    train_both(table, optimizer, reference, stream(20))
+    table.prefetch(IDS)
+    table._home.directory._reads[-1].result()
+    table.load_state_dict(table.state_dict())
+    optimizer.load_state_dict(optimizer.state_dict())
+    train_both(table, optimizer, reference, stream(30, start=20))
+    names = ("weight", "exp_avg", "exp_avg_sq")
+    gc.collect()
+    assert len(os.listdir(tmp_path / "new" / "rows")) == 3
+    assert sizes(tmp_path / "new" / "rows") == dict.fromkeys(names, table.weight.nbytes)
+
+    twin = copy.deepcopy((table, optimizer))  # It lives in memory.
+    step(*twin, IDS[:100])
+    reference.check(table)
+    step(table.float(), optimizer, IDS[:5])
+    gc.collect()
+    assert sizes(tmp_path / "new" / "rows") == dict.fromkeys(names, table.weight.nbytes)
+
+
+def test_a_directory_has_one_table_and_nothing_else(tmp_path):
+    table = table_of(directory=tmp_path)
+    expected, files = table(IDS).detach(), sizes(tmp_path)
+    with pytest.raises(OSError, match="Another dynamic table"):
+        table_of(directory=tmp_path)
+    assert sizes(tmp_path) == files
+    assert torch.equal(read(table, IDS), expected)
+    del table
+    assert not sizes(tmp_path)
+
+    (tmp_path / "weight-left.leanstep-rows").write_text("by a process that was killed")
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(FileExistsError, match="notes"):
+        table_of(directory=tmp_path)
+    assert len(sizes(tmp_path)) == 2
+    (tmp_path / "notes.txt").unlink()
+    table = table_of(directory=tmp_path)
+    assert sizes(tmp_path) == {"weight": table.weight.nbytes}
+
+
+@pytest.mark.parametrize("files_that_fit", [0, 1, 2])
+def test_a_full_disk_changes_nothing(tmp_path, monkeypatch, files_that_fit):
+    table = table_of(directory=tmp_path, min_count=2)
+    optimizer, reference = ADAMW(table.parameters()), Reference(ADAMW.twin, min_count=2)
+    train_both(table, optimizer, reference, stream(5))
+    allowed = [os.posix_fallocate] * files_that_fit
+
+    def allocate(*arguments):
+        if not allowed:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        allowed.pop()(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "posix_fallocate", allocate)
+        with pytest.raises(OSError, match=r"No space left.*Nothing was changed"):
+            table(IDS.repeat(2))
+        train_both(table, optimizer, reference, stream(5))
+    train_both(table, optimizer, reference, [torch.arange(len(IDS))] * 3)
+
+
+def test_every_byte_is_allocated_before_it_is_mapped(tmp_path):
+    table = DynamicEmbedding(64, directory=tmp_path)
+    optimizer = ADAMW(table.parameters())
+    step(table, optimizer, torch.arange(5000))
+    assert all(f.stat().st_blocks * 512 >= f.stat().st_size > 2**20 for f in tmp_path.iterdir())
+
+
+def resident(tensor):
+    """Tell, for each of a tensor's pages, whether it is in memory."""
+    flags = np.zeros(-(-tensor.nbytes // mmap.PAGESIZE), np.uint8)
+    arguments = (tensor.data_ptr(), tensor.nbytes, flags.ctypes.data)
+    assert ctypes.CDLL(None).mincore(*map(ctypes.c_void_p, arguments)) == 0
+    return flags & 1
+
+
+def test_only_the_rows_in_use_are_read(tmp_path):
+    """A row fills a page. 1,100 steps outlast the shortest history."""
+    table = DynamicEmbedding(mmap.PAGESIZE // 4, directory=tmp_path)
+    optimizer = ADAMW(table.parameters())
+    step(table, optimizer, torch.arange(300))
+    directory, (trained,) = table._home.directory, table._home.tables
+    for mapping in directory._mappings.values():
+        mapping.flush()
+        mapping.madvise(mmap.MADV_DONTNEED)
+        os.posix_fadvise(mapping.file.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+    if any(resident(tensor).any() for tensor in trained.columns.tensors):
+        pytest.skip("This file system keeps its files in memory.")
+
+    for _ in range(1100):
+        step(table, optimizer, [7])
+    step(table, optimizer, torch.arange(300, 400))  # It grows.
+    table.prefetch(torch.tensor([20, 21, 50, -1]))
+    directory._reads[-1].result()
+    for file in tmp_path.iterdir():  # This waits for the reads, and would start no others.
+        with open(file, "rb") as opened:
+            mapped = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_COPY)
+        pages = torch.frombuffer(mapped, dtype=torch.uint8)
+        for _ in range(10_000):
+            if resident(pages)[[21, 22, 51]].all():
+                break
+            os.sched_yield()
+        assert np.flatnonzero(resident(pages)[1:301]).tolist() == [7, 20, 21, 50]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_leaves_the_files_alone(tmp_path):
+    table = table_of(directory=tmp_path)
+    expected = table(IDS[:5]).detach()
+    if not (child := os.fork()):
+        try:
+            table(IDS)
+        except RuntimeError as error:
+            del table
+            gc.collect()
+            os._exit("another process" not in str(error))
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert sizes(tmp_path)
+    assert torch.equal(read(table, IDS[:5]), expected)
