@@ -7,6 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from leanstep.distributed import _torch
+from leanstep.nn._torch import inside_ddp, retains_graph
 
 
 def test_a_callback_runs_once_all_gradients_are_in():
@@ -36,7 +37,7 @@ def test_a_nested_backward_pass_hands_over_to_the_outer_one():
 
 def test_a_backward_pass_tells_whether_it_retains_its_graph():
     result, seen = nn.Parameter(torch.ones(1)).sin(), []
-    result.register_hook(lambda _: seen.append(_torch.retains_graph()))
+    result.register_hook(lambda _: seen.append(retains_graph()))
     result.backward(retain_graph=True)
     result.backward()
     assert seen == [True, False]
@@ -58,7 +59,7 @@ def test_hooks_are_seen(kind):
 
 def use_ddp():
     model, seen = nn.Linear(2, 2), []
-    model.register_forward_hook(lambda *_: seen.append(_torch.inside_ddp()))
+    model.register_forward_hook(lambda *_: seen.append(inside_ddp()))
     model(torch.ones(2))
     with _torch.hidden_from_ddp(model, ["weight"]):
         wrapped = DistributedDataParallel(model)

@@ -6,6 +6,7 @@ Everything here uses the default process group. Without one, it works as the onl
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from leanstep.distributed._dynamic import ShardedDynamicEmbedding, ShardedDynamicEmbeddingBag
 from leanstep.distributed._look_up import look_up
 from leanstep.distributed._parallelize import parallelize
 from leanstep.distributed._tables import ShardedEmbedding, ShardedEmbeddingBag
@@ -13,7 +14,16 @@ from leanstep.distributed._tables import ShardedEmbedding, ShardedEmbeddingBag
 if TYPE_CHECKING:
     from leanstep._checkpoint import load, save
 
-__all__ = ["ShardedEmbedding", "ShardedEmbeddingBag", "load", "look_up", "parallelize", "save"]
+__all__ = [
+    "ShardedDynamicEmbedding",
+    "ShardedDynamicEmbeddingBag",
+    "ShardedEmbedding",
+    "ShardedEmbeddingBag",
+    "load",
+    "look_up",
+    "parallelize",
+    "save",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -16,7 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from leanstep.distributed import _group, _replicas, _torch
-from leanstep.distributed._sharded import sharded_tables
+from leanstep.distributed._sharded import find_shards
 
 _HEARD_BY_DDP = "leanstep.heard_by_ddp"
 
@@ -53,7 +53,7 @@ class Averager:
 
         for param in reduced:
             get_gradient_edge(param).node.metadata[_HEARD_BY_DDP] = True  # type: ignore[index]
-        if sharded_tables(model):
+        if find_shards(model):
             # DDP starts each bucket as soon as it is full. On ranks that take different branches,
             # that is at different points among the lookups' collectives, and NCCL may deadlock.
             self._take_over(wrapper)
@@ -125,7 +125,7 @@ class Averager:
         return _group.has_peers() and self._world() is dist.group.WORLD
 
     def _replicas(self, model: nn.Module) -> dict[str, Tensor]:
-        left = {id(table.weight) for table in sharded_tables(model).values()} | self._delayed
+        left = {id(table.weight) for table in find_shards(model).values()} | self._delayed
         ignored = set(_torch.ignored_by_ddp(model))
         named = model.named_parameters()
         return {name: p for name, p in named if id(p) not in left and name not in ignored}

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from leanstep._torch import sparse_parts
 from leanstep.distributed import _group, _opening
 from leanstep.distributed._routing import Request, sum_by_place
-from leanstep.distributed._torch import retains_graph
+from leanstep.nn._torch import retains_graph
 
 #: A number for each lookup, and in that for each rank.
 Counts = Sequence[Sequence[int]]

@@ -8,9 +8,17 @@ from torch import Tensor, nn
 
 from leanstep._torch import eager
 from leanstep.distributed import _group
+from leanstep.distributed._dynamic import ShardedDynamicEmbedding, ShardedDynamicEmbeddingBag
 from leanstep.distributed._sharded import exchange
 from leanstep.distributed._tables import ShardedEmbedding, ShardedEmbeddingBag
 from leanstep.distributed._torch import has_hooks
+
+_CLASSES = (
+    ShardedEmbedding,
+    ShardedEmbeddingBag,
+    ShardedDynamicEmbedding,
+    ShardedDynamicEmbeddingBag,
+)
 
 
 @eager
@@ -57,5 +65,5 @@ def look_up(calls: Iterable[Sequence[Any]]) -> list[Tensor]:
 def _is_plain(table: nn.Module) -> bool:
     """Tell whether calling a module does nothing but a sharded lookup."""
     forward = getattr(table.forward, "__func__", None)
-    ours = forward in (ShardedEmbedding.forward, ShardedEmbeddingBag.forward)
+    ours = any(forward is cls.forward for cls in _CLASSES)
     return ours and not has_hooks(table)

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from leanstep._torch import eager
-from leanstep.distributed import _averager, _group, _torch
-from leanstep.distributed._sharded import ShardedTable, sharded_tables
+from leanstep.distributed import _averager, _dynamic, _group, _torch
+from leanstep.distributed._sharded import Shard, ShardedTable, find_shards
 
 _CALLER = "parallelize"
 _ROWS_COMPARED = 4
@@ -104,15 +104,14 @@ def parallelize(model: nn.Module, *, sparse: Iterable[Tensor] = (), **options: A
         >>> parallelize(model)(torch.tensor([[1, 2], [98, 99]])).shape
         torch.Size([2, 3])
     """
-    tables = sharded_tables(model)
+    tables, dynamic = find_shards(model), _dynamic.replicated_tables(model)
     shards = {table.weight for table in tables.values()}
     replicated = _group.together(_CALLER, _replicated_tables, model, tables, list(sparse), options)
     # DDP uses both spellings, which differ if a wrapper hides itself, as checkpoint_wrapper does.
     named = dict(nn.Module.named_parameters(model, remove_duplicate=False))
     named.update(model.named_parameters(remove_duplicate=False))
-    facts = [
-        f"the sharded {k}weight {t.num_embeddings, t.embedding_dim}" for k, t in tables.items()
-    ]
+    facts = [f"the sharded {k}weight {t._layout.rows, t.embedding_dim}" for k, t in tables.items()]
+    facts += [_dynamic.describe_replica(name, table) for name, table in dynamic.items()]
     facts += [
         f"the {'sparse ' * (p in replicated)}parameter {name} {tuple(p.shape)} of {p.dtype}"
         for name, p in named.items()
@@ -121,7 +120,10 @@ def parallelize(model: nn.Module, *, sparse: Iterable[Tensor] = (), **options: A
     _group.require_same(_CALLER, facts, "Build the same model on every rank.")
     for prefix, table in tables.items():
         table._name = prefix.removesuffix(".")
-        _warn_of_copies(table)
+        if isinstance(table, ShardedTable):
+            _warn_of_copies(table)
+    for name, replica in dynamic.items():
+        replica._name, replica._share = name, _dynamic.share
 
     ours = {name for name, param in named.items() if param in shards or param in replicated}
     left = ours.union(_torch.ignored_by_ddp(model))
@@ -144,7 +146,7 @@ def parallelize(model: nn.Module, *, sparse: Iterable[Tensor] = (), **options: A
 
 
 def _replicated_tables(
-    model: nn.Module, tables: dict[str, ShardedTable], listed: list[Tensor], options: dict[str, Any]
+    model: nn.Module, tables: dict[str, Shard], listed: list[Tensor], options: dict[str, Any]
 ) -> dict[Tensor, None]:
     """Check the arguments, and return the replicated tables in the model's order."""
     if any(isinstance(module, Parallel) for module in model.modules()):
@@ -173,11 +175,12 @@ def _replicated_tables(
                 )
             if module.sparse:
                 sparse.add(module.weight)
-        if not isinstance(module, ShardedTable) and shards & set(module.parameters(recurse=False)):
+        if not isinstance(module, Shard) and shards & set(module.parameters(recurse=False)):
             raise ValueError(
                 f"{_CALLER}: the module {name!r} is tied to a sharded table, of which it would see "
                 "only this rank's rows. Give it a weight of its own, or don't shard that table."
             )
+    sparse |= {table.weight for table in _dynamic.replicated_tables(model).values()}
     ignored = _torch.ignored_by_ddp(model)
     sparse -= {param for name, param in model.named_parameters() if name in ignored}
     return dict.fromkeys(p for p in model.parameters() if p in sparse and p not in shards)

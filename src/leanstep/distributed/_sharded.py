@@ -15,7 +15,8 @@ from leanstep._torch import is_recording
 from leanstep.distributed import _exchange, _group, _opening
 from leanstep.distributed._layout import Layout, over_ranks
 from leanstep.distributed._routing import Request
-from leanstep.distributed._torch import OwnerMark, inside_ddp
+from leanstep.distributed._torch import OwnerMark
+from leanstep.nn._torch import inside_ddp
 
 #: The key under which torch puts `get_extra_state()` in a state dict.
 OWNER_KEY = "_extra_state"
@@ -30,15 +31,52 @@ class Query(NamedTuple):
     finish: Callable[[Tensor], Tensor]  # makes its result from the owners' answers
 
 
-class ShardedTable(nn.Module):
+class Shard(nn.Module):
+    """A module whose `weight` is this rank's part of a table, and that takes part in exchanges."""
+
+    weight: nn.Parameter
+    embedding_dim: int
+    _layout: Layout
+    _name: str | None  # its name in the model, once `parallelize` has seen it
+
+    #: Given a caller and the arguments of `forward`, checks them and works out what to fetch.
+    _ask: Callable[..., Query]
+    #: Returns all that ranks must agree on for a lookup.
+    _facts: Callable[..., tuple[object, ...]]
+    #: Given the ranks' orders, returns the rows that they want from this shard.
+    _serve: Callable[..., Tensor]
+    _fits_int32: bool  # whether every word of a request does
+    _words_per_row = 1
+    _may_refuse = False  # whether `_serve` can raise on one rank alone
+
+    def _caller(self) -> str:
+        return f"{type(self).__name__} {self._name!r}" if self._name else type(self).__name__
+
+    def _check_shard(self, caller: str) -> None:
+        """Refuse a table whose rows would be taken for a replica's, or for another rank's."""
+        self._layout.check(caller)
+        if "weight" not in self._parameters:
+            raise ValueError(
+                f"{caller}: the weight of a {type(self).__name__} is computed from other tensors, "
+                "as after pruning or a parametrization, and those wouldn't be known as shards. "
+                "Transform the rows that it returns instead. Nothing was changed."
+            )
+
+    def _check_place(self, caller: str) -> None:
+        """Refuse a lookup on the wrong rank, or in a shard that DDP has overwritten."""
+        self._layout.check(caller)
+        if self._name is None and _group.has_peers() and inside_ddp():
+            raise RuntimeError(
+                f"{caller}: DistributedDataParallel takes shards for replicas, and has copied "
+                "rank 0's over the others. Use leanstep.distributed.parallelize in its place."
+            )
+
+
+class ShardedTable(Shard):
     """A table of which this rank holds the rows `rank::ranks`, as `weight`.
 
     Its arguments are those of `nn.Embedding`.
     """
-
-    weight: nn.Parameter
-    #: Given a caller and the arguments of `forward`, checks them and works out what to fetch.
-    _ask: Callable[..., Query]
 
     def __init__(
         self,
@@ -81,7 +119,7 @@ class ShardedTable(nn.Module):
         self.max_norm, self.norm_type = max_norm, norm_type
         self.scale_grad_by_freq, self.sparse = scale_grad_by_freq, sparse
         self._layout = layout = Layout(rows, *_group.position())
-        self._name: str | None = None  # its name in the model, once `parallelize` has seen it
+        self._name, self._fits_int32 = None, rows <= layout.ranks << 31
 
         like = torch.empty(0) if whole is None else whole.new_empty(0)
         like = like.to(device=device, dtype=dtype)
@@ -119,24 +157,9 @@ class ShardedTable(nn.Module):
             block.copy_(_group.all_gather(caller, part).transpose(0, 1).flatten(0, 1)[: len(block)])
         return whole
 
-    def _check_shard(self, caller: str) -> None:
-        """Refuse a table whose rows would be taken for a replica's, or for another rank's."""
-        self._layout.check(caller)
-        if "weight" not in self._parameters:
-            raise ValueError(
-                f"{caller}: the weight of a {type(self).__name__} is computed from other tensors, "
-                "as after pruning or a parametrization, and those wouldn't be known as shards. "
-                "Transform the rows that it returns instead. Nothing was changed."
-            )
-
     def _check_call(self, caller: str, ids: Tensor) -> None:
         """Check all that any lookup needs, but for the range of the ids."""
-        self._layout.check(caller)
-        if self._name is None and _group.has_peers() and inside_ddp():
-            raise RuntimeError(
-                f"{caller}: DistributedDataParallel takes shards for replicas, and has copied "
-                "rank 0's over the others. Use leanstep.distributed.parallelize in its place."
-            )
+        self._check_place(caller)
         if not isinstance(ids, Tensor) or ids.dtype not in ID_DTYPES or ids.is_nested:
             found = type(ids).__name__
             if isinstance(ids, Tensor):
@@ -151,16 +174,11 @@ class ShardedTable(nn.Module):
                 "Move them there."
             )
 
-    def _caller(self) -> str:
-        return f"{type(self).__name__} {self._name!r}" if self._name else type(self).__name__
-
     def _facts(self) -> tuple[object, ...]:
-        """Return all that ranks must agree on for a lookup."""
         learning = self.weight.requires_grad and torch.is_grad_enabled()
         return self._name, self.num_embeddings, self.embedding_dim, self.weight.dtype, learning
 
     def _serve(self, orders: _exchange.Orders) -> Tensor:
-        """Return the rows that the ranks want from this shard."""
         options = self._options(self._layout.place_of(self.padding_idx))
         if orders.offsets is None:
             return F.embedding(orders.ids, self.weight, **options)
@@ -247,7 +265,7 @@ def exchange(caller: str, calls: Sequence[Sequence[Any]]) -> list[Tensor]:
             "ids. Call it outside the traced function, as torch.compile does by itself. To export "
             "the model, load its checkpoint into one with plain tables."
         )
-    tables: list[ShardedTable] = [call[0] for call in calls]
+    tables: list[Shard] = [call[0] for call in calls]
     if tables[0].weight.is_cpu and torch.cuda.is_initialized():
         # Autograd would serve the host and the GPU from two threads, which race to the collectives.
         torch.autograd.set_multithreading_enabled(False)
@@ -257,19 +275,51 @@ def exchange(caller: str, calls: Sequence[Sequence[Any]]) -> list[Tensor]:
         _opening.refuse(caller, error, tables[0].weight.device)
         raise
     tag = zlib.crc32(repr([table._facts() for table in tables]).encode()) >> 1
-    narrow = all(table._layout.rows <= table._layout.ranks << 31 for table in tables)
+    narrow = all(table._fits_int32 for table in tables)
     requests = [query.request for query in queries]
     orders = _exchange.send(caller, tag, requests, torch.int32 if narrow else torch.int64)
-    served, fetched = [o.served for o in orders], [request.fetched for request in requests]
-    rows = map(ShardedTable._serve, tables, orders)
-    answers = _exchange.Deliver.apply(caller, served, fetched, *rows)
+    served, fetched = (
+        [[n // t._words_per_row for n in counts] for t, counts in zip(tables, side, strict=True)]
+        for side in ([o.served for o in orders], [request.fetched for request in requests])
+    )
+    if any(table._may_refuse for table in tables):
+        answers = _deliver_or_raise(caller, tables, orders, served, fetched)
+    else:
+        rows = [table._serve(order) for table, order in zip(tables, orders, strict=True)]
+        answers = _exchange.Deliver.apply(caller, served, fetched, *rows)
     return [query.finish(answer) for query, answer in zip(queries, answers, strict=True)]
 
 
-def sharded_tables(model: nn.Module) -> dict[str, ShardedTable]:
-    """Find a model's sharded tables, under every prefix that they have in its state dict."""
+def _deliver_or_raise(
+    caller: str,
+    tables: Sequence[Shard],
+    orders: Sequence[_exchange.Orders],
+    served: _exchange.Counts,
+    fetched: _exchange.Counts,
+) -> Sequence[Tensor]:
+    """Send the rows with a flag, by which every rank learns if an owner is full."""
+    failure, like, ones = None, tables[0].weight, [1] * len(served[0])
+    try:
+        rows = [table._serve(order) for table, order in zip(tables, orders, strict=True)]
+    except Exception as error:
+        sizes = [(sum(n), table.embedding_dim) for n, table in zip(served, tables, strict=True)]
+        failure, rows = error, [like.new_zeros(size) for size in sizes]
+    rows.append(like.new_full((len(ones), 1), failure is not None))
+    *answers, failed = _exchange.Deliver.apply(caller, [*served, ones], [*fetched, ones], *rows)
+    if failed.any():
+        _group.raise_together(caller, failure)
+    return answers
+
+
+def find_shards(model: nn.Module) -> dict[str, Shard]:
+    """Find a model's sharded tables of every kind, under every prefix in its state dict."""
     return {
         f"{name}." if name else "": module
         for name, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, ShardedTable)
+        if isinstance(module, Shard)
     }
+
+
+def sharded_tables(model: nn.Module) -> dict[str, ShardedTable]:
+    """Like `find_shards`, for the tables of a fixed size."""
+    return {prefix: t for prefix, t in find_shards(model).items() if isinstance(t, ShardedTable)}

@@ -8,13 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from leanstep._backends.base import HALF
-from leanstep._rows import ID_DTYPES, check_ids
+from leanstep._rows import check_ids
 from leanstep._torch import eager
 from leanstep.distributed import _group
 from leanstep.distributed._routing import ask_for_rows, ask_for_sums
 from leanstep.distributed._sharded import Query, ShardedTable, exchange
-
-_MODES = ("sum", "mean", "max")
+from leanstep.nn._checks import check_bags, check_mode
 
 
 def _shape_of(caller: str, embeddings: Tensor) -> tuple[int, int]:
@@ -136,8 +135,7 @@ class ShardedEmbeddingBag(ShardedTable):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        if mode not in _MODES:
-            raise ValueError(f"{type(self).__name__}: mode={mode!r} is not one of {_MODES}.")
+        check_mode(type(self).__name__, mode)
         super().__init__(
             num_embeddings,
             embedding_dim,
@@ -267,44 +265,8 @@ class ShardedEmbeddingBag(ShardedTable):
     ) -> None:
         """Find now what torch would refuse on this rank alone, once the others had moved on."""
         self._check_call(caller, ids)
-        for name, given in (("offsets", offsets), ("per_sample_weights", weights)):
-            if not isinstance(given, Tensor | None):
-                raise TypeError(f"{caller}: {name} must be a tensor, not {type(given).__name__}.")
-        if ids.dim() != (2 if offsets is None else 1) or (offsets is None and not ids.shape[1]):
-            raise ValueError(
-                f"{caller}: got ids of shape {tuple(ids.shape)} "
-                f"{'without' if offsets is None else 'with'} offsets. Pass 1-d ids with offsets, "
-                "or 2-d ids, a bag of one or more to a row, without."
-            )
-        if offsets is not None:
-            if offsets.dim() != 1 or offsets.dtype not in ID_DTYPES or offsets.device != ids.device:
-                raise ValueError(
-                    f"{caller}: offsets must be 1-d, int32 or int64, and on {ids.device}, but are "
-                    f"{offsets.dim()}-d, {offsets.dtype} and on {offsets.device}."
-                )
-            if len(offsets):
-                end = (
-                    offsets[-1] == len(ids) if self.include_last_offset else offsets[-1] <= len(ids)
-                )
-                sound = bool((offsets[0] == 0) & end & (offsets.diff() >= 0).all())
-            else:
-                sound = not len(ids) and not self.include_last_offset
-            if not sound:
-                raise ValueError(
-                    f"{caller}: offsets must start at 0, never fall, and end "
-                    f"{'at' if self.include_last_offset else 'within'} the {len(ids)} ids, but are "
-                    f"{offsets}."
-                )
-        if weights is not None and (
-            self.mode != "sum"
-            or (weights.shape, weights.device) != (ids.shape, ids.device)
-            or weights.dtype != self.weight.dtype
-        ):
-            raise ValueError(
-                f"{caller}: per_sample_weights need mode='sum', the ids' shape {tuple(ids.shape)} "
-                f"and the table's dtype and device, but the mode is {self.mode!r} and they are "
-                f"{tuple(weights.shape)}, {weights.dtype} and on {weights.device}."
-            )
+        dtype = self.weight.dtype
+        check_bags(caller, ids, offsets, weights, self.mode, dtype, self.include_last_offset)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"

@@ -70,16 +70,6 @@ def defer_to_outer_backward(callback: Callable[[], None]) -> bool:
     return bool(hooks)
 
 
-def retains_graph() -> bool:
-    """From within a backward pass, tell whether it can be run again."""
-    return torch._C._autograd._get_current_graph_task_keep_graph()
-
-
-def inside_ddp() -> bool:
-    """Tell whether a DistributedDataParallel module is running its forward pass."""
-    return DistributedDataParallel._get_active_ddp_module() is not None
-
-
 @contextlib.contextmanager
 def hidden_from_ddp(model: nn.Module, names: Iterable[str]) -> Iterator[None]:
     """Have a DDP that is made meanwhile leave the named parameters alone."""

@@ -1,0 +1,233 @@
+"""Dynamic tables whose ids are dealt to the ranks by hash, and those that every rank holds."""
+
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from leanstep._shards import mark_as_shard
+from leanstep._torch import eager
+from leanstep.distributed import _exchange, _group, _opening
+from leanstep.distributed._layout import Layout, over_ranks
+from leanstep.distributed._routing import Request
+from leanstep.distributed._sharded import OWNER_KEY, Query, Shard, exchange
+from leanstep.distributed._torch import OwnerMark
+from leanstep.nn import _files
+from leanstep.nn._dynamic import DynamicEmbedding, DynamicEmbeddingBag
+from leanstep.nn._dynamic_table import DynamicTable
+from leanstep.nn._id_map import Int64s, to_array
+from leanstep.nn._loops import scramble
+from leanstep.nn._vocabulary import Limits
+
+
+def _owners(hashes: Any, ranks: int) -> Int64s:
+    """Cut the range of hashes into equal parts, one for each rank."""
+    return ((hashes >> np.uint64(32)) * np.uint64(ranks) >> np.uint64(32)).astype(np.int64)
+
+
+def _trade(caller: str, parts: list[Int64s]) -> list[Int64s]:
+    """Send `parts[r]` to each rank `r`, and return what each has sent."""
+    words = torch.from_numpy(np.concatenate(parts).view(np.int32))
+    tag, counts = zlib.crc32(caller.encode()) >> 1, [2 * len(part) for part in parts]
+    received = _opening.trade_words(caller, tag, words, counts)
+    return [part.numpy().copy().view(np.int64) for part in received]
+
+
+def share(caller: str, *arrays: Int64s) -> list[Int64s]:
+    """Join each array with those of the other ranks, in the order of the ranks."""
+    if not _group.has_peers():
+        return list(arrays)
+    message = np.concatenate([np.cumsum([len(array) for array in arrays]), *arrays])
+    received, count = _trade(caller, [message] * _group.position()[1]), len(arrays)
+    pieces = [np.split(theirs[count:], theirs[: count - 1]) for theirs in received]
+    return [np.concatenate(column) for column in zip(*pieces, strict=True)]
+
+
+def replicated_tables(model: nn.Module) -> dict[str, DynamicTable]:
+    """Find, by name, the dynamic tables that each rank holds whole."""
+    modules = model.named_modules()
+    return {name: m for name, m in modules if isinstance(m, DynamicTable) and not m._is_sharded}
+
+
+def describe_replica(name: str, table: DynamicTable) -> str:
+    """State all that must be equal for replicas to give the same rows to the same ids."""
+    home = table._home
+    return (
+        f"the dynamic table {name!r} with {table._limits}, std={home.std}, seed={home.seed} and "
+        f"{table.num_embeddings} ids (checksum {home.vocabulary.checksum():08x})"
+    )
+
+
+class ShardedDynamicTable(Shard, DynamicTable):
+    """A dynamic table of which this rank holds the ids that hash to it."""
+
+    _is_sharded = _may_refuse = _fits_int32 = True
+
+    def _own_part(self, directory: Path | None) -> tuple[Limits, Path | None]:
+        self._layout = layout = Layout(self._limits.max_rows or 0, *_group.position())
+        # An id is sent as two int32s, and its number of occurrences as a third if that matters.
+        self._words_per_row = 3 if self._limits.min_count > 1 else 2
+        limits = self._limits
+        if limits.max_rows is not None:
+            if limits.max_rows < layout.ranks:
+                raise ValueError(
+                    f"{self._caller()}: max_rows={limits.max_rows} is divided among "
+                    f"{layout.ranks} ranks, and leaves one with none. Raise it."
+                )
+            limits = limits._replace(max_rows=layout.own_rows)
+        if directory is not None and directory.exists():
+            _files.refuse_others(directory, "rank-[0-9]*")
+        return limits, directory and directory / f"rank-{layout.rank}"
+
+    def _adopt_weight(self) -> None:
+        super()._adopt_weight()
+        if _group.has_peers():
+            mark_as_shard(self.weight, over_ranks)
+
+    def _owns(self, ids: Tensor) -> Tensor:
+        hashes = scramble(to_array(ids.cpu()))
+        return torch.from_numpy(_owners(hashes, self._layout.ranks) == self._layout.rank)
+
+    def _to_owners(self, method: str, ids: Tensor) -> Tensor:
+        """Send ids to their owners, and return those that have come to this rank."""
+        caller, ranks = f"{self._caller()}.{method}", self._layout.ranks
+        self._layout.check(caller)
+        if ranks == 1:
+            return ids
+        try:
+            flat = self._as_array(ids)
+        except Exception as error:
+            _opening.refuse(caller, error, self.weight.device)
+            raise
+        owners = _owners(scramble(flat), ranks)
+        received = _trade(caller, [flat[owners == rank] for rank in range(ranks)])
+        return torch.from_numpy(np.concatenate(received))
+
+    @eager
+    def remove(self, ids: Tensor) -> None:
+        """Forget the ids that any rank lists. Every rank must call this."""
+        super().remove(self._to_owners("remove", ids))
+
+    @eager
+    def prefetch(self, ids: Tensor) -> None:
+        """Have their owners start to read some ids' rows from disk. Every rank must call this."""
+        super().prefetch(ids if self._home.directory is None else self._to_owners("prefetch", ids))
+
+    def _facts(self) -> tuple[object, ...]:
+        options = self.embedding_dim, self.weight.dtype, self._limits, self._home.std
+        return self._name, *options, self._home.seed, self._is_learning(), self._is_admitting()
+
+    def _ask_for(self, ids: Tensor, finish: Callable[[Tensor, Tensor], Tensor]) -> Query:
+        """Ask for the distinct ids' rows. `finish` gets each id's place among those, and them."""
+        self._check_place(self._caller())
+        flat = self._as_array(ids)
+        hashes, places, counts = np.unique(scramble(flat), return_inverse=True, return_counts=True)
+        distinct = np.empty(len(hashes), np.int64)
+        distinct[places] = flat
+        words = np.empty((len(distinct), self._words_per_row), np.int32)
+        words[:, :2] = distinct.view(np.int32).reshape(-1, 2)
+        words[:, 2:] = counts[:, None]
+        shares = np.bincount(_owners(hashes, self._layout.ranks), minlength=self._layout.ranks)
+        request = Request(torch.from_numpy(words).view(-1), (shares * words.shape[1]).tolist())
+        shaped = torch.from_numpy(places.reshape(ids.shape))
+        return Query(request, lambda rows: finish(shaped, rows).to(self._device))
+
+    def _serve(self, orders: _exchange.Orders) -> Tensor:
+        words = orders.ids.numpy().reshape(-1, self._words_per_row)
+        ids = words[:, :2].astype(np.int32).view(np.int64).reshape(-1)
+        occurrences = words[:, 2] if self._words_per_row == 3 else None
+        with self._home.lock:
+            return self._read(self._rows_of_array(ids, ids.shape, occurrences))
+
+    def get_extra_state(self) -> Tensor:
+        owner = torch.tensor([self._layout.rank, self._layout.ranks], device="cpu")
+        return owner.as_subclass(OwnerMark) if self._layout.ranks > 1 else owner
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Do nothing: `_load_from_state_dict` has checked it before any row was written."""
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        owner, layout = state_dict.get(prefix + OWNER_KEY), self._layout
+        rank, ranks = (0, 1) if owner is None else owner.tolist()
+        if ranks != 1 and (rank, ranks) != (layout.rank, layout.ranks):
+            raise ValueError(
+                f"{self._caller()}: '{prefix}ids' are those of rank {rank} of {ranks}. Rank "
+                f"{layout.rank} of {layout.ranks} needs its own, or all. Use leanstep.save and "
+                "load, which work at any number of ranks. The table was not changed."
+            )
+        state_dict[prefix + OWNER_KEY] = self.get_extra_state()
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, rank {self._layout.rank} of {self._layout.ranks}"
+
+
+class ShardedDynamicEmbedding(ShardedDynamicTable, DynamicEmbedding):
+    """`leanstep.nn.DynamicEmbedding` with its ids dealt to the ranks by hash.
+
+    Each rank looks up its own ids. Every rank must make the call, if only with empty ids, and
+    run backward through it. Gradients are averaged over the ranks, as DDP's are.
+
+    The arguments are those of `DynamicEmbedding`. Occurrences count over all ranks. Each rank gets
+    an equal share of `max_rows`, and a subdirectory of `directory`. `num_embeddings` and `ids()`
+    describe this rank's shard.
+
+    Example:
+        >>> import torch
+        >>> from leanstep.distributed import ShardedDynamicEmbedding
+        >>> table = ShardedDynamicEmbedding(8, max_rows=10**6)
+        >>> table(torch.tensor([-1, 2**60])).shape
+        torch.Size([2, 8])
+    """
+
+    @eager
+    def forward(self, input: Tensor) -> Tensor:
+        """Return the rows of some ids, shaped `input.shape + (embedding_dim,)`."""
+        if _group.has_peers():
+            return exchange(self._caller(), [(self, input)])[0]
+        self._check_place(self._caller())
+        return super().forward(input)
+
+    def _ask(self, caller: str, ids: Tensor) -> Query:
+        return self._ask_for(ids, lambda places, rows: F.embedding(places, rows, sparse=True))
+
+
+class ShardedDynamicEmbeddingBag(ShardedDynamicTable, DynamicEmbeddingBag):
+    """`leanstep.nn.DynamicEmbeddingBag` with its ids dealt to the ranks by hash.
+
+    Each rank passes its own bags. The arguments are those of `DynamicEmbeddingBag`, and the rest is
+    as for `ShardedDynamicEmbedding`.
+
+    Example:
+        >>> import torch
+        >>> from leanstep.distributed import ShardedDynamicEmbeddingBag
+        >>> table = ShardedDynamicEmbeddingBag(8, mode="sum")
+        >>> table(torch.tensor([[-1, 2**60, 5]])).shape
+        torch.Size([1, 8])
+    """
+
+    @eager
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        """Pool each bag: each row of a 2-d `input`, or each run of a 1-d one from its offset on."""
+        if _group.has_peers():
+            return exchange(self._caller(), [(self, input, offsets, per_sample_weights)])[0]
+        self._check_place(self._caller())
+        return super().forward(input, offsets, per_sample_weights)
+
+    def _ask(
+        self, caller: str, ids: Tensor, offsets: Tensor | None = None, weights: Tensor | None = None
+    ) -> Query:
+        ids, offsets, weights = self._checked_bags(ids, offsets, weights)
+        options: dict[str, Any] = {"mode": self.mode, "sparse": self.mode != "max"}
+
+        def pool(places: Tensor, rows: Tensor) -> Tensor:
+            return F.embedding_bag(places, rows, offsets, per_sample_weights=weights, **options)
+
+        return self._ask_for(ids, pool)
