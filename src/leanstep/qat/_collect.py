@@ -11,8 +11,9 @@ from ._grid import UNBOUNDED, Bounds, from_groups, to_groups
 from ._names import free_name
 from ._ops import Call, Kind
 from ._plan import Key, Site, in_use
+from ._session import ModuleCall
 from ._survey import Findings, Survey
-from ._tables import pack
+from ._tables import is_keyed, pack
 from ._targets import WIDEST_SAFE_SIGNED, Target
 
 
@@ -68,6 +69,25 @@ class Collector(Survey):
         self.path: list[Key] = []
         self._names = {quantize: name for name, quantize in self.plan.quantizers.items()}
         self._tied = {site.tied for site in self.plan.sites.values()}
+
+    def visit(self, name: str, module: nn.Module, forward: ModuleCall) -> Any:
+        if is_keyed(module) and module not in self.constants.groups:
+            with self._places(False):
+                self._add_keyed_table(name, module, forward)
+        return super().visit(name, module, forward)
+
+    def _add_keyed_table(self, name: str, module: Any, forward: ModuleCall) -> None:
+        """Store a table's ids in ascending order, their rows, and last a row of zeros."""
+        ids, table = module.ids(), self.plan.table_of(name)
+        ids = ids if len(ids) else ids.new_zeros(1)  # An unknown id reads as zeros all the same.
+        # A bag of one id is that id's row.
+        rows = forward.run((ids[:, None],), {}).flatten(1).float()
+        rows = torch.cat([rows, torch.zeros_like(rows[:1])])
+        if table is None:
+            self.constants.put(module, name, ids=ids, floats=rows)
+        else:
+            self.constants.put(module, name, ids=ids)
+            self.constants.put(table, self._label(table), **pack(rows, table.bits)._asdict())
 
     def handle(self, call: Call, kind: Kind, key: Key | None) -> Any:
         if kind is Kind.LOOKUP:

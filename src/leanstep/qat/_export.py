@@ -234,4 +234,4 @@ def _as_cpu_float32(model: nn.Module) -> nn.Module:
     for module in model.modules():
         if isinstance(module, nn.SyncBatchNorm):  # Its group can't be copied.
             copies[id(module.process_group)] = module.process_group
-    return copy.deepcopy(model, copies)
+    return copy.deepcopy(model, copies).cpu()  # A keyed table must be told where results go.

@@ -12,12 +12,12 @@ from ._example import Example
 from ._fake_quant import FakeQuantize
 from ._lower_layers import dequantize, dynamic_product, op, scaled, weight_only_product, with_weight
 from ._lower_recurrent import recur
-from ._lower_tables import float_rows, look_up, tied_rows
+from ._lower_tables import find_rows, float_rows, keyed_arguments, look_up, tied_rows
 from ._nested import tensors
 from ._ops import Call, Kind, is_global_pool
 from ._plan import Key, Plan, Site, in_use
-from ._session import Session
-from ._tables import Rows, unpack
+from ._session import ModuleCall, Session
+from ._tables import Rows, is_keyed, unpack
 from ._targets import Target
 from ._torch import version
 
@@ -47,6 +47,23 @@ class _Lowering(Session):
         # Holding the tensor keeps its id from reuse.
         self._grids: dict[int, tuple[Tensor, int, FakeQuantize]] = {}
         self._folded: set[str | None] = set()  # The norms that are in the weights before them.
+
+    def visit(self, name: str, module: nn.Module, forward: ModuleCall) -> Any:
+        if is_keyed(module):  # Its own `forward` can't be traced.
+            forward = forward._replace(run=partial(self._look_up_keys, name, module))
+        return super().visit(name, module, forward)
+
+    def _look_up_keys(self, name: str, module: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        parts, table = self.constants.of(module), self.plan.table_of(name)
+
+        def gather(ids: Tensor) -> Tensor:
+            rows = find_rows(parts["ids"], ids.long())
+            if table is None:
+                return F.embedding(rows, parts["floats"])
+            return unpack(Rows(**self.constants.of(table)), rows, module.embedding_dim, table.bits)
+
+        with self._places(False):
+            return look_up(keyed_arguments(module, *args, **kwargs), gather)
 
     def handle(self, call: Call, kind: Kind, key: Key | None) -> Any:
         if kind is Kind.MOVE:
@@ -120,10 +137,12 @@ class _Lowering(Session):
         given = call.arguments()
         if table := in_use(site.table):
             rows, width = Rows(**self.constants.of(table)), given["weight"].shape[1]
-            return look_up(call, lambda ids: unpack(rows, ids, width, table.bits))
+            return look_up(given, lambda ids: unpack(rows, ids, width, table.bits))
         if site.tied is not None and in_use((layer := self.plan.sites[site.tied]).weight):
-            return look_up(call, partial(tied_rows, self.constants.of(site.tied), layer.group_size))
-        return look_up(call, partial(float_rows, given))
+            return look_up(
+                given, partial(tied_rows, self.constants.of(site.tied), layer.group_size)
+            )
+        return look_up(given, partial(float_rows, given))
 
     def _run(self, call: Call, kind: Kind, key: Key | None) -> Any:
         if not has_own_divisor(call, kind):

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ._grid import from_groups, to_groups
 from ._lower_layers import op
-from ._ops import Call
 
 _LOWEST = torch.finfo(torch.float32).min
 
@@ -37,18 +36,43 @@ def tied_rows(layer: dict[str, Tensor], group_size: int | None, ids: Tensor) -> 
     return from_groups(groups * scales, width, group_size).reshape(rows.shape)
 
 
-def look_up(call: Call, gather: Callable[[Tensor], Tensor]) -> Tensor:
-    """Do a lookup, given `gather(ids)` for the table's rows."""
-    given = call.arguments()
-    ids, height = given["input"], given["weight"].shape[0]
+def find_rows(known: Tensor, ids: Tensor) -> Tensor:
+    """Return each id's position among the sorted `known`, or else `len(known)`.
+
+    ONNX has no search, so this is a binary one, unrolled.
+    """
+    count, flat = len(known), ids.flatten()
+    position = torch.zeros_like(flat)
+    for bit in reversed(range((count - 1).bit_length())):
+        further = (position + 2**bit).clamp(max=count - 1)
+        position = further.where(known.index_select(0, further) <= flat, position)
+    return position.where(known.index_select(0, position) == flat, count).reshape(ids.shape)
+
+
+def keyed_arguments(
+    module: Any,
+    input: Tensor,
+    offsets: Tensor | None = None,
+    per_sample_weights: Tensor | None = None,
+) -> dict[str, Any]:
+    """Spell a call of a keyed table as the arguments of `F.embedding` or `F.embedding_bag`."""
+    if not hasattr(module, "mode"):
+        return {"input": input}
+    bags = {"mode": module.mode, "offsets": offsets, "per_sample_weights": per_sample_weights}
+    return {"input": input, "padding_idx": None, "include_last_offset": False, **bags}
+
+
+def look_up(given: dict[str, Any], gather: Callable[[Tensor], Tensor]) -> Tensor:
+    """Do a lookup, given its arguments and `gather(ids)` for the table's rows."""
+    ids = given["input"]
     rows = gather(ids)
-    if call.func is F.embedding:
+    if "mode" not in given:
         return rows
     if given["per_sample_weights"] is not None:
         rows = rows * given["per_sample_weights"].unsqueeze(-1)
     counts = torch.ones_like(rows[..., :1])
     if given["padding_idx"] is not None:
-        counts = (ids != given["padding_idx"] % height).unsqueeze(-1).float()
+        counts = (ids != given["padding_idx"] % given["weight"].shape[0]).unsqueeze(-1).float()
         rows = rows.where(counts > 0, _LOWEST if given["mode"] == "max" else 0.0)
     if ids.dim() == 2:
         total, counts = rows.amax(1) if given["mode"] == "max" else rows.sum(1), counts.sum(1)

@@ -155,6 +155,11 @@ class Plan:
     def norm_of(self, site: Site) -> BatchNorm | None:
         return None if site.norm is None else self.norms[site.norm]
 
+    def table_of(self, module: str) -> RowFakeQuantize | None:
+        """Return the quantizer of the first table that this module looks up, if it is in use."""
+        site = self.sites.get(Key(Anchor(module, 0, True), Kind.LOOKUP, 0))
+        return None if site is None else in_use(site.table)
+
     def in_use(self) -> dict[str, Quantizer]:
         """Return the quantizers that aren't left in float, by name."""
         return {name: q for name, q in self.quantizers.items() if not q._in_float}

@@ -105,6 +105,15 @@ def rounded_bags(
     return F.embedding_bag(places, rows, **options)
 
 
-def holds_tables(module: nn.Module) -> bool:
-    """Tell whether a module looks up its parameters as `nn.Embedding` does, though it isn't one."""
-    return hasattr(type(module), "from_modules") and hasattr(type(module), "table")
+def is_collection(module: nn.Module) -> bool:
+    """Recognise `leanstep.nn.EmbeddingCollection`, which does plain lookups in its parameters."""
+    return all(hasattr(type(module), name) for name in ("from_modules", "table"))
+
+
+def is_keyed(module: nn.Module) -> bool:
+    """Recognise `leanstep.nn.DynamicEmbedding` and its bag, which first map ids to rows.
+
+    A sharded one holds only some of the rows, so it stays in float.
+    """
+    keyed = all(hasattr(type(module), name) for name in ("ids", "remove", "prefetch"))
+    return keyed and not getattr(module, "_is_sharded", False)

@@ -13,7 +13,7 @@ from ._ops import Call, Kind, multiply_adds
 from ._plan import Key, Plan
 from ._session import Session
 from ._survey import magnitudes
-from ._tables import holds_tables
+from ._tables import is_collection, is_keyed
 from ._torch import BatchNorm, base_of, version
 
 LAYERS: dict[Kind, tuple[type[nn.Module], ...]] = {
@@ -135,6 +135,7 @@ class _Tracer(Session):
         for maker in {self.makers.get(x) for x in given} - {None}:
             maker.users.append(node)
         varies = any(x in self._from_inputs for x in _value_sources(call, given))
+        varies |= kind is Kind.LOOKUP and is_keyed(module)  # Its row numbers come from NumPy.
         if outputs and (varies or node.own) and not outputs[0].is_nested:
             node.rank, node.multiply_adds = outputs[0].dim(), multiply_adds(spelt, kind, outputs[0])
         for output in outputs:
@@ -171,7 +172,7 @@ class _Tracer(Session):
             elif self.projection:
                 weight, fits = weight._replace(name=self.projection), True
             elif kind is Kind.LOOKUP:
-                fits = bool(weight.name) and holds_tables(module)
+                fits = bool(weight.name) and (is_collection(module) or is_keyed(module))
             else:
                 fits = kind is Kind.LINEAR and _is_bare_linear(node, weight, bias)
             weights = {0: weight}
