@@ -7,6 +7,7 @@ import gc
 import mmap
 import os
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -88,6 +89,34 @@ def test_a_full_disk_changes_nothing(tmp_path, monkeypatch, files_that_fit):
     train_both(table, optimizer, reference, [torch.arange(len(IDS))] * 3)
 
 
+def test_a_limit_on_file_size_is_an_error_only_when_it_is_reached(tmp_path):
+    import resource
+
+    table = DynamicEmbedding(64, directory=tmp_path)
+    optimizer, limits = ADAMW(table.parameters()), resource.getrlimit(resource.RLIMIT_FSIZE)
+    step(table, optimizer, [0])
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**24, limits[1]))
+    try:
+        table(torch.arange(20_000))
+        with pytest.raises(OSError, match="File too large"):
+            table(torch.arange(70_000))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert table.num_embeddings == 20_000
+
+
+def test_a_lookup_reads_ahead_for_itself_while_pages_are_missing(tmp_path, monkeypatch):
+    table, asked = table_of(directory=tmp_path), []
+    directory = table._home.directory
+    monkeypatch.setattr(directory, "prefetch", lambda _, rows: asked.append(rows.tolist()))
+    monkeypatch.setattr(directory, "is_missing_pages", iter([False, True, True]).__next__)
+    table(torch.tensor([10, 20]))
+    table(torch.tensor([20, 30]))
+    table.prefetch(torch.tensor([10]))
+    table(torch.tensor([10]))
+    assert asked == [[2, 0], [3], [1]]
+
+
 def test_every_byte_is_allocated_before_it_is_mapped(tmp_path):
     table = DynamicEmbedding(64, directory=tmp_path)
     optimizer = ADAMW(table.parameters())
@@ -121,14 +150,14 @@ def test_only_the_rows_in_use_are_read(tmp_path):
     step(table, optimizer, torch.arange(300, 400))  # It grows.
     table.prefetch(torch.tensor([20, 21, 50, -1]))
     directory._reads[-1].result()
-    for file in tmp_path.iterdir():  # This waits for the reads, and would start no others.
+    for file in tmp_path.iterdir():
         with open(file, "rb") as opened:
             mapped = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_COPY)
         pages = torch.frombuffer(mapped, dtype=torch.uint8)
-        for _ in range(10_000):
+        for _ in range(6000):  # The reads have only been started.
             if resident(pages)[[21, 22, 51]].all():
                 break
-            os.sched_yield()
+            time.sleep(0.01)
         assert np.flatnonzero(resident(pages)[1:301]).tolist() == [7, 20, 21, 50]
 
 

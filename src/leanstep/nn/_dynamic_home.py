@@ -49,6 +49,7 @@ class DynamicHome(Home):
         self.lock, self.pending = threading.RLock(), Pending(self)
         self.on_removal: Callable[[Tensor], None] | None = None
         self._steps_seen, self._warned = 0, False
+        self._prefetched = False  # whether the user has, since the last training lookup
         self._version: int | None = None  # the weight's, at the last training lookup
         self._unclaimed: list[tuple[dict[str, Any], Tensor, dict[str, Tensor]]] = []
 
@@ -124,9 +125,12 @@ class DynamicHome(Home):
     def prefetch(self, weight: Tensor, ids: Int64s) -> None:
         if self.directory is not None:
             with self.lock, unguarded():
-                rows = self.vocabulary.admitted.find(ids)
-                state = [tensor for table in self.tables for tensor in table.columns.tensors[1:]]
-                self.directory.prefetch([weight, *state], rows)
+                self._read_ahead(self.directory, weight, self.vocabulary.admitted.find(ids))
+                self._prefetched = True
+
+    def _read_ahead(self, directory: Directory, weight: Tensor, rows: Int64s) -> None:
+        state = [tensor for table in self.tables for tensor in table.columns.tensors[1:]]
+        directory.prefetch([weight, *state], rows)
 
     # Lookups. The caller holds the lock, and has switched the guard off.
 
@@ -149,6 +153,11 @@ class DynamicHome(Home):
             self._notice_other_optimizer(caller, weight)
         vocabulary, self._unclaimed = self.vocabulary, []
         rows = vocabulary.admitted.find(ids)
+        # Page faults read one page at a time, and a disk is several times as fast with many.
+        waiting = self.directory if self.directory and self.directory.is_missing_pages() else None
+        if waiting is not None and not self._prefetched:
+            self._read_ahead(waiting, weight, rows)
+        self._prefetched = False
         if np.count_nonzero(rows) == len(rows):
             vocabulary.use(rows)
             return rows
@@ -161,13 +170,13 @@ class DynamicHome(Home):
                 lambda: self.busy_rows(weight) if busy is None else busy,
                 functools.partial(self.reserve, weight),
             )
-            length, like = (
-                block_length(weight),
-                (weight.shape[1], self.std, self.seed, weight.dtype),
-            )
+            if waiting is not None:
+                self._read_ahead(waiting, weight, admission.rows)
+            length, width = block_length(weight), weight.shape[1]
             for first in range(0, len(admission.ids), length):
                 part = slice(first, first + length)
-                self._reset(weight, admission.rows[part], starts(admission.ids[part], *like))
+                values = starts(admission.ids[part], width, self.std, self.seed, weight.dtype)
+                self._reset(weight, admission.rows[part], values)
             self._report(admission.evicted)
         return self._clear_row_zero(weight, rows)
 

@@ -5,6 +5,7 @@ a full disk is an error here, and not a signal at some later write.
 """
 
 import collections
+import contextlib
 import ctypes
 import errno
 import gc
@@ -27,6 +28,7 @@ from leanstep.nn._id_map import Int64s
 from leanstep.nn._memory import tensor_over
 
 _SUFFIX = ".leanstep-rows"
+_ROOM = 8  # how many times its file's length a new mapping has
 _MOST_PREFETCHES = 16  # that may wait for their turn
 
 
@@ -36,6 +38,33 @@ class _File:
     def __init__(self, directory: Path, name: str) -> None:
         self.descriptor, self.path = tempfile.mkstemp(_SUFFIX, f"{name}-", directory)
         weakref.finalize(self, _delete, self.descriptor, self.path, os.getpid())
+
+    def allocate(self, size: int) -> None:
+        """Make sure that the file's first `size` bytes have their place on the disk."""
+        held = os.fstat(self.descriptor).st_size
+        try:
+            if size > held:
+                os.posix_fallocate(self.descriptor, held, size - held)
+        except OSError as error:
+            os.ftruncate(self.descriptor, held)
+            raise OSError(
+                error.errno,
+                f"{error.strerror}: a dynamic table needs {size - held:,} more bytes in "
+                f"{Path(self.path).parent}. Free some space, or set max_rows. Nothing was changed",
+            ) from None
+
+    def map(self) -> "_Mapping":
+        """Map the file with room to grow, since every page of a new mapping has to fault again."""
+        size = os.fstat(self.descriptor).st_size
+        try:
+            with contextlib.suppress(OSError):  # Python maps no more than a file's length.
+                os.ftruncate(self.descriptor, _ROOM * size)
+            mapping = _Mapping(self.descriptor, 0)
+        finally:
+            os.ftruncate(self.descriptor, size)
+        mapping.file = self
+        mapping.madvise(mmap.MADV_RANDOM)  # Else each miss would read its neighbours too.
+        return mapping
 
 
 def _delete(descriptor: int, path: str, owner: int) -> None:
@@ -68,38 +97,38 @@ class Directory:
         self._mappings: weakref.WeakValueDictionary[int, _Mapping] = weakref.WeakValueDictionary()
         self._reader = ThreadPoolExecutor(1, "leanstep-prefetch")
         self._reads: collections.deque[Future[None]] = collections.deque()
+        self._faults = 0
 
     def zeros(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Return zeros in a new file."""
-        return self._map(_File(self.path, name), shape, dtype)
+        return self._extend(_File(self.path, name), None, shape, dtype)
 
     def holds(self, tensor: Tensor) -> bool:
         return tensor.data_ptr() in self._mappings
 
     def grow(self, tensor: Tensor, rows: int) -> Tensor:
         """Lengthen the file of a tensor that this holds, and return a new tensor over it."""
-        file = self._mappings[tensor.data_ptr()].file
-        return self._map(file, (rows, *tensor.shape[1:]), tensor.dtype)
+        mapping = self._mappings[tensor.data_ptr()]
+        return self._extend(mapping.file, mapping, (rows, *tensor.shape[1:]), tensor.dtype)
 
     @torch.inference_mode(False)
-    def _map(self, file: _File, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        size, held = math.prod(shape) * dtype.itemsize, os.fstat(file.descriptor).st_size
-        try:
-            if size > held:
-                os.posix_fallocate(file.descriptor, held, size - held)
-        except OSError as error:
-            os.ftruncate(file.descriptor, held)
-            raise OSError(
-                error.errno,
-                f"{error.strerror}: a dynamic table needs {size - held:,} more bytes in "
-                f"{self.path}. Free some space, or set max_rows. Nothing was changed",
-            ) from None
-        mapping = _Mapping(file.descriptor, size)
-        mapping.file = file
-        mapping.madvise(mmap.MADV_RANDOM)  # Else each miss would read its neighbours too.
+    def _extend(
+        self, file: _File, mapping: _Mapping | None, shape: Sequence[int], dtype: torch.dtype
+    ) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        file.allocate(size)
+        if mapping is None or len(mapping) < size:
+            mapping = file.map()
         tensor = tensor_over(mapping, shape, dtype)
         self._mappings[tensor.data_ptr()] = mapping
         return tensor
+
+    def is_missing_pages(self) -> bool:
+        """Tell whether this thread has had to wait for the disk since it last asked."""
+        import resource  # Windows lacks it.
+
+        before, self._faults = self._faults, resource.getrusage(resource.RUSAGE_THREAD).ru_majflt
+        return self._faults != before
 
     def prefetch(self, tensors: Sequence[Tensor], rows: Int64s) -> None:
         """Have another thread start to read some rows of those tensors that this holds."""
@@ -110,7 +139,7 @@ class Directory:
             for tensor in tensors
             if self.holds(tensor)
         ]
-        self._reads.append(self._reader.submit(_read_ahead, places, rows))
+        self._reads.append(self._reader.submit(_read_ahead, places, rows.copy()))
 
 
 def _read_ahead(places: list[tuple[_Mapping, int, int]], rows: Int64s) -> None:
