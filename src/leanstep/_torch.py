@@ -66,6 +66,21 @@ current_backward: Callable[[], int] = _private("torch._C._current_graph_task_id"
 #: Multiplies each of a list of tensors by a 0-d one, in place and in one launch.
 scale_all: Callable[[list[Tensor], Tensor], None] = _private("torch._foreach_mul_")
 
+#: Tells whether an operator, by its full name, has a kernel for a dispatch key.
+has_kernel: Callable[[str, str], bool] = _private("torch._C._dispatch_has_kernel_for_dispatch_key")
+
+#: Makes a tensor of a given class and shape that has no memory.
+wrapper_tensor = _private("torch.Tensor._make_wrapper_subclass")
+
+#: Applies a function to each instance of a class in nested containers.
+map_tensors = _private("torch.utils._pytree.tree_map_only")
+
+
+def gradient_hooks(param: Tensor) -> list[Any]:
+    """Return the hooks that see a parameter's gradient, before it is accumulated or after."""
+    kinds: Any = (param._backward_hooks, param._post_accumulate_grad_hooks)
+    return [hook for hooks in kinds if hooks for hook in hooks.values()]
+
 
 def storage_of(tensor: Tensor) -> int:
     """Return a number that names a tensor's storage, or 0 if it has none."""
@@ -173,10 +188,12 @@ def sparse_parts(sparse: Tensor) -> tuple[Tensor, Tensor]:
     return _indices(sparse), _values(sparse)
 
 
-def unchecked_sparse(indices: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
+def unchecked_sparse(
+    indices: Tensor, values: Tensor, shape: tuple[int, ...], coalesced: bool | None = None
+) -> Tensor:
     """Make a COO tensor as `nn.Embedding` does. Whoever uses its indices must check them."""
     return torch.sparse_coo_tensor(
-        indices, values, shape, device=values.device, check_invariants=False
+        indices, values, shape, device=values.device, check_invariants=False, is_coalesced=coalesced
     )
 
 

@@ -87,7 +87,7 @@ class ShardedDynamicTable(Shard, DynamicTable):
     def _adopt_weight(self) -> None:
         super()._adopt_weight()
         if _group.has_peers():
-            mark_as_shard(self.weight, over_ranks)
+            mark_as_shard(self, over_ranks)
 
     def _owns(self, ids: Tensor) -> Tensor:
         hashes = scramble(to_array(ids.cpu()))

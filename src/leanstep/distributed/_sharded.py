@@ -198,7 +198,7 @@ class ShardedTable(Shard):
     def _mark(self) -> None:
         weight = self._parameters.get("weight")
         if weight is not None and _group.has_peers():
-            mark_as_shard(weight, over_ranks)
+            mark_as_shard(self, over_ranks)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         shape = (self._layout.own_rows, self.embedding_dim)

@@ -27,7 +27,7 @@ from leanstep._torch import (
     set_grad_enabled,
     unguarded,
 )
-from leanstep.optim import _state_dict
+from leanstep.optim import _sparse_operators, _state_dict
 
 
 def options(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -76,6 +76,14 @@ class Optimizer(torch.optim.Optimizer):
 
             cls.__init__ = without_marks  # type: ignore[method-assign]
 
+    @classmethod
+    def __subclasses__(cls) -> list[Any]:
+        """List none, for the sake of libraries that register each of torch's optimizers by name.
+
+        PyKEEN does so when it is imported, and would fail on finding a second `Adam`.
+        """
+        return []
+
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         if not hasattr(self, "_rule"):
             raise TypeError("Optimizer is abstract. Use a subclass, or make one with from_rule.")
@@ -88,6 +96,7 @@ class Optimizer(torch.optim.Optimizer):
     @eager
     def _forget(self) -> None:
         make_compiler_check_classes()
+        _sparse_operators.install()
         self._planner = Planner(type(self).__name__, self._rule, by_entry=self._by_entry)
 
     def _read(self, group: Mapping[str, Any], *, running: bool = True) -> Hyper:
