@@ -1,5 +1,10 @@
 """What makes every step cost the whole table is named, and still gives the right weights."""
 
+import gc
+import warnings
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +12,7 @@ from torch import nn
 
 import leanstep
 from leanstep import optim
+from leanstep._tables import costs
 from leanstep.testing import assert_close
 from tests.test_guard import ids
 from tests.twins import ADAMW, Twins
@@ -98,3 +104,71 @@ def test_neighbours_in_one_buffer_are_not_taken_for_aliases():
         opt.step()
     assert type(left) is not nn.Parameter
     assert (right == 1).all()
+
+
+def train_big(extra, count=1, steps=6, sparse=True, **options):
+    """Train tables big enough to warn of, with `extra(weight, rows, batch, step)` in the loss."""
+    tables = [nn.Embedding(2**14 + i, 16, sparse=sparse) for i in range(count)]
+    opt = optim.Adam([table.weight for table in tables], **options)
+    for step, batch in enumerate(torch.randint(2**14, (steps, 64))):
+        opt.zero_grad()
+        for table in tables:
+            rows = table(batch)
+            (rows.sum() + extra(table.weight, rows, batch, step)).backward()
+        opt.step()
+    return opt
+
+
+DENSE_GRADIENTS = {
+    r"L2 penalty.*weight_decay=2e-05 ": lambda w, *_: 1e-5 * w.square().sum(),
+    "L1 penalty": lambda w, *_: 1e-5 * w.abs().sum(),
+    "tied softmax": lambda w, rows, batch, _: F.cross_entropy(rows @ w.T / 16, batch),
+    r"weight\[ids\]": lambda w, _, batch, step: w[batch].sum(),
+    r"weight_decay=0\.2 ": lambda w, rows, batch, step: 0.1 * w.square().sum() if step % 2 else 0,
+}
+
+
+@pytest.mark.parametrize("message", DENSE_GRADIENTS)
+def test_dense_gradients_of_sparse_tables_are_named_once(message):
+    with pytest.warns(leanstep.DenseCostWarning, match=f"2 sparse tables.*{message}") as caught:
+        train_big(DENSE_GRADIENTS[message], count=2)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_rare_dense_gradient_passes_in_silence():
+    train_big(lambda w, rows, batch, step: 0 if step % 20 else w.square().sum(), steps=45)
+
+
+def test_dense_tables_are_searched_for_once_and_then_join_a_routine(monkeypatch):
+    searches = mock.Mock(side_effect=gc.get_objects)
+    monkeypatch.setattr(gc, "get_objects", searches)
+    opt = train_big(lambda *_: 0, count=2, steps=20, sparse=False)
+    assert searches.call_count == 1
+    assert len(opt._planner._routines[0].tables) == 2
+
+
+def test_tables_with_one_obstacle_share_a_warning():
+    tables = [nn.Embedding(30 + i, 4, sparse=True).share_memory() for i in range(3)]
+    opt = ADAMW([table.weight for table in tables])
+
+    def train():
+        for _ in range(3):
+            sum(table(ids(1)).sum() for table in tables).backward()
+            opt.step()
+
+    message = r"3 parameters, the largest of shape \(32, 4\).*DataLoader workers"
+    with pytest.warns(leanstep.DenseCostWarning, match=message) as caught:
+        train()
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(("step_time", "warns"), [(0.1, True), (1.0, False)])
+def test_sweeps_are_named_when_they_take_most_of_the_time(step_time, warns, monkeypatch):
+    clock, account = [0.0], costs.Costs("Adam")
+    monkeypatch.setattr(costs, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(20):  # Three steps, and then a sweep that takes one second.
+            account.steps += 3
+            clock[0] += 3 * step_time + 1
+            account.note_sweep("Tensor.norm", (2**20, 4), clock[0] - 1)
+    assert [str(w.message).count("takes 77% of the time") for w in caught] == [1] * warns

@@ -11,6 +11,7 @@ from leanstep._warnings import DenseCostWarning
 if TYPE_CHECKING:
     from leanstep import distributed, nn, ops, qat, testing
     from leanstep._checkpoint import load, save
+    from leanstep._models import sparsify, summary
     from leanstep._trace import GradManager, trace
 
 __version__ = "0.1.0"
@@ -26,6 +27,8 @@ __all__ = [
     "optim",
     "qat",
     "save",
+    "sparsify",
+    "summary",
     "testing",
     "trace",
 ]
@@ -37,6 +40,8 @@ def __getattr__(name: str) -> Any:
         return getattr(importlib.import_module(f"{__name__}._trace"), name)
     if name in ("load", "save"):
         return getattr(importlib.import_module(f"{__name__}._checkpoint"), name)
+    if name in ("sparsify", "summary"):
+        return getattr(importlib.import_module(f"{__name__}._models"), name)
     if name in __all__:
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

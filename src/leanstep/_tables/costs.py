@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from leanstep._tables.dense_gradients import DenseGradients
 from leanstep._warnings import warn_dense_cost
 
 # Sweeps are judged so many steps' worth at a time.
@@ -39,6 +40,7 @@ class Costs:
 
     def __init__(self, caller: str) -> None:
         self._caller, self.steps = caller, 0
+        self.dense_gradients = DenseGradients()
         self._told: set[str] = set()
         self._window: collections.deque[_Sweeps] = collections.deque(maxlen=_SWEEPS)
 

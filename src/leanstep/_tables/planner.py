@@ -168,6 +168,9 @@ class Planner:
         table = Table(param, state, encodings, self.lock, self.costs)
         table.first, table.setup, table.audit = first, setup, self.watch(param)
         if previous is not None:
+            table.cost, table.sweeps = previous.cost, previous.sweeps
+            if table.dense_steps is not None and previous.dense_steps is not None:
+                table.dense_steps = previous.dense_steps
             table.audit.detach()  # `swap_tensors` would have taken the hook elsewhere.
             table.audit.attach(param)
             previous.retire()

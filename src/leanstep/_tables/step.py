@@ -17,7 +17,7 @@ from leanstep._rules.recorder import record_catch_up, record_update
 from leanstep._rules.rule import Hyper, Idle, NoClosedFormError, Rule, Slot
 from leanstep._rules.tape import Update
 from leanstep._shards import is_shard, over_shards
-from leanstep._tables import guard, obstacles
+from leanstep._tables import dense_gradients, guard, obstacles
 from leanstep._tables.changes import Skipped
 from leanstep._tables.cohort import Cohort
 from leanstep._tables.costs import Costs, Obstacle
@@ -57,6 +57,7 @@ class Step:
         self._plans: list[Callable[[], None]] = []
         self._actions: list[Callable[[], object]] = []
         self._obstacles: dict[Obstacle, list[Sequence[int]]] = {}
+        self._wasted: list[tuple[torch.Size, dense_gradients.Diagnosis]] = []
         self._census = Census()
 
     def begin_group(self, h: Hyper, slots: tuple[Slot, ...]) -> None:
@@ -121,6 +122,8 @@ class Step:
         choices = (list(filter(can_join, b.tables)) for b in self._batches.values() if not b.ids)
         if not (tables := max(choices, key=len, default=[])):
             return None
+        if any(table.dense_steps is not None for table in tables):
+            return None  # A routine wouldn't count them.
         return Routine(tables, group)
 
     def prepare(self) -> None:
@@ -130,6 +133,9 @@ class Step:
         self._plans.clear()
         for obstacle, shapes in self._obstacles.items():
             self._costs.warn_every_row(obstacle, shapes)
+        if self._wasted:
+            for cause, message in dense_gradients.messages(self._caller, self._wasted).items():
+                self._costs.warn(cause, message)
 
     def run(self) -> None:
         for action in self._actions:
@@ -171,8 +177,12 @@ class Step:
 
     def _plan_dense(self, batch: _Batch) -> None:
         update = self._update(batch, batch.tables, lambda: batch.values)
-        for table in batch.tables:
+        for table, grad in zip(batch.tables, batch.values, strict=True):
             _prepare_for_all_rows(table)
+            if table.dense_steps is not None and (
+                found := self._costs.dense_gradients.note(table, grad, self._census)
+            ):
+                self._wasted.append((table.shape, found))
         backend, columns = batch.tables[0].dense, [t.columns for t in batch.tables]
         self._actions.append(functools.partial(backend.step_dense, update, columns, batch.values))
 
@@ -252,6 +262,7 @@ class Step:
         indices, values = sparse_parts(grad.to(table.dtype).coalesce())
         update = self._update(batch, [table], list)
         _prepare_for_all_rows(table)
+        table.cost = "sparse", ""
         self._actions.append(functools.partial(_step_entries, table, update, indices, values))
 
 

@@ -1,5 +1,6 @@
 """The owner of one parameter's weights, state and stamps."""
 
+import collections
 import contextlib
 import ctypes
 import functools
@@ -24,6 +25,7 @@ from leanstep._tables import state as entries
 from leanstep._tables.changes import Changes, Skipped
 from leanstep._tables.cohort import Cohort
 from leanstep._tables.costs import Costs
+from leanstep._tables.dense_gradients import DenseGradients
 from leanstep._tables.guard.aliases import Aliases
 from leanstep._tables.guard.audit import Audit
 from leanstep._tables.guard.compiled import TABLES
@@ -63,6 +65,8 @@ class Table:
         guarding: Whether its tensors have the guard on.
         setup: What its group's options called for when it was made.
         cost: What its last step cost, and why if that was more than the rows listed.
+        sweeps: How many it has had that the user didn't ask for, by cause.
+        dense_steps: Its latest dense steps, until it is known whether those are a waste.
     """
 
     def __init__(
@@ -81,7 +85,10 @@ class Table:
         self.behind = self.first = self.aliased = self.guarding = False
         self.cohort: Cohort | None = None
         self.changes: Changes | None = None
-        self.audit, self.aliases, self.cost = Audit(), Aliases(), ("dense", "")
+        self.audit, self.aliases = Audit(), Aliases()
+        self.cost: tuple[str, str] | None = None
+        self.sweeps: collections.Counter[str] = collections.Counter()
+        self.dense_steps = DenseGradients.record_for(param)
         self.setup: Any = None
         self.shared: bool | None = None
         self.dtype, self.device, self.home = param.dtype, param.device, home_of(param)
@@ -243,6 +250,7 @@ class Table:
             if self.changes is not None:
                 self.changes.lost_track()
             if sweeps and cause is not None:
+                self.sweeps[cause] += 1
                 self._costs.note_sweep(cause, self.shape, start)
 
     # Rows that come and go

@@ -17,6 +17,7 @@ class Audit:
 
     Attributes:
         active: Whether the guard is on.
+        is_table: Whether the parameter has ever had a sparse gradient.
         unseen: Whether the last step had such a gradient, or one is known to come on every step.
     """
 
@@ -25,7 +26,7 @@ class Audit:
         self._proven = self._unseen_before = self._past_old_graphs = self._checked = False
         self._credited = self._expected = self._expected_before = 0
         self._handle: RemovableHandle | None = None
-        self._is_table = False
+        self.is_table = False
 
     def attach(self, param: Tensor) -> None:
         """Put the hook on a parameter, unless it is there or no gradient could be sparse."""
@@ -67,10 +68,10 @@ class Audit:
         rows, shared = 1, False
         if grad.is_sparse:
             ids, values = sparse_parts(grad)
-            rows, self._is_table = ids.shape[1], True
+            rows, self.is_table = ids.shape[1], True
             # The gradient is one user of each storage, and the part just taken is another.
             shared = storage_users(storage_of(ids)) > 2 or storage_users(storage_of(values)) > 2
-        elif not self._is_table and not self.active:
+        elif not self.is_table and not self.active:
             self.detach()  # Most parameters never have a sparse gradient. Don't slow them.
         if self.active:
             if not self._checked:

@@ -1,0 +1,135 @@
+"""Chooses the tables that gain by being sparse."""
+
+import collections
+import inspect
+import warnings
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from leanstep._backends import memory
+from leanstep._tables import guard
+from leanstep._tables.guard.audit import Audit
+from leanstep._torch import gradient_hooks, unguarded
+from leanstep._warnings import DenseCostWarning
+
+_M = TypeVar("_M", bound=nn.Module)
+_Lookup = nn.Embedding | nn.EmbeddingBag
+
+# On a CPU, a dense step of so many weights takes about as long as a sparse one of 4,096 ids.
+_FEWEST_WEIGHTS = 400_000
+
+# A batch may well look up most of a shorter table, however wide: a table of positions, say.
+_FEWEST_ROWS = 10_000
+
+_WRAPPED = "DistributedDataParallel has already planned for dense gradients"
+
+
+def sparsify(model: _M) -> _M:
+    """Set `sparse=True` on each `nn.Embedding` and `nn.EmbeddingBag` that gains by it.
+
+    With one of leanstep's optimizers, training then gives the same results at the cost of the rows
+    in each batch. A table is left as it is if it is small (under 10,000 rows or 400,000 weights),
+    frozen, tied to another kind of layer, or used in a way that needs a dense gradient. `summary`
+    gives the reason for each. Call this before wrapping the model for distributed training.
+
+    Args:
+        model: Any module. It is changed in place.
+
+    Returns:
+        The same model.
+
+    Example:
+        >>> import torch, leanstep
+        >>> words, places = torch.nn.Embedding(50_000, 16), torch.nn.Embedding(512, 16)
+        >>> model = leanstep.sparsify(torch.nn.ModuleList([words, places]))
+        >>> words.sparse, places.sparse
+        (True, False)
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"sparsify: got a {type(model).__name__}. Pass a torch.nn.Module.")
+    reasons = reasons_to_stay_dense(model)
+    if any(reason == _WRAPPED and not table.sparse for table, reason in reasons.items()):
+        warnings.warn(
+            f"sparsify: a table stays dense, because {_WRAPPED}. Call sparsify before wrapping "
+            "the model, and wrap it with leanstep.distributed.parallelize.",
+            DenseCostWarning,
+            stacklevel=2,
+        )
+    for table, reason in reasons.items():
+        if not reason:
+            table.sparse = True
+    return model
+
+
+def reasons_to_stay_dense(model: nn.Module) -> dict[_Lookup, str]:
+    """Say for each of torch's tables in a model why it should not be sparse, or else ''."""
+    modules = dict(model.named_modules())
+    holders = collections.defaultdict(list)
+    for name, module in modules.items():
+        for param in module.parameters(recurse=False):
+            holders[param].append(name)
+    wrappers = [m for m in modules.values() if isinstance(m, DistributedDataParallel)]
+    wrapped = {module for wrapper in wrappers for module in wrapper.modules()}
+    with unguarded():
+        own = {m: _own_reason(m) for m in modules.values() if isinstance(m, _Lookup)}
+        aliased = memory.overlapping(p for p in holders if _is_plain(p))
+
+    def reason(table: _Lookup) -> str:
+        if own[table]:
+            return own[table]
+        for name in holders[table.weight]:
+            other = modules[name]
+            if not isinstance(other, _Lookup) or own[other] or other.weight is not table.weight:
+                return f"it is tied to {name or 'a parameter of the model itself'}"
+        if id(table.weight) in aliased:
+            return "it shares memory with another parameter"
+        return _WRAPPED if table in wrapped else ""
+
+    return {table: reason(table) for table in own}
+
+
+def _is_plain(param: Tensor) -> bool:
+    return guard.plain_class(param) is nn.Parameter and param.layout is torch.strided
+
+
+def _own_reason(table: _Lookup) -> str:
+    weight = dict(table.named_parameters(recurse=False)).get("weight")
+    if weight is None:
+        return "its weight is computed from other parameters"
+    if not weight.requires_grad:
+        return "it is frozen"
+    if not _is_plain(weight):
+        return f"its weight is a {guard.plain_class(weight).__name__}"
+    if weight.numel() < _FEWEST_WEIGHTS or len(weight) < _FEWEST_ROWS:
+        return "it is too small to gain"
+    if table.scale_grad_by_freq:
+        return "torch has no sparse gradient for scale_grad_by_freq"
+    if isinstance(table, nn.EmbeddingBag) and table.mode == "max":
+        return "torch has no sparse gradient for mode='max'"
+    if weight.dtype is torch.float16 and weight.is_cpu:
+        return "torch can't add sparse float16 gradients on a CPU"
+    owners = (getattr(hook, "__self__", None) for hook in gradient_hooks(weight))
+    if not all(isinstance(owner, Audit) for owner in owners):
+        return "a hook on its weight may need a dense gradient"
+    if not _leaves_the_lookup_to_torch(table):
+        return "its class has a lookup of its own"
+    return ""
+
+
+def _leaves_the_lookup_to_torch(table: _Lookup) -> bool:
+    """Tell whether each `forward` above torch's calls the next, and has no use for `sparse`.
+
+    One that passes `sparse` on by itself may do so for a weight that it has computed, through
+    operators whose backward pass refuses a sparse gradient.
+    """
+    for cls in type(table).__mro__:
+        if cls in (nn.Embedding, nn.EmbeddingBag):
+            break
+        if "forward" in vars(cls):
+            code = getattr(inspect.unwrap(vars(cls)["forward"]), "__code__", None)
+            if code is None or "forward" not in code.co_names or "sparse" in code.co_names:
+                return False
+    return True
