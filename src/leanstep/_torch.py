@@ -4,6 +4,7 @@ tests/test_torch_internals.py fails when a new torch changes one of them.
 """
 
 import functools
+import operator
 import pkgutil
 import warnings
 from collections.abc import Callable, Sequence
@@ -74,6 +75,9 @@ wrapper_tensor = _private("torch.Tensor._make_wrapper_subclass")
 
 #: Applies a function to each instance of a class in nested containers.
 map_tensors = _private("torch.utils._pytree.tree_map_only")
+
+#: Returns this rank's part of a DTensor. The public `to_local` goes through autograd.
+local_part: Callable[[Tensor], Tensor] = operator.attrgetter("_local_tensor")
 
 
 def gradient_hooks(param: Tensor) -> list[Any]:

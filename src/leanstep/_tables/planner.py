@@ -10,10 +10,12 @@ from torch.nn.parameter import is_lazy
 
 from leanstep import _backends
 from leanstep._backends import memory
+from leanstep._dtensors import is_dtensor
 from leanstep._rules.rule import Hyper, Rule, Slot
 from leanstep._tables import guard
 from leanstep._tables import state as entries
 from leanstep._tables.costs import Costs
+from leanstep._tables.dtensor_table import DTensorTable
 from leanstep._tables.guard.audit import Audit
 from leanstep._tables.routine import Routine, same_objects
 from leanstep._tables.step import Step
@@ -165,7 +167,8 @@ class Planner:
                 guard.release(tensor)
         first = entries.conform(caller, rule, h, param, index, state)
         encodings = {entries.encoding_of(s, rule, h, param): entries.initial(s, h) for s in slots}
-        table = Table(param, state, encodings, self.lock, self.costs)
+        kind = DTensorTable if is_dtensor(param) else Table
+        table = kind(param, state, encodings, self.lock, self.costs)
         table.first, table.setup, table.audit = first, setup, self.watch(param)
         if previous is not None:
             table.cost, table.sweeps = previous.cost, previous.sweeps

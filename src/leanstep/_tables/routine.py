@@ -16,7 +16,7 @@ from torch import Tensor, UntypedStorage
 from leanstep._backends.base import extent
 from leanstep._rules.tape import Update
 from leanstep._tables.table import Table
-from leanstep._torch import resemblance
+from leanstep._torch import is_ordinary, resemblance
 
 _grad, _value = attrgetter("grad"), attrgetter("value")
 
@@ -24,7 +24,8 @@ _grad, _value = attrgetter("grad"), attrgetter("value")
 def can_join(table: Table) -> bool:
     """Tell whether a parameter's dense step needs nothing done for it alone."""
     special = table.first or table.aliased or table.cohort or table.changes or table.home
-    return table.columns.ordinary and table.is_plain and table.columns.size > 0 and not special
+    ordinary = table.columns.ordinary and is_ordinary(table.param)
+    return ordinary and table.is_plain and table.columns.size > 0 and not special
 
 
 def same_objects(these: Iterable[Any], those: Sequence[Any]) -> bool:

@@ -4,6 +4,7 @@ Besides its rule's slots, it has `step`, an int64 on the host. Where anything is
 than 32 bits it also has `rounding_seed`. A slot in 8 bits is two tensors: its codes and its scales.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from torch import Tensor
 from leanstep import _backends
 from leanstep._backends import memory
 from leanstep._backends.base import HALF, Columns, as_real, check_memory, working_dtype
+from leanstep._dtensors import from_local, has_whole_rows, lies_like, local, spread_like
 from leanstep._rules import stored
 from leanstep._rules.encoding import Format, noise_key
 from leanstep._rules.rule import Hyper, Kind, Role, Rule, Slot
@@ -112,7 +114,7 @@ def encoding_of(slot: Slot, rule: Rule, h: Hyper, param: Tensor) -> Encoded:
     big = param.numel() >= _SMALLEST_NARROWED or is_shard(param) or home_of(param) is not None
     if bits == 32 or not big or working_dtype(param.dtype) is not torch.float32:
         return Encoded(slot, Format.FULL)
-    by_row = is_ordinary(param) and param.is_contiguous()
+    by_row = is_ordinary(local(param)) and local(param).is_contiguous() and has_whole_rows(param)
     if bits == 8 and by_row and math.prod(param.shape[1:]) >= _NARROWEST_IN_8_BITS:
         return Encoded(slot, _IN_8_BITS[slot.role])
     return Encoded(slot, Format.BFLOAT16)
@@ -186,6 +188,12 @@ def conform(
     `index` is the parameter's position in its optimizer. Returns whether a slot had to be made.
     """
     slots = active_slots(rule, h)
+    if any(slot.kind is Kind.ROW for slot in slots) and not has_whole_rows(param):
+        raise ValueError(
+            f"{caller}: it keeps one number for each row, but a DTensor of shape "
+            f"{tuple(param.shape)} has its rows cut between ranks. Shard it along dimension 0, or "
+            "use an optimizer with elementwise state. Nothing was updated."
+        )
     fresh = int(state.get(STEP, 0)) == 0
     if fresh:  # State is made early, so it may be from before a resize or a change of options.
         for slot in rule.slots:
@@ -234,10 +242,13 @@ def _fits(encoded: Encoded, param: Tensor, state: Mapping[str, Any]) -> bool:
             torch.strided,
         ):
             return False
-        if held.shape != param.shape or param.is_contiguous():
+        if not lies_like(param, held):
+            return False
+        held, part = local(held), local(param)
+        if held.shape != part.shape or part.is_contiguous():
             if not held.is_contiguous():
                 return False
-        elif held.stride() != torch.empty_like(param.data, device="meta").stride():
+        elif held.stride() != torch.empty_like(part.data, device="meta").stride():
             return False
     return True
 
@@ -257,27 +268,31 @@ def _allocate(encoded: Encoded, param: Tensor) -> list[Tensor]:
 
 def start(encoded: Encoded, param: Tensor, value: float) -> list[Tensor]:
     """Return a slot's tensors, with `value` in every element."""
-    tensors = _allocate(encoded, param)
+    tensors = _allocate(encoded, local(param))
     if value and encoded.format.has_scales:
-        for rows in _chunks(param):
+        for rows in _chunks(local(param)):
             values = torch.full_like(tensors[0][rows], value, dtype=torch.float32)
             _copy(stored.TO_SLOT, values, [tensor[rows] for tensor in tensors], encoded.format)
     elif value:
         as_real(tensors[0]).fill_(value)
-    return tensors
+    return _as_wholes(encoded, param, tensors)
+
+
+def _as_wholes(encoded: Encoded, param: Tensor, parts: list[Tensor]) -> list[Tensor]:
+    return list(map(functools.partial(from_local, param), parts, encoded.shapes(param)))
 
 
 def convert(held: Encoded, wanted: Encoded, param: Tensor, state: dict[str, Any]) -> None:
     """Replace a slot in `state` by a copy in another format, without a float32 copy of it all."""
-    sources = [state[name].detach().to_dense() for name in held.names]
+    sources = [local(spread_like(param, state[name].detach())).to_dense() for name in held.names]
     for source in sources:
         check_memory("a parameter's state", source)
-    targets = _allocate(wanted, param)
+    targets = _allocate(wanted, local(param))
     if held.format.has_scales == wanted.format.has_scales:
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
     else:
-        for rows in _chunks(param):
+        for rows in _chunks(local(param)):
             old, new = ([tensor[rows] for tensor in side] for side in (sources, targets))
             values = torch.empty(new[0].shape, dtype=torch.float32, device=param.device)
             if held.format.has_scales:
@@ -290,7 +305,7 @@ def convert(held: Encoded, wanted: Encoded, param: Tensor, state: dict[str, Any]
                 _copy(stored.TO_SLOT, values.copy_(old[0]), new, wanted.format)
     for name in held.names:
         del state[name]
-    state |= zip(wanted.names, targets, strict=True)
+    state |= zip(wanted.names, _as_wholes(wanted, param, targets), strict=True)
 
 
 def _chunks(param: Tensor) -> Iterator[slice]:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leanstep import _backends
+from leanstep import _backends, _dtensors
 from leanstep._backends.base import Columns, Groups, as_real, check_memory
 from leanstep._rows import check_ids
 from leanstep._rules.recorder import record_catch_up, record_update
@@ -81,6 +81,8 @@ class Step:
         table.columns.check_memory()
         guard.release_others(table.param, table, "a second optimizer on the same parameter")
         self._tables.append(table)
+        if type(grad) is not Tensor or type(table) is not Table:
+            grad = _dtensors.local(_dtensors.spread_like(table.param, grad))
         ids = None
         if grad.layout is torch.strided:
             check_memory("a gradient", grad)
@@ -166,6 +168,11 @@ class Step:
             if is_shard(table.param):
                 own = torch.tensor(added[i], dtype=torch.float64, device="cpu")
                 added[i] = float(over_shards(table.param, own).sum())
+        if spread := [i for i, table in enumerate(tables) if _dtensors.is_dtensor(table.param)]:
+            own = torch.tensor([added[i] for i in spread], dtype=torch.float64, device="cpu")
+            parts = _dtensors.over_parts([tables[i].param for i in spread], own.unbind())
+            for i, part in zip(spread, parts, strict=True):
+                added[i] = float(part.sum())
         totals = np.add([total.value for total in held], added)
         self._actions.append(functools.partial(_store, held, totals.tolist()))
         setattr(h, rule.total.name, totals)  # Each formula gives all the tables' scalars at once.

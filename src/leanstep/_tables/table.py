@@ -16,6 +16,7 @@ from torch import Tensor
 from leanstep import _backends
 from leanstep._backends import memory
 from leanstep._backends.base import Backlog, Bags, Columns, as_real, working_dtype
+from leanstep._dtensors import local
 from leanstep._interrupts import Uninterrupted
 from leanstep._rows import row_gradient
 from leanstep._rules.encoding import Format, noise_key
@@ -112,7 +113,8 @@ class Table:
     def _attach(self) -> None:
         """Note where the tensors are now."""
         param, state = self.param, self.state
-        self.columns = Columns(param, self.tensors[1:], tuple(e.format for e in self._encodings))
+        weights, *slots = map(local, self.tensors)
+        self.columns = Columns(weights, slots, tuple(e.format for e in self._encodings))
         self.columns.check_memory()
         self.shape = param.shape
         self._layout = (param.data_ptr(), param.dtype, param.shape, param.stride())

@@ -1,5 +1,6 @@
 """Gradient clipping for any mix of dense and sparse gradients."""
 
+import collections
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from leanstep import _backends
+from leanstep import _backends, _dtensors
 from leanstep._backends.base import HALF, check_memory, working_dtype
 from leanstep._options import Limit, number
 from leanstep._rows import as_sparse
@@ -23,22 +24,23 @@ class _Gradient(NamedTuple):
     """A gradient in a form that can be measured and scaled."""
 
     param: Tensor
-    values: Tensor  # the dense gradient itself, or a new tensor with one row for each of `ids`
+    values: Tensor  # the dense gradient's memory, or a new tensor with a row for each of `ids`
     ids: Tensor | None
     dtype: torch.dtype  # the gradient's, which summed rows may exceed until they are clipped
 
     def to_measure(self, order: float) -> Tensor:
-        """Return a tensor that has the norm of the whole gradient, over all of its shards."""
+        """Return a tensor that has the norm of the whole gradient, or of a DTensor's own part."""
         param, values, ids, _ = self
         if ids is not None and len(ids) < len(param) and (order < 0 or len(ids) == 0):
             values = values.new_zeros(1)  # for the absent rows, which a negative order notices
-        if not is_shard(param) and values.dtype not in HALF:
+        spread = _dtensors.is_dtensor(param)
+        if not is_shard(param) and not spread and values.dtype not in HALF:
             return values
         if values.numel() == 0:
             values = values.new_full((1,), math.inf if order < 0 else 0.0)
         # A norm can overflow float16 where no element does.
         norm = torch.linalg.vector_norm(values, order, dtype=working_dtype(values.dtype))
-        return over_shards(param, norm)
+        return norm if spread else over_shards(param, norm)
 
     def store(self) -> None:
         # The old values may be shared with another gradient, so they are replaced, not edited.
@@ -55,6 +57,10 @@ def _gradients(caller: str, parameters: Tensor | Iterable[Tensor]) -> list[_Grad
             grad = grad.to_sparse_coo()
             if grad.sparse_dim() == 0:
                 grad = param.grad = grad.to_dense()
+        if grad is not None and _dtensors.is_dtensor(param):
+            if not _dtensors.lies_like(param, grad):  # It may have yet to be summed over ranks.
+                grad = param.grad = _dtensors.spread_like(param, grad)
+            grad = _dtensors.local(grad)
         if grad is not None:
             found.append(_Gradient(param, grad, None, grad.dtype))
             if not grad.is_sparse:
@@ -79,13 +85,14 @@ def clip_grad_norm_(
 
     Dense gradients are scaled in place. A sparse one is replaced by one without duplicate ids.
     If the norm is NaN, so is every value that is stored; a sparse gradient's other rows stay 0.
+    Sharded tables and `DTensor`s are measured over all ranks, so every rank must make the call.
 
     Args:
         parameters: The tensors whose gradients count as one long vector.
         max_norm: The most that its norm may be.
         norm_type: The order of the norm. It may be `inf`.
         error_if_nonfinite: Raise `RuntimeError`, changing nothing, if the norm is NaN or infinite.
-        foreach: As in torch, for the dense gradients.
+        foreach: As in torch, for the norms.
 
     Returns:
         The norm before clipping, in float32 at least.
@@ -106,14 +113,20 @@ def clip_grad_norm_(
     order = number("clip_grad_norm_", "norm_type", order, _ORDER)
     gradients = _gradients("clip_grad_norm_", parameters)
     measured = [gradient.to_measure(order) for gradient in gradients]
+    spread = [i for i, gradient in enumerate(gradients) if _dtensors.is_dtensor(gradient.param)]
+    parts = _dtensors.over_parts(
+        [gradients[i].param for i in spread], [measured[i] for i in spread]
+    )
+    for i, norms in zip(spread, parts, strict=True):
+        measured[i] = norms
     total = torch.nn.utils.get_total_norm(measured, order, error_if_nonfinite, foreach)
-    dense = [gradient.param for gradient in gradients if gradient.ids is None]
-    torch.nn.utils.clip_grads_with_norm_(dense, max_norm, total, foreach)
     scale = (max_norm / (total + 1e-6)).clamp(max=1.0)
-    sparse = [gradient for gradient in gradients if gradient.ids is not None]
-    for device in {gradient.values.device for gradient in sparse}:
-        scale_all([g.values for g in sparse if g.values.device == device], scale.to(device))
-    for gradient in sparse:
+    alike = collections.defaultdict(list)
+    for gradient in gradients:
+        alike[gradient.values.device, gradient.values.dtype].append(gradient.values)
+    for (device, _), values in alike.items():
+        scale_all(values, scale.to(device))
+    for gradient in gradients:
         gradient.store()
     return total
 
