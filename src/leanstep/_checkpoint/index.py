@@ -53,7 +53,8 @@ class Part:
         files: The length of each file.
         extents: Everything that has a checksum.
         follows: The directory of the part before, if this is an increment.
-        tables: How each table that is saved by rows was saved: see `tables.Record`.
+        tables: How each table that is saved by rows was saved: see `records.Record`.
+        schedules: The formulas of each schedule: see `schedule.py`.
     """
 
     directory: Path
@@ -63,6 +64,7 @@ class Part:
     extents: list[Extent]
     follows: str | None = None
     tables: dict[str, Any] = field(default_factory=dict)
+    schedules: list[Any] = field(default_factory=list)
 
     def encode(self) -> bytes:
         tensors = {
@@ -73,8 +75,15 @@ class Part:
             }
             for key, (shape, dtype, blocks) in self.tensors.items()
         }
-        content = {"directory": self.directory.name, "follows": self.follows, "files": self.files}
-        content |= {"notes": self.notes, "tensors": tensors, "tables": self.tables}  # type: ignore[dict-item]
+        content = {
+            "directory": self.directory.name,
+            "follows": self.follows,
+            "files": self.files,
+            "notes": self.notes,
+            "tensors": tensors,
+            "tables": self.tables,
+            "schedules": self.schedules,
+        }
         return json.dumps(content, separators=(",", ":")).encode()
 
     def read(self, key: str, block: Block) -> Tensor:
@@ -167,11 +176,12 @@ def open_part(path: Path, listing: Listing, follows: str | None) -> Part:
             blocks = [(rows, extent_in(files, *extent)) for rows, *extent in entry["blocks"]]
             tensors[key] = stored(entry["shape"], entry["dtype"], blocks)
         notes = extent_in(files, *content["notes"])
-        place, tables = (content["directory"], content["follows"]), dict(content["tables"])
+        place = content["directory"], content["follows"]
+        by_rows = dict(content["tables"]), list(content["schedules"])
     if place != (listing.directory, follows):
         raise damaged(file, f"is out of place: it was saved as {place[0]}, after {place[1]}")
     extents = [notes, *(block.extent for tensor in tensors.values() for block in tensor.blocks)]
     others = {name: digest for name, digest in listing.files.items() if name != NAME}
     extents += [Extent(name, 0, *digest) for name, digest in others.items()]
     files |= {name: length for name, (length, _) in others.items()}
-    return Part(file.parent, tensors, notes, files, [*dict.fromkeys(extents)], follows, tables)
+    return Part(file.parent, tensors, notes, files, [*dict.fromkeys(extents)], follows, *by_rows)

@@ -6,21 +6,32 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from leanstep._checkpoint import index, manifest, tensors, torch_index
-from leanstep._checkpoint.contents import ModelContents, OptimizerContents
+from leanstep._checkpoint import manifest, records, tensors, watching
+from leanstep._checkpoint.contents import ModelContents, misfit
+from leanstep._checkpoint.incoming import Chain, Incoming
+from leanstep._checkpoint.optimizers import OptimizerContents
+from leanstep._checkpoint.tensors import Entry
+from leanstep._interrupts import Uninterrupted
+from leanstep._tables.guard.aliases import Census
+from leanstep._tables.table import Table
+from leanstep._torch import eager
 from leanstep.distributed import _group
 
 
+@eager
 def load(
     path: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.Optimizer | None = None
 ) -> Any:
-    """Load what `save` wrote, at any number of ranks, in place. Every rank must call this.
+    """Load what `save` wrote, in place. In a process group of any size, every rank must call this.
 
-    A table that was sharded loads into a plain `nn.Embedding`, and the other way round. A
-    checkpoint that is damaged or doesn't fit is refused before anything is overwritten. Loading
-    runs no code from the files, and is safe while another process saves to the same path.
+    A table that was sharded loads into a plain one, and the other way round. A checkpoint that is
+    damaged or doesn't fit is refused before anything is overwritten. No code is run from its files.
+
+    It is safe while another process saves to `path`. Loading an incremental checkpoint into the
+    same model again reads only the increments that are new. For that, each table keeps the state
+    that moves its idle rows, such as AdamW's moments, until `leanstep.flush(model)`.
 
     Args:
         path: The directory that was given to `save`.
@@ -44,37 +55,161 @@ def load(
         >>> torch.equal(plain.weight, sharded.full_weight())
         True
     """
-    path, (rank, ranks) = Path(path), _group.position()
-    with contextlib.ExitStack() as stack:
-        version, (base,) = _group.from_leader(
-            "load", lambda: stack.enter_context(manifest.reading(path))
+    path = Path(path)
+    with Uninterrupted(), torch.no_grad(), contextlib.ExitStack() as stack:
+        found = _group.from_leader("load", lambda: stack.enter_context(manifest.reading(path)))
+        loading = _group.together("load", _Loading, stack, Chain(path, found), model, optimizer)
+        _group.require_same(
+            "load", loading.describe(), "Every rank must load alike. Nothing was changed."
         )
-        contents = _group.together("load", ModelContents, "load", model)
-        facts = tensors.describe(contents.entries)
-        facts.append("no optimizer" if optimizer is None else "an optimizer")
-        _group.require_same("load", facts, "Every rank must load alike. Nothing was changed.")
+        loading.plan()
+        _group.together("load", loading.verify)
+        _group.together("load", loading.check)
+        return loading.overwrite()
 
-        def verify() -> index.Part:
-            part = (
-                torch_index.open_format_1(path, base)
-                if version == 1
-                else index.open_part(path, base, None)
-            )
-            part.check_lengths()
-            part.verify(part.extents[rank::ranks])
-            return part
 
-        part = _group.together("load", verify)
-        notes = _group.together("load", part.read_notes)
-        _group.together("load", contents.check, part.tensors, notes["model"])
+class _Loading:
+    """One rank's share of a load. Only `overwrite` changes the model or the optimizer."""
+
+    def __init__(
+        self, stack: contextlib.ExitStack, chain: Chain, model: nn.Module, optimizer: Any
+    ) -> None:
+        self._stack, self._chain, self._optimizer = stack, chain, optimizer
+        self._contents = contents = ModelContents("load", model)
+        self._state: OptimizerContents | None = None
+        self._last, self._records = chain.part(chain.last), chain.records(chain.last)
+        self._catalog = records.catalog(self._last, self._records)
+        self._tables: list[Incoming] = []
+        by_rows = {contents.params[key] for key in self._records if key in contents.params}
+        trained, seen = watching.tables_of(optimizer, by_rows), set()
+        for key, record in self._records.items():
+            if key not in (contents.dynamic if record.rows is None else contents.entries):
+                continue  # `check` will refuse that.
+            param = contents.params[key] if key in contents.params else contents.entries[key].tensor
+            if param not in seen:  # It may be tied.
+                seen.add(param)
+                its_state = f"optimizer.{contents.names.get(param)}."
+                owned = optimizer is not None and record.is_optimizers and key == record.columns[0]
+                owned &= all(column.startswith(its_state) for column in record.columns[1:])
+                table = Incoming(chain, key, param, contents, trained if owned else None)
+                self._tables.append(table)
+                if table.kept is not None and not table.is_optimizers:
+                    stack.callback(watching.set_aside, table.kept)
+
+    def describe(self) -> list[str]:
+        """List what all ranks must agree on."""
+        facts = [*tensors.describe(self._contents.entries), *self._contents.dynamic]
+        return [*facts, "no optimizer" if self._optimizer is None else "an optimizer"]
+
+    def plan(self) -> None:
+        """Find the parts that each table needs, which are the same on every rank."""
+        own = _group.together("load", lambda: [table.find_position() for table in self._tables])
+        positions = zip(*_group.gather_objects("load", own), strict=True)
+
+        def go_back() -> None:
+            for table, found in zip(self._tables, positions, strict=True):
+                table.plan(found[0] if len(set(found)) == 1 else None)
+
+        _group.together("load", go_back)
+
+    def _plain_keys(self) -> list[str]:
+        """List the tensors that are read as they stand in the last part."""
+        by_rows = {key for record in self._records.values() for key in record.columns}
+        wanted = ("model.",) if self._optimizer is None else ("model.", "optimizer.")
+        keys = (key for key in self._catalog if key not in by_rows and key not in self._records)
+        return [key for key in keys if key.startswith(wanted)]
+
+    def verify(self) -> None:
+        """Check this rank's share of the checksums. A follower skips the parts that it has."""
+        chain, (rank, ranks) = self._chain, _group.position()
+        follows = any(table.follows for table in self._tables)
+        first = min(table.first for table in self._tables) if follows else 0
+        for number in range(first, chain.last + 1):
+            chain.part(number).verify(chain.part(number).extents[(rank + number) % ranks :: ranks])
+        if first > chain.last:
+            blocks = (block for key in self._plain_keys() for block in self._catalog[key].blocks)
+            self._last.verify([self._last.notes, *(block.extent for block in blocks)][rank::ranks])
+
+    def check(self) -> None:
+        self._notes = notes = self._last.read_notes()
+        dynamic = {
+            k: self._last.tensors[r.column(0)] for k, r in self._records.items() if r.rows is None
+        }
+        self._contents.check(self._catalog, dynamic, notes["model"])
+        if self._optimizer is not None:
+            self._state = OptimizerContents("load", self._optimizer, self._contents)
+            self._zeros = self._state.prepare(self._catalog, notes["optimizer"])
+            served = {table.record.columns[0] for table in self._tables if table.is_optimizers}
+            for key, record in self._records.items():
+                if record.is_optimizers and record.columns[0] not in served:
+                    fault = f"{key} was trained, but here is not a parameter of its own"
+                    raise misfit(fault, "To load the model alone, pass no optimizer")
+        for table in self._tables:
+            table.read_schedules()
+
+    def overwrite(self) -> Any:
+        """Load everything, and return `extra`."""
+        contents, state = self._contents, self._state
+        held: dict[Tensor, dict[str, Tensor]] = {}
+        followed_state = {
+            t.param: t.kept_state() for t in self._tables if t.follows and t.is_optimizers
+        }
+        for table in self._tables:
+            if table.kept is not None:
+                table.kept.changes = None  # That spares a checksum, if its guard comes off.
+        if state is not None:  # It has the last say, and changes nothing if it refuses.
+            held = _group.together("load", state.load, self._zeros)
+            del self._zeros
+            held |= followed_state
+            for param, slots in followed_state.items():
+                state.adopt(param, slots)
+        kept = {table.param for table in self._tables if table.follows}
+        watching.forget(set(contents.params.values()) - kept)
+
         entries = dict(contents.entries)
-        if optimizer is not None:
-            state = _group.together("load", OptimizerContents, "load", optimizer, contents)
-            zeros = _group.together("load", state.prepare, part.tensors, notes["optimizer"])
-            # The optimizer has the last say, and changes nothing if it refuses. Its state is then
-            # filled in place, so that there is never a second copy.
-            _group.together("load", optimizer.load_state_dict, zeros)
-            entries |= state.entries(notes["optimizer"])
-        tensors.fill(part, entries)
-    contents.finish(notes["model"])
-    return notes["extra"]
+        for param, slots in held.items():
+            name, layout = contents.names[param], contents.layouts.get(param)
+            entries |= {f"optimizer.{name}.{s}": Entry(t, layout) for s, t in slots.items()}
+        tensors.fill(self._last, {key: entries[key] for key in self._plain_keys()})
+        del entries
+        followed = [(table, self._load_table(table, held)) for table in self._tables]
+        if state is not None:
+            adopted = {param for param in list(held) if state.adopt(param, held.pop(param))}
+            watching.tables_of(self._optimizer, adopted)  # That converts them to its own width.
+
+        census = Census()
+        for incoming, loaded in followed:
+            if loaded is not None:
+                incoming.follow(loaded, census)
+        contents.finish(self._notes["model"], {t.param for t, table in followed if table})
+        return self._notes["extra"]
+
+    def _load_table(self, incoming: Incoming, held: dict[Tensor, Any]) -> Table | None:
+        """Load one table, and return it unless the next load will have to start afresh."""
+        param, kept = incoming.param, incoming.kept
+        incoming.kept = None  # If it is replaced, it must not linger as a holder of the memory.
+        if not incoming.is_optimizers or self._state is None:
+            if kept is None or not (incoming.follows or incoming.can_use(kept)):
+                table = incoming.make_table()
+                self._stack.callback(watching.set_aside, table)
+            else:
+                table = kept
+            incoming.apply(table)
+            if isinstance(param, nn.Parameter) and not (self._state and self._state.has(param)):
+                return table
+            table.flush()
+            return None
+
+        state = held.pop(param, {})
+        own = watching.tables_of(self._optimizer, {param}).get(id(param))
+        if own is not None and incoming.can_use(own):
+            incoming.apply(own)
+            if not (own.home and own.home.on_disk):
+                own.flush()  # Tables whose rows are all current can step together.
+            return own
+        table = incoming.make_table(state)
+        incoming.apply(table)
+        table.flush()
+        held[param] = {name: table.state[name] for name in table.names}
+        table.retire()
+        return None

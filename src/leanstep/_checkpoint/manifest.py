@@ -140,6 +140,12 @@ def writing(path: Path) -> Iterator[Manifest | None]:
         yield manifest
 
 
+def is_complete(path: Path, chain: Sequence[Listing]) -> bool:
+    """Tell whether every part still has the bytes that it was saved with, by their number."""
+    sizes = ([file.stat().st_size for file in (path / part.directory).glob("*")] for part in chain)
+    return [*map(sum, sizes)] == [part.size for part in chain]
+
+
 def new_part(path: Path, chain: Sequence[Listing]) -> str:
     """Make the directory of a part that is to follow `chain`, and return its name.
 

@@ -4,20 +4,36 @@ import contextlib
 import io
 import os
 import pickle
+import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from leanstep._checkpoint import manifest, tensors
-from leanstep._checkpoint.contents import ModelContents, OptimizerContents
+from leanstep._checkpoint import compaction, manifest, outgoing, records, tensors, watching
+from leanstep._checkpoint.compaction import Estimate
+from leanstep._checkpoint.contents import ModelContents
+from leanstep._checkpoint.index import Part
+from leanstep._checkpoint.manifest import Listing
+from leanstep._checkpoint.optimizers import OptimizerContents
+from leanstep._checkpoint.outgoing import Outgoing
 from leanstep._checkpoint.tensors import Entry
 from leanstep._checkpoint.writer import Writer, write_index
+from leanstep._interrupts import Uninterrupted
+from leanstep._tables.guard.aliases import Census
+from leanstep._torch import eager
+from leanstep._warnings import DenseCostWarning
 from leanstep.distributed import _group
 
+#: For each big table, how many incremental saves in a row have not known what changed in it.
+_UNKNOWN: Any = WeakIdKeyDictionary()
+_BIG, _UNKNOWN_BEFORE_WARNING = 2**26, 4
 
-def _check_notes(notes: dict[str, Any]) -> None:
+
+def _check_notes(notes: dict[str, Any]) -> int:
+    """Return the size of the notes, unless they couldn't be loaded."""
     buffer = io.BytesIO()
     try:
         torch.save(notes, buffer)
@@ -28,19 +44,22 @@ def _check_notes(notes: dict[str, Any]) -> None:
             "torch.load(weights_only=True) couldn't read back. Use tensors, numbers, strings, "
             "lists and dicts: a scheduler's state_dict(), not the scheduler. Nothing was written."
         ) from error
+    return buffer.tell()
 
 
+@eager
 def save(
     path: str | os.PathLike[str],
     model: nn.Module,
     optimizer: torch.optim.Optimizer | None = None,
     *,
     extra: Any = None,
+    incremental: bool = False,
 ) -> None:
-    """Write a checkpoint, all ranks at once. Every rank must call this.
+    """Write a checkpoint. In a process group, every rank must call this.
 
     It replaces the checkpoint at `path` atomically: if the save fails or is killed, that one
-    stays whole. No rank holds more than a few blocks of other ranks' rows at a time.
+    stays whole. It needs no second copy of a table. Signal handlers run once it has ended.
 
     Args:
         path: A directory, on a file system that all ranks share. It is made if need be.
@@ -48,42 +67,178 @@ def save(
         optimizer: Its optimizer, ours or torch's.
         extra: Anything small that should be saved in the same step, such as a scheduler's state
             dict and the position in the data. Rank 0's is kept, and `load` returns it.
+        incremental: Of each table, write only the rows that have changed since the last
+            incremental save to `path`, and the schedule that the other rows have gone through.
+            The first save is whole, and so is one now and then, which keeps the chain short.
+
+    Raises:
+        OSError: The disk is full, say. Nothing is left of this save, and no change is lost.
 
     Example:
         >>> import tempfile, torch, leanstep
-        >>> table = leanstep.distributed.ShardedEmbedding(10, 4)
+        >>> table = torch.nn.Embedding(1000, 16, sparse=True)
         >>> optimizer = leanstep.optim.AdamW(table.parameters())
         >>> with tempfile.TemporaryDirectory() as path:
-        ...     leanstep.save(path, table, optimizer, extra={"epoch": 3})
+        ...     for step in range(3):
+        ...         optimizer.zero_grad()
+        ...         table(torch.tensor([step])).sum().backward()
+        ...         optimizer.step()
+        ...         leanstep.save(path, table, optimizer, extra={"step": step}, incremental=True)
         ...     leanstep.load(path, table, optimizer)
-        {'epoch': 3}
+        {'step': 2}
     """
-    path, leader = Path(path), _group.position()[0] == 0
+    path = Path(path)
+    with Uninterrupted(), torch.no_grad(), contextlib.ExitStack() as stack:
+        saving = _group.together("save", _Saving, stack, model, optimizer, extra, incremental)
+        repair = "Every rank must save the same model and optimizer. Nothing was written."
+        _group.require_same("save", saving.describe(), repair)
 
-    def collect() -> tuple[dict[str, Entry], dict[str, Any]]:
-        contents = ModelContents("save", model)
-        entries: dict[str, Entry] = {}
-        notes = {"model": contents.notes, "optimizer": None, "extra": extra}
-        if optimizer is not None:
-            entries, notes["optimizer"] = OptimizerContents("save", optimizer, contents).export()
-        _check_notes(notes)
-        return contents.entries | dict(sorted(entries.items())), notes
+        def find_chain() -> list[Listing]:
+            found = stack.enter_context(manifest.writing(path))
+            return found.parts if found and manifest.is_complete(path, found.parts) else []
 
-    entries, notes = _group.together("save", collect)
-    repair = "Every rank must save the same model and optimizer. Nothing was written."
-    _group.require_same("save", tensors.describe(entries), repair)
-    with contextlib.ExitStack() as stack:
-        _group.from_leader("save", lambda: stack.enter_context(manifest.writing(path)))
-        directory = path / _group.from_leader("save", manifest.new_part, path, [])
+        chain, work = saving.plan(_group.from_leader("save", find_chain))
+        name = _group.from_leader("save", manifest.new_part, path, chain)
         try:
-            with contextlib.ExitStack() as files:
-                writer = Writer(directory)
-                _group.together("save", files.enter_context, writer.opened())
-                tensors.write(writer, entries)
-                part = writer.finish(notes, {})
-            _group.from_leader("save", lambda: manifest.publish(path, [write_index(part)]))
+            part = saving.write(path / name, chain[-1].directory if chain else None)
+            _group.from_leader(
+                "save",
+                lambda: manifest.publish(path, [*chain, write_index(part)._replace(work=work)]),
+            )
         except BaseException as error:
             # Other ranks may still be writing if one has died. Then the next save tidies up.
-            if leader and not isinstance(error, _group.LostPeerError):
+            if _group.position()[0] == 0 and not isinstance(error, _group.LostPeerError):
                 manifest.tidy(path)
             raise
+        if incremental:
+            saving.restart(name)
+
+
+class _Saving:
+    """One rank's share of a save. It has written nothing until `write` is called."""
+
+    def __init__(
+        self,
+        stack: contextlib.ExitStack,
+        model: nn.Module,
+        optimizer: Any,
+        extra: Any,
+        incremental: bool,
+    ) -> None:
+        self._contents = contents = ModelContents("save", model)
+        self._incremental, self._tables = incremental, []
+        for table, alone in outgoing.find_tables(contents, optimizer, incremental=incremental):
+            if alone:
+                stack.callback(watching.set_aside, table)
+            self._tables.append(Outgoing(table, contents, optimizer, incremental=incremental))
+        self._notes = {"model": contents.notes, "optimizer": None, "extra": extra}
+        state: dict[str, Entry] = {}
+        if optimizer is not None:
+            state, self._notes["optimizer"] = self._export(optimizer)
+        self._notes_size = _check_notes(self._notes)
+
+        #: The keys of tied weights, each with the key under which they are written.
+        self._same: dict[str, str] = {}
+        firsts: dict[Tensor, str] = {}
+        for key, param in contents.params.items():
+            if firsts.setdefault(param, key) != key:
+                self._same[key] = firsts[param]
+        by_rows = {*self._same, *(key for table in self._tables for key in table.record.columns)}
+        entries = contents.entries | dict(sorted(state.items()))
+        self._entries = {key: entry for key, entry in entries.items() if key not in by_rows}
+
+    def _export(self, optimizer: Any) -> tuple[dict[str, Entry], dict[str, Any]]:
+        """Take the optimizer's state dict, without sweeping the tables that are saved by rows."""
+        with contextlib.ExitStack() as stack:
+            for table in self._tables:
+                stack.enter_context(watching.keeping_guard(table.table))
+            entries, notes = OptimizerContents("save", optimizer, self._contents).export()
+
+        def is_as_held(table: Outgoing) -> bool:
+            held = list(table.entries().items())[1:] if table.is_optimizers else ()
+            found = ((entries.get(key), column.tensor) for key, column in held)
+            return all(entry and entry.tensor.is_set_to(column) for entry, column in found)
+
+        if all(map(is_as_held, self._tables)):
+            return entries, notes
+        self._tables = list(filter(is_as_held, self._tables))  # A hook needs the others' rows.
+        return self._export(optimizer)
+
+    def describe(self) -> list[str]:
+        """List what all ranks must agree on."""
+        facts = tensors.describe(self._entries)
+        for table in self._tables:
+            facts += tensors.describe(table.entries()) or [f"the dynamic {table.record.columns}"]
+        return [*facts, f"incremental={self._incremental}"]
+
+    def plan(self, chain: list[Listing]) -> tuple[list[Listing], int]:
+        """Decide how to write each table. Return the chain to extend, and the new part's work."""
+        last = chain[-1].directory if chain and self._incremental else None
+        own = _group.together("save", lambda: [table.report(last) for table in self._tables])
+        reports = _group.gather_objects("save", own)
+        costs = [t.estimate([theirs[i] for theirs in reports]) for i, t in enumerate(self._tables)]
+        sizes = [(e.nbytes, len(tensors.blocks_of(e))) for e in self._entries.values()]
+        sizes.append((_group.gather_objects("save", self._notes_size)[0], 1))
+        rest = [Estimate(nbytes, blocks, nbytes) for nbytes, blocks in sizes]
+
+        whole = Estimate.total(rest + [whole for whole, _ in costs])
+        increment = Estimate.total(rest + [changed or whole for whole, changed in costs])
+        continuing = [t for t, (_, changed) in zip(self._tables, costs, strict=True) if changed]
+        moving = sum(
+            c[0].nbytes for t, c in zip(self._tables, costs, strict=True) if t.record.moves
+        )
+        if not (continuing and compaction.has_room(chain, increment, whole, moving, len(reports))):
+            return [], whole.nbytes
+        for table in continuing:
+            table.record = table.record._replace(whole=False)
+        return chain, compaction.work_of(increment, len(reports))
+
+    def write(self, directory: Path, follows: str | None) -> Part:
+        writer, entries = Writer(directory), dict(self._entries)
+        schedules: list[Any] = []
+        for table in self._tables:
+            entries |= table.entries() if table.record.whole else {}
+
+        def write_rows() -> None:
+            numbers: dict[tuple[bytes, bytes], int] = {}  # Tables that step together share one.
+            for table in self._tables:
+                table.write_rows(writer)
+                if not table.record.whole and (schedule := table.schedule) is not None:
+                    content = schedule.describe(), schedule.steps.numpy().tobytes()
+                    number = numbers.setdefault(content, len(numbers))
+                    table.record = table.record._replace(schedule=number)
+                    if number == len(schedules):
+                        schedules.append(schedule.formulas)
+                        if _group.position()[0] == 0:
+                            writer.add(records.schedule_key(number), schedule.steps)
+
+        with contextlib.ExitStack() as stack:
+            _group.together("save", stack.enter_context, writer.opened())
+            _group.together("save", write_rows)
+            tensors.write(writer, entries)
+            dynamic = self._contents.dynamic
+            part = writer.finish(
+                self._notes, {k: v for k, v in self._same.items() if k not in dynamic}
+            )
+        part.follows, part.schedules = follows, schedules
+        part.tables = {key: table.record._asdict() for table in self._tables for key in table.keys}
+        return part
+
+    def restart(self, part: str) -> None:
+        """Record the changes from now on, and warn of big tables whose changes are never known."""
+        census = Census()
+        for table in self._tables:
+            table.restart(part, census)
+        known = {table.table.param for table in self._tables if table.journal is not None}
+        embeddings = outgoing.embeddings(self._contents.module)
+        for param in embeddings | {table.table.param for table in self._tables}:
+            _UNKNOWN[param] = 0 if param in known else _UNKNOWN.get(param, 0) + 1
+            if _UNKNOWN[param] == _UNKNOWN_BEFORE_WARNING and param.nbytes >= _BIG:
+                warnings.warn(
+                    f"save: {self._contents.names[param]} is written whole each time, since "
+                    "leanstep can't tell which of its rows have changed. Give it sparse gradients "
+                    "and an optimizer of leanstep's, keep no NumPy view of it, and always save to "
+                    "one path.",
+                    DenseCostWarning,
+                    stacklevel=4,
+                )

@@ -18,6 +18,7 @@ from leanstep.distributed._layout import Layout
 
 # A block is a fortieth of a shard, within these limits in bytes.
 _BLOCKS_PER_SHARD, _SMALLEST_BLOCK, _LARGEST_BLOCK = 40, 2**20, 2**26
+_LISTED_BLOCK = 2**23
 
 
 class Entry(NamedTuple):
@@ -47,15 +48,20 @@ def describe(entries: Mapping[str, Entry]) -> list[str]:
     ]
 
 
-def cut(rows: int, nbytes: int) -> list[range]:
+def _cut(rows: int, nbytes: int, limit: int) -> list[range]:
     """Cut rows that take `nbytes` in all into blocks. There is always one, if only an empty one."""
-    share = nbytes // (_group.position()[1] * _BLOCKS_PER_SHARD)
-    length = max(1, rows * min(max(share, _SMALLEST_BLOCK), _LARGEST_BLOCK) // max(1, nbytes))
+    length = max(1, rows * min(limit, _LARGEST_BLOCK) // max(1, nbytes))
     return [range(i, min(i + length, rows)) for i in range(0, max(rows, 1), length)]
 
 
 def blocks_of(entry: Entry) -> list[range]:
-    return cut(entry.shape[0] if entry.shape else 0, entry.nbytes)
+    share = entry.nbytes // (_group.position()[1] * _BLOCKS_PER_SHARD)
+    return _cut(entry.shape[0] if entry.shape else 0, entry.nbytes, max(share, _SMALLEST_BLOCK))
+
+
+def cut_list(rows: int, nbytes: int) -> list[range]:
+    """Cut a list of rows, which take `nbytes` in all their columns together."""
+    return _cut(rows, nbytes, _LISTED_BLOCK)
 
 
 def _rows(tensor: Tensor, block: range) -> Tensor:
@@ -71,7 +77,7 @@ def write(writer: Writer, entries: Mapping[str, Entry]) -> None:
         for key, entry in entries.items():
             for block in blocks_of(entry) if entry.layout is None else ():
                 if rank == (0 if entry.drifts else next(turns)):
-                    writer.add(key, _rows(entry.tensor, block), block.start)
+                    writer.add(key, _rows(entry.tensor.detach(), block), block.start)
 
     def write_block(key: str, rows: Tensor, block: range | None) -> None:
         if block is not None:
@@ -82,7 +88,7 @@ def write(writer: Writer, entries: Mapping[str, Entry]) -> None:
         if entry.layout is not None:
             blocks = blocks_of(entry)
             own = iter(blocks[rank::ranks])
-            for rows in entry.layout.collect("save", entry.tensor, blocks):
+            for rows in entry.layout.collect("save", entry.tensor.detach(), blocks):
                 _group.together("save", write_block, key, rows, next(own, None))
 
 
@@ -92,12 +98,12 @@ def fill(part: Part, entries: Mapping[str, Entry]) -> None:
     def read_replicas() -> None:
         for key, entry in entries.items():
             for block in part.tensors[key].blocks if entry.layout is None else ():
-                _rows(entry.tensor, block.rows).copy_(part.read(key, block))
+                _rows(entry.tensor.detach(), block.rows).copy_(part.read(key, block))
 
     _group.together("load", read_replicas)
     for key, (shard, layout, _) in entries.items():
         if layout is not None:
-            _fill_shard(part, key, shard, layout)
+            _fill_shard(part, key, shard.detach(), layout)
 
 
 def _fill_shard(part: Part, key: str, shard: Tensor, layout: Layout) -> None:

@@ -71,9 +71,14 @@ class Writer:
             with contextlib.suppress(OSError):  # Only a failed save has anything left to flush.
                 self._stream.close()
 
-    def add(self, key: str, rows: Tensor, first_row: int = 0) -> None:
-        """Write a block. Without `first_row`, blocks follow each other, rank after rank."""
-        block = torch.empty(rows.shape, dtype=rows.dtype, device="cpu").copy_(rows)
+    def add(self, key: str, rows: Tensor, first_row: int = 0, *, copy: bool = True) -> None:
+        """Write a block. Without `first_row`, blocks follow each other, rank after rank.
+
+        A view needs the `copy`, since `torch.save` would write all of its storage.
+        """
+        if copy:
+            rows = torch.empty(rows.shape, dtype=rows.dtype, device="cpu").copy_(rows)
+        block = rows.cpu()
         self._written.append(_Written(key, first_row, block.shape, block.dtype, self._save(block)))
 
     def _save(self, value: Any) -> Extent:

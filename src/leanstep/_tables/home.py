@@ -60,6 +60,9 @@ class Home:
             tables = list(filter(_is_current, self.tables))
         if (holder := guard.table_of(param)) is not None and holder not in tables:
             guard.release(param)  # Its optimizer is gone.
+        for table in tables:
+            if table.changes is not None:
+                table.protect()  # Or else the writes would pass for unknown ones.
         return tables
 
     def grow(self, param: Tensor, rows: int) -> None:

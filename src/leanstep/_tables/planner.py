@@ -12,7 +12,7 @@ from leanstep import _backends
 from leanstep._backends import memory
 from leanstep._dtensors import is_dtensor
 from leanstep._rules.rule import Hyper, Rule, Slot
-from leanstep._tables import guard
+from leanstep._tables import changes, guard
 from leanstep._tables import state as entries
 from leanstep._tables.costs import Costs
 from leanstep._tables.dtensor_table import DTensorTable
@@ -160,7 +160,9 @@ class Planner:
                 f"{caller}: a parameter of shape {tuple(param.shape)} is an expanded view, whose "
                 "elements share memory. Clone it before making it a parameter."
             )
+        changes.forget(param)
         if previous is not None:
+            previous.lose_track()
             previous.release()
         for tensor in (param, *state.values()):
             if isinstance(tensor, Tensor):

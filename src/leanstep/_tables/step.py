@@ -204,7 +204,10 @@ class Step:
             backend = tables[0].by_row
             update = self._update(batch, tables, lambda: backend.sum_duplicates(groups, values))
             for table in tables:
-                if table.changes is None:  # An observer needs the guard, to hear of edits.
+                # To know what changes, the guard must be on, and on every alias too.
+                if table.changes and obstacles.guard_or_explain(table, idle, self._census):
+                    table.lose_track()
+                if table.changes is None:
                     table.release()
                 elif table.behind:
                     table.flush()
@@ -248,6 +251,7 @@ class Step:
         if (obstacle := obstacles.guard_or_explain(table, idle, self._census)) is not None:
             self._obstacles.setdefault(obstacle, []).append(table.shape)
             table.cost = "dense", obstacle.cause
+            table.lose_track()
             return False
         if isinstance(idle, Idle):
             table.cost = "sparse", ""
@@ -280,19 +284,18 @@ def _store(targets: Sequence[ctypes.c_double], values: Sequence[float]) -> None:
 
 def _prepare_for_all_rows(table: Table) -> None:
     """Make ready for an update that knows nothing of rows being behind."""
+    table.lose_track()
     table.release()
     table.choose_noise(table.count.value)
     table.cost = "dense", ""
-    if table.changes is not None:
-        table.changes.lost_track()
 
 
 def _step_lazily(tables: list[Table], update: Update, groups: Groups, values: list[Tensor]) -> None:
     tables[0].by_row.step_rows(update, [table.columns for table in tables], groups, values, None)
     for number, table in enumerate(tables):
         if table.changes is not None:
-            table.protect()
-            table.changes.stepped(groups.ids(number), None)
+            table.audit.next_step()
+            table.changes.stepped(table, groups.ids(number), None)
 
 
 def _step_cohort(
@@ -305,12 +308,16 @@ def _step_cohort(
 ) -> None:
     try:
         cohort.step(update, skipped, groups, values)
+    except BaseException:
+        for table in cohort.tables:  # The rows may or may not have been written.
+            table.lose_track()
+        raise
     finally:
         cohort.flush([table for table in swept if table.behind])
     for number, table in enumerate(cohort.tables):
         table.audit.next_step()
         if table.changes is not None:
-            table.changes.stepped(groups.ids(number), skipped)
+            table.changes.stepped(table, groups.ids(number), skipped)
 
 
 def _step_entries(table: Table, update: Update, indices: Tensor, values: Tensor) -> None:

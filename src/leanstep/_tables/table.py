@@ -64,6 +64,8 @@ class Table:
         aliased: Whether another parameter of the optimizer lies in the same memory.
         shared: Whether other processes can see its memory, once that has been looked into.
         guarding: Whether its tensors have the guard on.
+        keeps_guard: Whether `release` does nothing, for a caller that reads no rows.
+        changes: What is told of its changes, for checkpoints.
         setup: What its group's options called for when it was made.
         cost: What its last step cost, and why if that was more than the rows listed.
         sweeps: How many it has had that the user didn't ask for, by cause.
@@ -83,7 +85,7 @@ class Table:
         self.names = entries.stored_names(list(encodings))
         self.tensors = (param, *(state[name] for name in self.names))
         self.count = ctypes.c_int64.from_address(state[STEP].data_ptr())
-        self.behind = self.first = self.aliased = self.guarding = False
+        self.behind = self.first = self.aliased = self.guarding = self.keeps_guard = False
         self.cohort: Cohort | None = None
         self.changes: Changes | None = None
         self.audit, self.aliases = Audit(), Aliases()
@@ -148,6 +150,19 @@ class Table:
         if self.home is not None:
             self.home.tables.discard(self)
 
+    def revive(self, param: Tensor, state: dict[str, Any]) -> None:
+        """Undo `retire`, for a table that has no optimizer, and so a cohort to itself."""
+        self.param, self.state = param, state
+        self.tensors = (param, *(state[name] for name in self.names))
+        if self.cohort is not None:
+            self.cohort.tables = [self]
+        if self.home is not None:
+            self.home.tables.add(self)
+
+    @property
+    def encodings(self) -> list[Encoded]:
+        return list(self._encodings)
+
     def choose_noise(self, count: int) -> None:
         """Set the key for stochastic rounding in the step that follows so many others."""
         if self._seed is not None:
@@ -210,7 +225,8 @@ class Table:
         """Settle rows for a caller who may go on to write them."""
         self.settle(rows)
         if self.changes is not None:
-            self.changes.edited(rows)
+            ids = torch.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
+            self.changes.exposed(self, ids.reshape(-1).to(self.device, torch.int64))
 
     def flush(self) -> None:
         """Bring every row up to date."""
@@ -218,14 +234,13 @@ class Table:
             if self.behind and self.cohort is not None:
                 self.cohort.flush([self])
 
-    def skip(self, skipped: Skipped) -> None:
-        """Take a step whose gradient lists no row, outside any optimizer."""
+    def skip(self, steps: Sequence[Skipped]) -> None:
+        """Take steps whose gradients list no row, outside any optimizer."""
         with Uninterrupted(self.lock), _for_real():
-            (cohort,) = Cohort.gather([self])
             ids = self._nothing.new_empty(0, dtype=torch.int64)
-            values = self.columns.weights[:0]
             groups = self.by_row.group("skip", [ids], [self.columns.rows])
-            cohort.step(None, skipped, groups, [values])
+            for skipped in steps:
+                Cohort.gather([self])[0].step(None, skipped, groups, [])
 
     # The guard
 
@@ -234,6 +249,8 @@ class Table:
         if self.guarding and guard.table_of(self.param) is self:
             return False
         self.guarding = True
+        if self.changes is not None:
+            self.changes.guard_goes_on(self)
         for tensor in self.tensors:
             guard.protect(tensor, self)
         self.audit.resume()
@@ -241,27 +258,30 @@ class Table:
 
     def release(self, cause: str | None = None) -> None:
         """Flush, and take the guard off. Give a `cause` unless the user asked for this."""
+        if cause is None and self.changes is not None:
+            self.changes.flushed()
         if not self.guarding and not self.behind:
             return
         with Uninterrupted(self.lock):
+            if self.keeps_guard:
+                return
             sweeps, start = self.behind, time.perf_counter()
             self.flush()
             self.guarding = self.audit.active = False
             for tensor in (*self.tensors, *self.aliases.known()):
                 guard.unprotect(tensor, self)
             if self.changes is not None:
-                self.changes.lost_track()
+                self.changes.guard_went_off(self)
             if sweeps and cause is not None:
                 self.sweeps[cause] += 1
                 self._costs.note_sweep(cause, self.shape, start)
 
-    # Rows that come and go
+    def lose_track(self) -> None:
+        """Note that any row may change without the guard's knowing."""
+        if self.changes is not None:
+            self.changes.lost_track()
 
-    def export_rows(self, ids: Tensor) -> list[Tensor]:
-        """Return the current contents of some rows, for each of `columns.tensors`."""
-        with Uninterrupted(self.lock), _for_real():
-            self.settle(ids)
-            return [tensor.index_select(0, ids) for tensor in self.columns.tensors]
+    # Rows that come and go
 
     def write_rows(self, ids: Tensor, contents: Sequence[Tensor]) -> None:
         """Overwrite distinct rows of each of `columns.tensors`. They are then current."""
@@ -275,7 +295,7 @@ class Table:
         if self.cohort is not None:
             self.cohort.stamp(self, ids)
         if self.changes is not None:
-            self.changes.edited(ids)
+            self.changes.edited(self, ids)
 
     @functools.cached_property
     def fresh_state(self) -> list[Tensor]:

@@ -20,7 +20,7 @@ from leanstep.distributed._torch import OwnerMark
 from leanstep.nn import _files
 from leanstep.nn._dynamic import DynamicEmbedding, DynamicEmbeddingBag
 from leanstep.nn._dynamic_table import DynamicTable
-from leanstep.nn._id_map import Int64s, to_array
+from leanstep.nn._id_map import Int64s
 from leanstep.nn._loops import scramble
 from leanstep.nn._vocabulary import Limits
 
@@ -89,9 +89,11 @@ class ShardedDynamicTable(Shard, DynamicTable):
         if _group.has_peers():
             mark_as_shard(self, over_ranks)
 
+    def _owner_of(self, ids: Tensor) -> Tensor:
+        return torch.from_numpy(_owners(scramble(ids.numpy(force=True)), self._layout.ranks))
+
     def _owns(self, ids: Tensor) -> Tensor:
-        hashes = scramble(to_array(ids.cpu()))
-        return torch.from_numpy(_owners(hashes, self._layout.ranks) == self._layout.rank)
+        return self._owner_of(ids) == self._layout.rank
 
     def _to_owners(self, method: str, ids: Tensor) -> Tensor:
         """Send ids to their owners, and return those that have come to this rank."""

@@ -12,6 +12,9 @@ from torch import Tensor, nn
 from torch.nn.modules.module import _has_any_global_hook
 from torch.nn.parallel import DistributedDataParallel
 
+#: What `checkpoint_wrapper` adds to the names of modules, but not to the keys of a state dict.
+CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module."
+
 _IGNORED = "_ddp_params_and_buffers_to_ignore"
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from leanstep._backends.cpu import threads
 from leanstep._interrupts import Uninterrupted
+from leanstep._tables import changes
 from leanstep._tables.home import Home
 from leanstep._torch import unguarded
 from leanstep.nn import _loops, _memory
@@ -211,14 +212,18 @@ class DynamicHome(Home):
 
     def remove(self, ids: Int64s) -> None:
         with Uninterrupted(self.lock):
-            self._report(self.vocabulary.remove(ids))
+            self.vocabulary.remove(ids)
+            self._report(ids.copy())
 
     # Loading
 
     def clear(self, weight: Tensor, keep: Int64s) -> None:
         """Forget the clock, all counts, and every id but those in `keep`."""
         with Uninterrupted(self.lock):
-            self._report(self.vocabulary.clear(keep, self.busy_rows(weight)))
+            changes.forget(weight)
+            for table in self.tables:
+                table.lose_track()
+            self.vocabulary.clear(keep, self.busy_rows(weight))
             self._version = None
 
     def restore(self, weight: Tensor, ids: Int64s, times: Int64s) -> Int64s:

@@ -141,22 +141,19 @@ class Vocabulary:
         self._trim_waiting()
         return self.admitted.ids[evicted]
 
-    def remove(self, ids: Int64s) -> Int64s:
-        """Forget all about some ids. Return those that had a row."""
+    def remove(self, ids: Int64s) -> None:
+        """Forget all about some ids."""
         self.waiting.remove(_rows_of(self.waiting, ids))
-        rows = _rows_of(self.admitted, ids)
-        self.admitted.remove(rows)
-        return self.admitted.ids[rows]
+        self.admitted.remove(_rows_of(self.admitted, ids))
 
-    def clear(self, keep: Int64s, busy: Int64s) -> Int64s:
-        """Forget the clock, all counts, and every id but those in `keep`. Return those that go."""
+    def clear(self, keep: Int64s, busy: Int64s) -> None:
+        """Forget the clock, all counts, and every id but those in `keep`."""
         admitted = self.admitted
         rows = np.setdiff1d(admitted.live_rows(), admitted.find(keep))
         admitted.remove(rows)
         if not len(admitted) and not len(busy):  # Rows will be given out in order again.
             self.admitted = IdMap()
         self.clock, self.waiting = 0, IdMap()
-        return admitted.ids[rows]
 
     def restore(
         self, ids: Int64s, times: Int64s, busy: Int64s, reserve: Callable[[int], None]

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, overload
 
 import torch
@@ -145,10 +145,10 @@ class Optimizer(torch.optim.Optimizer):
             if self.state.get(param):  # Its state must grow with it.
                 self._planner.bind(h, param, index, self.state[param])
 
-    def _tables(self) -> Iterator[Table]:
+    def _tables(self, only: Collection[Tensor] | None = None) -> Iterator[Table]:
         """Yield the table of each parameter that has state, whether or not it has been stepped."""
         for index, param, h in self._parameters():
-            if self.state.get(param):
+            if self.state.get(param) and (only is None or param in only):
                 with Uninterrupted(self._planner.lock), unguarded():
                     table = self._planner.bind(h, param, index, self.state[param])
                 yield table

@@ -155,6 +155,8 @@ def release_others(tensor: Any, own: Table | None, cause: str | None) -> None:
     for table, rows in list(mark.rows.items()) if mark else ():
         if table is not own:
             with table.lock:  # No step may come before the guard is off, to put it on again.
+                if table.keeps_guard:
+                    return
                 if rows is None:
                     table.release(cause)
                 else:

@@ -1,0 +1,252 @@
+"""The tables of a model that is being loaded: each one's way through the chain of parts."""
+
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from leanstep._backends import memory
+from leanstep._checkpoint import index, records, schedule, tensors, torch_index, watching
+from leanstep._checkpoint.contents import ModelContents
+from leanstep._checkpoint.index import Part
+from leanstep._checkpoint.manifest import Manifest, damaged, understanding
+from leanstep._checkpoint.records import Record
+from leanstep._checkpoint.tensors import Entry
+from leanstep._rules.rule import Kind
+from leanstep._tables.changes import Changes, Journal, Skipped
+from leanstep._tables.guard.aliases import Census
+from leanstep._tables.home import home_of
+from leanstep._tables.state import SEED
+from leanstep._tables.table import Table
+from leanstep.distributed import _group
+from leanstep.distributed._dynamic import ShardedDynamicTable
+
+
+class Chain:
+    """A checkpoint's parts. Each is opened when it is first needed, which may be never."""
+
+    def __init__(self, path: Path, manifest: Manifest) -> None:
+        self._path, self._manifest = path, manifest
+        self.names = [part.directory for part in manifest.parts]
+        self.last = len(self.names) - 1
+        self._opened: dict[int, tuple[Part, dict[str, Record]]] = {}
+
+    def _open(self, number: int) -> tuple[Part, dict[str, Record]]:
+        if number not in self._opened:
+            path, listing = self._path, self._manifest.parts[number]
+            if self._manifest.format == 1:
+                part = torch_index.open_format_1(path, listing)
+            else:
+                part = index.open_part(path, listing, self.names[number - 1] if number else None)
+            part.check_lengths()
+            self._opened[number] = part, records.read(part)
+        return self._opened[number]
+
+    def part(self, number: int) -> Part:
+        return self._open(number)[0]
+
+    def records(self, number: int) -> dict[str, Record]:
+        return self._open(number)[1]
+
+
+class Incoming:
+    """A table that is being loaded.
+
+    Attributes:
+        record: Its record in the last part.
+        kept: The table that is there already, if any.
+        follows: Whether that is as an earlier load of this chain left it, and can go on from there.
+        first: The number of the first part that it needs.
+    """
+
+    def __init__(
+        self,
+        chain: Chain,
+        key: str,
+        param: Tensor,
+        contents: ModelContents,
+        trained: dict[int, Table] | None,
+    ) -> None:
+        """`trained` has the optimizer's tables, if that optimizer is to get this table's state."""
+        self._chain, self._key, self.record = chain, key, chain.records(chain.last)[key]
+        self.dynamic, self.is_optimizers = contents.dynamic.get(key), trained is not None
+        self.param = param
+        self._layout = None if self.dynamic else contents.entries[key].layout
+        self._steps: dict[int, list[Skipped]] = {}
+        self.follows = False
+        self.first, self._with_state = 0, self.is_optimizers or self.record.moves
+        self.kept = trained.get(id(self.param)) if trained is not None else None
+        if trained is None:
+            self.kept = watching.standalone(self.param)
+
+    def find_position(self) -> int | None:
+        """Return the number of the part that the table is equal to, if it is to any."""
+        table, names = self.kept, self._chain.names
+        changes = None if table is None else table.changes
+        if table is None or changes is None or isinstance(changes, Journal):
+            return None
+        clock = self.dynamic._home.vocabulary.clock if self.dynamic else 0
+        if changes.since not in names or changes.clock != clock:
+            return None
+        if self._with_state and not self.can_use(table):
+            return None
+        intact = watching.changes_of(table) is changes and changes.are_none(table)
+        return names.index(changes.since) if intact else None
+
+    def plan(self, position: int | None) -> None:
+        """Go back along the chain, to the part after `position` or to one that has all its rows."""
+        chain, self.first = self._chain, self._chain.last + 1
+        while self.first - 1 != position:
+            self.first -= 1
+            record = chain.records(self.first).get(self._key)
+            if record is None or not (record.whole or self.first) or not self._is_like(record):
+                fault = f"lacks the rows of {self._key} that the next part builds on"
+                raise damaged(chain.part(self.first).directory, fault)
+            if record.whole:
+                break
+        else:
+            self.follows = True
+
+    def _is_like(self, other: Record) -> bool:
+        chain, ours = self._chain, self.record
+        if (other.columns, other.slots, other.rows) != (ours.columns, ours.slots, ours.rows):
+            return False
+        a, b = chain.part(self.first).tensors[other.column(0)], self.stored(0)
+        fits = not other.whole or other.rows in (None, a.shape[0])
+        return fits and (a.shape[1:], a.dtype) == (b.shape[1:], b.dtype)
+
+    def stored(self, column: int) -> index.Stored:
+        return self._chain.part(self._chain.last).tensors[self.record.column(column)]
+
+    def read_schedules(self) -> None:
+        """Read and check all that isn't rows, before anything is overwritten."""
+        kinds = (Kind.ELEMENT, *(encoded.slot.kind for encoded in self.record.encodings))
+        for number in range(self.first, self._chain.last + 1):
+            part, which = self._chain.part(number), self._chain.records(number)[self._key].schedule
+            if which is not None:
+                with understanding(part.directory / index.NAME):
+                    steps = torch.cat([*part.read_all(records.schedule_key(which))])
+                    encoded = schedule.Schedule(part.schedules[which], steps)
+                    self._steps[number] = schedule.decode(encoded, kinds)
+
+    def kept_state(self) -> dict[str, Tensor]:
+        assert self.kept is not None
+        return {name: self.kept.state[name] for name in self.kept.names}
+
+    def can_use(self, table: Table) -> bool:
+        """Tell whether a table has just the state that this load needs, in the same formats."""
+        needed = self.record.slots if self._with_state else []
+        return records.describe_slots(table.encodings) == needed
+
+    def make_table(self, state: dict[str, Tensor] | None = None) -> Table:
+        """Make a table of the weights, with the state that it needs as the checkpoint has it."""
+        record, param, home = self.record, self.param, home_of(self.param)
+        if not self._with_state:
+            return watching.make_table(param, {})
+        state = dict(state or {})
+        with torch.inference_mode(False):  # It is written later, in any mode.
+            for number, name in enumerate(record.state_names, 1):
+                stored = self.stored(number)
+                shape = (len(param), *stored.shape[1:])
+                if name not in state and home is not None:
+                    state[name] = home.zeros(name, shape, stored.dtype)
+                elif name not in state:
+                    state[name] = memory.zeros(shape, stored.dtype, param.device)
+        return watching.make_table(param, state, record.encodings)
+
+    def apply(self, table: Table) -> None:
+        """Take a table through the parts that it needs. Every rank must call this."""
+        table.changes, dynamic = None, self.dynamic
+        if SEED in table.state and self.record.seed:
+            table.state[SEED].fill_(self.record.seed)
+        for number in range(self.first, self._chain.last + 1):
+            part, record = self._chain.part(number), self._chain.records(number)[self._key]
+            if record.whole and dynamic is None:
+                columns = zip(record.columns, table.columns.tensors, strict=False)
+                tensors.fill(part, {key: Entry(column, self._layout) for key, column in columns})
+                continue
+            _group.together("load", self._begin_part, table, number)
+            self._read_rows(table, part, record)
+            if dynamic is not None:
+                _group.together("load", self._read_rest, part, record)
+        if dynamic is not None:
+            dynamic._trim()
+        torch.autograd.graph.increment_version(self.param)
+
+    def _begin_part(self, table: Table, number: int) -> None:
+        part, record = self._chain.part(number), self._chain.records(number)[self._key]
+        if self.dynamic is not None and record.whole:
+            self.dynamic._clear()
+        elif self.dynamic is not None:
+            for ids in part.read_all(record.key(records.REMOVED)):
+                self.dynamic._drop(ids)
+        table.skip(self._steps.pop(number, []))
+
+    def _read_rest(self, part: Part, record: Record) -> None:
+        assert self.dynamic is not None
+        clock = torch.cat([*part.read_all(record.key(records.CLOCK))]).max()
+        for waiting in part.read_all(record.key(records.WAITING)):
+            self.dynamic._set_rest({"clock": clock, "waiting": waiting})
+
+    def _read_rows(self, table: Table, part: Part, record: Record) -> None:
+        dynamic, layout = self.dynamic, self._layout
+        keys = [record.key(records.IDS), *([record.key(records.LAST_USED)] if dynamic else [])]
+        keys += map(record.column, range(len(table.columns.tensors)))
+
+        def write(ids: Tensor, *columns: Tensor) -> None:
+            if dynamic is not None:
+                table.write_rows(dynamic._place(ids, columns[0]), columns[1:])
+            else:
+                rows = ids if layout is None else ids // layout.ranks
+                table.write_rows(rows.to(table.device), columns)
+
+        def write_all() -> None:
+            for number in _filled_blocks(part, keys[0]):
+                write(*_read_block(part, keys, number))
+
+        owners: Callable[[Tensor], Tensor] | None = None
+        if _group.has_peers() and layout is not None:
+            owners = functools.partial(torch.remainder, other=layout.ranks)
+        elif _group.has_peers() and isinstance(dynamic, ShardedDynamicTable):
+            owners = dynamic._owner_of
+        if owners is None:
+            _group.together("load", write_all)
+        else:
+            for block in _routed_blocks(part, keys, owners):
+                _group.together("load", write, *block)
+
+    def follow(self, table: Table, census: Census) -> None:
+        """Leave the table so that the next load can start from here."""
+        clock = self.dynamic._home.vocabulary.clock if self.dynamic else 0
+        changes = Changes(table, self._chain.names[-1], clock)
+        if self.dynamic is not None:
+            self.dynamic._home.on_removal = changes.removed
+        watching.watch(table, census)
+
+
+def _read_block(part: Part, keys: list[str], number: int) -> list[Tensor]:
+    """Return one block of each of some tensors, or no rows of each if there is no such block."""
+    stored = [part.tensors[key] for key in keys]
+    if number >= len(stored[0].blocks):
+        return [torch.empty((0, *s.shape[1:]), dtype=s.dtype, device="cpu") for s in stored]
+    return [part.read(key, s.blocks[number]) for key, s in zip(keys, stored, strict=True)]
+
+
+def _filled_blocks(part: Part, key: str) -> list[int]:
+    return [number for number, block in enumerate(part.tensors[key].blocks) if block.rows]
+
+
+def _routed_blocks(
+    part: Part, keys: list[str], owners_of: Callable[[Tensor], Tensor]
+) -> Iterator[list[Tensor]]:
+    """Have each rank read one block a turn, and yield the rows that are this rank's own."""
+    (rank, ranks), numbers = _group.position(), _filled_blocks(part, keys[0])
+    numbers += [len(part.tensors[keys[0]].blocks)] * (-len(numbers) % ranks)
+    for number in numbers[rank::ranks]:
+        columns = _group.together("load", _read_block, part, keys, number)
+        owners = owners_of(columns[0])
+        order, give = owners.argsort(stable=True), owners.bincount(minlength=ranks)
+        take = _group.all_to_all("load", give, [1] * ranks, [1] * ranks).tolist()
+        yield [_group.all_to_all("load", rows[order], give.tolist(), take) for rows in columns]

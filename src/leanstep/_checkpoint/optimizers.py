@@ -1,0 +1,153 @@
+"""What a checkpoint holds of an optimizer, and whether it fits another.
+
+Its notes are a dict of `kind` (its class's name), `groups` (with parameters by name), `state` (by
+name, without the tensors that have rows) and `stored` (the names of those).
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leanstep import optim
+from leanstep._backends import memory
+from leanstep._checkpoint.contents import ModelContents, is_dense, misfit, require_same_names
+from leanstep._checkpoint.index import Stored
+from leanstep._checkpoint.tensors import Entry
+from leanstep._rules.encoding import Format
+from leanstep._tables.home import left_out
+from leanstep._tables.state import Encoded, convert, held_encoding
+
+
+def _can_be_joined(state: Any, shard: Tensor) -> bool:
+    """Tell whether a piece of a shard's state is a single number, or has the shard's rows."""
+    if isinstance(state, Tensor):
+        return is_dense(state) and state.shape[:1] in ((), shard.shape[:1])
+    return state is None or isinstance(state, int | float)
+
+
+def _foreign(caller: str, optimizer: object, name: str) -> ValueError:
+    return ValueError(
+        f"{caller}: {type(optimizer).__name__}'s state can't follow the ids of the dynamic table "
+        f"{name}. Use an optimizer from leanstep.optim. Nothing was changed."
+    )
+
+
+class OptimizerContents:
+    """An optimizer's state, keyed by the names that its parameters have in the model."""
+
+    def __init__(self, caller: str, optimizer: torch.optim.Optimizer, model: ModelContents) -> None:
+        self._optimizer, self._model = optimizer, model
+        self.is_ours = isinstance(getattr(optimizer, "optimizer", optimizer), optim.Optimizer)
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        for param in params:
+            if param not in model.names:
+                raise ValueError(
+                    f"{caller}: the optimizer has a parameter of shape {tuple(param.shape)} that "
+                    "is not in the model. Pass a module that holds them all, such as an "
+                    "nn.ModuleDict. Nothing was changed."
+                )
+        self._params = {model.names[param]: param for param in params}
+
+    def has(self, param: Tensor) -> bool:
+        return self._params.get(self._model.names.get(param, "")) is param
+
+    def export(self) -> tuple[dict[str, Entry], dict[str, Any]]:
+        """Return the entries and the notes to save."""
+        with left_out():
+            packed, names = self._optimizer.state_dict(), list(self._params)
+        entries, state, stored = {}, {}, {}
+        for index, values in packed["state"].items():
+            name = names[index]
+            param = self._params[name]
+            layout = self._model.layouts.get(param)
+            stored[name] = [slot for slot, v in values.items() if is_dense(v) and v.dim()]
+            state[name] = {slot: v for slot, v in values.items() if slot not in stored[name]}
+            for slot, value in values.items():
+                if slot in stored[name]:
+                    entries[f"optimizer.{name}.{slot}"] = Entry(value, layout)
+                    if f"model.{name}" in self._model.dynamic:
+                        raise _foreign("save", self._optimizer, name)
+                if layout is not None and not _can_be_joined(value, param):
+                    raise ValueError(
+                        f"save: the state {slot!r} of the sharded {name} is neither a number nor a "
+                        "dense tensor with the table's rows, so it can't be put together from its "
+                        "shards. Use an optimizer from leanstep.optim."
+                    )
+        groups = [
+            {**group, "params": [names[index] for index in group["params"]]}
+            for group in packed["param_groups"]
+        ]
+        kind = type(self._optimizer).__name__
+        return entries, {"kind": kind, "groups": groups, "state": state, "stored": stored}
+
+    def prepare(
+        self, stored: Mapping[str, Stored], notes: Mapping[str, Any] | None
+    ) -> dict[str, Any]:
+        """Check a checkpoint, and return its state dict with zeros for the stored tensors."""
+        model_only = "To load the model alone, pass no optimizer"
+        if notes is None:
+            raise misfit("the checkpoint was saved without an optimizer", model_only)
+        if notes["kind"] != (kind := type(self._optimizer).__name__):
+            raise misfit(f"the checkpoint has the state of {notes['kind']}, not {kind}", model_only)
+        ours, repair = self._optimizer.param_groups, "Group the parameters as they were"
+        if len(notes["groups"]) != len(ours):
+            counts = f"{len(notes['groups'])} parameter groups, and the optimizer {len(ours)}"
+            raise misfit(f"the checkpoint has {counts}", repair)
+        indices, groups = {name: i for i, name in enumerate(self._params)}, []
+        for i, (saved, group) in enumerate(zip(notes["groups"], ours, strict=True)):
+            names = [self._model.names[param] for param in group["params"]]
+            require_same_names(f"the optimizer's group {i}", saved["params"], names, repair)
+            options = {key: value for key, value in saved.items() if key != "param_names"}
+            groups.append(options | {"params": [indices[name] for name in names]})
+
+        for name in notes["state"]:
+            if f"model.{name}" in self._model.dynamic and not self.is_ours:
+                raise _foreign("load", self._optimizer, name)
+        state = {indices[name]: dict(values) for name, values in notes["state"].items()}
+        for name, slots in notes["stored"].items():
+            param = self._params[name]
+            for slot in slots:
+                tensor = stored[f"optimizer.{name}.{slot}"]
+                rows = len(param) if param in self._model.layouts else tensor.shape[0]
+                shape, dtype = (rows, *tensor.shape[1:]), tensor.dtype
+                state[indices[name]][slot] = memory.zeros(shape, dtype, param.device)
+        return {"state": state, "param_groups": groups}
+
+    def load(self, zeros: dict[str, Any]) -> dict[Tensor, dict[str, Tensor]]:
+        """Load what `prepare` gave. Return the tensors, by parameter, that are yet to be filled.
+
+        They are the optimizer's own, so that there is never a second copy, unless it holds its
+        state in another width than the checkpoint does. Those are for `adopt`.
+        """
+        with left_out():
+            self._optimizer.load_state_dict(zeros)
+        params, empty = list(self._params.values()), {}
+        for index, values in zeros["state"].items():
+            held = self._optimizer.state[params[index]]
+            saved = {slot: v for slot, v in values.items() if is_dense(v) and v.dim()}
+            fits = all(slot in held and held[slot].dtype == v.dtype for slot, v in saved.items())
+            empty[params[index]] = {slot: held[slot] for slot in saved} if fits else saved
+        return empty
+
+    def adopt(self, param: Tensor, filled: Mapping[str, Tensor]) -> bool:
+        """Make some tensors a parameter's state, and tell whether they weren't so already.
+
+        An optimizer of ours converts them to its own width when it next makes a table of them.
+        """
+        state = self._optimizer.state[param]
+        if all(state.get(slot) is tensor for slot, tensor in filled.items()):
+            return False
+        for slot in [slot for slot, value in state.items() if is_dense(value) and value.dim()]:
+            del state[slot]
+        state.update(filled)
+        if not self.is_ours:
+            namesake = getattr(optim, type(self._optimizer).__name__, None)
+            for piece in namesake._rule.slots if namesake else ():
+                if (held := held_encoding(piece, state)) and held.format.has_scales:
+                    convert(held, Encoded(piece, Format.FULL), param, state)
+            for slot, value in state.items():
+                if is_dense(value) and value.dim() and param.is_floating_point():
+                    state[slot] = value.to(param.dtype)  # as torch's own load_state_dict does
+        return True

@@ -1,0 +1,94 @@
+"""The steps between two saves, as the rows that they didn't list need them.
+
+A schedule is a list of formulas and a float64 matrix with a line for each step: the number of its
+formula, the step count before it, and its arguments. A formula is a tape, which is arithmetic on a
+row. One from a file is checked here, operation by operation, before anything is compiled from it.
+"""
+
+import json
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from leanstep._rules.rule import Drift, Idle, Kind, Span
+from leanstep._rules.tape import BINARY, UNARY, Tape, Update, intern
+from leanstep._tables.changes import Skipped
+
+_SPAN, _DRIFT = len(Span._fields), len(Drift._fields)
+_ARITY = dict.fromkeys(UNARY, 1) | dict.fromkeys(BINARY, 2) | {"ftz": 1, "where": 3}
+
+
+class Schedule(NamedTuple):
+    formulas: list[dict[str, Any]]
+    steps: Tensor
+
+    def checksum(self) -> int:
+        return zlib.crc32(self.steps.numpy().tobytes(), zlib.crc32(self.describe()))
+
+    def describe(self) -> bytes:
+        return json.dumps(self.formulas).encode()
+
+
+def encode(steps: Sequence[Skipped]) -> Schedule:
+    numbers: dict[tuple[Tape | None, bool], int] = {}
+    lines = []
+    for effect, catch_up, count in steps:
+        if isinstance(effect, Idle):
+            formula, arguments = (catch_up, True), [*effect.span, *(effect.drift or [0] * _DRIFT)]
+        else:
+            formula, arguments = (effect.tape, False), [*effect.scalars]
+        lines.append([numbers.setdefault(formula, len(numbers)), count, *arguments])
+    width = max(map(len, lines))
+    padded = [line + [0] * (width - len(line)) for line in lines]
+    formulas = [
+        {"closed": closed, "operations": tape.ops, "outputs": tape.outputs}
+        for tape, closed in numbers
+        if tape is not None
+    ]
+    return Schedule(formulas, torch.tensor(padded, dtype=torch.float64, device="cpu"))
+
+
+def decode(schedule: Schedule, kinds: tuple[Kind, ...]) -> list[Skipped]:
+    """Return the steps of a table whose weights and slots are of the given kinds."""
+    formulas = dict(enumerate(_check(kinds, **formula) for formula in schedule.formulas))
+    steps = []
+    for number, count, *arguments in schedule.steps.tolist():
+        tape, scalars = formulas[number]
+        if not (0 <= count < 2**53 and len(arguments) >= (scalars or 0)):
+            raise ValueError(f"the step after {count} is incomplete")
+        if scalars is None:
+            drift = Drift(*arguments[_SPAN : _SPAN + _DRIFT])
+            idle = Idle(Span(*arguments[:_SPAN]), drift if drift.eps else None)
+            steps.append(Skipped(idle, tape, int(count)))
+        else:
+            steps.append(Skipped(Update(tape, arguments[:scalars]), None, int(count)))
+    return steps
+
+
+def _check(
+    kinds: tuple[Kind, ...], closed: bool, operations: list[list[Any]], outputs: list[int]
+) -> tuple[Tape, int | None]:
+    """Return a formula's tape, and its number of scalars unless it is a closed form."""
+    scalars = sum(name == "scalar" for name, *_ in operations)
+    leaves = {"span": _SPAN} if closed else {"scalar": scalars, "grad": 1}
+    leaves["tensor"] = len(kinds)
+    arity = _ARITY | {"drift" if closed else "row_mean": 1}
+    for at, (name, *operands) in enumerate(operations):
+        if name == "constant":
+            sound = len(operands) == 1 and type(operands[0]) is float
+        else:
+            count, limit = (1, leaves[name]) if name in leaves else (arity[name], at)
+            sound = len(operands) == count and _all_below(operands, limit)
+        if not sound:
+            raise ValueError(f"{name!r} can't take {operands}")
+    if len(outputs) != len(kinds) or not _all_below(outputs, len(operations)):
+        raise ValueError(f"a formula can't have the outputs {outputs}")
+    tape = intern(tuple(map(tuple, operations)), tuple(outputs), kinds, ())
+    return tape, None if closed else scalars
+
+
+def _all_below(numbers: list[Any], limit: int) -> bool:
+    return all(type(number) is int and 0 <= number < limit for number in numbers)

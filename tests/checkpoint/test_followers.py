@@ -1,0 +1,147 @@
+"""A model that loads a path again reads only what is new, even while the path is being saved to."""
+
+import contextlib
+import threading
+from unittest import mock
+
+import pytest
+import torch
+
+import leanstep
+from leanstep._checkpoint import index, tensors
+from leanstep._tables import guard
+from tests.checkpoint.runs import Model, Run, parts, weights
+from tests.distributed.models import assert_close, position
+
+
+@contextlib.contextmanager
+def parts_opened():
+    opened, open_part = set(), index.open_part
+
+    def spy(path, listing, follows):
+        opened.add(path / listing.directory)
+        return open_part(path, listing, follows)
+
+    with mock.patch.object(index, "open_part", spy):
+        yield opened
+
+
+def follow(path, run, served, *arguments, increments=1):
+    """Save some increments, load them, and return how many parts that opened."""
+    run.save(path, increments)
+    with parts_opened() as opened:
+        assert leanstep.load(path, served, *arguments) == run.step
+    assert_close(weights(served), run.weights())
+    return len(opened)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "SGD", "RowWiseAdagrad"])
+@pytest.mark.parametrize("with_optimizer", [False, True])
+def test_a_follower_reads_only_new_increments(tmp_path, name, with_optimizer):
+    run, other = Run("sparse", name), Run("sparse", name, seed=5)
+    arguments = (tmp_path, run, other.module, *[other.optimizer] * with_optimizer)
+    assert [follow(*arguments, increments=n) for n in (2, 1, 3, 0, 1)] == [2, 1, 3, 1, 1]
+    moments = len(guard.table_of(other.module.table.weight).names)
+    assert (moments == 0) == (name == "RowWiseAdagrad" and not with_optimizer)
+    if with_optimizer:
+        other.step = run.step
+        assert_close(other.train().weights(), run.train().weights())
+
+
+def follow_on_ranks(path):
+    run, served = Run("sharded"), Model("sharded", seed=5)
+    opened = [follow(path, run, served, increments=n) for n in (2, 1)]
+    if position()[0] == 1:
+        served.table.weight.detach().mul_(2)
+    return [*opened, follow(path, run, served), follow(path, run, served)]
+
+
+def test_ranks_follow_together(ranks, tmp_path):
+    assert ranks(2, follow_on_ranks, tmp_path) == [[2, 1, 4, 1]] * 2
+
+
+@pytest.mark.parametrize(
+    ("use", "changes"),
+    [
+        (lambda model: model(torch.tensor([3])).sum().backward(), False),
+        (lambda model: model.table.weight[5].sum(), False),
+        (lambda model: model.state_dict(), False),
+        (lambda model: model.head.weight.detach().zero_(), False),
+        (lambda model: model.table.weight.detach()[2000].zero_(), True),
+        (lambda model: model.requires_grad_(False).table.weight[2000].zero_(), True),
+        (lambda model: Run(model=model).train(), True),
+        (lambda model: model.float().double(), True),
+        (lambda model: guard.release(model.table.weight), True),
+    ],
+)
+def test_a_follower_that_has_changed_starts_afresh(tmp_path, use, changes):
+    run, served = Run(), Model(seed=5)
+    follow(tmp_path, run, served, increments=2)
+    use(served)
+    assert follow(tmp_path, run, served) == (3 if changes else 1)
+    assert follow(tmp_path, run, served) == 1
+
+
+def test_a_follower_goes_on_after_a_compaction_and_after_a_refusal(tmp_path):
+    run, served = Run(), Model(seed=5)
+    with torch.inference_mode():
+        leanstep.save(tmp_path / "other", Model(rows=5))
+    follow(tmp_path, run, served, increments=3)
+    with pytest.raises(ValueError, match="was saved with shape"):
+        leanstep.load(tmp_path / "other", served)
+    assert follow(tmp_path, run, served) == 1
+    leanstep.save(tmp_path, run.model)
+    assert follow(tmp_path, run, served, increments=2) == 2
+    assert follow(tmp_path, run, served) == 1
+
+
+def test_a_follower_may_load_in_inference_mode_and_save_what_it_has(tmp_path):
+    run, served, third = Run().save(tmp_path / "a", 2), Model(seed=5), Model(seed=6)
+    with torch.inference_mode():
+        leanstep.load(tmp_path / "a", served)
+    assert follow(tmp_path / "a", run, served) == 1
+    for _ in range(2):
+        leanstep.save(tmp_path / "b", served, incremental=True)
+        leanstep.load(tmp_path / "b", third)
+        assert_close(weights(third), run.weights())
+        follow(tmp_path / "a", run, served)
+
+
+def test_a_save_leaves_the_chain_that_a_load_is_reading(tmp_path):
+    run, served, fill = Run().save(tmp_path, 3), Model(seed=5), tensors.fill
+    wanted, old = run.weights(), parts(tmp_path)
+
+    def replace_meanwhile(*arguments):
+        leanstep.save(tmp_path, Model(seed=6))
+        fill(*arguments)
+
+    with mock.patch.object(tensors, "fill", replace_meanwhile):
+        leanstep.load(tmp_path, served)
+    assert_close(weights(served), wanted)
+    run.save(tmp_path)
+    assert not any(part.exists() for part in old)
+
+
+def test_a_thread_follows_a_run_through_its_compactions(tmp_path):
+    run, served, seen, failures = Run().save(tmp_path), Model(seed=5), {}, []
+    wanted, done = {run.step: run.weights()}, threading.Event()
+
+    def keep_loading():
+        try:
+            while not done.wait(0.001):
+                step = leanstep.load(tmp_path, served)
+                seen[step] = weights(served)
+        except Exception as error:
+            failures.append(error)
+
+    follower = threading.Thread(target=keep_loading)
+    follower.start()
+    try:
+        for turn in range(12):
+            leanstep.save(tmp_path, run.train().model, extra=run.step, incremental=turn % 3 > 0)
+            wanted[run.step] = run.weights()
+    finally:
+        done.set()
+        follower.join()
+    assert not failures
+    assert_close(seen, {step: wanted[step] for step in seen})
