@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from leanstep._torch import eager
 from leanstep.distributed import _averager, _dynamic, _group, _torch
 from leanstep.distributed._sharded import Shard, ShardedTable, find_shards
+from leanstep.nn import EmbeddingCollection
 
 _CALLER = "parallelize"
 _ROWS_COMPARED = 4
@@ -85,8 +86,8 @@ def parallelize(model: nn.Module, *, sparse: Iterable[Tensor] = (), **options: A
 
     Sharded tables are left as they are. Everything else is copied from rank 0, and its gradients
     are averaged in every backward pass: by all-gather for `nn.Embedding` and `nn.EmbeddingBag`
-    with `sparse=True`, and by all-reduce for the rest. That also holds when the model itself is
-    called, and for parameters that are frozen or unfrozen later.
+    with `sparse=True` and for leanstep's own tables, and by all-reduce for the rest. That also
+    holds when the model itself is called, and for parameters that are frozen or unfrozen later.
 
     Args:
         model: The model, already on its device.
@@ -112,6 +113,11 @@ def parallelize(model: nn.Module, *, sparse: Iterable[Tensor] = (), **options: A
     named.update(model.named_parameters(remove_duplicate=False))
     facts = [f"the sharded {k}weight {t._layout.rows, t.embedding_dim}" for k, t in tables.items()]
     facts += [_dynamic.describe_replica(name, table) for name, table in dynamic.items()]
+    facts += [
+        f"the collection {name!r} of {module._shapes}"
+        for name, module in model.named_modules()
+        if isinstance(module, EmbeddingCollection)
+    ]
     facts += [
         f"the {'sparse ' * (p in replicated)}parameter {name} {tuple(p.shape)} of {p.dtype}"
         for name, p in named.items()
@@ -175,6 +181,8 @@ def _replicated_tables(
                 )
             if module.sparse:
                 sparse.add(module.weight)
+        elif isinstance(module, EmbeddingCollection):
+            sparse.update(module.weights.values())
         if not isinstance(module, Shard) and shards & set(module.parameters(recurse=False)):
             raise ValueError(
                 f"{_CALLER}: the module {name!r} is tied to a sharded table, of which it would see "
