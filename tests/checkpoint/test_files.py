@@ -25,6 +25,19 @@ def test_distributed_has_the_same_functions():
     assert (leanstep.distributed.save, leanstep.distributed.load) == (leanstep.save, leanstep.load)
 
 
+@pytest.mark.parametrize("call", [leanstep.save, leanstep.load])
+def test_arguments_of_the_wrong_kind_are_named(tmp_path, call):
+    model = torch.nn.Linear(2, 2)
+    for arguments, message in [
+        ((model, tmp_path), "path has the type Linear. The path comes first"),
+        ((tmp_path, model.state_dict()), "model has the type OrderedDict"),
+        ((tmp_path, model, [torch.optim.SGD(model.parameters())]), "optimizer has the type list"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            call(*arguments)
+    assert not list(tmp_path.iterdir())
+
+
 def fill_the_disk(path, limit):
     rank, ranks = position()
     table = leanstep.distributed.ShardedEmbedding(100_000, 8)

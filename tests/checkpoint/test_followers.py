@@ -1,6 +1,7 @@
 """A model that loads a path again reads only what is new, even while the path is being saved to."""
 
 import contextlib
+import ctypes
 import threading
 from unittest import mock
 
@@ -10,7 +11,7 @@ import torch
 import leanstep
 from leanstep._checkpoint import index, tensors
 from leanstep._tables import guard
-from tests.checkpoint.runs import Model, Run, parts, weights
+from tests.checkpoint.runs import ROWS, Model, Run, parts, weights
 from tests.distributed.models import assert_close, position
 
 
@@ -80,6 +81,43 @@ def test_a_follower_that_has_changed_starts_afresh(tmp_path, use, changes):
     use(served)
     assert follow(tmp_path, run, served) == (3 if changes else 1)
     assert follow(tmp_path, run, served) == 1
+
+
+def scripted(model):
+    return torch.jit.script(model.table), lambda table: table(torch.arange(ROWS))
+
+
+def scripted_frozen(model):
+    return scripted(model.requires_grad_(False))
+
+
+def numpy_view(model):
+    return model.table.weight.detach().numpy(), torch.tensor
+
+
+def shared_memory(model):
+    """This reads the memory as another process would."""
+    model.zero_grad()
+    weight = model.share_memory().table.weight
+    address, size = weight.data_ptr(), weight.nbytes
+    content = (ctypes.c_char * size).from_address(address)
+    return content, lambda raw: torch.frombuffer(raw, dtype=weight.dtype).view(ROWS, -1).clone()
+
+
+@pytest.mark.filterwarnings("ignore::leanstep.DenseCostWarning", "ignore:`torch.jit")
+@pytest.mark.parametrize("hold", [scripted, scripted_frozen, numpy_view, shared_memory])
+@pytest.mark.parametrize("side", ["trainer", "follower"])
+def test_readers_that_pass_the_guard_by_get_current_rows(tmp_path, hold, side):
+    run, served = Run(), Model(seed=5)
+    follow(tmp_path, run, served, increments=2)
+    holder, read = hold(run.module if side == "trainer" else served)
+    run.module.requires_grad_(True)
+    run.save(tmp_path, steps=0)
+    for _ in range(2):
+        run.save(tmp_path)
+        leanstep.load(tmp_path, served)
+        found = read(holder).detach()
+        assert_close(found, Run("dense").train(run.step).weights()["table"])
 
 
 def test_a_follower_goes_on_after_a_compaction_and_after_a_refusal(tmp_path):

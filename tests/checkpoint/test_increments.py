@@ -13,6 +13,7 @@ import leanstep
 from leanstep._checkpoint import compaction, saving
 from leanstep._tables import changes, guard
 from leanstep._tables.cohort import Cohort
+from leanstep.nn import EmbeddingCollection
 from tests.checkpoint.runs import ROWS, WIDTH, Model, Run, is_whole, parts, size, weights
 from tests.distributed import models
 from tests.distributed.models import assert_close, assert_identical
@@ -242,6 +243,41 @@ def test_a_model_can_be_saved_without_its_optimizer(tmp_path, name):
     leanstep.load(tmp_path, served)
     assert_close(weights(served), run.weights())
     assert (size(parts(tmp_path)[0]) > 2 * ROWS * WIDTH * 8) == (name == "AdamW")
+
+
+class Collected(Model):
+    def __init__(self, rows=(ROWS, 500), **options):
+        super().__init__(**options)
+        shapes = {"a": (rows[0], 3), "b": (ROWS, 2), "c": (rows[1], 3)}
+        self.table = EmbeddingCollection(shapes, dtype=torch.float64)
+        self.frozen = EmbeddingCollection({"a": (3000, WIDTH)}).requires_grad_(False)
+
+    def forward(self, ids):
+        return super().forward(torch.stack([ids, ROWS - 1 - ids, ids % 500], 1))
+
+
+def test_collections_are_saved_by_rows(tmp_path):
+    run, served = Run(model=Collected()).save(tmp_path, steps=0), Collected()
+    for _ in range(2):
+        with torch.no_grad():
+            run.module.table.table("c")[499] += 1
+        leanstep.load(tmp_path, served)
+        run.save(tmp_path, 2)
+    for key in ("table.weights.3", "table.weights.2", f"frozen.weights.{WIDTH}"):
+        assert not is_whole(tmp_path, f"model.{key}")
+    leanstep.load(tmp_path, served)
+    assert_close(served.state_dict(), run.module.state_dict())
+    resumed = Run(model=Collected()).load(tmp_path)
+    assert_close(resumed.train().module.state_dict(), run.train().module.state_dict())
+
+
+def test_a_collection_of_other_tables_is_refused_before_it_is_overwritten(tmp_path):
+    leanstep.save(tmp_path, Collected())
+    other = Collected(rows=(500, ROWS), seed=5)
+    before = copy.deepcopy(other.state_dict())
+    with pytest.raises(ValueError, match="other names, sizes or order"):
+        leanstep.load(tmp_path, other)
+    assert_identical(other.state_dict(), before)
 
 
 def test_the_first_save_may_come_before_the_first_step(tmp_path):

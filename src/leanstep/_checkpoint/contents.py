@@ -1,8 +1,9 @@
 """What a checkpoint holds of a model, and whether it fits another."""
 
 import copy
+import os
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,24 @@ from leanstep.distributed._layout import Layout
 from leanstep.distributed._parallelize import unwrap
 from leanstep.distributed._sharded import OWNER_KEY, find_shards, sharded_tables
 from leanstep.distributed._torch import CHECKPOINT_WRAPPER
+from leanstep.nn import EmbeddingCollection
 from leanstep.nn._dynamic_table import DynamicTable
+
+_Module = TypeVar("_Module", bound=nn.Module)
+
+
+def check_arguments(caller: str, path: object, model: object, optimizer: object) -> None:
+    """Raise `TypeError` for the slips that `torch.save`'s habits lead to."""
+    if not isinstance(path, str | os.PathLike):
+        name, found, repair = "path", path, "The path comes first, and then the model"
+    elif not isinstance(model, nn.Module):
+        name, found, repair = "model", model, "Pass the module itself, not its state dict"
+    elif optimizer is not None and not hasattr(optimizer, "param_groups"):
+        name, found = "optimizer", optimizer
+        repair = "Pass the one that trains the tables, and keep others' state dicts in `extra`"
+    else:
+        return
+    raise TypeError(f"{caller}: {name} has the type {type(found).__name__}. {repair}.")
 
 
 def is_dense(value: Any) -> bool:
@@ -54,11 +72,7 @@ class ModelContents:
         self.layouts: dict[Tensor, Layout] = {t.weight: t._layout for t in tables.values()}
         with left_out():
             self._state = self.module.state_dict(keep_vars=True)
-        dynamic = {
-            f"{name}.weight".lstrip(".").replace(CHECKPOINT_WRAPPER, ""): module
-            for name, module in self.module.named_modules(remove_duplicate=False)
-            if isinstance(module, DynamicTable)
-        }
+        dynamic = self._modules_by_key(DynamicTable, "weight")
         # Hooks may rename keys, as checkpoint_wrapper's do, so parameters are known by identity.
         params = {k: v for k, v in self._state.items() if isinstance(v, nn.Parameter)}
         params |= {key: module.weight for key, module in dynamic.items()}
@@ -97,6 +111,14 @@ class ModelContents:
             layout = self.layouts.get(value) if key in params else None
             self.entries[f"model.{key}"] = Entry(value, layout, drifts=key not in params)
 
+    def _modules_by_key(self, kind: type[_Module], entry: str) -> dict[str, _Module]:
+        """Find the modules of one kind, each by the key of one entry of its state dict."""
+        return {
+            f"{name}.{entry}".lstrip(".").replace(CHECKPOINT_WRAPPER, ""): module
+            for name, module in self.module.named_modules(remove_duplicate=False)
+            if isinstance(module, kind)
+        }
+
     def check(
         self, stored: Mapping[str, Stored], dynamic: Mapping[str, Stored], notes: Mapping[str, Any]
     ) -> None:
@@ -119,6 +141,9 @@ class ModelContents:
                     f"here has shape {tuple(shape)} and {dtype}",
                     repair,
                 )
+        for key, collection in self._modules_by_key(EmbeddingCollection, OWNER_KEY).items():
+            if key in notes:  # That only compares the tables' names and sizes with its own.
+                EmbeddingCollection.set_extra_state(collection, notes[key])
 
     def _drop_optional(self, saved: set[str]) -> None:
         """Forget what wasn't saved and `load_state_dict` can do without, such as quantizers."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from leanstep._checkpoint import manifest, records, tensors, watching
-from leanstep._checkpoint.contents import ModelContents, misfit
+from leanstep._checkpoint.contents import ModelContents, check_arguments, misfit
 from leanstep._checkpoint.incoming import Chain, Incoming
 from leanstep._checkpoint.optimizers import OptimizerContents
 from leanstep._checkpoint.tensors import Entry
@@ -55,6 +55,7 @@ def load(
         >>> torch.equal(plain.weight, sharded.full_weight())
         True
     """
+    check_arguments("load", path, model, optimizer)
     path = Path(path)
     with Uninterrupted(), torch.no_grad(), contextlib.ExitStack() as stack:
         found = _group.from_leader("load", lambda: stack.enter_context(manifest.reading(path)))

@@ -14,11 +14,11 @@ from leanstep._checkpoint.tensors import Entry
 from leanstep._checkpoint.writer import Writer
 from leanstep._tables import guard
 from leanstep._tables.changes import Journal
+from leanstep._tables.dense_gradients import is_table_module, table_weights
 from leanstep._tables.guard.aliases import Census
 from leanstep._tables.state import SEED
 from leanstep._tables.table import Table
 from leanstep.distributed import _group
-from leanstep.distributed._sharded import ShardedTable
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
@@ -164,12 +164,8 @@ class Outgoing:
 
 def embeddings(model: nn.Module) -> set[Tensor]:
     """Find the parameters whose gradients will be sparse, if they get any."""
-    found: set[Tensor] = set()
-    for module in model.modules():
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag | ShardedTable):
-            sparse = module.sparse
-            found |= {p for p in module.parameters(recurse=False) if sparse or not p.requires_grad}
-    return found
+    tables = filter(is_table_module, model.modules())
+    return {p for t in tables for p in table_weights(t) if t.sparse or not p.requires_grad}
 
 
 def find_tables(

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from leanstep._checkpoint import compaction, manifest, outgoing, records, tensors, watching
 from leanstep._checkpoint.compaction import Estimate
-from leanstep._checkpoint.contents import ModelContents
+from leanstep._checkpoint.contents import ModelContents, check_arguments
 from leanstep._checkpoint.index import Part
 from leanstep._checkpoint.manifest import Listing
 from leanstep._checkpoint.optimizers import OptimizerContents
@@ -87,6 +87,7 @@ def save(
         ...     leanstep.load(path, table, optimizer)
         {'step': 2}
     """
+    check_arguments("save", path, model, optimizer)
     path = Path(path)
     with Uninterrupted(), torch.no_grad(), contextlib.ExitStack() as stack:
         saving = _group.together("save", _Saving, stack, model, optimizer, extra, incremental)

@@ -80,7 +80,7 @@ def changes_of(table: Table) -> Changes | None:
     """Return a table's changes, unless some are unknown."""
     if table.changes is not None:
         with unguarded():
-            table.protect()  # If the guard has been off, that compares the checksums.
+            table.changes.check_unguarded(table)
     return table.changes
 
 

@@ -105,7 +105,12 @@ class Changes:
             self._unguarded_sum = _checksum(table.columns.tensors)
 
     def guard_goes_on(self, table: Table) -> None:
-        before, self._unguarded_sum = self._unguarded_sum, None
+        self.check_unguarded(table)
+        self._unguarded_sum = None
+
+    def check_unguarded(self, table: Table) -> None:
+        """If the guard is off, find out whether the table has been written since it came off."""
+        before = self._unguarded_sum
         if before is not None and not (
             _has_memory(table) and before == _checksum(table.columns.tensors)
         ):
@@ -122,7 +127,7 @@ class Changes:
         return _checksum(tensor[part] for part in parts for tensor in table.columns.tensors)
 
     def are_none(self, table: Table) -> bool:
-        """Tell whether the table, which must have its guard on, is as it was loaded."""
+        """Tell whether the rows that were exposed are still as they were loaded."""
         return all(self._sum_of(table, rows) == crc for rows, crc in self._exposed)
 
     def edited(self, table: Table, rows: Tensor) -> None:

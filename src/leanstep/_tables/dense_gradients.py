@@ -81,6 +81,12 @@ def is_table_module(module: nn.Module) -> bool:
     )
 
 
+def table_weights(module: nn.Module) -> list[Tensor]:
+    """Return a table module's tables. A subclass of torch's may hold dense layers besides."""
+    is_torchs = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+    return [param for name, param in module.named_parameters() if name == "weight" or not is_torchs]
+
+
 class DenseGradients:
     """One optimizer's record of them.
 
@@ -122,10 +128,7 @@ class DenseGradients:
             )
         for reference in self._modules:
             if (module := reference()) is not None and getattr(module, "sparse", False):
-                # A subclass of torch's table may hold dense layers besides.
-                own = isinstance(module, nn.Embedding | nn.EmbeddingBag)
-                named = module.named_parameters()
-                yield from (param for name, param in named if name == "weight" or not own)
+                yield from table_weights(module)
 
 
 def messages(caller: str, found: Sequence[tuple[torch.Size, Diagnosis]]) -> dict[str, str]:

@@ -204,11 +204,11 @@ class Aliases:
                 self._arrays |= any(np.may_share_memory(array, region) for array in arrays)
 
     def _look_for_scripts(self, param: Tensor, census: Census) -> None:
-        if tensor_users(param) == 1 or not param.requires_grad:
+        if tensor_users(param) == 1:
             return
-        with torch.inference_mode(False):
-            _accumulator = get_gradient_edge(param)  # With it alive, there are two holders.
-        if (holders := tensor_users(param)) not in (2, self._holders):
+        with torch.inference_mode(False):  # With the accumulator alive, there are two holders.
+            accumulator = get_gradient_edge(param) if param.requires_grad else None
+        if (holders := tensor_users(param) + (accumulator is None)) not in (2, self._holders):
             self._scripts = [
                 weakref.ref(module)
                 for module in census.instances(torch.jit.ScriptModule)
