@@ -79,6 +79,26 @@ map_tensors = _private("torch.utils._pytree.tree_map_only")
 #: Returns this rank's part of a DTensor. The public `to_local` goes through autograd.
 local_part: Callable[[Tensor], Tensor] = operator.attrgetter("_local_tensor")
 
+#: The operator with which FSDP2 packs gradients, by namespace and name, and what it calls.
+PACK_GRADIENTS, pack_gradients = ("fsdp", "chunk_cat"), _private("torch._chunk_cat")
+
+
+def before_control_flow(prepare: Callable[[Tensor], None]) -> None:
+    """Show `prepare` each operand of an eager `torch.cond`, `while_loop` or the like.
+
+    They compile their bodies, and allow no graph break. A torch without this hook is left alone.
+    """
+    module = _private("torch._higher_order_ops.utils")
+    if (original := getattr(module, "_hop_compile_and_call", None)) is None:
+        return
+
+    @functools.wraps(original)
+    def preceded(*args: Any, **kwargs: Any) -> Any:
+        map_tensors(Tensor, prepare, (args, kwargs))
+        return original(*args, **kwargs)
+
+    module._hop_compile_and_call = preceded
+
 
 def gradient_hooks(param: Tensor) -> list[Any]:
     """Return the hooks that see a parameter's gradient, before it is accumulated or after."""

@@ -207,7 +207,10 @@ class Optimizer(torch.optim.Optimizer):
             try:
                 set_grad_enabled(False)
                 self._planner.plan(self.param_groups, self.state, self._read).run()
-                ctypes.c_int64.from_address(self._iteration.data_ptr()).value += 1
+                iteration = ctypes.c_int64.from_address(self._iteration.data_ptr())
+                iteration.value += 1
+                if iteration.value == 1:
+                    self._drop_unused_state()
             finally:
                 set_grad_enabled(grad_enabled)
         return loss

@@ -1,4 +1,4 @@
-"""The two changes to torch's own classes that the guard needs. The first guard installs them."""
+"""The changes to torch itself that the guard needs. The first guard installs them."""
 
 import functools
 import inspect
@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from leanstep._torch import before_control_flow
 
 _MARK = "_leanstep_patched"
 
@@ -23,6 +25,8 @@ def install(
     guarded: type, prepare: Callable[..., Any], release: Callable[[Tensor, str], None]
 ) -> None:
     """Have `prepare` precede other classes' `__torch_function__`, and `release` precede scripting.
+
+    `release` also precedes `torch.cond` and its kind, whose bodies can't stop for a sweep.
 
     Torch asks the class of the leftmost argument first. If that is a jagged tensor's, say, it runs
     the function with every other class switched off, and the guard would never hear of it.
@@ -62,3 +66,4 @@ def install(
         precede(cls)
     Tensor.__init_subclass__ = classmethod(init_subclass)  # type: ignore[assignment, method-assign]
     torch.nn.Module.__prepare_scriptable__ = prepare_scriptable  # type: ignore[attr-defined]
+    before_control_flow(lambda tensor: release(tensor, "torch.cond or the like"))
