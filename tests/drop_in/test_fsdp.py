@@ -157,6 +157,28 @@ def test_other_placements_and_gradients_that_are_not_yet_summed(ranks):
     ranks(2, tensor_parallel)
 
 
+def sharded_after_the_optimizer_was_made():
+    """As Accelerate does it. The model's owner has also called `sparsify`."""
+    torch.manual_seed(0)
+    whole = nn.Sequential(nn.Embedding(25_001, 16), nn.Linear(16, 1)).double()
+    model = leanstep.sparsify(copy.deepcopy(whole))
+    theirs, ours = torch.optim.AdamW(whole.parameters()), optim.AdamW(model.parameters())
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    ours.param_groups[0]["params"] = list(model.parameters())
+    for ids in torch.randint(25_001, (3, 8)):
+        theirs.zero_grad(), ours.zero_grad()
+        whole(ids).square().sum().backward()
+        with pytest.warns(leanstep.DenseCostWarning, match="FSDP2.*ShardedEmbedding"):
+            model(ids).square().sum().backward()
+        theirs.step(), ours.step()
+    torch.testing.assert_close(weights(model), weights(whole), rtol=0, atol=1e-10)
+    assert list(ours.state_dict()["state"]) == [0, 1, 2]
+
+
+def test_a_sparse_table_and_an_optimizer_survive_sharding(ranks):
+    ranks(2, sharded_after_the_optimizer_was_made)
+
+
 def torchs_norm_of_a_shard():
     table = leanstep.distributed.ShardedEmbedding(10, 2, sparse=True)
     optim.SGD(table.parameters())

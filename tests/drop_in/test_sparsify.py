@@ -76,10 +76,17 @@ def test_a_table_that_would_not_gain_is_left_alone(reason, make, capsys):
     assert reason in lines(model, optim.AdamW(model.parameters()), capsys)["table"][-1]
 
 
+class Jagged(nn.Embedding):
+    def forward(self, ids):
+        texts = torch.nested.nested_tensor([ids[0], ids[1, :1]], layout=torch.jagged)
+        return super().forward(texts).values()
+
+
 @pytest.mark.parametrize(
     "make",
     [
         lambda: alone(nn.Embedding(*BIG, padding_idx=2, max_norm=1.0)),
+        lambda: alone(Jagged(*BIG, padding_idx=2)),
         lambda: alone(nn.EmbeddingBag(*BIG)),
         lambda: alone(Scaled(*BIG)),
         lambda: tied_to(nn.EmbeddingBag(*BIG, mode="sum")),

@@ -14,6 +14,7 @@ from leanstep._tables import guard
 from leanstep._tables.guard.audit import Audit
 from leanstep._torch import gradient_hooks, unguarded
 from leanstep._warnings import DenseCostWarning
+from leanstep.optim import _sparse_operators
 
 _M = TypeVar("_M", bound=nn.Module)
 _Lookup = nn.Embedding | nn.EmbeddingBag
@@ -33,7 +34,8 @@ def sparsify(model: _M) -> _M:
     With one of leanstep's optimizers, training then gives the same results at the cost of the rows
     in each batch. A table is left as it is if it is small (under 10,000 rows or 400,000 weights),
     frozen, tied to another kind of layer, or used in a way that needs a dense gradient. `summary`
-    gives the reason for each. Call this before wrapping the model for distributed training.
+    gives the reason for each. Call this after casting or freezing parts of the model, and before
+    wrapping it for distributed training.
 
     Args:
         model: Any module. It is changed in place.
@@ -50,6 +52,7 @@ def sparsify(model: _M) -> _M:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"sparsify: got a {type(model).__name__}. Pass a torch.nn.Module.")
+    _sparse_operators.install()
     reasons = reasons_to_stay_dense(model)
     if any(reason == _WRAPPED and not table.sparse for table, reason in reasons.items()):
         warnings.warn(

@@ -1,7 +1,7 @@
-"""Sparse kernels that torch lacks, so that its own clipping and checks accept our gradients.
+"""Kernels that torch lacks, so that what works with dense gradients works with sparse ones.
 
-Each turns a `NotImplementedError` into what the dense gradient would give. None replaces a kernel
-of torch's. The first optimizer installs them, for the whole process.
+Each turns an error into what the dense gradient would give. None replaces a kernel of torch's.
+The first optimizer, or `sparsify`, installs them for the whole process.
 """
 
 import functools
@@ -16,13 +16,16 @@ from leanstep import _backends, _shards
 from leanstep._backends.base import working_dtype
 from leanstep._tables.guard import metadata
 from leanstep._torch import (
+    PACK_GRADIENTS,
     has_kernel,
     map_tensors,
+    pack_gradients,
     sparse_parts,
     unchecked_sparse,
     unguarded,
     wrapper_tensor,
 )
+from leanstep._warnings import warn_dense_cost
 
 
 def _summed(caller: str, sparse: Tensor) -> tuple[Tensor, Tensor]:
@@ -150,22 +153,48 @@ _NEGATIONS = (Tensor.__invert__, Tensor.logical_not, torch.logical_not)
 _VERDICTS = (Tensor.all, torch.all, Tensor.any, torch.any)
 _COUNTS = (Tensor.sum, torch.sum, Tensor.count_nonzero, torch.count_nonzero)
 
-_KERNELS: dict[str, Callable[..., Tensor]] = {
-    "linalg_vector_norm": _vector_norm,
-    "clamp_": _clamp_,
-    "clamp_min_": _clamp_,
-    "clamp_max_": _clamp_max_,
-    "eq.Tensor": _equal,
-    "ne.Scalar": _unequal,
+
+def _jagged_lookup_backward(grad: Tensor, ids: Tensor, *options: Any) -> Tensor:
+    return torch.ops.aten.embedding_sparse_backward(grad.values(), ids.values(), *options)
+
+
+def _pack_gradients(grads: Sequence[Tensor], dim: int, ranks: int, *, out: Tensor) -> None:
+    warn_dense_cost(
+        "FSDP2 sends whole tables and dense gradients, so sparse=True saves nothing under it. Use "
+        "leanstep.distributed.ShardedEmbedding, or set sparse=False to accept the cost."
+    )
+    pack_gradients([grad.to_dense() for grad in grads], dim, ranks, out=out)
+
+
+_SPARSE = ("SparseCPU", "SparseCUDA", "SparseMPS", "SparseXPU")
+
+#: By an operator's namespace and name: its kernel, and the dispatch keys that it serves.
+_KERNELS: dict[tuple[str, str], tuple[Callable[..., Any], tuple[str, ...]]] = {
+    ("aten", "linalg_vector_norm"): (_vector_norm, _SPARSE),
+    ("aten", "clamp_"): (_clamp_, _SPARSE),
+    ("aten", "clamp_min_"): (_clamp_, _SPARSE),
+    ("aten", "clamp_max_"): (_clamp_max_, _SPARSE),
+    ("aten", "eq.Tensor"): (_equal, _SPARSE),
+    ("aten", "ne.Scalar"): (_unequal, _SPARSE),
+    ("aten", "embedding_sparse_backward"): (_jagged_lookup_backward, ("AutogradNestedTensor",)),
+    PACK_GRADIENTS: (_pack_gradients, _SPARSE),
 }
 
 
+def _is_missing(operator: str, key: str) -> bool:
+    try:
+        return not has_kernel(operator, key)
+    except RuntimeError:  # FSDP2 defines its operators when it is imported, which may be later.
+        return True
+
+
 @functools.cache
-def install() -> torch.library.Library:
-    """Register the kernels. They last as long as the library, which the cache keeps."""
-    library = torch.library.Library("aten", "IMPL")
-    for name, kernel in _KERNELS.items():
-        for key in ("SparseCPU", "SparseCUDA", "SparseMPS", "SparseXPU"):
-            if not has_kernel(f"aten::{name}", key):
-                library.impl(name, kernel, key)
-    return library
+def install() -> dict[str, torch.library.Library]:
+    """Register the kernels. They last as long as the libraries, which the cache keeps."""
+    spaces = {space for space, _ in _KERNELS}
+    libraries = {space: torch.library.Library(space, "IMPL") for space in spaces}
+    for (space, name), (kernel, keys) in _KERNELS.items():
+        for key in keys:
+            if _is_missing(f"{space}::{name}", key):
+                libraries[space].impl(name, kernel, key)
+    return libraries
