@@ -2,6 +2,7 @@
 
 import gc
 import warnings
+from multiprocessing.reduction import ForkingPickler
 from types import SimpleNamespace
 from unittest import mock
 
@@ -160,6 +161,18 @@ def test_tables_with_one_obstacle_share_a_warning():
     with pytest.warns(leanstep.DenseCostWarning, match=message) as caught:
         train()
     assert len(caught) == 1
+
+
+def test_a_table_that_was_sent_to_a_spawned_worker_is_named_and_can_be_repaired():
+    twins = Twins().train()
+    twins.opt.zero_grad()
+    ForkingPickler.loads(ForkingPickler.dumps(twins.ours))  # That is how a worker gets its dataset.
+    with pytest.warns(leanstep.DenseCostWarning, match=r"workers.*weight\.data\.clone"):
+        twins.train()
+    assert twins.rows_behind() == 0
+    twins.ours.weight.data = twins.ours.weight.data.clone()
+    assert twins.train().rows_behind() > 0
+    twins.check()
 
 
 @pytest.mark.parametrize(("step_time", "warns"), [(0.1, True), (1.0, False)])

@@ -16,7 +16,8 @@ _OVERRIDDEN = Obstacle("its class overrides torch's operators, so reads can't be
 _SHARED = Obstacle(
     "it is in shared memory, where other processes would see old rows. Spawning DataLoader workers "
     "moves it there, if their dataset or collate_fn refers to the model",
-    "Unless you mean to share it, keep the model out of the workers",
+    "Unless you mean to share it, keep the model out of the workers, and take a table back with "
+    "weight.data = weight.data.clone()",
 )
 _UNSEEN = Obstacle(
     "its gradient comes from a read that leanstep can't see (in TorchScript, say). The first such "
