@@ -1,5 +1,6 @@
 import contextlib
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,9 @@ from tests.distributed.ranks import Ranks
 
 if not torch.cuda.is_available():  # Triton reads this once, when it is first imported.
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+# Hugging Face's libraries read these when they are first imported.
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
 
 settings.register_profile(
     "quick",
@@ -29,6 +33,22 @@ def _seed():
 @pytest.fixture(autouse=True)
 def _default_backend(monkeypatch):
     monkeypatch.delenv("LEANSTEP_BACKEND", raising=False)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _pykeen_home(tmp_path_factory):
+    """Importing PyKEEN makes directories, which don't belong in the developer's home."""
+    os.environ["PYSTOW_HOME"] = str(tmp_path_factory.mktemp("pystow"))
+
+
+@pytest.fixture
+def fresh_accelerate():
+    """Accelerate keeps its first settings for the whole process, some in the environment."""
+    state = pytest.importorskip("accelerate.state")
+    state.AcceleratorState._reset_state(reset_partial_state=True)
+    state.GradientState._reset_state()
+    with mock.patch.dict(os.environ):
+        yield
 
 
 _TARGETS = ["cpu", "portable"]

@@ -1,4 +1,7 @@
-"""Other libraries drive our optimizer on a sparse table, and torch's on a dense twin."""
+"""Torch's own tools drive our optimizer on a sparse table, and torch's on a dense twin.
+
+Other libraries' trainers are in `drop_in`.
+"""
 
 import copy
 
@@ -23,14 +26,11 @@ def loss_of(model, ids):
 
 
 def same_as_torch(train):
-    """Run `train(model, optim, clip)` both ways, and compare what it returns."""
+    """Run `train(model, optim)` both ways, and compare what it returns."""
     sparse = nn.Sequential(nn.Embedding(40, 4, sparse=True), nn.Linear(4, 1))
     dense = copy.deepcopy(sparse)
     dense[0].sparse = False
-    assert_close(
-        train(sparse, optim, optim.clip_grad_norm_),
-        train(dense, torch.optim, nn.utils.clip_grad_norm_),
-    )
+    assert_close(train(sparse, optim), train(dense, torch.optim))
 
 
 SCHEDULERS = {
@@ -47,7 +47,7 @@ SCHEDULERS = {
 
 @pytest.mark.parametrize("name", SCHEDULERS)
 def test_schedulers(name):
-    def train(model, module, _):
+    def train(model, module):
         opt = module.AdamW(model.parameters(), **OPTIONS)
         scheduler = SCHEDULERS[name](opt)
         for ids in batches():
@@ -60,8 +60,10 @@ def test_schedulers(name):
     same_as_torch(train)
 
 
-def test_grad_scaler_with_accumulation_and_clipping():
-    def train(model, module, clip):
+@pytest.mark.parametrize("our_clipping", [False, True])
+def test_grad_scaler_with_accumulation_and_clipping(our_clipping):
+    def train(model, module):
+        clip = (optim if our_clipping and module is optim else nn.utils).clip_grad_norm_
         opt = module.AdamW(model.parameters(), **OPTIONS)
         scaler = torch.amp.GradScaler("cpu")
         for step, ids in enumerate(batches()):
@@ -81,7 +83,7 @@ def test_grad_scaler_with_accumulation_and_clipping():
 
 @pytest.mark.parametrize("average", [None, swa_utils.get_ema_multi_avg_fn(0.8)])
 def test_averaged_model(average):
-    def train(model, module, _):
+    def train(model, module):
         opt, averaged = module.AdamW(model.parameters(), **OPTIONS), None
         for step, ids in enumerate(batches()):
             opt.zero_grad()
@@ -98,7 +100,7 @@ def test_averaged_model(average):
 def test_safetensors(tmp_path):
     safetensors = pytest.importorskip("safetensors.torch")
 
-    def train(model, module, _):
+    def train(model, module):
         opt = module.AdamW(model.parameters(), **OPTIONS)
         for step, ids in enumerate(batches()):
             opt.zero_grad()
@@ -110,69 +112,5 @@ def test_safetensors(tmp_path):
                 safetensors.load_model(model, tmp_path / "model")
         tensors = dict(model.named_parameters()) | opt.state[model[0].weight]
         return safetensors.load(safetensors.save(tensors))
-
-    same_as_torch(train)
-
-
-@pytest.mark.filterwarnings("ignore", "error::leanstep.DenseCostWarning")
-def test_lightning_trains_clips_checkpoints_and_resumes(tmp_path):
-    lightning = pytest.importorskip("lightning")
-
-    def train(model, module, clip):
-        class Task(lightning.LightningModule):
-            def __init__(self):
-                super().__init__()
-                self.model = copy.deepcopy(model)
-
-            def training_step(self, ids):
-                return loss_of(self.model, ids)
-
-            def configure_optimizers(self):
-                return module.AdamW(self.parameters(), **OPTIONS)
-
-            def configure_gradient_clipping(self, optimizer, gradient_clip_val=None, **_):
-                clip(self.parameters(), gradient_clip_val)
-
-        checkpoint = None
-        for epochs in (1, 2):
-            task = Task()
-            trainer = lightning.Trainer(
-                accelerator="cpu",
-                max_epochs=epochs,
-                gradient_clip_val=0.5,
-                accumulate_grad_batches=2,
-                default_root_dir=tmp_path,
-                logger=False,
-                enable_checkpointing=False,
-                enable_progress_bar=False,
-            )
-            trainer.fit(task, torch.utils.data.DataLoader(batches(16)), ckpt_path=checkpoint)
-            trainer.save_checkpoint(checkpoint := tmp_path / "last.ckpt")
-        assert trainer.global_step == 16
-        return task.state_dict()
-
-    same_as_torch(train)
-
-
-@pytest.mark.filterwarnings("ignore", "error::leanstep.DenseCostWarning")
-def test_accelerate_accumulates_clips_and_restores(tmp_path):
-    accelerate = pytest.importorskip("accelerate")
-
-    def train(model, module, clip):
-        accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
-        model, opt = accelerator.prepare(model, module.AdamW(model.parameters(), **OPTIONS))
-        for step, ids in enumerate(batches(24)):
-            with accelerator.accumulate(model):
-                accelerator.backward(loss_of(model, ids))
-                if accelerator.sync_gradients:
-                    accelerator.unscale_gradients()
-                    clip(model.parameters(), 0.5)
-                opt.step()
-                opt.zero_grad()
-            if step == 5:
-                accelerator.save_state(tmp_path)
-            if step == 9:
-                accelerator.load_state(tmp_path)
-        return model.state_dict()
 
     same_as_torch(train)
