@@ -4,37 +4,13 @@ import itertools
 import statistics
 import time
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 
 import leanstep
 from benchmarks.harness import Step, machine, print_table, race
-from benchmarks.tables import CONTENDERS, IDS, ROWS, WIDTH, Trainer, batches
-from leanstep import _backends
-from leanstep._backends.base import Table
-from leanstep._rules.rule import Rule, Slot
-from leanstep._rules.tape import record_update
-
-
-def floor(ids: torch.Tensor) -> Step:
-    """Torch's own lookup and backward, then a pass that merely rewrites the touched rows.
-
-    The pass uses our loops and our grouping of ids, with one addition for each tensor. Unlike a
-    real step's lookup, this one reads no moments.
-    """
-    trainer = Trainer(leanstep.optim.SparseAdam)
-    weight, upstream = trainer.table.weight, torch.zeros(IDS, WIDTH)
-    table = Table(weight, trainer.optimizer.auxiliary_parameters().local[1:])
-    rule = Rule(lambda p, g, m, v, h: (p + g, m + g, v + g), (Slot("m"), Slot("v")))
-    update, backend = record_update(rule, rule.slots, None), _backends.select(table, by_row=True)
-    supply = itertools.cycle(ids.unbind())
-
-    def step() -> None:
-        weight.grad, batch = None, next(supply)
-        trainer.table(batch).backward(upstream)
-        backend.step_rows(update, table, backend.group("floor", batch, ROWS), upstream, None)
-
-    return step
+from benchmarks.tables import CONTENDERS, IDS, ROWS, Factory, Trainer, batches
 
 
 def headline() -> Iterator[list[str]]:
@@ -42,13 +18,12 @@ def headline() -> Iterator[list[str]]:
     for name, zipf in (("uniform", False), ("Zipf", True)):
         ids = batches(ROWS, zipf=zipf)
         steps = {name: trainer.on(ids) for name, trainer in trainers.items()}
-        ours, sparse, dense, limit = race(steps | {"floor": floor(ids)}, rounds=21).values()
+        ours, sparse, dense = race(steps, rounds=21).values()
         yield [
             name,
             f"{ours:.2f}",
             f"{sparse:.1f} ({sparse / ours:.1f}x)",
             f"{dense:.0f} ({dense / ours:.0f}x)",
-            f"{limit:.2f} ({limit / ours:.0%} of ours)",
         ]
 
 
@@ -78,12 +53,58 @@ def gaps() -> Iterator[list[str]]:
         yield [f"{idle + len(order):,}", f"{statistics.median(taken):.2f}"]
 
 
+def few_ids() -> Iterator[list[str]]:
+    makes = partial(leanstep.optim.AdamW, lazy=True), leanstep.optim.AdamW
+    steps = {str(make): Trainer(make).on(batches(ROWS, 16)) for make in makes}
+    lazy, exact = race(steps).values()
+    yield [f"{lazy:.3f}", f"{exact:.3f} ({exact / lazy:.2f}x)"]
+
+
+def random_walks(make: Factory, sparse: bool) -> Step:
+    """Node2vec's lookups: each walk's start and its other nodes, for real and for random walks."""
+    table = torch.nn.Embedding(37_700, 128, sparse=sparse)
+    optimizer, sizes = make(table.parameters()), (7050, 63_450) * 2
+    upstream = [torch.randn(size, 128) / 100 for size in sizes]
+    supply = itertools.cycle(batches(37_700, sum(sizes)))
+
+    def step() -> None:
+        optimizer.zero_grad()
+        torch.autograd.backward([table(ids) for ids in next(supply).split(sizes)], upstream)
+        optimizer.step()
+
+    return step
+
+
+def more_ids_than_rows() -> Iterator[list[str]]:
+    ours, sparse, dense = race({n: random_walks(*c) for n, c in CONTENDERS.items()}).values()
+    yield [f"{ours:.1f}", *(f"{ms:.1f} ({ms / ours:.2f}x)" for ms in (sparse, dense))]
+
+
+def replay() -> Iterator[list[str]]:
+    ours = Trainer(partial(leanstep.optim.Adam, weight_decay=1e-5)).on(batches(ROWS))
+    dense = Trainer(partial(torch.optim.Adam, weight_decay=1e-5, fused=True), False)
+    times = []
+
+    def timed() -> None:
+        start = time.perf_counter()
+        ours()
+        times.append(1e3 * (time.perf_counter() - start))
+
+    usual, peer = race({"ours": timed, "dense": dense.on(batches(ROWS))}, seconds=1).values()
+    yield [f"{usual:.1f}", f"{max(times):.1f}", f"{peer:.0f} ({peer / usual:.1f}x)"]
+
+
 def main() -> None:
     print(machine())
-    header = ["ids", *CONTENDERS, "floor"]
+    header = ["ids", *CONTENDERS]
     print_table("A whole step, in ms: 2M x 64 table, 8,192 ids", header, headline())
     print_table("Ten times the rows", ["width", "rows", "ids", "ms", "ratio"], growth())
     print_table("The gap since a row was last seen", ["steps", "ms"], gaps())
+    print_table("16 ids, in ms", ["AdamW, lazy", "AdamW"], few_ids())
+    title = "More ids than rows, in ms: 37,700 x 128 table, 141,000 ids in four lookups"
+    print_table(title, list(CONTENDERS), more_ids_than_rows())
+    header = ["leanstep Adam", "its slowest step", "torch Adam, fused"]
+    print_table("Replay, in ms: Adam(weight_decay=1e-5), 2M x 64 table", header, replay())
 
 
 if __name__ == "__main__":

@@ -34,6 +34,17 @@ def batches(rows: int, count: int = IDS, *, zipf: bool = False) -> Tensor:
     return torch.randperm(rows, generator=generator)[torch.searchsorted(shares, draws)]
 
 
+def fbgemm_tables(rule: str, rows: int, width: int, count: int = 1) -> nn.Module:
+    """FBGEMM's table-batched operator, which updates its tables during backward."""
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
+    from fbgemm_gpu.split_embedding_configs import EmbOptimType
+
+    spec = (rows, width, tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)
+    return tbe.SplitTableBatchedEmbeddingBagsCodegen(
+        [spec] * count, optimizer=getattr(EmbOptimType, rule)
+    )
+
+
 class Trainer:
     """A table and its optimizer, after every row has been touched once."""
 

@@ -1,0 +1,126 @@
+"""Whole steps on the tables of a recommender: a collection, separate bags, and FBGEMM."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import leanstep
+from benchmarks.harness import Step, machine, print_table, race
+from benchmarks.tables import Factory, fbgemm_tables
+
+
+class Workload(NamedTuple):
+    tables: int
+    rows: int
+    width: int
+    batch: int
+    bag: int = 1
+
+    def __str__(self) -> str:
+        bags = f" bags of {self.bag}" if self.bag > 1 else ""
+        return f"{self.tables} x {self.rows:,} x {self.width}, {self.batch:,}{bags}"
+
+    def batches(self) -> Tensor:
+        """Draw enough that the rows of one batch have left the caches before it recurs."""
+        count = max(4, 2**24 // (self.batch * self.tables * self.bag))
+        shape = (count, self.batch, self.tables, self.bag)
+        return torch.randint(self.rows, shape, generator=torch.Generator().manual_seed(0))
+
+    def warm_up(self) -> Iterator[Tensor]:
+        """Touch every row once, so that all have moments to catch up."""
+        for ids in torch.randperm(self.rows).split(max(self.batch, self.rows // 128)):
+            yield ids[:, None, None].expand(-1, self.tables, 1).contiguous()
+
+
+WORKLOADS = [
+    Workload(26, 200_000, 16, 256),
+    Workload(26, 200_000, 16, 2048),
+    Workload(100, 50_000, 32, 512),
+    Workload(8, 500_000, 64, 512, bag=20),
+]
+
+
+def stepper(
+    work: Workload,
+    forward: Callable[..., Tensor],
+    arrange: Callable[[Tensor], tuple[object, ...]],
+    optimizer: torch.optim.Optimizer | None,
+) -> Step:
+    """Each contender gets its ids beforehand, in the form that it likes best."""
+
+    def step(arguments: tuple[object, ...], upstream: Tensor) -> None:
+        if optimizer is not None:
+            optimizer.zero_grad()
+        forward(*arguments).backward(upstream)
+        if optimizer is not None:
+            optimizer.step()
+
+    for ids in work.warm_up():
+        step(arrange(ids), torch.randn(len(ids), work.tables * work.width) / 100)
+    supply = itertools.cycle([arrange(ids) for ids in work.batches()])
+    upstream = torch.randn(work.batch, work.tables * work.width) / 100
+    return lambda: step(next(supply), upstream)
+
+
+def collection(work: Workload, make: Factory) -> Step:
+    shapes = {str(i): (work.rows, work.width) for i in range(work.tables)}
+    tables = leanstep.nn.EmbeddingCollection(shapes)
+    return stepper(work, tables, lambda ids: (ids.squeeze(2),), make(tables.parameters()))
+
+
+def separate(work: Workload, make: Factory) -> Step:
+    bags = [
+        nn.EmbeddingBag(work.rows, work.width, mode="sum", sparse=True) for _ in range(work.tables)
+    ]
+
+    def forward(*ids: Tensor) -> Tensor:
+        return torch.cat([bag(own) for bag, own in zip(bags, ids, strict=True)], 1)
+
+    def arrange(ids: Tensor) -> tuple[Tensor, ...]:
+        return ids.transpose(0, 1).contiguous().unbind()
+
+    return stepper(work, forward, arrange, make([bag.weight for bag in bags]))
+
+
+def fbgemm(work: Workload) -> Step:
+    def arrange(ids: Tensor) -> tuple[Tensor, Tensor]:
+        return ids.transpose(0, 1).flatten(), torch.arange(0, ids.numel() + 1, ids.shape[2])
+
+    tables = fbgemm_tables("EXACT_ROWWISE_ADAGRAD", work.rows, work.width, work.tables)
+    return stepper(work, tables, arrange, None)
+
+
+def collections() -> Iterator[list[object]]:
+    for work in WORKLOADS:
+        steps = {
+            "FBGEMM": fbgemm(work),
+            "row-wise": collection(work, leanstep.optim.RowWiseAdagrad),
+            "AdamW": collection(work, leanstep.optim.AdamW),
+        }
+        peer, *ours = race(steps, rounds=9).values()
+        yield [work, f"{peer:.2f}", *(f"{ms:.2f} ({peer / ms:.1f}x)" for ms in ours)]
+
+
+def separate_bags() -> Iterator[list[object]]:
+    optimizers = torch.optim.SparseAdam, leanstep.optim.AdamW, leanstep.optim.RowWiseAdagrad
+    for work in WORKLOADS[:2]:
+        peer, *ours = race(
+            {str(make): separate(work, make) for make in optimizers}, rounds=9
+        ).values()
+        yield [work, f"{peer:.2f}", *(f"{ms:.2f} ({peer / ms:.1f}x)" for ms in ours)]
+
+
+def main() -> None:
+    print(machine())
+    size = "tables x rows x width, batch"
+    header = [size, "FBGEMM row-wise Adagrad", "RowWiseAdagrad", "AdamW"]
+    print_table("An EmbeddingCollection, in ms", header, collections())
+    header = [size, "torch SparseAdam", "AdamW", "RowWiseAdagrad"]
+    print_table("Separate nn.EmbeddingBags, in ms", header, separate_bags())
+
+
+if __name__ == "__main__":
+    main()
