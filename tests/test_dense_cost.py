@@ -15,7 +15,7 @@ import leanstep
 from leanstep import optim
 from leanstep._tables import costs
 from leanstep.testing import assert_close
-from tests.test_guard import ids
+from tests.guard.test_reads import ids
 from tests.twins import ADAMW, Twins
 
 

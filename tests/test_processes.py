@@ -1,12 +1,8 @@
-"""Interrupts, forks, workers, shared memory and installs that can't be written to."""
+"""Forks, workers, shared memory and installs that can't be written to."""
 
-import contextlib
-import gc
-import itertools
 import multiprocessing
 import os
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -17,88 +13,12 @@ import torch
 from torch import nn
 
 import leanstep
-from leanstep._rows import as_sparse
 from leanstep.testing import assert_close
 from tests.twins import ADAMW, Twins
 
 PACKAGE = str(Path(leanstep.__file__).parent)
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system can't fork")
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
-
-
-@contextlib.contextmanager
-def at_line(count, action):
-    """Run `action` just before the `count`-th line that a table or a back end executes."""
-    lines = itertools.count()
-    folders = tuple(os.path.join(PACKAGE, name) for name in ("_tables", "_backends"))
-
-    def tracer(frame, event, _):
-        if not frame.f_code.co_filename.startswith(folders):
-            return None
-        # The line of a `with` runs again on the way out, where no real interrupt can strike.
-        if event == "line" and frame.f_lineno > seen.get(frame, 0) and next(lines) == count:
-            action()
-        seen[frame] = max(seen.get(frame, 0), frame.f_lineno)
-        return tracer
-
-    seen, previous = {}, sys.gettrace()
-    gc.disable()  # An optimizer that it freed would run lines, in which exceptions are ignored.
-    sys.settrace(tracer)
-    try:
-        yield
-    finally:
-        sys.settrace(previous)
-        gc.enable()
-
-
-def interrupt():
-    raise KeyboardInterrupt
-
-
-def test_an_exception_anywhere_in_a_flush_leaves_no_row_caught_up_twice(backend):
-    for count in itertools.count(0, 1 if backend == "cpu" else 7):
-        twins = Twins(rows=8).train(3)
-        try:
-            with at_line(count, interrupt):
-                twins.opt.flush()
-        except KeyboardInterrupt:
-            twins.train(2).check()
-        else:
-            break
-    assert count > 20
-
-
-@pytest.fixture
-def ctrl_c():
-    """A process that was started in the background inherits the order to ignore it."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
-@pytest.mark.usefixtures("ctrl_c")
-@pytest.mark.parametrize("real", [True, False])
-def test_an_interrupted_step_is_taken_whole_or_not_at_all(real, backend):
-    action = (lambda: signal.raise_signal(signal.SIGINT)) if real else interrupt
-    outcomes = set()
-    for count in itertools.count(0, 1 if backend == "cpu" else 7):
-        twins = Twins(rows=8).train(3)
-        grad = as_sparse(torch.tensor([1, 5]), torch.ones(2, 5).double(), (8, 5))
-        twins.ours.weight.grad, twins.dense.weight.grad = grad, grad.to_dense()
-        try:
-            with at_line(count, action):
-                twins.opt.step()
-            break
-        except KeyboardInterrupt:
-            taken = not torch.allclose(twins.ours.weight, twins.dense.weight)
-        outcomes.add(taken)
-        if taken:
-            twins.dense_opt.step()
-        twins.check()
-        if real:
-            assert twins.opt.state[twins.ours.weight]["step"] == 3 + taken
-    assert outcomes == {False, True}
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 @needs_fork

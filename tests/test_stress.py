@@ -3,6 +3,7 @@
 import copy
 import io
 import os
+import signal
 import warnings
 
 import torch
@@ -12,8 +13,10 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 import leanstep
 from leanstep import optim, testing
+from tests.guard.test_aliases import GUARDED, UNGUARDED
+from tests.guard.test_reads import EDITS, ROW_READS, WHOLE_READS
 from tests.optimizers import Config
-from tests.test_guard import EDITS, ROW_READS, WHOLE_READS
+from tests.test_signals import at_line, handling
 from tests.twins import ADAMW, Twins
 
 CONFIGS = st.sampled_from(
@@ -27,6 +30,9 @@ CONFIGS = st.sampled_from(
         Config(optim.Adagrad),
     ]
 )
+
+
+ALIASES = GUARDED | {"NumPy": UNGUARDED["NumPy"]}
 
 
 def assert_close(actual, expected):
@@ -51,7 +57,11 @@ class Training(RuleBasedStateMachine):
         self.warnings = warnings.catch_warnings()
         self.warnings.__enter__()
         # Some sequences do sweep on every step. None may be taken for an unseen read.
-        warnings.filterwarnings("ignore", ".*(sweep|closed form)", leanstep.DenseCostWarning)
+        warnings.filterwarnings(
+            "ignore",
+            ".*(sweep|closed form|NumPy)",
+            leanstep.DenseCostWarning,
+        )
 
     def teardown(self):
         self.warnings.__exit__()
@@ -59,11 +69,11 @@ class Training(RuleBasedStateMachine):
     @initialize(config=CONFIGS)
     def start(self, config):
         self.config, self.twins = config, Twins(config, module=Scaled)
-        self.has_waited = False
+        self.has_waited, self.aliases = False, []
 
     @property
     def sides(self):
-        return (self.twins.ours, self.twins.opt), (self.twins.dense, self.twins.dense_opt)
+        return self.twins.sides
 
     @rule(ids=testing.indices(30, max_size=5), repeats=st.integers(1, 6))
     def step(self, ids, repeats):
@@ -98,6 +108,40 @@ class Training(RuleBasedStateMachine):
             opt.zero_grad()
             (module(torch.tensor([3, 4])) @ module.weight.T).sin().mean().backward()
             opt.step()
+
+    @rule(line=st.integers(0, 400))
+    def step_with_a_signal_that_saves(self, line):
+        ours, opt = self.sides[0]
+        with (
+            handling(signal.SIGTERM, lambda *_: (ours.state_dict(), opt.state_dict())),
+            at_line(line, lambda: signal.raise_signal(signal.SIGTERM), [""]),
+        ):
+            self.twins.step()
+
+    @rule(micro_batches=st.lists(st.lists(st.integers(0, 29), min_size=3, max_size=3), max_size=3))
+    def accumulate_through_one_buffer(self, micro_batches):
+        buffer = torch.zeros(3, dtype=torch.int64)
+        for module, opt in self.sides:
+            opt.zero_grad()
+            for ids in micro_batches:
+                module(buffer.copy_(torch.tensor(ids))).sin().mean().backward()
+            buffer.zero_()
+            opt.step()
+
+    @precondition(lambda self: len(self.aliases) < 2)
+    @rule(name=st.sampled_from(sorted(ALIASES)))
+    def keep_an_alias(self, name):
+        with torch.no_grad():
+            self.aliases.append([ALIASES[name](module) for module, _ in self.sides])
+
+    @precondition(lambda self: self.aliases)
+    @rule(write=st.booleans(), drop=st.booleans())
+    def use_an_alias(self, write, drop):
+        with torch.no_grad():
+            for alias in self.aliases[0] if write else ():
+                alias *= 0.5
+            assert_close(*self.aliases[0])
+        del self.aliases[:drop]
 
     @rule(name=st.sampled_from(sorted(ROW_READS)))
     def read_rows(self, name):
@@ -134,6 +178,7 @@ class Training(RuleBasedStateMachine):
 
     @rule()
     def carry_on_with_a_copy(self):
+        self.aliases.clear()
         self.twins.ours, self.twins.opt = copy.deepcopy((self.twins.ours, self.twins.opt))
 
     @rule(config=CONFIGS)

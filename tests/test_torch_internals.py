@@ -66,3 +66,23 @@ def test_resemblance_sees_all_that_a_kernel_depends_on():
 def test_torchs_openmp_is_within_reach():
     assert threads.count_for(2**30) == torch.get_num_threads()
     assert ctypes.CDLL(_torch.extension_path()).omp_get_max_threads() == torch.get_num_threads()
+
+
+def test_the_holders_of_a_storage_and_of_a_tensor_are_counted():
+    tensor = torch.ones(4)
+    storage = _torch.storage_of(tensor)
+    before = _torch.storage_users(storage)
+    holders = [tensor.detach(), tensor.data, tensor[1:], tensor.numpy(), tensor.__dlpack__()]
+    assert _torch.storage_users(storage) >= before + len(holders) - 1
+    assert _torch.base_of(holders[2]) is tensor
+    assert _torch.tensor_users(tensor) > 1
+    holders.clear()
+    assert (_torch.storage_users(storage), _torch.tensor_users(tensor)) == (before, 1)
+
+
+def test_each_backward_pass_has_a_number():
+    param, numbers = torch.ones(1, requires_grad=True), set()
+    param.register_hook(lambda _: numbers.add(_torch.current_backward()))
+    for _ in range(2):
+        (2 * param).backward()
+    assert len(numbers - {_torch.current_backward()}) == 2

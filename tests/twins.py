@@ -19,9 +19,13 @@ class Twins:
         self.opt = config(self.ours.parameters())
         self.dense_opt = config.twin(self.dense.parameters())
 
+    @property
+    def sides(self):
+        return (self.ours, self.opt), (self.dense, self.dense_opt)
+
     def step(self, *inputs, forward=None, **keywords):
         inputs = inputs or (torch.randint(len(self.dense.weight), (2, 2)),)
-        for module, opt in ((self.ours, self.opt), (self.dense, self.dense_opt)):
+        for module, opt in self.sides:
             opt.zero_grad()
             call = forward if forward is not None and module is self.ours else module
             (call(*inputs, **keywords) - 1).square().sum().backward()

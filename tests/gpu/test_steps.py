@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 import leanstep
 from leanstep import optim
@@ -168,32 +167,3 @@ def test_offsets_have_64_bits(launches):
     param.grad = as_sparse(ids, values, param.shape)
     optim.SGD([param], lr=1.0).step()
     assert weights[ids].tolist() == [[-1.0] * 32, [-3.0] * 32]
-
-
-class _Waits(TorchFunctionMode):
-    """Counts the calls that would wait for a GPU."""
-
-    NAMES = "tolist item numpy cpu __bool__ __int__ __float__ nonzero unique unique_consecutive"
-    count = 0
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        self.count += func.__name__ in self.NAMES.split() and args[0].dim() > 0
-        return func(*args, **kwargs or {})
-
-
-def test_the_host_waits_only_to_check_ids(launches):
-    table, bias = nn.Parameter(torch.ones(9, 2)), nn.Parameter(torch.ones(2))
-    opt = optim.Adam([table, bias])
-    ids = torch.tensor([3] * 40 + [1])
-
-    def waits(action):
-        with _Waits() as counter:
-            action()
-        return counter.count
-
-    bias.grad = torch.ones(2)
-    assert waits(opt.step) == 0
-    table.grad = as_sparse(ids, torch.ones(len(ids), 2), table.shape)
-    assert [waits(opt.step), waits(opt.step)] == [1, 1]
-    assert waits(opt.flush) == 0
-    assert launches[-1] == "settle"

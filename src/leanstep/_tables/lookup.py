@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 from torch import Tensor
 
-from leanstep._backends.base import Bags, Columns, working_dtype
+from leanstep._backends.base import Bags, Columns, check_memory, working_dtype
 from leanstep._rows import Lookup, RowGradient, RowSource, as_sparse
 from leanstep._rules import stored
 from leanstep._rules.tape import Update
@@ -32,6 +32,7 @@ def needs_grad(param: Tensor) -> bool:
 
 def look_up(table: Source, param: Tensor, ids: Tensor, padding: int | None = None) -> Tensor:
     """Return the current rows of `param`, whose weights are the table's."""
+    check_memory("the ids", ids)
     if not needs_grad(param):
         return table.read(ids)
     origin, source = _route(table, param, ids)
@@ -40,6 +41,7 @@ def look_up(table: Source, param: Tensor, ids: Tensor, padding: int | None = Non
 
 def pool(table: Source, param: Tensor, ids: Tensor, bags: Bags, *, mean: bool) -> Tensor:
     """Return the sum or the mean of each bag's rows. The weights must not need a gradient."""
+    check_memory("the ids", ids)
     dtype = param.dtype
     if bags.weights is not None:
         bags = Bags(bags.offsets, bags.weights.to(working_dtype(dtype)))

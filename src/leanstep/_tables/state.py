@@ -194,6 +194,9 @@ def conform(
             f"{tuple(param.shape)} has its rows cut between ranks. Shard it along dimension 0, or "
             "use an optimizer with elementwise state. Nothing was updated."
         )
+    for name, held_tensor in state.items():
+        if isinstance(held_tensor, Tensor):
+            check_memory(f"the state {name!r}", held_tensor)
     fresh = int(state.get(STEP, 0)) == 0
     if fresh:  # State is made early, so it may be from before a resize or a change of options.
         for slot in rule.slots:

@@ -130,9 +130,12 @@ class Step:
 
     def prepare(self) -> None:
         """Work out the updates. This may raise, but changes the meaning of nothing."""
-        for plan in self._plans:
-            plan()
-        self._plans.clear()
+        try:
+            for plan in self._plans:
+                plan()
+        finally:
+            self._plans.clear()
+            self._census.forget()
         for obstacle, shapes in self._obstacles.items():
             self._costs.warn_every_row(obstacle, shapes)
         if self._wasted:

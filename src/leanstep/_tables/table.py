@@ -177,6 +177,8 @@ class Table:
 
     def _backlog_to_read(self, ids: Tensor) -> Backlog | None:
         backlog = self.backlog
+        if self.by_row is not _backends.cpu:  # That one checks as it takes the addresses.
+            self.columns.check_memory()
         if backlog is None or backlog.catch_up is not None:
             return backlog
         self.settle(ids)  # A replay is too much work to do again in the step.
@@ -214,6 +216,7 @@ class Table:
     def settle(self, rows: Tensor | range) -> None:
         """Bring some rows, and their state, up to date in memory."""
         with Uninterrupted(self.lock), _for_real():
+            self.columns.check_memory()
             chosen: Any = [rows]
             if isinstance(rows, Tensor):
                 ids = rows.reshape(-1).to(self.device)
@@ -232,6 +235,7 @@ class Table:
         """Bring every row up to date."""
         with Uninterrupted(self.lock), _for_real():
             if self.behind and self.cohort is not None:
+                self.columns.check_memory()
                 self.cohort.flush([self])
 
     def skip(self, steps: Sequence[Skipped]) -> None:

@@ -52,9 +52,16 @@ _SCRIPTED = Obstacle(
 # A storage is always held by the tensor that users see, by our alias of it, and by our handle.
 _OWN_USERS = 3
 
+# Searches that don't find the holder grow rarer.
+_MISSES_TO_SEARCH_AT = frozenset(16**k for k in range(8))
+
 
 class Census:
     """A search of Python's objects, made on first use. It takes about a tenth of a second."""
+
+    def forget(self) -> None:
+        """Let go of what was found. That includes this census, and every other object too."""
+        vars(self).clear()
 
     @functools.cached_property
     def _objects(self) -> list[Any]:
@@ -100,9 +107,8 @@ def _local_variables() -> Iterator[Any]:
             if optimized and not frame.f_globals.get("__name__", "").startswith("leanstep._tables"):
                 variables = frame.f_locals
                 yield from list(variables.values())
-                if (
-                    type(variables) is dict
-                ):  # Before Python 3.13 it is a copy, which the frame keeps.
+                # Before Python 3.13 it is a copy, which the frame keeps.
+                if type(variables) is dict:
                     variables.clear()
             frame = frame.f_back
 
@@ -132,7 +138,8 @@ class Aliases:
         self._scripts: list[weakref.ref[torch.jit.ScriptModule]] = []
         self._holders = 2  # of the parameter, when no script was among them
         self._misses = 0  # steps in a row at which something was unknown
-        self._arrays: bool | None = None  # whether NumPy has one of the storages, if we know
+        # The NumPy arrays in the same memory, or None before the first review.
+        self._arrays: list[weakref.ref[Any]] | None = None
 
     def known(self) -> list[Tensor]:
         return [t for alias in list(self._known.values()) if (t := alias.tensor()) is not None]
@@ -144,7 +151,8 @@ class Aliases:
         if not own or any(tensor is t for t in (*table.tensors, *table.columns.tensors)):
             return
         with unguarded():
-            users = users if tensor.grad_fn is None else np.inf  # Only autograd may hold that.
+            if tensor.requires_grad and base_of(tensor) is not None:
+                users = np.inf  # Only autograd may hold such a view.
             rows, exact = _rows_covered(own, tensor)
         self._known[id(tensor)] = _Alias(weakref.ref(tensor), storage, users, rows, exact)
         if len(self._known) % 1024 == 0:  # Views may be taken all through a long evaluation.
@@ -159,16 +167,21 @@ class Aliases:
             self._storages = list(map(storage_of, table.columns.tensors))
             self._look_for_scripts(table.param, census)
             if self._arrays is None:
-                self._arrays = not all(
-                    t.untyped_storage().resizable() for t in table.columns.tensors
-                )
-        if self._scripts and any(script() is not None for script in self._scripts):
+                self._arrays = []
+                # Torch doesn't count the array that a table was made from.
+                if not all(t.untyped_storage().resizable() for t in table.columns.tensors):
+                    self._search(table, census)
+        if self._scripts and _any_alive(self._scripts):
             return _SCRIPTED
-        if self._guard_known(table) and not self._arrays:
+        if self._arrays and not _any_alive(self._arrays):  # They may have left views behind.
+            self._search(table, census)
+        if self._arrays:
+            return _UNGUARDED
+        if self._guard_known(table):
             self._misses = 0
             return None
         self._misses += 1
-        if self._misses.bit_count() == 1:  # Searches that don't help grow rarer.
+        if self._misses in _MISSES_TO_SEARCH_AT:
             self._search(table, census)
         return None if self._guard_known(table) and not self._arrays else _UNGUARDED
 
@@ -188,7 +201,7 @@ class Aliases:
         return all(storage_users(storage) <= count + 1 for storage, count in expected.items())
 
     def _search(self, table: Table, census: Census) -> None:
-        self._arrays = False
+        self._arrays = []
         for column in table.columns.tensors:
             found = census.tensors[storage_of(column)]
             views = collections.Counter(id(base_of(tensor)) for tensor in found)
@@ -201,7 +214,7 @@ class Aliases:
             if named is not None and column.is_cpu:
                 arrays = (array for array in named.values() if isinstance(array, np.ndarray))
                 region = memory.region(column)
-                self._arrays |= any(np.may_share_memory(array, region) for array in arrays)
+                self._arrays += [weakref.ref(a) for a in arrays if np.may_share_memory(a, region)]
 
     def _look_for_scripts(self, param: Tensor, census: Census) -> None:
         if tensor_users(param) == 1:
@@ -217,6 +230,10 @@ class Aliases:
             self._holders = 2 if self._scripts else holders
 
 
+def _any_alive(references: list[weakref.ref[Any]]) -> bool:
+    return any(reference() is not None for reference in references)
+
+
 def _rows_covered(columns: list[Tensor], alias: Tensor) -> tuple[range | None, bool]:
     """Find the rows that an alias reaches, and tell whether it is laid out as the table is."""
     reached = [column for column in columns if memory.share_elements(column, alias)]
@@ -228,9 +245,5 @@ def _rows_covered(columns: list[Tensor], alias: Tensor) -> tuple[range | None, b
     size, start = column[0].nbytes, int(column.storage_offset()) * column.itemsize
     low, high = int(alias.storage_offset()) * alias.itemsize - start, extent(alias) - start
     rows = range(max(low // size, 0), min(-(-high // size), len(column)))
-    alike = (alias.shape, alias.dtype, low) == (
-        column.shape,
-        column.dtype,
-        0,
-    ) and alias.is_contiguous()
-    return None if len(rows) == len(column) else rows, alike and not alias.is_neg()
+    alike = (alias.shape, alias.dtype) == (column.shape, column.dtype) and alias.is_contiguous()
+    return None if len(rows) == len(column) else rows, alike and low == 0 and not alias.is_neg()

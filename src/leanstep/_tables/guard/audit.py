@@ -71,8 +71,8 @@ class Audit:
             rows, self.is_table = ids.shape[1], True
             # The gradient is one user of each storage, and the part just taken is another.
             shared = storage_users(storage_of(ids)) > 2 or storage_users(storage_of(values)) > 2
-        elif not self.is_table and not self.active:
-            self.detach()  # Most parameters never have a sparse gradient. Don't slow them.
+        elif not self.is_table and not self.active and grad.dim() != 2:
+            self.detach()  # Only a matrix could yet get one of torch's sparse gradients.
         if self.active:
             if not self._checked:
                 self._checked, self._unseen_before, self.unseen = True, self.unseen, self._proven
