@@ -13,6 +13,8 @@ def update(p: Array, g: Array, z: Array, n: Array, h: Hyper) -> Array:
         return p, z + g, total
     z = z + g - growth * (1 / h.lr) * p
     p = (z.sign() * h.l1 - z) / ((h.beta + root) * (1 / h.lr) + h.l2)
+    if not h.beta and not h.l2:  # A gradient's square can underflow, which leaves a divisor of 0.
+        p = apply("where", root <= 0, 0.0, p)
     return apply("where", z.abs() <= h.l1, 0.0, p), z, total
 
 
