@@ -34,12 +34,16 @@ class _Sweeps(NamedTuple):
 class Costs:
     """One optimizer's account.
 
+    Args:
+        caller: The name to put in messages.
+        lazy: The option with which its steps would leave other rows alone.
+
     Attributes:
         steps: How many steps it has taken.
     """
 
-    def __init__(self, caller: str) -> None:
-        self._caller, self.steps = caller, 0
+    def __init__(self, caller: str, lazy: str = "lazy=True") -> None:
+        self._caller, self._lazy, self.steps = caller, lazy, 0
         self.dense_gradients = DenseGradients()
         self._told: set[str] = set()
         self._window: collections.deque[_Sweeps] = collections.deque(maxlen=_SWEEPS)
@@ -57,8 +61,8 @@ class Costs:
         self.warn(
             cause,
             f"{self._caller}: each step will update every row of {which} of shape {largest}, "
-            f"because {cause}. {repair + ', or pass' if repair else 'Pass'} lazy=True to update "
-            "only the rows that a batch touched, which gives other results.",
+            f"because {cause}. {repair + ', or pass' if repair else 'Pass'} {self._lazy} to "
+            "update only the rows that a batch touched, which gives other results.",
         )
 
     def note_sweep(self, cause: str, shape: Sequence[int], start: float) -> None:
@@ -84,5 +88,5 @@ class Costs:
                 cause,
                 f"`{cause}` needs every row of a table of shape {tuple(shape)} {how}. Do it less "
                 "often, look up only the rows that you need (weight[ids], leanstep.gather), or "
-                "pass lazy=True to the optimizer.",
+                f"pass {self._lazy} to the optimizer.",
             )

@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from leanstep import _backends
 from leanstep._backends import memory
 from leanstep._dtensors import is_dtensor
-from leanstep._rules.rule import Hyper, Rule, Slot
+from leanstep._rules.rule import Hyper, Rule, Slot, only_decay
 from leanstep._tables import changes, guard
 from leanstep._tables import state as entries
 from leanstep._tables.costs import Costs
@@ -62,7 +62,8 @@ class Planner:
 
     def __init__(self, caller: str, rule: Rule, *, by_entry: bool) -> None:
         self._caller, self._rule, self._by_entry = caller, rule, by_entry
-        self.lock, self.costs = threading.RLock(), Costs(caller)
+        lazy = "weight_decay=0" if rule.idle is only_decay else "lazy=True"
+        self.lock, self.costs = threading.RLock(), Costs(caller, lazy)
         self.tables: dict[int, Table] = {}
         self._audits: dict[int, tuple[Tensor, Audit]] = {}  # likewise
         self._routines: dict[int, Routine] = {}  # by position among the groups, once merged
