@@ -139,6 +139,15 @@ def host_dtypes(rule: Rule, h: Hyper, param: Tensor) -> dict[str, torch.dtype]:
     return dtypes
 
 
+def has_its_width(rule: Rule, h: Hyper, param: Tensor, state: Mapping[str, Any]) -> bool:
+    """Tell whether `state` is as narrow as its group asks, with the seed that this calls for."""
+    for slot in active_slots(rule, h):
+        wanted, held = encoding_of(slot, rule, h, param), held_encoding(slot, state)
+        if held is not None and state[held.names[0]].dtype != wanted.dtypes(param)[0]:
+            return False
+    return SEED in state or SEED not in host_dtypes(rule, h, param)
+
+
 def host_number(name: str, value: float, dtype: torch.dtype) -> Tensor:
     number = torch.tensor(value, dtype=dtype, device="cpu")
     number.__class__ = Tensor if name == STEP else PerParameter

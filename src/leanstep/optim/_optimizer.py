@@ -153,6 +153,14 @@ class Optimizer(torch.optim.Optimizer):
                     table = self._planner.bind(h, param, index, self.state[param])
                 yield table
 
+    def _apply_state_bits(self) -> None:
+        """Convert state to its group's width now. Otherwise the next step would."""
+        with Uninterrupted(self._planner.lock), unguarded():
+            for index, param, h in self._parameters():
+                state = self.state.get(param)
+                if state and not entries.has_its_width(self._rule, h, param, state):
+                    self._planner.bind(h, param, index, state)
+
     def _drop_unused_state(self) -> None:
         """Forget the state made for parameters that were replaced before they took a step."""
         params = {id(param) for group in self.param_groups for param in group["params"]}
@@ -254,6 +262,7 @@ class Optimizer(torch.optim.Optimizer):
         """
         self._release("Optimizer.auxiliary_parameters")
         self._make_state(frozen_too=True)
+        self._apply_state_bits()
         local = []
         for _, param, h in self._parameters():
             state, names = (
@@ -276,6 +285,7 @@ class Optimizer(torch.optim.Optimizer):
             )
 
         self._drop_unused_state()
+        self._apply_state_bits()
         with self.register_state_dict_post_hook(export, prepend=True):
             return super().state_dict()
 
