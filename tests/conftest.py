@@ -68,6 +68,17 @@ def backend(request, monkeypatch):
         yield name
 
 
+@pytest.fixture(params=_TARGETS if torch.cuda.is_available() else [*_TARGETS, "triton"])
+def every_backend(request, monkeypatch):
+    """Like `backend`, but without a GPU it has Triton's interpreter too. That one is slow."""
+    name, _, device = request.param.partition("@")
+    if name == "triton":
+        pytest.importorskip("triton")
+    monkeypatch.setenv("LEANSTEP_BACKEND", name)
+    with torch.device(device or "cpu"):
+        yield name
+
+
 @pytest.fixture
 def kernels(monkeypatch):
     """Run a test through the Triton kernels: on a GPU, or without one in the interpreter."""

@@ -1,4 +1,4 @@
-"""Caffe2's operators in NumPy, written from their formulas, one row at a time."""
+"""The lazy rules and the 8-bit formats in NumPy, written from their formulas, a row at a time."""
 
 import numpy as np
 
@@ -71,3 +71,24 @@ def row_wise_adagrad(p, total, indices, grad, lr, eps=1e-8):
     for row, g in summed(indices, grad, p.shape[1:]).items():
         total[row] += np.mean(g**2)
         p[row] -= lr * g / (np.sqrt(total[row]) + eps)
+
+
+def ftrl(p, z, n, indices, grad, lr=0.1, beta=1.0, l1=0.0, l2=0.0):
+    for row, g in summed(indices, grad, p.shape[1:]).items():
+        z[row] += g - (np.sqrt(n[row] + g**2) - np.sqrt(n[row])) / lr * p[row]
+        n[row] += g**2
+        shrunk = (np.sign(z[row]) * l1 - z[row]) / ((beta + np.sqrt(n[row])) / lr + l2)
+        p[row] = np.where(np.abs(z[row]) <= l1, 0.0, shrunk)
+
+
+def byte_sizes(signed, fraction_bits):
+    """List what each code without a sign stands for, relative to its row's scale."""
+    exponent, fraction = np.divmod(np.arange(128 if signed else 256), 2**fraction_bits)
+    fraction = fraction / 2**fraction_bits
+    sizes = np.where(exponent == 0, fraction, (1 + fraction) * 2.0 ** (exponent - 1))
+    return np.append(sizes[:-1] / sizes[-2], np.inf)
+
+
+def decode_bytes(codes, scales, signed, fraction_bits):
+    sizes = byte_sizes(signed, fraction_bits)
+    return np.concatenate([sizes, -sizes])[codes] * scales[:, None]
