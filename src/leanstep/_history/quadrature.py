@@ -12,7 +12,7 @@ from leanstep._jit import helper
 @helper
 def workspace() -> Any:
     """Make the scratch space for `solve`."""
-    return np.empty((5, 2 * NODES + 1))
+    return np.empty((NODES + 5, 2 * NODES + 1))
 
 
 @helper
@@ -22,16 +22,17 @@ def solve(moments: Any, tolerance: float, work: Any) -> int:
     Returns their number, or 0 if `NODES` are too few. The nodes are left in `work[0]`, and
     their shares of the measure's mass in `work[1]`.
     """
-    alpha, shares, beta, row, previous = work[0], work[1], work[2], work[3], work[4]
-    # Chebyshev's algorithm gives the recurrence of the orthogonal polynomials. After round k,
-    # row[j] is the integral of u^j times the k-th of them, so row[k] is its squared norm.
+    alpha, shares, beta = work[0], work[1], work[2]
+    # Chebyshev's algorithm gives the recurrence of the orthogonal polynomials. Round k fills a row
+    # with the integrals of each u^j times the k-th of them, so row[k] is its squared norm.
+    scale = 1 / moments[0]
     for j in range(2 * NODES + 1):
-        row[j], previous[j] = moments[j] / moments[0], 0.0
-    alpha[0], beta[0] = row[1], 0.0
+        work[3, j], work[4, j] = 0.0, moments[j] * scale
+    alpha[0], beta[0] = work[4, 1], 0.0
     for k in range(1, NODES + 1):
+        older, previous, row = work[k + 2], work[k + 3], work[k + 4]
         for j in range(k, 2 * NODES + 1 - k):
-            previous[j] = row[j + 1] - alpha[k - 1] * row[j] - beta[k - 1] * previous[j]
-        row, previous = previous, row
+            row[j] = previous[j + 1] - alpha[k - 1] * previous[j] - beta[k - 1] * older[j]
         # With k nodes the error is that norm times f's Taylor coefficient of order 2k, and a
         # logistic curve's poles lie pi from the real axis.
         tolerance *= math.pi**2

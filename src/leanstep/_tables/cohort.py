@@ -22,6 +22,9 @@ _ROWS_PER_ENTRY, _SHORTEST_HISTORY, _LONGEST_HISTORY = 64, 2**10, 2**17
 # often would cost more memory traffic, and less often would make lookups and sweeps stall.
 _REPLAY_ROUND = 128
 
+# Old rows with a closed form are looked for once in so many steps, to spread a launch's overhead.
+_STEPS_BETWEEN_CHECKS = 16
+
 
 def _record(history: Any, skipped: Skipped) -> None:
     if isinstance(skipped.effect, Idle):
@@ -133,7 +136,7 @@ class Cohort:
     def _retire_old_rows(self) -> None:
         """Keep every stamp within the history, without ever stalling for a whole table.
 
-        Each step checks a slice of the rows. With a closed form, a round of such checks takes a
+        A slice of the rows is checked at a time. With a closed form, a round of such checks takes a
         quarter of the history, and catches up rows that are older than half of it.
         """
         assert self.backlog is not None
@@ -144,14 +147,15 @@ class Cohort:
             return
         replays = isinstance(history, Replay)
         length, min_age = (_REPLAY_ROUND, 1) if replays else (history.size // 4, history.size // 2)
-        if history.steps < min_age:
+        stride = 1 if replays else _STEPS_BETWEEN_CHECKS
+        if history.steps < min_age or history.steps % stride:
             return
         phase, parts = (history.steps - min_age) % length, []
         if phase == 0:
             self._round = {id(table): table.columns.rows for table in self.tables}
         for table in self.tables:
             rows = self._round[id(table)]
-            parts.append(range(rows * phase // length, rows * (phase + 1) // length))
+            parts.append(range(rows * phase // length, rows * (phase + stride) // length))
         if any(parts):
             columns = [table.columns for table in self.tables]
             self.tables[0].by_row.settle_rows(columns, self.backlog, parts, min_age)

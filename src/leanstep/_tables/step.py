@@ -79,7 +79,8 @@ class Step:
                 "bfloat16. Nothing was updated."
             )
         table.columns.check_memory()
-        guard.release_others(table.param, table, "a second optimizer on the same parameter")
+        if guard.table_of(table.param) is not table:
+            guard.release_others(table.param, table, "a second optimizer on the same parameter")
         self._tables.append(table)
         if type(grad) is not Tensor or type(table) is not Table:
             grad = _dtensors.local(_dtensors.spread_like(table.param, grad))
@@ -316,7 +317,8 @@ def _step_cohort(
             table.lose_track()
         raise
     finally:
-        cohort.flush([table for table in swept if table.behind])
+        if swept:
+            cohort.flush([table for table in swept if table.behind])
     for number, table in enumerate(cohort.tables):
         table.audit.next_step()
         if table.changes is not None:

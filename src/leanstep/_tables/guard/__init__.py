@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from leanstep._tables.table import Table
 
 _CONTAINERS = (list, tuple, dict)
+_NEVER_GUARDED = frozenset({Tensor, bool, int, float, str, type(None)})
 _BACKWARD = (torch.autograd.backward, Tensor.backward, torch.autograd.grad)
 _LOOKUPS = (F.embedding, F.embedding_bag)
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
@@ -64,11 +65,12 @@ class _Guarded:
         if func in metadata.FREE:
             with unguarded():
                 return func(*args, **kwargs)
-        if torch.compiler.is_dynamo_compiling() and _is_simple_lookup(func, args, kwargs):
-            ids = compiled.settled(args[1]._leanstep_mark.key, args[0])
-            with unguarded():
-                return func(ids, *args[1:], **kwargs)
-        if not torch.compiler.is_dynamo_compiling() and func == _GET_DATA and _wants_metadata():
+        if torch.compiler.is_dynamo_compiling():
+            if _is_simple_lookup(func, args, kwargs):
+                ids = compiled.settled(args[1]._leanstep_mark.key, args[0])
+                with unguarded():
+                    return func(ids, *args[1:], **kwargs)
+        elif func == _GET_DATA and _wants_metadata():
             return _pass_through(func, args, kwargs)
         return _intercept(func, args, kwargs)
 
@@ -184,6 +186,8 @@ def _is_simple_lookup(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
 def _guarded_in(values: Iterable[Any]) -> list[Any]:
     found = []
     for value in values:
+        if type(value) in _NEVER_GUARDED:
+            continue
         if isinstance(value, _Guarded):
             found.append(value)
         elif isinstance(value, _CONTAINERS):

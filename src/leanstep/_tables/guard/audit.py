@@ -3,7 +3,17 @@
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from leanstep._torch import is_ordinary, sparse_parts, storage_of, storage_users
+from leanstep._torch import is_ordinary, sparse_parts, storage_of, storage_users, unchecked_sparse
+
+
+def _with_own_memory(grad: Tensor, ids: Tensor, values: Tensor) -> Tensor | None:
+    """Return a gradient that shares memory with nothing, or None if this one doesn't."""
+    # The gradient is one user of each storage, and the part that was given is another.
+    if storage_users(storage_of(values)) > 2:
+        return grad.clone()
+    if storage_users(storage_of(ids)) <= 2:
+        return None
+    return grad.clone() if grad.requires_grad else unchecked_sparse(ids.clone(), values, grad.shape)
 
 
 class Audit:
@@ -65,12 +75,11 @@ class Audit:
         known, self._credited = self._credited + self._expected + self._expected_before, 0
         if grad is None:
             return None
-        rows, shared = 1, False
+        rows, own = 1, None
         if grad.is_sparse:
             ids, values = sparse_parts(grad)
             rows, self.is_table = ids.shape[1], True
-            # The gradient is one user of each storage, and the part just taken is another.
-            shared = storage_users(storage_of(ids)) > 2 or storage_users(storage_of(values)) > 2
+            own = _with_own_memory(grad, ids, values)
         elif not self.is_table and not self.active and grad.dim() != 2:
             self.detach()  # Only a matrix could yet get one of torch's sparse gradients.
         if self.active:
@@ -81,7 +90,7 @@ class Audit:
             else:
                 self.unseen = True
                 self._proven |= self._past_old_graphs
-        return grad.clone() if shared else None
+        return own
 
     def next_step(self) -> None:
         self._checked = False
