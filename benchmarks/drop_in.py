@@ -104,7 +104,11 @@ def static_embedding(
 
 def train(make: MakeTrainer, steps: int, ours: bool) -> tuple[float, float]:
     """Return a run's seconds, with a last sweep of the table, and its mean loss."""
-    with tempfile.TemporaryDirectory() as directory, contextlib.redirect_stdout(io.StringIO()):
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()),
+    ):
         trainer = make(directory, steps, ours)
         start = time.perf_counter()
         loss = trainer.train().training_loss

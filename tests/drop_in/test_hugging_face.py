@@ -40,7 +40,7 @@ def trainer_of(transformers, model, directory, *, ours, **options):
         "per_device_train_batch_size": 2,
         "learning_rate": ADAMW["lr"],
         "adam_epsilon": ADAMW["eps"],
-        "weight_decay": 0.1,
+        "weight_decay": 0.01,
         "warmup_steps": 2,
     }
     quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True}

@@ -10,7 +10,7 @@ from tests.drop_in.twins import ROWS, assert_same_training, count_sweeps, weight
 
 pytestmark = twins.ONLY_OUR_WARNINGS
 
-OPTIONS = {"lr": 0.02, "weight_decay": 0.1, "eps": 1e-5}
+OPTIONS = {"lr": 0.02, "weight_decay": 0.01, "eps": 1e-5}
 
 
 def model_for(module):

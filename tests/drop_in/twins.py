@@ -17,10 +17,7 @@ def weights(model):
 
 
 def assert_same_training(start, ours, dense, share):
-    """Check that each weight is nearer its twin than a `share` of the distance that it went.
-
-    Leaving out the steps that rows miss, as `lazy=True` does, gives a share of about a half.
-    """
+    """Check that each weight is nearer its twin than a `share` of the distance that it went."""
     assert ours.keys() == dense.keys()
     for name, end in dense.items():
         error, distance = (ours[name] - end).norm(), (start[name] - end).norm()
