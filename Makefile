@@ -5,7 +5,7 @@ CONSTRAINTS ?= requirements/constraints.txt
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c $(CONSTRAINTS)
-BENCHMARKS ?= adamw many_tables footprint optimizers sweep trace qat distributed dynamic drop_in gpu
+BENCHMARKS ?= adamw many_tables footprint optimizers sweep trace qat distributed dynamic drop_in checkpoints gpu
 
 .PHONY: test lint demo bench soak api dist
 
@@ -26,7 +26,7 @@ bench: $(VENV)/.bench
 	@set -e; for name in $(BENCHMARKS); do printf "\n## %s\n" $$name; $(BIN)/python -m benchmarks.$$name; done
 
 soak: $(VENV)/.dev
-	LEANSTEP_STRESS_RUNS=1000 $(BIN)/python -m pytest -s tests/soak.py tests/soak_disk.py tests/test_stress.py
+	LEANSTEP_STRESS_RUNS=1000 $(BIN)/python -m pytest -s tests/soak.py tests/soak_disk.py tests/soak_kills.py tests/test_stress.py
 
 api: $(VENV)/.dev
 	$(BIN)/python -m tools.api_reference

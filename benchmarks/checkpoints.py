@@ -1,10 +1,12 @@
 """Incremental checkpoints beside whole ones and `torch.save`, all flushed to disk. Linux only.
 
-The last table needs 17 GB of memory and of disk. `--rows` makes everything smaller.
+The last table, of ten times the rows, needs 17 GB of memory and of disk. Without those, the first
+is compared with one of a tenth of the rows instead. `--rows` makes everything smaller.
 """
 
 import argparse
 import os
+import shutil
 import statistics
 import tempfile
 import time
@@ -20,6 +22,7 @@ from benchmarks.harness import machine, print_table
 from benchmarks.tables import ROWS, WIDTH
 
 STEPS, ROUNDS = 10, 3  # between two saves; saves of each kind
+ROW_BYTES = 3 * 4 * WIDTH  # with both moments
 
 
 def build(rows: int) -> nn.Sequential:
@@ -101,7 +104,7 @@ def saves(run: Run) -> None:
             for name, (s, size, peak) in results.items()
         ],
     )
-    ratio = results["an increment"][1] / (run.touched * WIDTH * 4 * 3)
+    ratio = results["an increment"][1] / (run.touched * ROW_BYTES)
     print(f"\nAn increment has {ratio:.3f} times the bytes of the touched rows and their state.")
 
 
@@ -144,6 +147,12 @@ def increment(rows: int, touched: int, parent: str | None) -> float:
         return run.measure(run.save)[0]
 
 
+def has_room_for(rows: int, parent: str | None) -> bool:
+    sizes = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+    disk = shutil.disk_usage(parent or tempfile.gettempdir()).free
+    return 1.15 * rows * ROW_BYTES < min(1024 * int(sizes["MemAvailable:"]), disk)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=ROWS)
@@ -156,11 +165,12 @@ def main() -> None:
         saves(run)
         loads(run)
         del run
-    times = {n: increment(n, touched, args.directory) for n in (args.rows, 10 * args.rows)}
+    smaller = args.rows if has_room_for(10 * args.rows, args.directory) else args.rows // 10
+    times = {n: increment(n, touched, args.directory) for n in (smaller, 10 * smaller)}
     print_table(
         f"An increment of {touched:,} rows, as the table grows",
         ["rows", "ms", "times the first"],
-        [[f"{n:,}", f"{1e3 * s:.0f}", f"{s / times[args.rows]:.2f}"] for n, s in times.items()],
+        [[f"{n:,}", f"{1e3 * s:.0f}", f"{s / times[smaller]:.2f}"] for n, s in times.items()],
     )
 
 

@@ -2,10 +2,12 @@
 
 import contextlib
 import ctypes
+import re
 import threading
 from unittest import mock
 
 import pytest
+import streaming_flights
 import torch
 
 import leanstep
@@ -183,3 +185,16 @@ def test_a_thread_follows_a_run_through_its_compactions(tmp_path):
         follower.join()
     assert not failures
     assert_close(seen, {step: wanted[step] for step in seen})
+
+
+def test_the_example_serves_the_model_that_is_being_trained(tmp_path, capsys):
+    arguments = ["--flights", "8000"]
+    follower = threading.Thread(
+        target=streaming_flights.main, args=([*arguments, "--follow", str(tmp_path)],), daemon=True
+    )
+    follower.start()
+    streaming_flights.main([*arguments, "--save", str(tmp_path)])
+    follower.join(120)
+    printed = capsys.readouterr().out
+    distinct = re.search(r"([\d,]+) distinct ids", printed)[1]
+    assert f"step 63: {distinct} ids" in printed
