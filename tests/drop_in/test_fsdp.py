@@ -42,6 +42,10 @@ def weights(model):
     return [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()]
 
 
+def flat(model):
+    return torch.cat([p.detach().flatten() for p in weights(model)]).double()
+
+
 def every_optimizer():
     for config in EVERY_OPTIMIZER + VARIANTS:
         pair = models()
@@ -55,12 +59,31 @@ def test_every_optimizer_matches_one_process(ranks):
     ranks(2, every_optimizer)
 
 
+def every_optimizer_in(dtype):
+    """Given the same gradient, a step differs from that in float64 only by its last rounding."""
+    for config in EVERY_OPTIMIZER:
+        exact, model = models(dtype)
+        exact, start = exact.double(), flat(model)
+        train(model, config(model.parameters()), range(1))
+        for param, sharded in zip(exact.parameters(), model.parameters(), strict=True):
+            param.grad = sharded.grad.full_tensor().double()
+        config(exact.parameters()).step()
+        last_place = torch.finfo(dtype).eps
+        torch.testing.assert_close(flat(model), flat(exact), rtol=last_place, atol=1e-7)
+        assert not torch.allclose(start, flat(exact), rtol=last_place, atol=1e-7), config
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_optimizer_steps_in_half_precision(dtype, ranks):
+    ranks(2, every_optimizer_in, dtype)
+
+
 def narrow_formats():
     """Rounding is random, so the distance travelled is compared with that in float64."""
     exact = models()[0]
-    start = torch.cat([p.detach().flatten() for p in exact.parameters()])
+    start = flat(exact)
     train(exact, torch.optim.AdamW(exact.parameters(), lr=0.01, eps=1e-3), range(4))
-    end = torch.cat([p.detach().flatten() for p in exact.parameters()])
+    end = flat(exact)
     for dtype, bits, key, stored in [
         (torch.bfloat16, 32, "exp_avg", torch.float32),
         (torch.float16, 32, "exp_avg", torch.float32),
@@ -70,7 +93,7 @@ def narrow_formats():
         model = models(dtype)[1]
         opt = optim.AdamW(model.parameters(), lr=0.01, eps=1e-3, state_bits=bits)
         train(model, opt, range(4))
-        found = torch.cat([p.detach().flatten() for p in weights(model)])
+        found = flat(model)
         assert (found - end).norm() < 0.1 * (start - end).norm(), (dtype, bits)
         state = opt.state[model[0].weight][key]
         assert (type(state), state.dtype, state.shape) == (DTensor, stored, (65, 64))

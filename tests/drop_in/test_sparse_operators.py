@@ -57,6 +57,18 @@ def test_half_precision_duplicates_are_summed_before_they_are_rounded(dtype):
     assert grad.clamp_(-3072, 3072).to_dense().flatten().tolist() == [0, 0, 3072, 0, 0]
 
 
+@pytest.mark.parametrize("clip", [nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_])
+def test_tables_whose_gradients_share_memory_are_each_clipped_once(clip):
+    results = []
+    for sparse in (True, False):
+        tables = nn.ModuleList(nn.Embedding(5, 2, sparse=sparse) for _ in range(2))
+        ids = torch.tensor([1, 1, 3])
+        ((tables[0](ids) + tables[1](ids)) * torch.arange(6.0).view(3, 2)).sum().backward()
+        clip(tables.parameters(), 3.0)
+        results.append([table.weight.grad.to_dense() for table in tables])
+    testing.assert_close(*results)
+
+
 def test_a_norm_takes_torchs_options():
     grad = rows([1.0, 2.0, 4.0])
     assert torch.linalg.vector_norm(grad, 2, (-1, 0), True).tolist() == [[5.0]]
