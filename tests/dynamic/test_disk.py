@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from leanstep import optim
+from leanstep._tables import cohort
 from leanstep.nn import DynamicEmbedding
 from tests.dynamic.helpers import IDS, Reference, read, step, stream, table_of, train_both
 from tests.optimizers import Config
@@ -132,8 +133,9 @@ def resident(tensor):
     return flags & 1
 
 
-def test_only_the_rows_in_use_are_read(tmp_path):
-    """A row fills a page. 1,100 steps outlast the shortest history."""
+def test_only_the_rows_in_use_are_read(tmp_path, monkeypatch):
+    """A row fills a page, and the steps outlast the history."""
+    monkeypatch.setattr(cohort, "_LONGEST_HISTORY", 64)
     table = DynamicEmbedding(mmap.PAGESIZE // 4, directory=tmp_path)
     optimizer = ADAMW(table.parameters())
     step(table, optimizer, torch.arange(300))
@@ -145,7 +147,7 @@ def test_only_the_rows_in_use_are_read(tmp_path):
     if any(resident(tensor).any() for tensor in trained.columns.tensors):
         pytest.skip("This file system keeps its files in memory.")
 
-    for _ in range(1100):
+    for _ in range(150):
         step(table, optimizer, [7])
     step(table, optimizer, torch.arange(300, 400))  # It grows.
     table.prefetch(torch.tensor([20, 21, 50, -1]))

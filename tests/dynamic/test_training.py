@@ -1,6 +1,7 @@
 """Dynamic tables train as a dense table does, in which admission resets a row."""
 
 import copy
+import sys
 import warnings
 
 import pytest
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import leanstep
 from leanstep import optim
-from leanstep._tables.cohort import Cohort
+from leanstep._tables import cohort, lookup
 from leanstep.nn import DynamicEmbedding, DynamicEmbeddingBag
 from tests.dynamic.helpers import (
     IDS,
@@ -49,6 +50,31 @@ def test_every_optimizer(config):
         if getattr(config, "dense_cost", False):
             warnings.simplefilter("ignore", leanstep.DenseCostWarning)
         train_both(*both(config, **LIMITS), stream(40))
+
+
+@pytest.mark.parametrize("on_disk", [False, *[True] * (sys.platform == "linux")])
+@pytest.mark.parametrize("config", [ADAMW, Config(optim.Adam, {"weight_decay": 0.1})], ids=str)
+def test_rows_that_outwait_the_history_of_a_growing_table(config, on_disk, tmp_path, monkeypatch):
+    monkeypatch.setattr(cohort, "_LONGEST_HISTORY", 32)
+    monkeypatch.setattr(cohort, "_REPLAY_ROUND", 8)
+    table = table_of(directory=tmp_path if on_disk else None)
+    batches = torch.arange(len(IDS)).split(3)
+    train_both(table, config(table.parameters()), Reference(config.twin), batches)
+
+
+def test_threads_change_nothing():
+    ids, results, before = torch.randint(5000, (3, 6000)), [], torch.get_num_threads()
+    for count in (1, 3):
+        torch.set_num_threads(count)
+        try:
+            table = DynamicEmbedding(32, max_rows=4000)
+            optimizer = ADAMW(table.parameters())
+            for batch in ids:
+                step(table, optimizer, batch)
+            results.append(table.state_dict())
+        finally:
+            torch.set_num_threads(before)
+    torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 def test_growth_on_every_back_end(backend):
@@ -118,10 +144,13 @@ def test_bags(mode, min_count):
         reference.step()
 
 
-@pytest.mark.parametrize("how", ["one graph", "accumulation", "GradManager", "retained"])
-def test_growth_and_eviction_while_gradients_are_pending(how):
+@pytest.mark.parametrize("how", ["one graph", "accumulation", "GradManager", "retained", "large"])
+def test_growth_and_eviction_while_gradients_are_pending(how, monkeypatch):
+    if how == "large":  # Large lookups have their gradients summed on the way.
+        monkeypatch.setattr(lookup, "_SMALLEST_COLLECTED", 0)
     table, optimizer, reference = both(max_rows=200)
     manager, kept = leanstep.GradManager().attach(table.parameters()), []
+    train_both(table, optimizer, reference, [torch.arange(3)])  # The guard goes on.
     for i in range(5):
         batches = torch.arange(90 * i, 90 * i + 180).remainder(len(IDS)).split([1, 9, 70, 100])
         losses = []
@@ -280,7 +309,7 @@ def test_steps_cost_no_sweep(monkeypatch):
     table, optimizer, _ = both(**LIMITS | {"max_rows": None})
     step(table, optimizer, IDS[[0, 0]])
     swept = []
-    monkeypatch.setattr(Cohort, "flush", lambda _, tables: swept.extend(tables))
+    monkeypatch.setattr(cohort.Cohort, "flush", lambda _, tables: swept.extend(tables))
     for places in stream(60, size=40):
         step(table, optimizer, IDS[places])
         table.remove(IDS[places[:2]])
