@@ -1,0 +1,88 @@
+"""A program written against a release keeps working.
+
+tests/data/public-api.jsonl has a line for each signature that has been released. Add to it, and never
+take from it.
+"""
+
+import inspect
+import json
+import pkgutil
+from pathlib import Path
+from types import ModuleType
+
+import leanstep
+
+RELEASED = Path(__file__).parent / "data" / "public-api.jsonl"
+Parameter = inspect.Parameter
+
+
+def public_things(module=leanstep):
+    """Yield each public name with its object, and so too for the members that our classes define."""
+    for name in module.__all__:
+        thing = getattr(module, name)
+        yield f"{module.__name__}.{name}", thing
+        if isinstance(thing, ModuleType):
+            yield from public_things(thing)
+        ours = [c for c in getattr(thing, "__mro__", ()) if c.__module__.startswith("leanstep")]
+        for member in sorted({member for cls in ours for member in vars(cls) if member[0] != "_"}):
+            yield f"{module.__name__}.{name}.{member}", getattr(thing, member)
+
+
+def describe(thing):
+    """List each parameter as `name`, `name=default`, `*name` or `**name`, with a `*` as in Python."""
+    is_error = isinstance(thing, type) and issubclass(thing, BaseException)
+    if is_error or not (inspect.isroutine(thing) or inspect.isclass(thing)):
+        return []
+    parameters = [
+        p.replace(annotation=p.empty, default=p.default if is_simple(p.default) else ...)
+        for p in inspect.signature(thing).parameters.values()
+        if p.name[0] != "_"
+    ]
+    words = [str(parameter) for parameter in parameters]
+    kinds = [parameter.kind for parameter in parameters]
+    if Parameter.KEYWORD_ONLY in kinds and Parameter.VAR_POSITIONAL not in kinds:
+        words.insert(kinds.index(Parameter.KEYWORD_ONLY), "*")
+    return words
+
+
+def is_simple(default):
+    return default is Parameter.empty or isinstance(default, int | float | str | tuple | None)
+
+
+def positional(words):
+    return words[: next((i for i, word in enumerate(words) if word[0] == "*"), len(words))]
+
+
+def still_serves(released, current):
+    """Every old argument has its name, default and position, and every new one is optional."""
+    old, new = set(released) - {"*"}, set(current) - {"*"}
+    in_place = positional(current)[: len(positional(released))] == positional(released)
+    return in_place and old <= new and all("=" in word or word[0] == "*" for word in new - old)
+
+
+def released():
+    return [json.loads(line) for line in RELEASED.read_text().splitlines()]
+
+
+def test_no_released_name_or_argument_has_gone():
+    broken = [
+        (name, words)
+        for name, words in released()
+        if not still_serves(words, describe(pkgutil.resolve_name(name)))
+    ]
+    assert not broken
+
+
+def test_every_public_signature_is_on_the_list():
+    current, known = ([name, describe(thing)] for name, thing in public_things()), released()
+    missing = [json.dumps(entry) for entry in current if entry not in known]
+    assert not missing, f"Make these private, or add them to {RELEASED.name}:\n" + "\n".join(
+        missing
+    )
+
+
+def test_the_check_notices_each_kind_of_break():
+    old = ["a", "b=1", "*", "c=2"]
+    assert still_serves(old, ["a", "b=1", "c=2", "*", "d=3"])
+    for new in ("a b=1", "b=1 a * c=2", "a b=5 * c=2", "a * b=1 c=2", "a b=1 * c=2 d"):
+        assert not still_serves(old, new.split())
