@@ -7,10 +7,10 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c $(CONSTRAINTS)
 BENCHMARKS ?= adamw many_tables footprint optimizers sweep trace qat distributed dynamic drop_in checkpoints gpu
 
-.PHONY: test lint demo bench soak api dist
+.PHONY: test lint demo bench soak docs dist
 
 # Two workers of one thread each. Tests that are about threads set their own count.
-test: lint
+test: lint docs
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/.dev
@@ -28,8 +28,8 @@ bench: $(VENV)/.bench
 soak: $(VENV)/.dev
 	LEANSTEP_STRESS_RUNS=1000 $(BIN)/python -m pytest -s tests/soak.py tests/soak_disk.py tests/soak_kills.py tests/test_stress.py
 
-api: $(VENV)/.dev
-	$(BIN)/python -m tools.api_reference
+docs: $(VENV)/.dev
+	$(BIN)/python -m mkdocs build
 
 dist: $(VENV)/.dev
 	$(BIN)/python -m tools.check_install

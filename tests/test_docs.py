@@ -1,12 +1,10 @@
-"""Every Python block in the manual runs, a page at a time, and every link leads somewhere."""
+"""Every Python block in the manual runs, a page at a time."""
 
 import re
 import runpy
 from pathlib import Path
 
 import pytest
-
-from tools import api_reference
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -24,11 +22,7 @@ def test_python_blocks_run(page, tmp_path, monkeypatch):
     runpy.run_path(str(script), run_name="__main__")  # The blocks hold their own assertions.
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", BLOCK.sub("", page.read_text())):
-        assert (page.parent / target).exists(), target
-
-
-def test_the_api_reference_is_current():
-    assert api_reference.PAGE.read_text() == api_reference.render(), "Run `make api`."
+def test_the_readmes_links_lead_somewhere():
+    """MkDocs checks those of the manual."""
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", PAGES[0].read_text()):
+        assert (ROOT / target).exists(), target

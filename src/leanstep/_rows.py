@@ -117,7 +117,7 @@ def gather(param: Tensor, indices: Tensor) -> Tensor:
     Returns:
         A new tensor shaped `indices.shape + param.shape[1:]`.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> bias = torch.nn.Parameter(torch.arange(5.0))
         >>> leanstep.gather(bias, torch.tensor([3, 1, 3])).sum().backward()

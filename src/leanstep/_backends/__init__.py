@@ -69,7 +69,9 @@ def read_gradient(caller: str, grad: Tensor) -> RowGradient:
     indices, values = sparse_parts(grad)
     check_memory("a gradient", indices)
     check_memory("a gradient", values)
-    ids, values = RowGradient(indices[0], values) if indices.shape[0] == 1 else as_rows(caller, grad)
+    ids, values = (
+        RowGradient(indices[0], values) if indices.shape[0] == 1 else as_rows(caller, grad)
+    )
     if values.shape != (ids.numel(), *grad.shape[1:]):
         raise ValueError(
             f"{caller}: a sparse gradient has {ids.numel()} ids but values of shape "

@@ -46,7 +46,7 @@ def load(
         FileNotFoundError: No save to `path` has finished.
         ValueError: The checkpoint is damaged, or doesn't fit.
 
-    Example:
+    Examples:
         >>> import tempfile, torch, leanstep
         >>> sharded, plain = leanstep.distributed.ShardedEmbedding(10, 4), torch.nn.Embedding(10, 4)
         >>> with tempfile.TemporaryDirectory() as path:

@@ -74,7 +74,7 @@ def save(
     Raises:
         OSError: The disk is full, say. Nothing is left of this save, and no change is lost.
 
-    Example:
+    Examples:
         >>> import tempfile, torch, leanstep
         >>> table = torch.nn.Embedding(1000, 16, sparse=True)
         >>> optimizer = leanstep.optim.AdamW(table.parameters())

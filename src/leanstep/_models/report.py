@@ -43,7 +43,7 @@ def summary(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         model: Any module.
         optimizer: One of leanstep's, or Accelerate's wrapper of one.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> words, places = torch.nn.Embedding(50_000, 16), torch.nn.Embedding(512, 16)
         >>> model = leanstep.sparsify(torch.nn.ModuleDict({"words": words, "places": places}))

@@ -43,7 +43,7 @@ def sparsify(model: _M) -> _M:
     Returns:
         The same model.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> words, places = torch.nn.Embedding(50_000, 16), torch.nn.Embedding(512, 16)
         >>> model = leanstep.sparsify(torch.nn.ModuleList([words, places]))

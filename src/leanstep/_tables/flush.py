@@ -18,7 +18,7 @@ def flush(target: torch.nn.Module | torch.optim.Optimizer | Tensor) -> None:
     Args:
         target: A module, an optimizer or a single tensor.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> table = torch.nn.Embedding(100, 4, sparse=True)
         >>> opt = leanstep.optim.AdamW(table.parameters())

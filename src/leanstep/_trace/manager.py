@@ -35,7 +35,7 @@ class GradManager:
     `backward`. Gradients accumulate in `.grad`, and sparse ones stay sparse. The interface
     follows MegEngine's class of the same name; the work is done by torch's autograd.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> w, other = torch.nn.Parameter(torch.ones(2)), torch.nn.Parameter(torch.ones(2))
         >>> gm = leanstep.GradManager().attach(w, callbacks=lambda tensor, grad: grad / 2)

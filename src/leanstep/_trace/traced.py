@@ -259,7 +259,7 @@ def trace(function: Callable[..., Any] | None = None, /, *, symbolic: bool = Fal
         `captures` counts the captures so far. Setting `enabled` to False runs the plain function,
         for debugging, as `LEANSTEP_TRACE=0` in the environment does for all.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> table = torch.nn.Embedding(1000, 8, sparse=True)
         >>> opt = leanstep.optim.AdamW(table.parameters(), lr=0.1)

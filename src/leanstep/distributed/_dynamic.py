@@ -179,7 +179,7 @@ class ShardedDynamicEmbedding(ShardedDynamicTable, DynamicEmbedding):
     an equal share of `max_rows`, and a subdirectory of `directory`. `num_embeddings` and `ids()`
     describe this rank's shard.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from leanstep.distributed import ShardedDynamicEmbedding
         >>> table = ShardedDynamicEmbedding(8, max_rows=10**6)
@@ -205,7 +205,7 @@ class ShardedDynamicEmbeddingBag(ShardedDynamicTable, DynamicEmbeddingBag):
     Each rank passes its own bags. The arguments are those of `DynamicEmbeddingBag`, and the rest is
     as for `ShardedDynamicEmbedding`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from leanstep.distributed import ShardedDynamicEmbeddingBag
         >>> table = ShardedDynamicEmbeddingBag(8, mode="sum")

@@ -35,7 +35,7 @@ def look_up(calls: Iterable[Sequence[Any]]) -> list[Tensor]:
     Args:
         calls: Tuples of a table and its positional arguments. Every rank lists the same tables.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from leanstep.distributed import ShardedEmbedding, ShardedEmbeddingBag, look_up
         >>> users, words = ShardedEmbedding(100, 8), ShardedEmbeddingBag(500, 4)

@@ -98,7 +98,7 @@ def parallelize(model: nn.Module, *, sparse: Iterable[Tensor] = (), **options: A
         A module to call in place of `model`, with `.module` and `.no_sync()`. It is a
         `DistributedDataParallel` if there is a process group and a dense parameter to train.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from leanstep.distributed import ShardedEmbeddingBag, parallelize
         >>> model = torch.nn.Sequential(ShardedEmbeddingBag(100, 8), torch.nn.Linear(8, 3))

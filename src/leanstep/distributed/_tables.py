@@ -42,7 +42,7 @@ class ShardedEmbedding(ShardedTable):
         device: Where this rank's shard lives.
         dtype: The dtype of the rows.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from leanstep.distributed import ShardedEmbedding
         >>> table = ShardedEmbedding.from_pretrained(torch.arange(8.0).view(4, 2))
@@ -111,7 +111,7 @@ class ShardedEmbeddingBag(ShardedTable):
         device: Where this rank's shard lives.
         dtype: The dtype of the rows.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from leanstep.distributed import ShardedEmbeddingBag
         >>> table = ShardedEmbeddingBag.from_pretrained(torch.arange(8.0).view(4, 2), mode="sum")

@@ -36,7 +36,7 @@ class EmbeddingCollection(torch.nn.Module):
         device: Where the weights live.
         dtype: Their dtype.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> tables = leanstep.nn.EmbeddingCollection({"user": (1000, 8), "tags": (50, 4)})
         >>> tables(torch.tensor([[3, 7], [999, 0]])).shape

@@ -30,7 +30,7 @@ class DynamicEmbedding(DynamicTable):
         device: Where results go. The table itself stays in host memory.
         dtype: The dtype of the rows.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> table = leanstep.nn.DynamicEmbedding(4, max_rows=1000)
         >>> optimizer = leanstep.optim.AdamW(table.parameters())
@@ -66,7 +66,7 @@ class DynamicEmbeddingBag(DynamicTable):
         device: Where results go. The table itself stays in host memory.
         dtype: The dtype of the rows.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from leanstep.nn import DynamicEmbeddingBag, hash_ids
         >>> table = DynamicEmbeddingBag(8, min_count=2)

@@ -26,7 +26,7 @@ def hash_ids(strings: Iterable[str]) -> Tensor:
     Returns:
         A 1-d int64 tensor on the CPU.
 
-    Example:
+    Examples:
         >>> from leanstep.nn import hash_ids
         >>> hash_ids(["", "user:42"])[0].item() == 0x2D06800538D394C2
         True

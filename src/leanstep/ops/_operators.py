@@ -73,7 +73,7 @@ def adam(
     Returns:
         `u` if `output_grad`, else None.
 
-    Example:
+    Examples:
         >>> import numpy as np, leanstep
         >>> param, m, v = np.zeros((3, 2))
         >>> leanstep.ops.adam(param, m, v, np.array([4.0, -4.0]), lr=-0.1, iteration=0)
@@ -104,7 +104,7 @@ def sparse_adam(
     Returns:
         If `output_grad`, `u`, shaped like `grad`: each duplicate gets its row's. Else None.
 
-    Example:
+    Examples:
         >>> import numpy as np, leanstep
         >>> param, m, v = np.zeros((3, 4))
         >>> leanstep.ops.sparse_adam(param, m, v, np.array([2]), np.array([4.0]), -0.1, 0)
@@ -133,7 +133,7 @@ def row_wise_sparse_adam(
 ) -> Array | None:
     """`sparse_adam`, where `moment2` is one number a row, fed with the row's mean of `grad^2`.
 
-    Example:
+    Examples:
         >>> import numpy as np, leanstep
         >>> param, m, v = np.zeros((2, 2)), np.zeros((2, 2)), np.zeros(2)
         >>> grad = np.array([[1.0, 7.0]])
@@ -166,7 +166,7 @@ def smart_decay_sparse_adam(
     `last_seen` is int64 and becomes `t = iteration + 1`. It has one entry a row, or else the
     parameter's shape: then a row's first entry counts, and all its entries are written.
 
-    Example:
+    Examples:
         >>> import numpy as np, leanstep
         >>> (param, m, v), seen = np.zeros((3, 2)), np.zeros(2, np.int64)
         >>> ids, grad = np.array([1]), np.array([1.0])
@@ -235,7 +235,7 @@ def storm(
         moment = grad + (1 - momentum * n^2) * (moment - grad)
         param = param + n * moment
 
-    Example:
+    Examples:
         >>> import numpy as np, leanstep
         >>> param, moment, total = np.zeros((3, 1))
         >>> leanstep.ops.storm(param, moment, total, np.array([1.0]), lr=-0.1, beta=0.0)
@@ -259,7 +259,7 @@ def sparse_storm(
 ) -> None:
     """`storm`, on the listed rows. As in Caffe2, `grad` comes before `indices` here.
 
-    Example:
+    Examples:
         >>> import numpy as np, leanstep
         >>> (param, moment), total = np.zeros((2, 2)), np.zeros(1)
         >>> grad, ids = np.array([0.5, 0.5]), np.array([1, 1])

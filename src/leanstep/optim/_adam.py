@@ -38,7 +38,7 @@ class Adam(Optimizer):
         lazy: Leave the rows that a sparse gradient doesn't list as they are, state and all.
         state_bits: 32, 16 or 8: the bits in which each element of the state is stored.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> p = torch.nn.Parameter(torch.zeros(3))
         >>> opt = leanstep.optim.Adam([p], lr=0.1)
@@ -97,7 +97,7 @@ class AdamW(Adam):
         lazy: Leave the rows that a sparse gradient doesn't list as they are, state and all.
         state_bits: 32, 16 or 8: the bits in which each element of the state is stored.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> table = torch.nn.Embedding.from_pretrained(torch.ones(3, 1), freeze=False, sparse=True)
         >>> opt = leanstep.optim.AdamW(table.parameters(), lr=0.1, weight_decay=0.5)

@@ -35,7 +35,7 @@ class SGD(Optimizer):
         lazy: Leave the rows that a sparse gradient doesn't list as they are, state and all.
         state_bits: 32, 16 or 8: the bits in which each element of the state is stored.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> p = torch.nn.Parameter(torch.zeros(2))
         >>> opt = leanstep.optim.SGD([p], lr=1.0, momentum=0.5)
@@ -104,7 +104,7 @@ class Adagrad(Optimizer):
         lazy: Leave the rows that a sparse gradient doesn't list as they are, state and all.
         state_bits: 32, 16 or 8: the bits in which each element of the state is stored.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> p = torch.nn.Parameter(torch.zeros(2))
         >>> leanstep.gather(p, torch.tensor([1, 1])).sum().backward()
@@ -166,7 +166,7 @@ class Adadelta(Optimizer):
         lazy: Leave the rows that a sparse gradient doesn't list as they are, state and all.
         state_bits: 32, 16 or 8: the bits in which each element of the state is stored.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> p = torch.nn.Parameter(torch.zeros(2))
         >>> leanstep.gather(p, torch.tensor([1])).sum().backward()
@@ -223,7 +223,7 @@ class RMSprop(Optimizer):
         lazy: Leave the rows that a sparse gradient doesn't list as they are, state and all.
         state_bits: 32, 16 or 8: the bits in which each element of the state is stored.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> p = torch.nn.Parameter(torch.zeros(2))
         >>> leanstep.gather(p, torch.tensor([1])).sum().backward()

@@ -97,7 +97,7 @@ def clip_grad_norm_(
     Returns:
         The norm before clipping, in float32 at least.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> p = torch.nn.Parameter(torch.zeros(3))
         >>> leanstep.gather(p, torch.tensor([0, 0, 0, 2, 2, 2, 2])).sum().backward()
@@ -145,7 +145,7 @@ def clip_grad_value_(
         clip_value: The largest magnitude that an element may have.
         foreach: Accepted, and changes nothing.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> p = torch.nn.Parameter(torch.zeros(3))
         >>> leanstep.gather(p, torch.tensor([0, 0, 0, 2])).sum().backward()

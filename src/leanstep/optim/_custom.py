@@ -47,7 +47,7 @@ def from_rule(**defaults: Any) -> Callable[[Callable[..., Any]], OptimizerClass]
         **defaults: The options, in the order in which the class takes them. An option `betas`
             also comes as `h.beta1` and `h.beta2`, and `maximize` negates `g` for you.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> @leanstep.optim.from_rule(lr=1e-4, betas=(0.9, 0.99))
         ... def Lion(p, g, exp_avg, h):

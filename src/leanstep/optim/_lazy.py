@@ -36,7 +36,7 @@ class SparseAdam(Optimizer):
         maximize: Climb the gradient.
         state_bits: 32, 16 or 8: the bits in which each element of the state is stored.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> p = torch.nn.Parameter(torch.zeros(3))
         >>> opt = leanstep.optim.SparseAdam([p], lr=0.1)
@@ -87,7 +87,7 @@ class SmartDecayAdam(Optimizer):
         eps: Added to the denominator.
         state_bits: 32, 16 or 8: the bits in which each element of the state is stored.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> p = torch.nn.Parameter(torch.zeros(2))
         >>> opt = leanstep.optim.SmartDecayAdam([p], lr=0.1)
@@ -129,7 +129,7 @@ class RowWiseAdam(Optimizer):
         weight_decay: The rate at which every row shrinks on every step, per unit of learning rate.
         state_bits: 32, 16 or 8: the bits in which each element of the state is stored.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> table = torch.nn.Embedding(100, 16, sparse=True)
         >>> opt = leanstep.optim.RowWiseAdam(table.parameters())
@@ -171,7 +171,7 @@ class RowWiseAdagrad(Optimizer):
         eps: Added to the denominator.
         weight_decay: The rate at which every row shrinks on every step, per unit of learning rate.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> p = torch.nn.Parameter(torch.zeros(2, 2))
         >>> p.grad = torch.tensor([[1.0, 7.0], [0.0, 0.0]])
@@ -220,7 +220,7 @@ class Ftrl(Optimizer):
         initial_accumulator_value: Where `n` starts.
         state_bits: 32, 16 or 8: the bits in which each element of the state is stored.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> p = torch.nn.Parameter(torch.zeros(2))
         >>> p.grad = torch.tensor([0.5, 3.0])
@@ -270,7 +270,7 @@ class Storm(Optimizer):
         grad_sq_init: Where `S` starts.
         state_bits: 32, 16 or 8: the bits in which each element of the state is stored.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> p = torch.nn.Parameter(torch.zeros(2))
         >>> leanstep.gather(p, torch.tensor([1])).sum().backward()

@@ -24,7 +24,8 @@ class QConfig:
         overrides: Maps a module's name, in which `*` matches anything, to the `QConfig` for it
             and all that it holds, or to None to leave it in float. The entry for the innermost
             module wins, and of several for one module, the last.
-        activations, group_size: As for `qconfig`. Only "static" activations use `activation`.
+        activations: As for `qconfig`. Only "static" activations use `activation`.
+        group_size: As for `qconfig`.
 
     >>> from leanstep.qat import MinMaxObserver
     >>> config = QConfig(

@@ -166,13 +166,13 @@ class ConvBn2d(FusedConv):
 
     It runs one convolution. What is quantized is the folded weight,
     `w * gamma / sqrt(running_var + eps)`, and then the output. In training the batch's statistics
-    normalise the output, and the running ones update as `BatchNorm2d`'s do.
+    normalise the output, and the running ones update as `BatchNorm2d`'s do. Arguments that aren't
+    listed here are as for `nn.Conv2d`.
 
     Args:
-        in_channels, out_channels, kernel_size, stride, padding, dilation, groups, padding_mode:
-            As for `nn.Conv2d`.
         bias: Whether the convolution has a bias. By default it has none.
-        eps, momentum: As for `nn.BatchNorm2d`.
+        eps: As for `nn.BatchNorm2d`.
+        momentum: As for `nn.BatchNorm2d`.
         freeze_bn: Start with the running statistics frozen.
         qconfig: The quantizers; by default, `default_qat_qconfig`.
 

@@ -54,7 +54,7 @@ def assert_close(
             units in the last place in half precision, and 0 between integers.
         msg: What was being compared. It goes before the details of a failure.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> leanstep.testing.assert_close(torch.tensor([0.1, 0.2]), [0.1, 0.2])
         >>> leanstep.testing.assert_close(1.0, 1.05, atol=0.1, rtol=0)
@@ -139,7 +139,7 @@ def check_operator(
         atol: As in `assert_close`.
         rtol: As in `assert_close`.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> def reference(x, y):
         ...     x += y
@@ -181,7 +181,7 @@ def check_backends_agree(
         atol: As in `assert_close`.
         rtol: As in `assert_close`.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> def compute():
         ...     p = torch.nn.Parameter(torch.randn(5))

@@ -247,7 +247,7 @@ def check_optimizer(
     Raises:
         AssertionError: It names the first check that failed.
 
-    Example:
+    Examples:
         >>> import torch, leanstep
         >>> def make(params):
         ...     return torch.optim.Adam(params, lr=0.05)

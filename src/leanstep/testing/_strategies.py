@@ -39,7 +39,7 @@ def tensors(
         low: The least value.
         high: The greatest value.
 
-    Example:
+    Examples:
         >>> import hypothesis, leanstep
         >>> @hypothesis.settings(database=None, deadline=None, max_examples=5)
         ... @hypothesis.given(leanstep.testing.tensors((2, 3), low=0.0))
@@ -70,7 +70,7 @@ def indices(
         dtype: By default, both int32 and int64 are drawn.
         unique: Whether to leave duplicates out.
 
-    Example:
+    Examples:
         >>> import hypothesis, leanstep
         >>> @hypothesis.settings(database=None, deadline=None, max_examples=5)
         ... @hypothesis.given(leanstep.testing.indices(rows=4))
