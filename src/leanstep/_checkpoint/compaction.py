@@ -15,11 +15,14 @@ from leanstep._tables.changes import Skipped
 # The bytes around a block's numbers, in its file and in the index.
 _LEAST_WRAPPING, _MOST_WRAPPING = 1000, 2500
 
-# For each byte of a table.
-_LISTED, _SWEEP, _REPLAYED_STEP = 2.0, 0.3, 0.05
+# A listed row costs for each of its bytes, and a cache miss in each column.
+_LISTED_BYTE, _LISTED_COLUMN = 2.0, 64
+
+# A sweep's arithmetic goes with the weights, however narrowly their state is stored.
+_SWEPT_WEIGHT, _SWEPT_ROW, _SWEEPS_PER_REPLAYED_STEP = 2.5, 12, 0.25
 
 # Whatever the size. Each step also catches up some old rows, to keep the history short.
-_PART, _BLOCK, _STEP, _ROWS_PER_STEP = 2**19, 2**18, 2**15, 128
+_PART, _BLOCK, _STEP, _ROWS_PER_STEP = 2**20, 2**19, 2**15, 128
 
 #: A small checkpoint loads in no time, so its increments may take this much: about 0.1 s.
 _ALLOWANCE = 2**26
@@ -37,17 +40,36 @@ class Estimate(NamedTuple):
         return Estimate(*map(sum, zip(*estimates, strict=True)))
 
 
-def listed_rows(nbytes: int, blocks: int) -> Estimate:
-    return Estimate(nbytes, blocks, _LISTED * nbytes + _BLOCK * blocks)
+class Size(NamedTuple):
+    """A table, with all of its shards."""
+
+    rows: int
+    width: int
+    columns: int
+    row_bytes: int
+
+    def sweep(self) -> float:
+        """Estimate the work of bringing every row up to date."""
+        return self.rows * (_SWEPT_ROW + _SWEPT_WEIGHT * self.width)
+
+    def visit(self, rows: int) -> float:
+        """Estimate the work of reading and writing some scattered rows."""
+        return rows * (_LISTED_BYTE * self.row_bytes + _LISTED_COLUMN * self.columns)
 
 
-def catching_up(steps: Sequence[Skipped], rows: int, row_bytes: int, ranks: int) -> float:
+def listed_rows(table: Size, rows: int, nbytes: int, blocks: int) -> float:
+    """Estimate the work of loading rows that take `nbytes`, with their ids and the like."""
+    other_bytes = nbytes - rows * table.row_bytes
+    return table.visit(rows) + _LISTED_BYTE * other_bytes + _BLOCK * blocks
+
+
+def catching_up(table: Size, steps: Sequence[Skipped], ranks: int) -> float:
     """Estimate the work of taking a table's other rows through some steps."""
     replayed = sum(step.catch_up is None for step in steps)
     restarts = sum(a.catch_up is not b.catch_up for a, b in itertools.pairwise(steps))
-    sweeps = replayed * _REPLAYED_STEP + restarts * _SWEEP
-    each = _STEP + _LISTED * row_bytes * min(_ROWS_PER_STEP, rows // 512)
-    return len(steps) * each * ranks + sweeps * rows * row_bytes
+    each = _STEP + table.visit(min(_ROWS_PER_STEP, table.rows // 512))
+    sweeps = replayed * _SWEEPS_PER_REPLAYED_STEP + restarts
+    return len(steps) * each * ranks + sweeps * table.sweep()
 
 
 def work_of(increment: Estimate, ranks: int) -> int:
@@ -55,10 +77,10 @@ def work_of(increment: Estimate, ranks: int) -> int:
 
 
 def has_room(
-    chain: Sequence[Listing], increment: Estimate, whole: Estimate, moving: int, ranks: int
+    chain: Sequence[Listing], increment: Estimate, whole: Estimate, sweep: float, ranks: int
 ) -> bool:
-    """Tell whether a chain may grow. `moving` is the size of the tables that a load must sweep."""
+    """Tell whether a chain may grow. `sweep` is the work of the one that ends a load."""
     size = sum(part.size for part in chain) + increment.nbytes + _MOST_WRAPPING * increment.blocks
-    work = sum(part.work for part in chain) + work_of(increment, ranks) + _SWEEP * moving
+    work = sum(part.work for part in chain) + work_of(increment, ranks) + sweep
     small = size <= 2 * (whole.nbytes + _LEAST_WRAPPING * whole.blocks) - 250 * len(chain)
     return small and work <= whole.nbytes + max(whole.nbytes, _ALLOWANCE * ranks)

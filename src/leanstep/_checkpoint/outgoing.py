@@ -99,11 +99,17 @@ class Outgoing:
         checksum = self.schedule.checksum() if self.schedule else 0
         return Report(rows, len(self._changed), checksum, waiting, other)
 
+    def _shares(self, reports: list[Report]) -> list[Report]:
+        return reports if self.is_sharded else reports[:1]
+
+    def size(self, reports: list[Report]) -> compaction.Size:
+        rows, width = sum(report.rows for report in self._shares(reports)), self.table.columns.width
+        return compaction.Size(rows, width, len(self._columns), self._row_bytes)
+
     def estimate(self, reports: list[Report]) -> tuple[Estimate, Estimate | None]:
         """Return the cost of writing it whole, and of writing its changes if that can be done."""
-        ranks, shares = len(reports), reports if self.is_sharded else reports[:1]
-        rows, lists = sum(report.rows for report in shares), 2 if self.dynamic else 1
-        size = rows * (self._row_bytes + 8 * lists * bool(self.dynamic))
+        table, shares, lists = self.size(reports), self._shares(reports), 2 if self.dynamic else 1
+        size = table.rows * (self._row_bytes + 8 * lists * bool(self.dynamic))
         size += sum(report.other_bytes for report in shares)
         whole = Estimate(size, len(self._columns), size)
         if any(r.changed is None or r.schedule != reports[0].schedule for r in reports):
@@ -112,11 +118,11 @@ class Outgoing:
         counts, row_bytes = [report.changed or 0 for report in shares], self._row_bytes + 8 * lists
         blocks = sum(len(tensors.cut_list(n, n * row_bytes)) for n in counts)
         size = sum(counts) * row_bytes + sum(report.other_changed_bytes for report in shares)
-        size, blocks, work = compaction.listed_rows(size, blocks * (len(self._columns) + lists))
-        blocks += 3 * len(shares) * bool(self.dynamic) + 1
+        blocks = blocks * (table.columns + lists) + 3 * len(shares) * bool(self.dynamic) + 1
+        work = compaction.listed_rows(table, sum(counts), size, blocks)
         if self.schedule is not None:
             size += self.schedule.steps.nbytes + len(self.schedule.describe())
-            work += compaction.catching_up(self.journal.steps, rows, self._row_bytes, ranks)
+            work += compaction.catching_up(table, self.journal.steps, len(reports))
         return whole, Estimate(size, blocks, work) if size < whole.nbytes else None
 
     def write_rows(self, writer: Writer) -> None:

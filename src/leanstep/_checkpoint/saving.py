@@ -176,8 +176,9 @@ class _Saving:
         """Decide how to write each table. Return the chain to extend, and the new part's work."""
         last = chain[-1].directory if chain and self._incremental else None
         own = _group.together("save", lambda: [table.report(last) for table in self._tables])
-        reports = _group.gather_objects("save", own)
-        costs = [t.estimate([theirs[i] for theirs in reports]) for i, t in enumerate(self._tables)]
+        gathered, ranks = _group.gather_objects("save", own), _group.position()[1]
+        reports = {t: [theirs[i] for theirs in gathered] for i, t in enumerate(self._tables)}
+        costs = [table.estimate(reports[table]) for table in self._tables]
         sizes = [(e.nbytes, len(tensors.blocks_of(e))) for e in self._entries.values()]
         sizes.append((_group.gather_objects("save", self._notes_size)[0], 1))
         rest = [Estimate(nbytes, blocks, nbytes) for nbytes, blocks in sizes]
@@ -185,14 +186,12 @@ class _Saving:
         whole = Estimate.total(rest + [whole for whole, _ in costs])
         increment = Estimate.total(rest + [changed or whole for whole, changed in costs])
         continuing = [t for t, (_, changed) in zip(self._tables, costs, strict=True) if changed]
-        moving = sum(
-            c[0].nbytes for t, c in zip(self._tables, costs, strict=True) if t.record.moves
-        )
-        if not (continuing and compaction.has_room(chain, increment, whole, moving, len(reports))):
+        sweep = sum(t.size(reports[t]).sweep() for t in self._tables if t.record.moves)
+        if not (continuing and compaction.has_room(chain, increment, whole, sweep, ranks)):
             return [], whole.nbytes
         for table in continuing:
             table.record = table.record._replace(whole=False)
-        return chain, compaction.work_of(increment, len(reports))
+        return chain, compaction.work_of(increment, ranks)
 
     def write(self, directory: Path, follows: str | None) -> Part:
         writer, entries = Writer(directory), dict(self._entries)
