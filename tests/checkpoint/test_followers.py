@@ -122,6 +122,15 @@ def test_readers_that_pass_the_guard_by_get_current_rows(tmp_path, hold, side):
         assert_close(found, Run("dense").train(run.step).weights()["table"])
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_torchscript_module_can_follow(tmp_path):
+    run, served = Run(), torch.jit.script(Model(seed=5))
+    for _ in range(3):
+        run.save(tmp_path)
+        leanstep.load(tmp_path, served)
+        assert_close(served(torch.arange(ROWS)), run.module(torch.arange(ROWS)))
+
+
 def test_a_follower_goes_on_after_a_compaction_and_after_a_refusal(tmp_path):
     run, served = Run(), Model(seed=5)
     with torch.inference_mode():

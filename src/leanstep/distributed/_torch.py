@@ -140,5 +140,4 @@ def has_hooks(module: nn.Module) -> bool:
 
 def uncompiled(model: nn.Module) -> nn.Module:
     """Return the module that was given to `torch.compile`, or else `model` itself."""
-    inner = model._modules.get("_orig_mod")
-    return model if inner is None else inner
+    return dict(model.named_children()).get("_orig_mod", model)
