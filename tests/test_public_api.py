@@ -1,7 +1,7 @@
 """A program written against a release keeps working.
 
-tests/data/public-api.jsonl has a line for each signature that has been released. Add to it, and never
-take from it.
+tests/data/public-api.jsonl has a line for each signature that has been released. Add to it, and
+never take from it.
 """
 
 import inspect
@@ -17,7 +17,7 @@ Parameter = inspect.Parameter
 
 
 def public_things(module=leanstep):
-    """Yield each public name with its object, and so too for the members that our classes define."""
+    """Yield each public name with its object, and likewise the members of our classes."""
     for name in module.__all__:
         thing = getattr(module, name)
         yield f"{module.__name__}.{name}", thing
@@ -29,7 +29,7 @@ def public_things(module=leanstep):
 
 
 def describe(thing):
-    """List each parameter as `name`, `name=default`, `*name` or `**name`, with a `*` as in Python."""
+    """List each parameter as `name`, `name=default`, `*name` or `**name`, or a lone `*`."""
     is_error = isinstance(thing, type) and issubclass(thing, BaseException)
     if is_error or not (inspect.isroutine(thing) or inspect.isclass(thing)):
         return []
@@ -76,9 +76,7 @@ def test_no_released_name_or_argument_has_gone():
 def test_every_public_signature_is_on_the_list():
     current, known = ([name, describe(thing)] for name, thing in public_things()), released()
     missing = [json.dumps(entry) for entry in current if entry not in known]
-    assert not missing, f"Make these private, or add them to {RELEASED.name}:\n" + "\n".join(
-        missing
-    )
+    assert not missing, f"Hide these, or add them to {RELEASED.name}:\n" + "\n".join(missing)
 
 
 def test_the_check_notices_each_kind_of_break():
