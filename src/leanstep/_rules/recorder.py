@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from leanstep._rules.formulas import Formula, Function, Options
+from leanstep._rules.formulas import Formula, Function, Options, as_function
 from leanstep._rules.rule import Hyper, Kind, Rule, Slot, Span
 from leanstep._rules.tape import BINARY, LEAVES, Op, Tape, Update, intern
 
@@ -186,9 +186,10 @@ def _record_update(rule: Rule, slots: Sequence[Slot], h: Hyper) -> Update:
 class _Recording(NamedTuple):
     """A rule's tape and scalars, for any options under which it takes the same branches."""
 
-    branches: list[tuple[Function, bool]]
+    conditions: Function
+    outcomes: list[bool]
     tape: Tape
-    scalars: list[Function]
+    scalars: Function
 
 
 _recordings: dict[tuple[Rule, tuple[Slot, ...], bool], list[_Recording]] = {}
@@ -199,15 +200,13 @@ def record_update(rule: Rule, slots: tuple[Slot, ...], h: Hyper) -> Update:
     if not rule.pure:
         return _record_update(rule, slots, h)
     known = _recordings.setdefault((rule, slots, hasattr(h, "maximize")), [])
-    for branches, tape, scalars in known:
-        for condition, outcome in branches:
-            if bool(condition(h)) is not outcome:
-                break
-        else:
-            return Update(tape, [scalar(h) for scalar in scalars])
+    for conditions, outcomes, tape, scalars in known:
+        if conditions(h) == outcomes:
+            return Update(tape, scalars(h))
     options = Options(h)
     tape, formulas, _ = _record_update(rule, slots, options)
-    known.append(_Recording(options.branches, tape, list(map(Formula.function_of, formulas))))
+    conditions = as_function(options.conditions)
+    known.append(_Recording(conditions, conditions(h), tape, as_function(formulas)))
     return record_update(rule, slots, h)
 
 
