@@ -5,7 +5,7 @@ CONSTRAINTS ?= requirements/constraints.txt
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c $(CONSTRAINTS)
-BENCHMARKS ?= adamw many_tables footprint optimizers sweep trace qat distributed dynamic drop_in checkpoints gpu
+BENCHMARKS ?= adamw many_tables footprint optimizers state_bits sweep trace qat distributed dynamic drop_in checkpoints gpu
 
 .PHONY: test lint demo bench soak docs dist
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.harness import Step, machine, print_table, race
-from benchmarks.tables import IDS, ROWS, WIDTH, Trainer, batches
+from benchmarks.tables import IDS, ROWS, WIDTH, Factory, Trainer, batches
 from leanstep import optim
 
 # Each of ours, its options, and the optimizer of torch's that comes closest.
@@ -28,8 +28,26 @@ DENSE: list[tuple[Any, dict[str, float], Any]] = [
     (optim.SmartDecayAdam, {}, torch.optim.Adam),
     (optim.RowWiseAdam, {}, torch.optim.Adam),
     (optim.RowWiseAdagrad, {}, torch.optim.Adagrad),
+    (optim.Ftrl, {}, torch.optim.Adam),
     (optim.Storm, {"momentum": 0.9}, torch.optim.SGD),
 ]
+
+#: What a table can be trained with. docs/optimizers.md has a line for each.
+SPARSE: dict[str, Factory] = {
+    "AdamW": optim.AdamW,
+    "SparseAdam": optim.SparseAdam,
+    "SmartDecayAdam": optim.SmartDecayAdam,
+    "RowWiseAdam": optim.RowWiseAdam,
+    "RowWiseAdam, beta1 = 0": partial(optim.RowWiseAdam, betas=(0.0, 0.999)),
+    "RowWiseAdagrad": optim.RowWiseAdagrad,
+    "Adagrad": optim.Adagrad,
+    "Ftrl": optim.Ftrl,
+    "RMSprop": optim.RMSprop,
+    "Adadelta": optim.Adadelta,
+    "SGD": optim.SGD,
+    "SGD with momentum": partial(optim.SGD, momentum=0.9),
+    "Storm": partial(optim.Storm, momentum=0.9),
+}
 
 # 13 transformer blocks of width 400, with their biases and norms: 25M parameters in 156 tensors.
 BLOCK = [(1200, 400), (400, 400), (1600, 400), (400, 1600), (1200,), (1600,), *[(400,)] * 6]
@@ -91,10 +109,9 @@ def sparse() -> Iterator[list[str]]:
         "Adagrad": ["Adagrad", "FBGEMM Adagrad"],
         "RowWiseAdagrad": ["Adagrad", "FBGEMM row-wise Adagrad"],
     }
-    for cls, options, _ in DENSE:
-        name = label(cls, options)
+    for name, make in SPARSE.items():
         rivals = {n: peers[n] for n in candidates.get(name, ["SparseAdam"]) if n in peers}
-        times = race({"ours": Trainer(partial(cls, **options)).on(ids)} | rivals, seconds=0.15)
+        times = race({"ours": Trainer(make).on(ids)} | rivals, seconds=0.15)
         ours, fastest = times.pop("ours"), min(times, key=times.__getitem__)
         peer = fastest if "FBGEMM" in fastest else f"torch {fastest}"
         yield [name, f"{ours:.2f}", peer, f"{times[fastest]:.2f} ({times[fastest] / ours:.1f}x)"]
