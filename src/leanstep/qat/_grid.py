@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from . import _kernels
+
 # The step of an all-zero tensor. The product of two such steps is still a normal float32.
 MIN_SCALE = 2.0**-40
 
@@ -33,7 +35,7 @@ class Grid(NamedTuple):
 
     def integers(self, x: Tensor) -> Tensor:
         """Return the `k` nearest to each element, as floats."""
-        return (x / self.scale).round_().clamp_(self.first, self.last)
+        return (x / self.scale).round_().clamp_(min=self.first).clamp_(max=self.last)
 
 
 def along_rows(values: Tensor, x: Tensor) -> Tensor:
@@ -101,35 +103,66 @@ class _Snap(torch.autograd.Function):
         may_clip: bool,
         inplace: bool,
     ) -> Tensor:
-        steps = x.to(torch.promote_types(x.dtype, scale.dtype))
-        steps = steps.div_(scale) if inplace or steps is not x else steps / scale
-        passes = slope = None
-        if may_clip:
-            # The open interval of values that round onto the grid, and its part within the bounds.
-            low, high = below, above = grid.first - 0.5, grid.last + 0.5
-            least, most = (b if b in (0, *UNBOUNDED) else b / scale for b in bounds)
-            if bounds != UNBOUNDED:
-                low, high = low.clamp(min=least), high.clamp(max=most)
-            low, high = low.to(steps.dtype), high.to(steps.dtype)
-            raw, steps = steps, steps.clamp(low.nextafter(high), high.nextafter(low))
-            if ctx.needs_input_grad[1]:
-                bounded = raw.clamp(min=least).clamp_(max=most)
-                slope = steps.round() - bounded.where((bounded > below) & (bounded < above), 0)
-            if ctx.needs_input_grad[0]:
-                # On a CPU, comparing into floats is vectorised and comparing into bool is not.
-                passes = raw.eq_(steps).to(torch.int8)
-        steps.round_()
+        ends = _unclipped(grid, bounds, x.dtype) if may_clip else ()
+        ctx.scale_shape, slope = scale.shape, None
+        if may_clip and ctx.needs_input_grad[1]:
+            slope = _slope(x.to(ends[0].dtype) / scale, grid, bounds, ends)
+        if _kernels.can_take(x, scale, *ends):
+            rounded, passes = _kernels.round_to_steps(x, scale, *ends, inplace=inplace)
+        else:
+            rounded, passes = _round_to_steps(x, scale, ends, inplace, ctx.needs_input_grad[0])
         ctx.save_for_backward(passes, slope)
-        ctx.scale_shape = scale.shape
         if inplace:
             ctx.mark_dirty(x)
-            torch.mul(steps, scale, out=x)
-            return x
-        return steps.mul_(scale).to(x.dtype)
+        return rounded
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         passes, slope = ctx.saved_tensors
-        of_x = grad if passes is None else passes.to(grad.dtype).mul_(grad)
+        of_x = grad if passes is None else _masked(grad, passes)
         of_scale = None if slope is None else (grad * slope).sum_to_size(ctx.scale_shape)
         return of_x, of_scale, None, None, None, None
+
+
+def _in_steps(bounds: Bounds, scale: Tensor) -> list[Any]:
+    return [bound if bound in (0, *UNBOUNDED) else bound / scale for bound in bounds]
+
+
+def _unclipped(grid: Grid, bounds: Bounds, dtype: torch.dtype) -> tuple[Tensor, ...]:
+    """Return the least and the greatest number of steps that neither grid nor bounds clip."""
+    low, high = grid.first - 0.5, grid.last + 0.5
+    if bounds != UNBOUNDED:
+        least, most = _in_steps(bounds, grid.scale)
+        low, high = low.clamp(min=least), high.clamp(max=most)
+    dtype = torch.promote_types(dtype, grid.scale.dtype)
+    low, high = low.to(dtype), high.to(dtype)
+    return low.nextafter(high), high.nextafter(low)  # The interval is open.
+
+
+def _slope(steps: Tensor, grid: Grid, bounds: Bounds, ends: tuple[Tensor, ...]) -> Tensor:
+    """Return the derivative of the rounded values by the scale."""
+    least, most = _in_steps(bounds, grid.scale)
+    bounded = steps.clamp(min=least).clamp_(max=most)
+    on_grid = (bounded > grid.first - 0.5) & (bounded < grid.last + 0.5)
+    return steps.clamp_(min=ends[0]).clamp_(max=ends[1]).round_() - bounded.where(on_grid, 0)
+
+
+def _round_to_steps(
+    x: Tensor, scale: Tensor, ends: tuple[Tensor, ...], inplace: bool, wants_mask: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Do `_kernels.round_to_steps` with torch's operators, for any device and precision."""
+    steps, passes = x.to(torch.promote_types(x.dtype, scale.dtype)), None
+    steps = steps.div_(scale) if inplace or steps is not x else steps / scale
+    if ends:
+        # On a CPU, neither a clamp between two tensors nor a comparison into bool is vectorised.
+        raw, steps = steps, steps.clamp(min=ends[0]).clamp_(max=ends[1])
+        passes = raw.eq_(steps).to(torch.int8) if wants_mask else None
+    steps.round_()
+    return torch.mul(steps, scale, out=x) if inplace else steps.mul_(scale).to(x.dtype), passes
+
+
+def _masked(grad: Tensor, passes: Tensor) -> Tensor:
+    second_order = torch.is_grad_enabled()  # Autograd can't see into the loop.
+    if not second_order and _kernels.can_take(grad) and grad.stride() == passes.stride():
+        return _kernels.masked(grad, passes)
+    return passes.to(grad.dtype).mul_(grad)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from . import _kernels
 from ._grid import UNBOUNDED, Bounds, cover
 
 
@@ -38,7 +39,9 @@ class Observer(nn.Module, ABC):
         """Take in `x.clamp(*bounds)`, unless it is empty or holds NaN or infinity."""
         if x.numel() == 0:
             return
-        if self.low.dim():
+        if self.low.dim() and _kernels.can_take(x):
+            low, high = _kernels.row_extremes(x)
+        elif self.low.dim():
             rows = x.reshape(len(x), -1)
             low, high = rows.amin(1), rows.amax(1)
         else:  # aminmax makes one pass, but copies a tensor that isn't contiguous.

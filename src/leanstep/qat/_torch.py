@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import checkpoint
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 __all__ = [
     "BatchNorm",
@@ -17,6 +18,7 @@ __all__ = [
     "base_of",
     "checkpointed_functions",
     "in_backward",
+    "is_plain_memory",
     "synchronising_group",
     "version",
 ]
@@ -28,6 +30,17 @@ _CHECKPOINT_FILE = _REENTRANT.co_filename
 def in_backward() -> bool:
     """Tell whether autograd is running us, as it does when it recomputes a checkpoint."""
     return torch._C._current_graph_task_id() != -1
+
+
+def is_plain_memory(x: torch.Tensor) -> bool:
+    """Tell whether `x` is just the bytes at its address, and no tracer would miss work on them."""
+    return (
+        type(x) in (torch.Tensor, torch.nn.Parameter)
+        and not (is_in_torch_dispatch_mode() or torch.jit.is_tracing())
+        and torch._C._has_storage(x)
+        and not (x.is_neg() or x.is_nested or torch._is_functional_tensor(x))
+        and x.data_ptr() != 0
+    )
 
 
 def version(x: torch.Tensor) -> int:
