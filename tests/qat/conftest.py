@@ -1,4 +1,5 @@
-import functools
+import copy
+import gc
 import logging
 
 import pytest
@@ -16,17 +17,34 @@ def _no_structured_trace(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def _operator_table():
+def _exporter_tables():
+    """Return what the exporter builds anew for each file, as (owner, builder's name, table)."""
+    from torch.export import exported_program
+    from torch.onnx._internal.exporter import _decomp
     from torch.onnx._internal.exporter._registration import ONNXRegistry
 
-    return ONNXRegistry, functools.cache(ONNXRegistry.from_torchlib)
+    registry = ONNXRegistry.from_torchlib()
+    implemented = set(_decomp.get_onnx_implemented_overloads(registry))
+    decompositions = _decomp.create_onnx_friendly_decomposition_table(implemented)
+    return [
+        (ONNXRegistry, "from_torchlib", registry),
+        (_decomp, "create_onnx_friendly_decomposition_table", decompositions),
+        (
+            exported_program,
+            "_collect_all_valid_cia_ops",
+            exported_program._collect_all_valid_cia_ops(),
+        ),
+    ]
 
 
 @pytest.fixture
-def timed_export(_operator_table, monkeypatch):
-    """Build the exporter's table of operators once: it is over half the cost of a small export."""
-    owner, build = _operator_table
-    monkeypatch.setattr(owner, "from_torchlib", staticmethod(build))
+def timed_export(_exporter_tables, monkeypatch):
+    """Build the exporter's tables once: they are over half the cost of a small export."""
+    for owner, builder, table in _exporter_tables:
+        monkeypatch.setattr(owner, builder, lambda *_, table=table, **__: copy.copy(table))
+    gc.freeze()  # An export sets off full collections, which would walk all of torch.
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

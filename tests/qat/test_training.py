@@ -3,7 +3,6 @@
 import copy
 import io
 import pickle
-from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -163,10 +162,8 @@ def test_under_torch_compile_it_gives_the_same_results():
     assert torch.equal(compiled(x), model(x))
 
 
-def run_rank(rank, folder):
-    store = dist.FileStore(str(folder / "store"), 2)
-    dist.init_process_group("gloo", None, timedelta(seconds=60), 2, rank, store)
-    torch.manual_seed(rank)
+def run_rank():
+    rank = dist.get_rank()
     model = qat.prepare(Net(), (images(),), qat.qconfig(learned=True))
     parallel, x = DistributedDataParallel(model), images() * (1 + 4 * rank)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
@@ -179,13 +176,10 @@ def run_rank(rank, folder):
             parallel(x).sum().backward()
     train(parallel, optimizer, [x, 2 * x])
     state = {k: v for k, v in model.state_dict().items() if "fake_quant" in k or "weight" in k}
-    torch.save({"state": state, "first": first, "top": x.max()}, folder / f"{rank}.pt")
-    dist.destroy_process_group()
+    return {"state": state, "first": first, "top": x.max()}
 
 
-def test_two_ranks_end_with_the_same_ranges(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2])
-    torch.multiprocessing.spawn(run_rank, (tmp_path,), nprocs=2)
-    a, b = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+def test_two_ranks_end_with_the_same_ranges(ranks):
+    a, b = ranks(2, run_rank)
     torch.testing.assert_close(a["state"], b["state"], rtol=0, atol=0)
     assert a["first"] == b["first"] == max(a["top"], b["top"])

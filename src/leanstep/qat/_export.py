@@ -7,6 +7,7 @@ import os
 import tempfile
 import warnings
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 
@@ -73,7 +74,7 @@ def export_onnx(
     _check_ready(plan)
     _check_environment(path)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".leanstep-") as folder:
-        with torch.inference_mode(False), torch.device("cpu"), torch.autocast("cpu", enabled=False):
+        with torch.inference_mode(False), _on_cpu(), torch.autocast("cpu", enabled=False):
             model = _as_cpu_float32(model)
             blank = without_ranges("export_onnx", plan_of("export_onnx", model))
             with serving(model), overriding(blank, _in_float="it has no range"):
@@ -213,6 +214,11 @@ def _check_example(collector: Collector, outputs: object) -> None:
                 f"export_onnx: {name} holds NaN. Check the example, the weights and the batch "
                 "norms' running statistics."
             )
+
+
+def _on_cpu() -> AbstractContextManager[object]:
+    """Make the CPU the default device. Doing so needlessly would slow every traced call."""
+    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
 
 
 def _to_cpu_float32(x: Tensor) -> Tensor:
