@@ -129,6 +129,15 @@ def test_a_transformers_outliers_stay_in_float_by_default():
     assert distance(model.eval()(x), plain(x)) < 0.03
 
 
+def test_an_offset_that_all_logits_share_hides_no_error():
+    plain, x = nn.Linear(16, 50), torch.randn(8, 12, 16)
+    x[..., 0], plain.weight.data[:, 0] = 200, -0.5  # As in GPT-2.
+    model = qat.calibrate(qat.prepare(copy.deepcopy(plain), (x,)), [x]).eval()
+    assert "outliers set its range" in summary(model)
+    model.weight_fake_quant.apply(qat.disable_fake_quant)
+    torch.testing.assert_close(model(x).softmax(-1), plain(x).softmax(-1))
+
+
 @pytest.mark.parametrize(
     ("batches", "budget", "message"),
     [

@@ -72,6 +72,8 @@ class Survey(Simulation):
     def __init__(self, findings: Findings) -> None:
         super().__init__(findings.plan)
         self.findings = findings
+        layers = (key for key in reversed(self.plan.path) if self.plan.sites[key].weights)
+        self._last_layer = next(layers, None)
 
     def handle(self, call: Call, kind: Kind, key: Key | None) -> Any:
         if key is not None and key in self.plan.joins:
@@ -81,15 +83,20 @@ class Survey(Simulation):
         elif key is not None and key in self.plan.token_layers:
             linear = call.as_linear() if kind is Kind.MATMUL else call
             if linear.input.numel():
-                errors = _token_errors(linear.input.float(), linear.get(1, "weight").float())
+                x, weight = linear.input.float(), linear.get(1, "weight").float()
+                errors = _token_errors(x, weight, logits=key == self._last_layer)
                 self.findings.token_errors.setdefault(key, []).append(errors)
         return super().handle(call, kind, key)
 
 
-def _token_errors(x: Tensor, weight: Tensor) -> Tensor:
-    """Return how far rounding `x` to 8 bits moves the product, for a sample of its tokens."""
+def _token_errors(x: Tensor, weight: Tensor, logits: bool) -> Tensor:
+    """Return how far rounding `x` to 8 bits moves the product, for a sample of its tokens.
+
+    A softmax ignores what all of a token's logits share. In GPT-2 that would hide any error.
+    """
     grid, tokens = cover(x.amin(), x.amax(), 8, symmetric=False), x.flatten(0, -2)
     count = min(len(tokens), _TOKENS_A_BATCH)
     tokens = tokens[torch.linspace(0, len(tokens) - 1, count, device=x.device).long()]
     errors = grid.integers(tokens) * grid.scale - tokens
-    return (errors @ weight.T).norm(dim=1) / (tokens @ weight.T).norm(dim=1)
+    size = torch.std if logits and len(weight) > 1 else torch.norm
+    return size(errors @ weight.T, dim=1) / size(tokens @ weight.T, dim=1)

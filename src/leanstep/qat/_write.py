@@ -93,7 +93,8 @@ def _program(lowered: Lowered, feed: Feed, axes: Axes, batched: list[bool]) -> A
 def _may_fold(node: Any) -> bool | None:
     """Keep the optimizer from turning our integers back into floats, or copying our constants."""
     stored = (x.name for x in node.inputs if x is not None and x.is_initializer())
-    return False if any(name.startswith("q.") for name in stored) else None
+    noisy = node.op_type == "Split"  # It can't fold one, and logs a warning for each that it tries.
+    return False if noisy or any(name.startswith("q.") for name in stored) else None
 
 
 def _pack_nibbles(graph: Any, names: set[str]) -> None:
