@@ -36,7 +36,7 @@ def is_plain_memory(x: torch.Tensor) -> bool:
     """Tell whether `x` is just the bytes at its address, and no tracer would miss work on them."""
     return (
         type(x) in (torch.Tensor, torch.nn.Parameter)
-        and not (is_in_torch_dispatch_mode() or torch.jit.is_tracing())
+        and not (is_in_torch_dispatch_mode() or torch._C._is_tracing())
         and torch._C._has_storage(x)
         and not (x.is_neg() or x.is_nested or torch._is_functional_tensor(x))
         and x.data_ptr() != 0
