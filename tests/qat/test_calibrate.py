@@ -130,12 +130,13 @@ def test_a_transformers_outliers_stay_in_float_by_default():
 
 
 def test_an_offset_that_all_logits_share_hides_no_error():
-    plain, x = nn.Linear(16, 50), torch.randn(8, 12, 16)
-    x[..., 0], plain.weight.data[:, 0] = 200, -0.5  # As in GPT-2.
+    plain = nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16), nn.Linear(16, 50))
+    plain[1].bias.data[0], plain[2].weight.data[:, 0] = 200, -0.5  # As in GPT-2.
+    x = torch.randn(8, 12, 16)
     model = qat.calibrate(qat.prepare(copy.deepcopy(plain), (x,)), [x]).eval()
-    assert "outliers set its range" in summary(model)
-    model.weight_fake_quant.apply(qat.disable_fake_quant)
-    torch.testing.assert_close(model(x).softmax(-1), plain(x).softmax(-1))
+    assert summary(model).count("outliers set its range") == 1
+    model[2].weight_fake_quant.apply(qat.disable_fake_quant)
+    assert distance(model(x).softmax(-1), plain(x).softmax(-1)) < 0.02
 
 
 @pytest.mark.parametrize(
