@@ -5,7 +5,7 @@ CONSTRAINTS ?= requirements/constraints.txt
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c $(CONSTRAINTS)
-BENCHMARKS ?= adamw many_tables footprint optimizers state_bits sweep trace qat distributed dynamic drop_in checkpoints gpu
+BENCHMARKS ?= adamw many_tables footprint optimizers state_bits sweep trace qat qat_vit qat_minilm qat_gpt2 distributed dynamic drop_in checkpoints gpu
 
 .PHONY: test lint demo bench soak docs dist
 
@@ -48,5 +48,6 @@ $(VENV)/.dev: pyproject.toml $(CONSTRAINTS) requirements/dev.txt | $(BIN)/python
 
 # The peers would pull in another build of torch. They are published for Linux only.
 $(VENV)/.bench: $(VENV)/.dev requirements/bench-no-deps.txt
+	$(INSTALL) scikit-image
 	-$(INSTALL) --no-deps -r requirements/bench-no-deps.txt
 	@touch $@

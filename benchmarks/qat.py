@@ -3,16 +3,15 @@
 import copy
 import itertools
 import tempfile
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import onnxruntime
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.harness import Step, machine, print_table, race
+from benchmarks import qat_peers as peers
+from benchmarks.harness import Step, print_table, race
 from examples.vision_models import ResNet18
 from leanstep import qat
 
@@ -77,38 +76,22 @@ def training(floating: nn.Module) -> Iterator[tuple[str, ...]]:
         yield name, f"{ms:.0f}", f"{ms / times['float']:.2f}", f"{peak_megabytes(steps[name]):.0f}"
 
 
-def runner(file: Path, x: Tensor) -> Step:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    # An idle session's spinning threads would slow the one whose turn it is.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(file, options)
-    feed = {session.get_inputs()[0].name: x.numpy()}
-    return lambda: session.run(None, feed)
-
-
 def inference(floating: nn.Module, folder: Path) -> Iterator[tuple[str, ...]]:
-    x = torch.randn(2, 3, 224, 224)
-    files, errors = {"float": folder / "float.onnx"}, {"float": ""}
-    torch.onnx.export(floating.eval(), (x[:1],), files["float"], external_data=False, verbose=False)
-    for bits in (8, 7):
-        name = f"{bits}-bit weights"
-        model = qat.prepare(copy.deepcopy(floating), (x,), qat.qconfig(bits))
-        with torch.no_grad():
-            model.train().apply(qat.freeze_bn_stats)(x)
-        report = qat.export_onnx(model, (x,), folder / f"{bits}.onnx")
-        files[name], errors[name] = report.path, f"{report.error:.2%}"
-    times = race({name: runner(file, x[:1]) for name, file in files.items()})
+    batch = {"x": torch.randn(2, 3, 224, 224)}
+    files = {"float": peers.float_file(floating.eval(), batch, (0,), folder / "float.onnx")}
+    model, errors = qat.calibrate(qat.prepare(copy.deepcopy(floating), batch), [batch]), {}
+    for target in dict.fromkeys((None, "avx2", peers.best_target())):
+        report = qat.export_onnx(model, batch, folder / f"{target}.onnx", target=target)
+        files[f"{target=}"], errors[f"{target=}"] = report.path, f"{report.error:.2%}"
+    files |= peers.with_static_peer(files["float"], [batch])
+    times = race({name: peers.runner(file, {"x": batch["x"][:1]}) for name, file in files.items()})
     for name, ms in times.items():
-        megabytes = files[name].stat().st_size / 1e6
-        yield name, f"{ms:.1f}", f"{times['float'] / ms:.2f}", f"{megabytes:.1f}", errors[name]
+        speedup, megabytes = times["float"] / ms, files[name].stat().st_size / 1e6
+        yield name, f"{ms:.1f}", f"{speedup:.2f}", f"{megabytes:.1f}", errors.get(name, "")
 
 
 def main() -> None:
-    warnings.filterwarnings("ignore", module=r"torch\b|torchao|copyreg")  # The peers' notices.
-    warnings.filterwarnings("ignore", r"torch\.ao\.quantization is deprecated")
-    print(f"{machine()}, ONNX Runtime {onnxruntime.__version__}")
-    torch.manual_seed(0)
+    peers.start()
     floating = ResNet18()
     print_table(
         "ResNet-18 training step: batch 32, 64 x 64, SGD with momentum",

@@ -69,14 +69,6 @@ def train(model: nn.Module, data: Split, epochs: int, lr: float, title: str) -> 
 
 
 @torch.no_grad()
-def calibrate(model: nn.Module, data: Split) -> None:
-    model.train().apply(qat.freeze_bn_stats)
-    for images in data.images.split(BATCH)[:16]:
-        model(images)
-    model.apply(qat.update_bn_stats)
-
-
-@torch.no_grad()
 def accuracy(predict: Callable[[Tensor], Tensor], data: Split) -> float:
     guesses = torch.cat([predict(images).argmax(1) for images in data.images.split(BATCH)])
     return 100 * (guesses == data.labels).double().mean().item()
@@ -119,7 +111,7 @@ def main() -> None:
     for bits in args.bits:
         config = qat.qconfig(weight_bits=bits)
         model = qat.prepare(copy.deepcopy(floating), (training.images[:2],), config)
-        calibrate(model, training)
+        qat.calibrate(model, training.images.split(BATCH)[:16])
         file = args.out / f"fashion-mnist-{bits}bit.onnx"
         before, _ = ship(model, test, file)
         train(model, training, 1, 1e-3, f"{bits}-bit, fine-tuning")

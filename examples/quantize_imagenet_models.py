@@ -48,12 +48,8 @@ def untrained_mobilenet(calibration: Tensor) -> nn.Module:
     return model
 
 
-@torch.no_grad()
 def quantize(model: nn.Module, calibration: Tensor, test: Tensor, file: Path) -> qat.ExportReport:
-    qat.prepare(model, (test[:1],))
-    model.train().apply(qat.freeze_bn_stats)
-    for batch in calibration.split(8):
-        model(batch)
+    qat.calibrate(qat.prepare(model, (test[:1],)), calibration.split(8))
     return qat.export_onnx(model, (test,), file)
 
 
