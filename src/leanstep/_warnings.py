@@ -15,8 +15,9 @@ class DenseCostWarning(UserWarning):
 
     The message names the cause and the repair. To accept the cost:
 
-    >>> import warnings, leanstep
-    >>> warnings.filterwarnings("ignore", category=leanstep.DenseCostWarning)
+    Examples:
+        >>> import warnings, leanstep
+        >>> warnings.filterwarnings("ignore", category=leanstep.DenseCostWarning)
     """
 
     __module__ = "leanstep"

@@ -40,13 +40,14 @@ def calibrate(model: Model, batches: Iterable[Any], *, max_error: float | None =
             batches, for the worst output. As few layers are left in float as a greedy search
             needs to meet it. The search runs the batches at least once for each layer.
 
-    >>> from leanstep.qat import prepare
-    >>> model = nn.Sequential(nn.Linear(4, 16), nn.Dropout(), nn.Linear(16, 2))
-    >>> x = torch.randn(64, 4)
-    >>> expected = model.eval()(x)
-    >>> model = calibrate(prepare(model, (x,)), x.split(32), max_error=0.05)
-    >>> bool(0 < (model(x) - expected).norm() / expected.norm() <= 0.05)
-    True
+    Examples:
+        >>> from leanstep.qat import prepare
+        >>> model = nn.Sequential(nn.Linear(4, 16), nn.Dropout(), nn.Linear(16, 2))
+        >>> x = torch.randn(64, 4)
+        >>> expected = model.eval()(x)
+        >>> model = calibrate(prepare(model, (x,)), x.split(32), max_error=0.05)
+        >>> bool(0 < (model(x) - expected).norm() / expected.norm() <= 0.05)
+        True
     """
     plan = plan_of("calibrate", model)
     _check_budget(max_error)
@@ -78,11 +79,12 @@ def sensitivity(model: nn.Module, batches: Iterable[Any]) -> dict[str, float]:
         model: A prepared model that has been calibrated or trained.
         batches: As for `calibrate`.
 
-    >>> from leanstep.qat import prepare, qconfig
-    >>> model, x = nn.Sequential(nn.Linear(4, 16), nn.Linear(16, 2)), torch.randn(64, 4)
-    >>> model = calibrate(prepare(model, (x,), qconfig(overrides={"1": qconfig(2)})), [x])
-    >>> next(iter(sensitivity(model, [x])))
-    '1.weight_fake_quant'
+    Examples:
+        >>> from leanstep.qat import prepare, qconfig
+        >>> model, x = nn.Sequential(nn.Linear(4, 16), nn.Linear(16, 2)), torch.randn(64, 4)
+        >>> model = calibrate(prepare(model, (x,), qconfig(overrides={"1": qconfig(2)})), [x])
+        >>> next(iter(sensitivity(model, [x])))
+        '1.weight_fake_quant'
     """
     plan = plan_of("sensitivity", model)
     examples = _examples("sensitivity", batches)

@@ -27,14 +27,15 @@ class QConfig:
         activations: As for `qconfig`. Only "static" activations use `activation`.
         group_size: As for `qconfig`.
 
-    >>> from leanstep.qat import MinMaxObserver
-    >>> config = QConfig(
-    ...     activation=partial(FakeQuantize, observer=MinMaxObserver),
-    ...     weight=partial(FakeQuantize, 6, symmetric=True, per_channel=True),
-    ...     overrides={"head": None},
-    ... )
-    >>> config.weight().bits
-    6
+    Examples:
+        >>> from leanstep.qat import MinMaxObserver
+        >>> config = QConfig(
+        ...     activation=partial(FakeQuantize, observer=MinMaxObserver),
+        ...     weight=partial(FakeQuantize, 6, symmetric=True, per_channel=True),
+        ...     overrides={"head": None},
+        ... )
+        >>> config.weight().bits
+        6
     """
 
     activation: Callable[[], FakeQuantize]
@@ -125,9 +126,10 @@ def qconfig(
         group_size: Give each run of this many weights in a linear layer's row its own scale: 16,
             32, 64, 128 or 256. Such a layer takes its input in float, whatever `activations` is.
 
-    >>> config = qconfig(weight_bits=4, overrides={"stem": qconfig(), "head": None})
-    >>> config.weight().bits, config.activation().bits
-    (4, 8)
+    Examples:
+        >>> config = qconfig(weight_bits=4, overrides={"stem": qconfig(), "head": None})
+        >>> config.weight().bits, config.activation().bits
+        (4, 8)
     """
     check_bits("qconfig", "weight_bits", weight_bits)
     check_bits("qconfig", "activation_bits", activation_bits)

@@ -60,13 +60,14 @@ def export_onnx(
         dynamic_shapes: The names of the axes whose sizes may vary, for each input, as in
             `{"input_ids": {0: "batch", 1: "length"}}`. First axes vary even if they aren't named.
 
-    >>> from leanstep.qat import calibrate, prepare
-    >>> x = torch.randn(64, 4)
-    >>> model = prepare(nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2)), (x,))
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     report = export_onnx(calibrate(model, [x]), (x,), Path(folder) / "model.onnx")
-    >>> report.integer_ops, report.float_ops, report.error < 0.01, report.float_error < 0.05
-    ({'QGemm': 2}, {}, True, True)
+    Examples:
+        >>> from leanstep.qat import calibrate, prepare
+        >>> x = torch.randn(64, 4)
+        >>> model = prepare(nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2)), (x,))
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     report = export_onnx(calibrate(model, [x]), (x,), Path(folder) / "model.onnx")
+        >>> report.integer_ops, report.float_ops, report.error < 0.01, report.float_error < 0.05
+        ({'QGemm': 2}, {}, True, True)
     """
     path, example = Path(path), as_example("export_onnx", example_inputs)
     plan = plan_of("export_onnx", model)

@@ -48,11 +48,12 @@ class FakeQuantize(Quantizer):
             0. It has the gradient of Esser et al., "Learned Step Size Quantization" (2020), and
             can't turn a step negative. With the observer disabled, the step is learned outright.
 
-    >>> quantize = FakeQuantize(bits=2)
-    >>> quantize(torch.tensor([0.0, 0.9, 2.2, 3.0]))
-    tensor([0., 1., 2., 3.])
-    >>> quantize.eval()(torch.tensor([0.4, 1.4, 7.0]))
-    tensor([0., 1., 3.])
+    Examples:
+        >>> quantize = FakeQuantize(bits=2)
+        >>> quantize(torch.tensor([0.0, 0.9, 2.2, 3.0]))
+        tensor([0., 1., 2., 3.])
+        >>> quantize.eval()(torch.tensor([0.4, 1.4, 7.0]))
+        tensor([0., 1., 3.])
     """
 
     _settings = ("bits", "symmetric")

@@ -176,10 +176,11 @@ class ConvBn2d(FusedConv):
         freeze_bn: Start with the running statistics frozen.
         qconfig: The quantizers; by default, `default_qat_qconfig`.
 
-    >>> layer = ConvBn2d(3, 8, kernel_size=3)
-    >>> output = layer(torch.randn(4, 3, 16, 16))
-    >>> output.shape, len(output.unique()) <= 256
-    (torch.Size([4, 8, 14, 14]), True)
+    Examples:
+        >>> layer = ConvBn2d(3, 8, kernel_size=3)
+        >>> output = layer(torch.randn(4, 3, 16, 16))
+        >>> output.shape, len(output.unique()) <= 256
+        (torch.Size([4, 8, 14, 14]), True)
     """
 
     _relu = False
@@ -189,10 +190,11 @@ class ConvBn2d(FusedConv):
 class ConvBnReLU2d(FusedConv):
     """`ConvBn2d` with a ReLU before the output is quantized. It takes the same arguments.
 
-    >>> floats = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
-    >>> layer = ConvBnReLU2d.from_float(floats, default_qat_qconfig)
-    >>> layer.weight is floats[0].weight, bool(layer(torch.randn(4, 3, 8, 8)).min() == 0)
-    (True, True)
+    Examples:
+        >>> floats = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
+        >>> layer = ConvBnReLU2d.from_float(floats, default_qat_qconfig)
+        >>> layer.weight is floats[0].weight, bool(layer(torch.randn(4, 3, 8, 8)).min() == 0)
+        (True, True)
     """
 
     _relu = True

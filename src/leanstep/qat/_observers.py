@@ -71,12 +71,13 @@ class Observer(nn.Module, ABC):
 class MinMaxObserver(Observer):
     """The least and the greatest value ever seen. It never clips, and never forgets an outlier.
 
-    >>> from leanstep.qat import FakeQuantize
-    >>> quantize = FakeQuantize(observer=MinMaxObserver)
-    >>> for batch in ([-1.0, 2.0], [0.0, 3.0]):
-    ...     _ = quantize(torch.tensor(batch))
-    >>> quantize.observer.low, quantize.observer.high
-    (tensor(-1.), tensor(3.))
+    Examples:
+        >>> from leanstep.qat import FakeQuantize
+        >>> quantize = FakeQuantize(observer=MinMaxObserver)
+        >>> for batch in ([-1.0, 2.0], [0.0, 3.0]):
+        ...     _ = quantize(torch.tensor(batch))
+        >>> quantize.observer.low, quantize.observer.high
+        (tensor(-1.), tensor(3.))
     """
 
     @property
@@ -119,12 +120,13 @@ class MovingAverageObserver(_Averaging):
         momentum: The weight of the newest batch. At 1 the range is that of the latest tensor
             alone, which suits weights.
 
-    >>> from leanstep.qat import FakeQuantize
-    >>> quantize = FakeQuantize(observer=MovingAverageObserver)
-    >>> for batch in ([-1.0, 2.0], [0.0, 3.0]):
-    ...     _ = quantize(torch.tensor(batch))
-    >>> quantize.observer.low, quantize.observer.high
-    (tensor(-0.5000), tensor(2.5000))
+    Examples:
+        >>> from leanstep.qat import FakeQuantize
+        >>> quantize = FakeQuantize(observer=MovingAverageObserver)
+        >>> for batch in ([-1.0, 2.0], [0.0, 3.0]):
+        ...     _ = quantize(torch.tensor(batch))
+        >>> quantize.observer.low, quantize.observer.high
+        (tensor(-0.5000), tensor(2.5000))
     """
 
     @property
@@ -142,11 +144,12 @@ class MSEObserver(_Averaging):
     Args:
         momentum: As for `MovingAverageObserver`.
 
-    >>> from leanstep.qat import FakeQuantize
-    >>> x = torch.linspace(-1, 1, 1000) ** 5
-    >>> best, widest = FakeQuantize(3, observer=MSEObserver), FakeQuantize(3)
-    >>> bool((best(x) - x).norm() < (widest(x) - x).norm())
-    True
+    Examples:
+        >>> from leanstep.qat import FakeQuantize
+        >>> x = torch.linspace(-1, 1, 1000) ** 5
+        >>> best, widest = FakeQuantize(3, observer=MSEObserver), FakeQuantize(3)
+        >>> bool((best(x) - x).norm() < (widest(x) - x).norm())
+        True
     """
 
     _CANDIDATES = 64

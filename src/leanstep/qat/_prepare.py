@@ -38,12 +38,13 @@ def prepare(model: Model, example_inputs: Inputs, qconfig: QConfig = default_qat
             ranges to meet, so use real data.
         qconfig: The bit widths and observers, and any overrides by module name.
 
-    >>> model = nn.Sequential(nn.Linear(4, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 2))
-    >>> checkpoint = model.state_dict()
-    >>> prepare(model, (torch.randn(8, 4),)) is model
-    True
-    >>> model.load_state_dict(checkpoint)
-    <All keys matched successfully>
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(4, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 2))
+        >>> checkpoint = model.state_dict()
+        >>> prepare(model, (torch.randn(8, 4),)) is model
+        True
+        >>> model.load_state_dict(checkpoint)
+        <All keys matched successfully>
     """
     _check(model, qconfig)
     example = as_example("prepare", example_inputs)

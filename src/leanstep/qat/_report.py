@@ -22,13 +22,14 @@ class ExportReport:
         float_error: The same distance from the model with nothing quantized.
         speedup: The time that a float file of the model takes on the example, over this one's.
 
-    >>> print(ExportReport(Path("net.onnx"), 20480, {"QLinearConv": 3}, {}, 0.0012, 0.02, 2.5))
-    net.onnx: 20,480 bytes
-    integer operators: 3 QLinearConv
-    float operators: none
-    error against the float model: 2.00% (relative L2)
-    error against the simulation: 0.12%
-    speed-up over the float file: 2.50x (ONNX Runtime, this CPU)
+    Examples:
+        >>> print(ExportReport(Path("net.onnx"), 20480, {"QLinearConv": 3}, {}, 0.0012, 0.02, 2.5))
+        net.onnx: 20,480 bytes
+        integer operators: 3 QLinearConv
+        float operators: none
+        error against the float model: 2.00% (relative L2)
+        error against the simulation: 0.12%
+        speed-up over the float file: 2.50x (ONNX Runtime, this CPU)
     """
 
     path: Path

@@ -30,18 +30,19 @@ def summary(model: nn.Module, *, file: TextIO | None = None) -> None:
         model: A prepared model.
         file: Where to print; by default, standard output.
 
-    >>> from leanstep.qat import prepare, qconfig
-    >>> import torch
-    >>> model = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.GELU(), nn.Linear(6, 1))
-    >>> summary(prepare(model, (torch.randn(8, 4),), qconfig(overrides={"3": None})))
-    Integer: 80.0% of the weights, 80.0% of the multiply-adds.
-    Quantized
-      0  8-bit input, 8-bit weights by channel, float output (nothing needs it rounded)
-    Folded
-      1  into 0
-    In float
-      3  its override is None
-    Quantizers: 2, of which 2 not calibrated and 0 switched off.
+    Examples:
+        >>> from leanstep.qat import prepare, qconfig
+        >>> import torch
+        >>> model = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.GELU(), nn.Linear(6, 1))
+        >>> summary(prepare(model, (torch.randn(8, 4),), qconfig(overrides={"3": None})))
+        Integer: 80.0% of the weights, 80.0% of the multiply-adds.
+        Quantized
+          0  8-bit input, 8-bit weights by channel, float output (nothing needs it rounded)
+        Folded
+          1  into 0
+        In float
+          3  its override is None
+        Quantizers: 2, of which 2 not calibrated and 0 switched off.
     """
     plan = plan_of("summary", model)
     lines = [

@@ -14,9 +14,10 @@ def _set(module: nn.Module, switch: str, on: bool) -> None:
 def enable_fake_quant(module: nn.Module) -> None:
     """Round weights, activations and table rows. This is how a model starts.
 
-    >>> from leanstep.qat import FakeQuantize
-    >>> FakeQuantize().apply(disable_fake_quant).apply(enable_fake_quant).fake_quant_enabled
-    True
+    Examples:
+        >>> from leanstep.qat import FakeQuantize
+        >>> FakeQuantize().apply(disable_fake_quant).apply(enable_fake_quant).fake_quant_enabled
+        True
     """
     _set(module, "fake_quant_enabled", True)
 
@@ -24,10 +25,11 @@ def enable_fake_quant(module: nn.Module) -> None:
 def disable_fake_quant(module: nn.Module) -> None:
     """Compute in float. Observers go on observing.
 
-    >>> import torch
-    >>> from leanstep.qat import FakeQuantize
-    >>> FakeQuantize(bits=2).apply(disable_fake_quant)(torch.tensor([0.1, 3.0]))
-    tensor([0.1000, 3.0000])
+    Examples:
+        >>> import torch
+        >>> from leanstep.qat import FakeQuantize
+        >>> FakeQuantize(bits=2).apply(disable_fake_quant)(torch.tensor([0.1, 3.0]))
+        tensor([0.1000, 3.0000])
     """
     _set(module, "fake_quant_enabled", False)
 
@@ -35,9 +37,10 @@ def disable_fake_quant(module: nn.Module) -> None:
 def enable_observer(module: nn.Module) -> None:
     """Update the ranges on every forward pass in `train()`. This is how a model starts.
 
-    >>> from leanstep.qat import FakeQuantize
-    >>> FakeQuantize().apply(disable_observer).apply(enable_observer).observer_enabled
-    True
+    Examples:
+        >>> from leanstep.qat import FakeQuantize
+        >>> FakeQuantize().apply(disable_observer).apply(enable_observer).observer_enabled
+        True
     """
     _set(module, "observer_enabled", True)
 
@@ -45,12 +48,13 @@ def enable_observer(module: nn.Module) -> None:
 def disable_observer(module: nn.Module) -> None:
     """Keep the ranges as they are, so that the weights can settle on a fixed grid.
 
-    >>> import torch
-    >>> from leanstep.qat import FakeQuantize
-    >>> quantize = FakeQuantize(bits=2)
-    >>> _ = quantize(torch.tensor([0.0, 3.0]))
-    >>> quantize.apply(disable_observer)(torch.tensor([100.0]))
-    tensor([3.])
+    Examples:
+        >>> import torch
+        >>> from leanstep.qat import FakeQuantize
+        >>> quantize = FakeQuantize(bits=2)
+        >>> _ = quantize(torch.tensor([0.0, 3.0]))
+        >>> quantize.apply(disable_observer)(torch.tensor([100.0]))
+        tensor([3.])
     """
     _set(module, "observer_enabled", False)
 
@@ -61,9 +65,10 @@ def freeze_bn_stats(module: nn.Module) -> None:
     It reaches `ConvBn2d`, `ConvBnReLU2d` and every batch norm of a prepared model. Gamma and beta
     still learn.
 
-    >>> from leanstep.qat import ConvBn2d
-    >>> ConvBn2d(1, 1, 1).apply(freeze_bn_stats).train().freeze_bn
-    True
+    Examples:
+        >>> from leanstep.qat import ConvBn2d
+        >>> ConvBn2d(1, 1, 1).apply(freeze_bn_stats).train().freeze_bn
+        True
     """
     _set(module, "frozen", True)
 
@@ -71,8 +76,9 @@ def freeze_bn_stats(module: nn.Module) -> None:
 def update_bn_stats(module: nn.Module) -> None:
     """Undo `freeze_bn_stats`.
 
-    >>> from leanstep.qat import ConvBn2d
-    >>> ConvBn2d(1, 1, 1, freeze_bn=True).apply(update_bn_stats).freeze_bn
-    False
+    Examples:
+        >>> from leanstep.qat import ConvBn2d
+        >>> ConvBn2d(1, 1, 1, freeze_bn=True).apply(update_bn_stats).freeze_bn
+        False
     """
     _set(module, "frozen", False)
