@@ -252,6 +252,17 @@ def test_options_that_come_and_go_mid_run(backend):
     twins.check()
 
 
+@pytest.mark.filterwarnings("ignore:.*closed form:leanstep.DenseCostWarning")
+@pytest.mark.parametrize("config", LIKE_TORCH, ids=str)
+def test_weight_decay_that_comes_and_goes(config):
+    twins = Twins(config)
+    for decay in (0.1, 0.0, 0.1, 0.0):
+        for _, opt in twins.sides:
+            opt.param_groups[0]["weight_decay"] = decay
+        twins.train(3)
+    twins.check()
+
+
 @pytest.mark.parametrize("config", [ADAMW, *LIKE_TORCH], ids=str)
 def test_lazy_leaves_absent_rows_alone(config, backend):
     twins = Twins(config)

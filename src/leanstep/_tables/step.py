@@ -248,7 +248,9 @@ class Step:
             idle = self._rule.idle(h)
         except NoClosedFormError as error:
             return error.with_traceback(None)
-        return _STILL if idle == _STILL and not any(t.behind for t in batch.tables) else idle
+        # Rows that are behind can stay so, but without a catch-up they must be replayed now.
+        stay_behind = self._rule.catch_up is not None and any(t.behind for t in batch.tables)
+        return _STILL if idle == _STILL and not stay_behind else idle
 
     def _can_wait(self, table: Table, idle: Idle | NoClosedFormError) -> bool:
         """Decide whether a table's rows may be left behind by this step, and if so guard them."""
