@@ -87,6 +87,15 @@ def test_a_smaller_table_keeps_the_most_recent():
     assert torch.equal(read(small, [3, 4]), read(large[0], [3, 4]))
 
 
+def test_a_table_that_admits_at_once_drops_saved_counts():
+    patient, table = table_of(min_count=3), table_of()
+    patient(IDS[:2])
+    table.load_state_dict(patient.state_dict())
+    table(IDS[:1])
+    patient.load_state_dict(table.state_dict())  # No id is listed as both admitted and waiting.
+    assert_same(patient, table)
+
+
 def test_pretrained_rows():
     table, rows = table_of(), torch.randn(4, WIDTH)
     result = table.load_state_dict({"ids": IDS[:4], "weight": rows}, strict=False)
@@ -103,6 +112,7 @@ def test_pretrained_rows():
         (lambda s: s.update(last_used=s["last_used"][1:]), "shape"),
         (lambda s: s.update(waiting=s["waiting"].flatten()), "shape"),
         (lambda s: s["ids"][:2].fill_(5), "listed twice"),
+        (lambda s: s["waiting"][:, 1].fill_(-5), "count of -5"),
         (lambda s: s["last_used"].zero_(), "times of last use"),
         (lambda s: s["clock"].fill_(3), "times of last use"),
     ],

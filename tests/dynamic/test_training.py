@@ -244,6 +244,21 @@ def test_only_training_changes_the_table():
     torch.testing.assert_close(table.state_dict(), before, rtol=0, atol=0)
 
 
+def test_steps_in_eval_mode_train_the_rows_and_make_no_id_idle():
+    table, optimizer, _ = both(max_idle=2)
+    step(table, optimizer, [1, 2])
+    before = read(table, [1])
+    for _ in range(5):
+        step(table.eval(), optimizer, [1, 3])
+    assert table.ids().tolist() == [1, 2]
+    assert (read(table, [1]) != before).all()
+    for survivors in ([1, 2], [1]):
+        table.train()(torch.tensor([1])).sum().backward()
+        table.eval()(torch.tensor([2]))  # A step counts if any of its lookups was in training.
+        optimizer.step()
+        assert table.ids().tolist() == survivors
+
+
 def test_a_start_depends_on_the_seed_and_the_id_alone():
     table = table_of(seed=-3, std=0.5)
     for part in IDS.flip(0).split(7):

@@ -69,6 +69,8 @@ def _completed(saved: dict[str, Any], width: int) -> dict[str, Tensor]:
     every = np.sort(torch.cat([ids, waiting[:, 0]]).numpy(force=True))
     if len(twice := every[1:][every[1:] == every[:-1]]):
         raise ValueError(f"the id {twice[0]} is listed twice.")
+    if (waiting[:, 1] < 1).any():
+        raise ValueError(f"'waiting' has a count of {int(waiting[:, 1].min())}, which is below 1.")
     times = torch.cat([saved["last_used"], waiting[:, 2]])
     clock = saved.setdefault("clock", times.max() if len(times) else times.new_zeros(()))
     if not 0 <= clock < 2**62 or ((times < 1) | (times > clock)).any():

@@ -167,6 +167,8 @@ class DynamicTable(nn.Module):
         with unguarded():
             if not self._is_admitting():
                 rows = home.find(caller, weight, ids)
+                if not self.training and self._is_learning():
+                    home.vocabulary.is_frozen = True
             elif self._share is not None:
                 # Replicas admit each other's ids, and so give out the same rows.
                 everyone, busy = self._share(caller, ids, home.busy_rows(weight))

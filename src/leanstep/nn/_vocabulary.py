@@ -40,16 +40,17 @@ class Vocabulary:
     Attributes:
         admitted: The ids that have a row in the table.
         waiting: The ids that have been seen too seldom, each with a row in `counts`.
+        is_frozen: Whether the last lookup with gradients on was in `eval()` mode.
     """
 
     def __init__(self, limits: Limits) -> None:
-        self.limits, self.clock = limits, 0
+        self.limits, self.clock, self.is_frozen = limits, 0, False
         self.admitted, self.waiting = IdMap(), IdMap()
         self.counts = np.zeros(1, np.int64)
 
     def use(self, rows: Int64s) -> None:
         """Note a training lookup of some rows."""
-        self.clock += 1
+        self.clock, self.is_frozen = self.clock + 1, False
         self.admitted.touch(rows, self.clock)
 
     def admit(
@@ -127,6 +128,8 @@ class Vocabulary:
 
     def step(self, count: int) -> Int64s:
         """Count steps of the optimizer, and return the ids that have now been idle too long."""
+        if self.is_frozen and not self.clock % 2**LOOKUP_BITS:
+            return NONE  # These steps made no id recent, so even the ids that they train would go.
         steps = (self.clock >> LOOKUP_BITS) + count
         self.clock = steps << LOOKUP_BITS
         if self.limits.max_idle is None or steps <= self.limits.max_idle:
@@ -153,7 +156,7 @@ class Vocabulary:
         admitted.remove(rows)
         if not len(admitted) and not len(busy):  # Rows will be given out in order again.
             self.admitted = IdMap()
-        self.clock, self.waiting = 0, IdMap()
+        self.clock, self.is_frozen, self.waiting = 0, False, IdMap()
 
     def restore(
         self, ids: Int64s, times: Int64s, busy: Int64s, reserve: Callable[[int], None]
@@ -182,9 +185,10 @@ class Vocabulary:
         """Merge in what `list_waiting` gave, and set the clock."""
         self.clock = clock
         self.admitted.forget_order()
-        lines = lines[self.admitted.find(lines[:, 0].copy()) == 0]
-        self._count(*lines.T.copy())
-        self.waiting.forget_order()
+        if self.limits.min_count > 1:  # Otherwise no id waits, and `admit` ignores the counts.
+            lines = lines[self.admitted.find(lines[:, 0].copy()) == 0]
+            self._count(*lines.T.copy())
+            self.waiting.forget_order()
 
 
 def _place(
