@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import leanstep
 from leanstep import optim
+from leanstep._history.layout import LONGEST_PANEL
 from leanstep._tables import cohort, lookup
 from leanstep.nn import DynamicEmbedding, DynamicEmbeddingBag
 from tests.dynamic.helpers import (
@@ -55,10 +56,10 @@ def test_every_optimizer(config):
 @pytest.mark.parametrize("on_disk", [False, *[True] * (sys.platform == "linux")])
 @pytest.mark.parametrize("config", [ADAMW, Config(optim.Adam, {"weight_decay": 0.1})], ids=str)
 def test_rows_that_outwait_the_history_of_a_growing_table(config, on_disk, tmp_path, monkeypatch):
-    monkeypatch.setattr(cohort, "_LONGEST_HISTORY", 32)
+    monkeypatch.setattr(cohort, "_LONGEST_HISTORY", LONGEST_PANEL)  # the least allowed
     monkeypatch.setattr(cohort, "_REPLAY_ROUND", 8)
     table = table_of(directory=tmp_path if on_disk else None)
-    batches = torch.arange(len(IDS)).split(3)
+    batches = (torch.arange(2 * len(IDS)) // 2).split(1)
     train_both(table, config(table.parameters()), Reference(config.twin), batches)
 
 
@@ -151,6 +152,7 @@ def test_growth_and_eviction_while_gradients_are_pending(how, monkeypatch):
     table, optimizer, reference = both(max_rows=200)
     manager, kept = leanstep.GradManager().attach(table.parameters()), []
     train_both(table, optimizer, reference, [torch.arange(3)])  # The guard goes on.
+    optimizer.zero_grad()
     for i in range(5):
         batches = torch.arange(90 * i, 90 * i + 180).remainder(len(IDS)).split([1, 9, 70, 100])
         losses = []
