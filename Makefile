@@ -26,7 +26,7 @@ bench: $(VENV)/.bench
 	@set -e; for name in $(BENCHMARKS); do printf "\n## %s\n" $$name; $(BIN)/python -m benchmarks.$$name; done
 
 soak: $(VENV)/.dev
-	LEANSTEP_STRESS_RUNS=1000 $(BIN)/python -m pytest -s tests/soak.py tests/soak_disk.py tests/soak_kills.py tests/test_stress.py
+	LEANSTEP_STRESS_RUNS=1000 $(BIN)/python -m pytest -s tests/soak.py tests/soak_disk.py tests/soak_kills.py tests/test_stress.py tests/test_stress_tables.py
 
 docs: $(VENV)/.dev
 	$(BIN)/python -m mkdocs build
