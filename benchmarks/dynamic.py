@@ -118,7 +118,7 @@ def torchrec_rows(rows: int, baseline: float) -> Iterator[list[str]]:
         module.map._input_history_buffer_size = -1  # It sizes this again, for the new interval.
         draw = drawing(ids, IDS // 10)
         mean = statistics.mean(step(draw()) for _ in range(steps))
-        name = f"TorchRec's managed collisions, a tenth new, admitting every {interval} steps"
+        name = f"TorchRec's managed collisions, a tenth new, eviction_interval={interval}"
         yield [name, f"{mean:.2f}", f"{mean / baseline:.2f}"]
 
 

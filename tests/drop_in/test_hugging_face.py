@@ -105,6 +105,28 @@ def test_a_vocabulary_can_be_resized_once_there_is_an_optimizer(transformers):
     torch.testing.assert_close(*results, rtol=0, atol=1e-8)
 
 
+def test_the_trainer_takes_a_dynamic_table(transformers, tmp_path):
+    def train(name, dynamic, checkpoint=None):
+        model, table = bert(transformers), leanstep.nn.DynamicEmbedding(16, std=0.02)
+        if dynamic:
+            model.set_input_embeddings(table)
+        else:
+            model.get_input_embeddings().padding_idx = None
+            model.get_input_embeddings().weight.data = table(torch.arange(ROWS)).detach()
+        # With weight decay, a dense row would shrink before its id first came.
+        trainer = trainer_of(transformers, model, tmp_path / name, ours=dynamic, weight_decay=0.0)
+        trainer.train(checkpoint)
+        return model.eval()
+
+    dense, ours = train("dense", False), train("ours", True)
+    resumed = train("resumed", True, str(tmp_path / "ours" / "checkpoint-4"))
+    ids = twins.ids(32, 4)
+    assert torch.equal(resumed.get_input_embeddings().ids(), ids.unique())
+    for model in (ours, resumed):
+        rows = (m.get_input_embeddings()(ids) for m in (model, dense))
+        torch.testing.assert_close(*rows, rtol=0, atol=1e-5)
+
+
 def test_a_table_that_is_tied_to_the_output_stays_dense(transformers):
     assert (
         not leanstep.sparsify(bert(transformers, "BertForMaskedLM")).get_input_embeddings().sparse
