@@ -201,14 +201,20 @@ class Streaming(RuleBasedStateMachine):
         if path == self.path:
             self.saved = copy.deepcopy(self.twin)
 
-    @rule(steps=st.integers(1, 3), first=st.integers(0, len(IDS) - 1), follow=st.booleans())
-    def train_and_save(self, steps, first, follow):
+    @rule(
+        first=st.integers(0, len(IDS) - 1),
+        turns=st.lists(st.sampled_from(["go on", "follow", "resume"]), min_size=2, max_size=4),
+        on_disk=ON_DISK,
+    )
+    def save_as_training_goes(self, first, turns, on_disk):
         """The other rules alone would seldom make a long chain."""
-        for turn in range(2):
-            self.train(steps, first + 30 * turn)
+        for number, turn in enumerate(turns):
+            self.train(2, first + 30 * number)
             self.save("increment")
-            if follow:
+            if turn == "follow":
                 self.follow()
+            elif turn == "resume":
+                self.resume(in_place=False, on_disk=on_disk)
 
     @precondition(lambda self: self.saved)
     @rule(in_place=st.booleans(), on_disk=ON_DISK)
