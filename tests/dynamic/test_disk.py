@@ -6,14 +6,18 @@ import errno
 import gc
 import mmap
 import os
+import shutil
 import sys
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
+import leanstep
 from leanstep import optim
+from leanstep._history.layout import LONGEST_PANEL
 from leanstep._tables import cohort
 from leanstep.nn import DynamicEmbedding
 from tests.dynamic.helpers import IDS, Reference, read, step, stream, table_of, train_both
@@ -26,6 +30,17 @@ ADAMW = Config(optim.AdamW, {"lr": 0.05, "weight_decay": 0.1})
 
 def sizes(directory):
     return {file.name.partition("-")[0]: file.stat().st_size for file in directory.iterdir()}
+
+
+def disk_full_after(allocations):
+    allowed = [os.posix_fallocate] * allocations
+
+    def allocate(*arguments):
+        if not allowed:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        allowed.pop()(*arguments)
+
+    return mock.patch.object(os, "posix_fallocate", allocate)
 
 
 def test_training_in_files_equals_dense(tmp_path):
@@ -70,24 +85,44 @@ def test_a_directory_has_one_table_and_nothing_else(tmp_path):
     assert sizes(tmp_path) == {"weight": table.weight.nbytes}
 
 
+def test_a_table_leaves_a_new_directory_of_the_same_name_alone(tmp_path):
+    """A notebook's cell removes the directory and makes the table again."""
+    table = table_of(directory=tmp_path / "rows")
+    shutil.rmtree(tmp_path / "rows")
+    table = table_of(directory=tmp_path / "rows")
+    gc.collect()
+    assert sizes(tmp_path / "rows") == {"weight": table.weight.nbytes}
+
+
 @pytest.mark.parametrize("files_that_fit", [0, 1, 2])
-def test_a_full_disk_changes_nothing(tmp_path, monkeypatch, files_that_fit):
+def test_a_full_disk_changes_nothing(tmp_path, files_that_fit):
     table = table_of(directory=tmp_path, min_count=2)
     optimizer, reference = ADAMW(table.parameters()), Reference(ADAMW.twin, min_count=2)
     train_both(table, optimizer, reference, stream(5))
-    allowed = [os.posix_fallocate] * files_that_fit
-
-    def allocate(*arguments):
-        if not allowed:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        allowed.pop()(*arguments)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "posix_fallocate", allocate)
+    with disk_full_after(files_that_fit):
         with pytest.raises(OSError, match=r"No space left.*Nothing was changed"):
             table(IDS.repeat(2))
         train_both(table, optimizer, reference, stream(5))
     train_both(table, optimizer, reference, [torch.arange(len(IDS))] * 3)
+
+
+@pytest.mark.parametrize("files_that_fit", [0, 1, 2])
+def test_a_load_with_no_room_changes_nothing(tmp_path, files_that_fit):
+    large, table = table_of(), table_of(directory=tmp_path / "rows")
+    step(large, optimizer := ADAMW(large.parameters()), IDS)
+    leanstep.save(tmp_path / "checkpoint", large, optimizer)
+    optimizer, reference = ADAMW(table.parameters()), Reference(ADAMW.twin)
+    train_both(table, optimizer, reference, stream(3))
+    with disk_full_after(files_that_fit), pytest.raises(OSError, match="No space left"):
+        leanstep.load(tmp_path / "checkpoint", table, optimizer)
+    train_both(table, optimizer, reference, stream(3))
+
+
+def test_a_checkpoint_is_refused_in_a_table_s_directory(tmp_path):
+    table = table_of(directory=tmp_path)
+    with pytest.raises(ValueError, match="working space"):
+        leanstep.save(tmp_path, table)
+    assert sizes(tmp_path) == {"weight": table.weight.nbytes}
 
 
 def test_a_limit_on_file_size_is_an_error_only_when_it_is_reached(tmp_path):
@@ -135,7 +170,7 @@ def resident(tensor):
 
 def test_only_the_rows_in_use_are_read(tmp_path, monkeypatch):
     """A row fills a page, and the steps outlast the history."""
-    monkeypatch.setattr(cohort, "_LONGEST_HISTORY", 64)
+    monkeypatch.setattr(cohort, "_LONGEST_HISTORY", LONGEST_PANEL)
     table = DynamicEmbedding(mmap.PAGESIZE // 4, directory=tmp_path)
     optimizer = ADAMW(table.parameters())
     step(table, optimizer, torch.arange(300))
@@ -147,7 +182,7 @@ def test_only_the_rows_in_use_are_read(tmp_path, monkeypatch):
     if any(resident(tensor).any() for tensor in trained.columns.tensors):
         pytest.skip("This file system keeps its files in memory.")
 
-    for _ in range(150):
+    for _ in range(LONGEST_PANEL + 20):
         step(table, optimizer, [7])
     step(table, optimizer, torch.arange(300, 400))  # It grows.
     table.prefetch(torch.tensor([20, 21, 50, -1]))

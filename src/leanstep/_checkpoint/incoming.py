@@ -131,6 +131,14 @@ class Incoming:
                     encoded = schedule.Schedule(part.schedules[which], steps)
                     self._steps[number] = schedule.decode(encoded, kinds)
 
+    def make_room(self) -> None:
+        """Grow a dynamic table to the size of a whole part now, in case the disk is full."""
+        if self.dynamic is not None and not self.follows:
+            record = self._chain.records(self.first)[self._key]
+            ids = self._chain.part(self.first).tensors[record.key(records.IDS)].shape[0]
+            ranks = _group.position()[1] if self.dynamic._is_sharded else 1
+            self.dynamic._home.reserve(self.param, ids // ranks + 1)
+
     def kept_state(self) -> dict[str, Tensor]:
         assert self.kept is not None
         return {name: self.kept.state[name] for name in self.kept.names}

@@ -147,6 +147,7 @@ class _Loading:
                     raise misfit(fault, "To load the model alone, pass no optimizer")
         for table in self._tables:
             table.read_schedules()
+            table.make_room()
 
     def overwrite(self) -> Any:
         """Load everything, and return `extra`."""

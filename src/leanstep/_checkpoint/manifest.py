@@ -16,6 +16,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from leanstep.nn._files import is_working_space
+
 FORMAT = 2
 
 #: Torch's own index, which every base has. A `load` locks it, and so keeps the whole chain.
@@ -123,6 +125,11 @@ def writing(path: Path) -> Iterator[Manifest | None]:
     if path.exists() and not path.is_dir():
         raise NotADirectoryError(
             f"save: {path} is a file, and a checkpoint is a directory. Choose another path."
+        )
+    if is_working_space(path):  # Its table holds the lock that a save would wait for.
+        raise ValueError(
+            f"save: {path} is a dynamic table's `directory`, which is its working space. Choose "
+            "a path outside it."
         )
     with contextlib.ExitStack() as stack:
         if not path.exists():

@@ -89,11 +89,11 @@ class Directory:
         try:
             _lock(descriptor, self.path)
             refuse_others(self.path, f"*{_SUFFIX}")
-            _sweep(self.path)  # A process that was killed has left these behind.
+            _sweep(descriptor)  # A process that was killed has left these behind.
         except BaseException:
             os.close(descriptor)
             raise
-        weakref.finalize(self, _vacate, descriptor, self.path, self.owner)
+        weakref.finalize(self, _vacate, descriptor, self.owner)
         self._mappings: weakref.WeakValueDictionary[int, _Mapping] = weakref.WeakValueDictionary()
         self._reader = ThreadPoolExecutor(1, "leanstep-prefetch")
         self._reads: collections.deque[Future[None]] = collections.deque()
@@ -168,6 +168,11 @@ def _lock(descriptor: int, path: Path) -> None:
             gc.collect()  # The other table may be garbage.
 
 
+def is_working_space(path: Path) -> bool:
+    """Tell whether a directory holds a dynamic table's files."""
+    return any(path.glob(f"*{_SUFFIX}"))
+
+
 def refuse_others(path: Path, pattern: str) -> None:
     """Raise `FileExistsError` if a directory holds anything whose name doesn't fit a pattern."""
     others = [e.name for e in path.iterdir() if not e.match(pattern) and e.name != "lost+found"]
@@ -179,15 +184,18 @@ def refuse_others(path: Path, pattern: str) -> None:
         )
 
 
-def _sweep(path: Path) -> None:
-    for file in path.glob(f"*{_SUFFIX}"):
-        file.unlink(missing_ok=True)
+def _sweep(descriptor: int) -> None:
+    """Delete the files of a locked directory. By now its path may lead to another table's."""
+    for name in os.listdir(descriptor):
+        if name.endswith(_SUFFIX):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(name, dir_fd=descriptor)
 
 
-def _vacate(descriptor: int, path: Path, owner: int) -> None:
+def _vacate(descriptor: int, owner: int) -> None:
     import fcntl
 
     if os.getpid() == owner:
-        _sweep(path)
+        _sweep(descriptor)
         fcntl.flock(descriptor, fcntl.LOCK_UN)  # Forked children hold the descriptor too.
     os.close(descriptor)
