@@ -269,3 +269,14 @@ def test_a_resumed_run_is_identical_and_another_layout_is_refused():
     assert_close(copy.deepcopy(resumed).state_dict(), ours.state_dict(), atol=0, rtol=0)
     with pytest.raises(ValueError, match="other names, sizes or order"):
         EmbeddingCollection(dict(reversed(SHAPES.items()))).load_state_dict(weights)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_an_average_of_state_dicts_loads_and_keeps_its_layout(dtype):
+    ours = EmbeddingCollection(SHAPES)
+    average = {key: value.to(dtype, copy=True) for key, value in ours.state_dict().items()}
+    for key, value in ours.state_dict().items():
+        average[key].copy_(0.999 * average[key] + 0.001 * value)
+    ours.load_state_dict(average)
+    with pytest.raises(ValueError, match="other names, sizes or order"):
+        EmbeddingCollection(dict(reversed(SHAPES.items()))).load_state_dict(average)

@@ -133,13 +133,20 @@ class EmbeddingCollection(torch.nn.Module):
         return torch.cat([pieces[column] for column in range(len(pieces))], 1)
 
     def get_extra_state(self) -> Tensor:
-        """Sum up which rows are whose, which the parameters' shapes don't show."""
+        """Sum up which rows are whose, which the parameters' shapes don't show.
+
+        The checksum's bits are floats, so that they survive code that averages or casts a whole
+        state dict.
+        """
         stacked = [[stack.names, stack.rows] for stack in sorted(self._stacks, key=_width)]
-        return torch.tensor([zlib.crc32(json.dumps(stacked).encode())], device="cpu")
+        checksum = zlib.crc32(json.dumps(stacked).encode())
+        bits = [checksum >> place & 1 for place in range(32)]
+        return torch.tensor(bits, dtype=torch.float32, device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
-        # Code that averages or casts a whole state dict may have rounded it.
-        if not state.is_floating_point() and state.tolist() != self.get_extra_state().tolist():
+        if state.is_meta:
+            return
+        if (state > state.max() / 2).tolist() != self.get_extra_state().tolist():
             raise ValueError(
                 "EmbeddingCollection: the state dict is from a collection whose tables have other "
                 f"names, sizes or order than these: {self._shapes}. Its weights were not loaded."
