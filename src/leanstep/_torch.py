@@ -3,6 +3,7 @@
 tests/test_torch_internals.py fails when a new torch changes one of them.
 """
 
+import contextlib
 import functools
 import operator
 import pkgutil
@@ -83,21 +84,30 @@ local_part: Callable[[Tensor], Tensor] = operator.attrgetter("_local_tensor")
 PACK_GRADIENTS, pack_gradients = ("fsdp", "chunk_cat"), _private("torch._chunk_cat")
 
 
-def before_control_flow(prepare: Callable[[Tensor], None]) -> None:
-    """Show `prepare` each operand of an eager `torch.cond`, `while_loop` or the like.
+# These take a tensor without asking its class, or compile a body that allows no graph break.
+_UNANNOUNCED_READS = {
+    ("torch._higher_order_ops.utils", "_hop_compile_and_call"): "torch.cond or the like",
+    ("torch._functorch.vmap", "_add_batch_dim"): "torch.func.vmap",
+    ("torch._functorch.eager_transforms", "_wrap_for_grad"): "torch.func.grad or the like",
+    ("torch._functorch.eager_transforms", "_wrap_functional_tensor"): "torch.func.functionalize",
+    ("torch.jit:ScriptFunction", "__call__"): "a TorchScript function",
+}
 
-    They compile their bodies, and allow no graph break. A torch without this hook is left alone.
-    """
-    module = _private("torch._higher_order_ops.utils")
-    if (original := getattr(module, "_hop_compile_and_call", None)) is None:
-        return
 
-    @functools.wraps(original)
-    def preceded(*args: Any, **kwargs: Any) -> Any:
-        map_tensors(Tensor, prepare, (args, kwargs))
-        return original(*args, **kwargs)
+def before_unannounced_reads(prepare: Callable[[Sequence[Any], str], None]) -> None:
+    """Show `prepare` the arguments of each, and its name. One that torch lacks is passed over."""
 
-    module._hop_compile_and_call = preceded
+    def precede(original: Any, cause: str) -> Any:
+        @functools.wraps(original)
+        def preceded(*args: Any, **kwargs: Any) -> Any:
+            prepare((*args, *kwargs.values()), cause)
+            return original(*args, **kwargs)
+
+        return preceded
+
+    for (owner, name), cause in _UNANNOUNCED_READS.items():
+        with contextlib.suppress(ImportError, AttributeError):
+            setattr(_private(owner), name, precede(getattr(_private(owner), name), cause))
 
 
 def gradient_hooks(param: Tensor) -> list[Any]:

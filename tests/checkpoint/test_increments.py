@@ -134,8 +134,13 @@ def scale(run):
     run.module.table.weight.mul_(0.5)
 
 
+def through_a_row_of_data(run):
+    run.module.table.weight.data[2002] = 3
+
+
 def through_data(run):
-    run.module.table.weight.data[2003] = 3
+    alias = run.module.table.weight.data
+    alias[2003] = 3
 
 
 def through_numpy(run):
@@ -173,6 +178,7 @@ def step_with_another_optimizer(run):
 
 
 BY_ROWS = [assign, through_a_row, reset_a_moment, renormalize, through_a_kept_alias]
+BY_ROWS += [through_a_row_of_data]
 READS = [read_everything, evaluate_and_train, flush]
 WHOLE = [scale, through_data, through_numpy, replace_the_memory, load_weights, load_state]
 WHOLE += [step_densely, step_with_another_optimizer]

@@ -1,5 +1,6 @@
 """Whatever holds a table's memory reads what it would beside torch's dense optimizer."""
 
+import copy
 import gc
 import weakref
 
@@ -94,6 +95,23 @@ def test_an_array_that_a_table_was_made_from_stays_current():
     assert_close(array, twins.dense.weight.detach().numpy())
 
 
+def test_another_tensor_from_the_same_array_stays_current():
+    twins = Twins()
+    array = twins.dense.weight.detach().numpy().copy()
+    twins.ours.weight.data, other = torch.from_numpy(array), torch.from_numpy(array)
+    del array
+    with pytest.warns(leanstep.DenseCostWarning, match="NumPy"):
+        twins.train()
+    assert_close(other, twins.dense.weight.detach())
+
+
+def test_slices_that_are_copied_together_are_all_current():
+    twins = Twins()
+    ours, dense = (m.weight.data.chunk(3) for m, _ in twins.sides)
+    assert twins.train().rows_behind() > 15
+    assert_close(copy.deepcopy(ours), dense)
+
+
 def test_a_flat_buffer_that_holds_two_tables():
     first, second = Twins(), Twins()
     flat = torch.cat([t.dense.weight.detach().view(-1) for t in (first, second)])
@@ -114,6 +132,30 @@ def test_metadata_through_an_alias_costs_no_sweep():
 
     assert ask() == (weight.device, (30, 5), torch.float64, 2)
     assert twins.rows_behind() > 15
+
+
+def test_indexing_through_an_alias_costs_only_those_rows():
+    twins, ids = Twins().train(), torch.tensor([4, 9])
+
+    def edit(weight):
+        weight.data[0].zero_()
+        weight.data[1:3] = 1
+        weight.data[ids.flip(0)] *= 2
+        return weight.detach()[ids + 1]
+
+    for _ in range(2):
+        assert_close(edit(twins.ours.weight), edit(twins.dense.weight))
+        assert twins.rows_behind() > 15
+        twins.train(6)
+    whole = torch.as_tensor(twins.ours.weight.data, dtype=torch.float32)[:]  # It is no index.
+    assert_close(whole, twins.dense.weight.data.float())
+
+
+def test_moving_a_model_to_where_it_is_costs_no_sweep():
+    twins = Twins().train()
+    twins.ours.to("cpu").double()
+    assert twins.rows_behind() > 15
+    twins.train().check()
 
 
 def test_an_alias_that_has_gone_is_not_kept_or_searched_for(monkeypatch):

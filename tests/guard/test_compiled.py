@@ -24,6 +24,17 @@ def test_a_compiled_model_reads_current_rows_in_one_graph(module, compiler):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+def test_what_the_guard_has_wrapped_in_torch_still_compiles():
+    torch.compiler.reset()
+    twins = Twins().train()
+    slopes = torch.func.vmap(torch.func.grad(torch.sin))
+    whole = torch.compile(lambda x: slopes(x), fullgraph=True, backend="eager")
+    assert_close(whole(torch.zeros(3)), torch.ones(3))
+    read = torch.compile(lambda weight: weight.data + 0, backend="eager")
+    assert_close(read(twins.ours.weight), twins.dense.weight.data)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 def test_a_lookup_can_be_compiled_while_rows_are_behind():
     torch.compiler.reset()
     twins = Twins()

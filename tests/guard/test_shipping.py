@@ -41,6 +41,51 @@ def test_a_scripted_model_ships_current_rows(name):
     assert_close(reloaded(SCRIPTS[name](twins.ours))(EVERY_ID), twins.dense(EVERY_ID))
 
 
+def assigned(weight):
+    other = nn.Parameter(torch.zeros(()).double())
+    other.data = weight
+    return other
+
+
+class Holder(nn.Module):
+    def __init__(self, tensor):
+        super().__init__()
+        self.tensor = tensor
+
+    def forward(self):
+        return self.tensor + 0
+
+
+UNANNOUNCED = {
+    "data": assigned,
+    "vmap": torch.func.vmap(torch.sin),
+    "grad": torch.func.grad(lambda weight: weight.square().sum()),
+    "functionalize": torch.func.functionalize(torch.sin),
+    "scripted function": torch.jit.CompilationUnit("def f(weight): return weight + 0\n").f,
+    "scripted attribute": lambda weight: torch.jit.script(Holder(weight))(),
+}
+
+
+@pytest.mark.parametrize("kept", [False, True], ids=["parameter", "alias"])
+@pytest.mark.parametrize("name", UNANNOUNCED)
+def test_a_reader_that_asks_no_class_gets_current_rows(name, kept):
+    twins = Twins()
+    ours, dense = (m.weight.data if kept else m.weight for m, _ in twins.sides)
+    assert twins.train().rows_behind() > 15
+    assert_close(UNANNOUNCED[name](ours), UNANNOUNCED[name](dense))
+
+
+def test_ids_of_a_bare_subclass_keep_their_class_and_sparse_cost():
+    class Ids(torch.Tensor):
+        pass
+
+    twins = Twins().train()
+    ours = twins.ours(EVERY_ID.as_subclass(Ids))
+    assert type(ours) is Ids
+    assert_close(ours.as_subclass(torch.Tensor), twins.dense(EVERY_ID))
+    assert twins.rows_behind() > 15
+
+
 def test_an_exported_program_has_current_rows():
     twins = Twins().train()
     program = torch.export.export(twins.ours, (EVERY_ID,))

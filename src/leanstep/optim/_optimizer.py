@@ -228,8 +228,7 @@ class Optimizer(torch.optim.Optimizer):
         """Bring every row of every parameter, and its state, up to date in memory.
 
         Reads through torch do this by themselves, so it is only needed before one that leanstep
-        can't see: `torch.tensor(weight)`, `torch.as_tensor(weight)`, `other.data = weight`, or an
-        argument of a `torch.func` transform. `leanstep.flush(model)` needs no optimizer.
+        can't see, such as `torch.tensor(weight)`. `leanstep.flush(model)` needs no optimizer.
         """
         self._release(None)
 

@@ -29,7 +29,8 @@ _CONTAINERS = (list, tuple, dict)
 _NEVER_GUARDED = frozenset({Tensor, bool, int, float, str, type(None)})
 _BACKWARD = (torch.autograd.backward, Tensor.backward, torch.autograd.grad)
 _LOOKUPS = (F.embedding, F.embedding_bag)
-_GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+_DEFAULT_HOOK = vars(Tensor)["__torch_function__"].__func__
+_GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 @dataclass
@@ -70,8 +71,8 @@ class _Guarded:
                 ids = compiled.settled(args[1]._leanstep_mark.key, args[0])
                 with unguarded():
                     return func(ids, *args[1:], **kwargs)
-        elif func == _GET_DATA and _wants_metadata():
-            return _pass_through(func, args, kwargs)
+        elif func == _GET_DATA and (alias := _cheap_alias(func, args[0])) is not None:
+            return alias
         return _intercept(func, args, kwargs)
 
     def detach(self: Any) -> Tensor:
@@ -80,9 +81,8 @@ class _Guarded:
         if sys._getframe(1).f_code is Parameter.__new__.__code__ and self._plain_class is Parameter:
             # `Parameter(weight)` has seen a subclass, and insists that detaching keeps the type.
             return Parameter(Tensor.detach(self), requires_grad=False)
-        return (
-            _pass_through(Tensor.detach, [self], {}) if _wants_metadata() else Tensor.detach(self)
-        )
+        alias = _cheap_alias(Tensor.detach, self)
+        return Tensor.detach(self) if alias is None else alias
 
     def as_subclass(self: Any, cls: type[Tensor]) -> Tensor:
         release(self, "Tensor.as_subclass")  # Torch doesn't send this one to the guard.
@@ -94,7 +94,11 @@ class _Guarded:
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Tensor:
         release(self, "copy.deepcopy")
-        return self.__deepcopy__(memo)
+        copied = self.__deepcopy__(memo)
+        if not isinstance(self, Parameter) and all(self.stride()):
+            # A neighbour in the same storage may have had it copied while these rows were behind.
+            copied.data.copy_(self.data)
+        return copied
 
     def __repr__(self: Any) -> str:
         release(self, "repr")
@@ -127,7 +131,7 @@ def protect(tensor: Any, table: Table, rows: range | None = None, *, exact: bool
     """Guard a tensor that lies in some `rows` of a table, or all. `exact` is as for an alias."""
     mark = _mark_of(tensor)
     if mark is None:
-        patches.install(_Guarded, _before_another_class, release)
+        patches.install(_Guarded, _before_another_class, _release_among)
         tensor._leanstep_mark = mark = _Mark({})
         tensor.__class__ = _guarded_class(plain_class(tensor))
     mark.rows[table] = rows
@@ -167,10 +171,27 @@ def release_others(tensor: Any, own: Table | None, cause: str | None) -> None:
     unprotect(tensor, None)
 
 
-def _wants_metadata() -> bool:
-    """Tell whether our caller's caller is taking an alias only to ask for its shape or the like."""
+def _release_among(values: Sequence[Any], cause: str) -> None:
+    for tensor in _guarded_in(values):
+        _release_eagerly(tensor, cause)
+
+
+_release_eagerly = eager(release)
+
+
+def _cheap_alias(take: Any, tensor: Tensor) -> Tensor | None:
+    """Take an alias with no sweep, if our caller's caller will only index it or ask its shape."""
     frame = sys._getframe(2)
-    return metadata.only_metadata_is_read(frame.f_code, frame.f_lasti)
+    if metadata.only_metadata_is_read(frame.f_code, frame.f_lasti):
+        return _pass_through(take, [tensor], {})
+    table = table_of(tensor)
+    if table is None or is_recording() or not metadata.is_only_indexed(frame.f_code, frame.f_lasti):
+        return None
+    with table.lock:
+        alias = _noting_alias([table], _pass_through(take, [tensor], {}))
+        if table.guarding:
+            protect(alias, table)
+    return alias
 
 
 def _is_simple_lookup(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -181,6 +202,12 @@ def _is_simple_lookup(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
     others = (args[0], *args[2:], *kwargs.values())
     simple = max_norm is None and not any(isinstance(other, _Guarded) for other in others)
     return simple and args[1]._leanstep_mark.key is not None
+
+
+def _is_bare_subclass(kind: Any) -> bool:
+    """Tell whether a tensor class changes nothing but the class of results."""
+    hook = getattr(getattr(kind, "__torch_function__", None), "__func__", None)
+    return hook is _DEFAULT_HOOK and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 def _guarded_in(values: Iterable[Any]) -> list[Any]:
@@ -199,8 +226,15 @@ def _guarded_in(values: Iterable[Any]) -> list[Any]:
 def _intercept(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     tensors = _guarded_in((*args, *kwargs.values()))
     handler = lookups.HANDLERS.get(func)
-    if func in metadata.TEMPLATES and not isinstance(args[0], _Guarded):
+    is_template = func in metadata.TEMPLATES and not isinstance(args[0], _Guarded)
+    if is_template or func in metadata.ALSO_FREE:
         return _pass_through(func, args, kwargs)
+    if func == _SET_DATA and args[0] is args[1]:  # `Module.to` has found nothing to change.
+        return None
+    if func in _LOOKUPS and (kind := type(args[0])) is not Tensor and _is_bare_subclass(kind):
+        with unguarded():
+            ids = args[0].as_subclass(Tensor)
+        return func(ids, *args[1:], **kwargs).as_subclass(kind)
     if handler is not None and len(tensors) == 1 and not is_recording():
         table = table_of(tensors[0])
         if table and len(args) > handler.tensor_at and args[handler.tensor_at] is tensors[0]:

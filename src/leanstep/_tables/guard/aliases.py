@@ -40,8 +40,8 @@ if TYPE_CHECKING:
     from leanstep._tables.table import Table
 
 _UNGUARDED = Obstacle(
-    "something that can't be guarded holds its memory, such as a NumPy array, a DLPack capsule or "
-    "an autograd graph that is still alive",
+    "something that can't be guarded holds its memory, such as a NumPy array, a DLPack capsule, "
+    "an autograd graph that is still alive, or a view that is taken afresh after every step",
     "Delete that or make it a copy, and steps will be cheap again",
 )
 _SCRIPTED = Obstacle(
@@ -138,7 +138,7 @@ class Aliases:
         self._scripts: list[weakref.ref[torch.jit.ScriptModule]] = []
         self._holders = 2  # of the parameter, when no script was among them
         self._misses = 0  # steps in a row at which something was unknown
-        # The NumPy arrays in the same memory, or None before the first review.
+        # The arrays, and other storages' tensors, in the same memory. None before the first review.
         self._arrays: list[weakref.ref[Any]] | None = None
 
     def known(self) -> list[Tensor]:
@@ -215,6 +215,16 @@ class Aliases:
                 arrays = (array for array in named.values() if isinstance(array, np.ndarray))
                 region = memory.region(column)
                 self._arrays += [weakref.ref(a) for a in arrays if np.may_share_memory(a, region)]
+                # Each call of `from_numpy` on one array makes a storage of its own.
+                self._arrays += [
+                    weakref.ref(other)
+                    for others in census.tensors.values()
+                    for other in others
+                    if others is not found
+                    and other.is_cpu
+                    and not other.is_nested
+                    and np.may_share_memory(memory.region(other), region)
+                ]
 
     def _look_for_scripts(self, param: Tensor, census: Census) -> None:
         if tensor_users(param) == 1:

@@ -3,6 +3,7 @@
 import dis
 import functools
 import itertools
+from dis import Instruction
 from types import CodeType
 from typing import Any
 
@@ -48,6 +49,9 @@ FREE = frozenset(
     ]
 )
 
+#: So do these, which `Module.to` calls. Dynamo can't trace a set that holds them.
+ALSO_FREE = frozenset(_existing(torch, "_has_compatible_shallow_copy_type"))
+
 #: These read the values of their first argument only, as in `x.type_as(table)`.
 TEMPLATES = frozenset(_existing(Tensor, "to type_as view_as expand_as reshape_as"))
 
@@ -60,6 +64,39 @@ _HARMLESS = frozenset(_ATTRIBUTES.split() + _METHODS.split()) - {
 }
 
 
+# How many operands lie on the stack above the tensor that each of these indexes.
+_INDEXING = {"BINARY_SUBSCR": 1, "STORE_SUBSCR": 1, "BINARY_SLICE": 2, "STORE_SLICE": 2, "[]": 1}
+
+
+def _after_alias(code: CodeType, offset: int) -> tuple[list[Instruction], list[Instruction]]:
+    """Return all instructions, and those after the `.data` or `.detach()` at `offset`, if it is."""
+    program = [i for i in dis.get_instructions(code) if i.opname not in ("PRECALL", "EXTENDED_ARG")]
+    at = max(k for k, instruction in enumerate(program) if instruction.offset <= offset)
+    if program[at].argval != "data" and not any(
+        i.argval == "detach" for i in program[at - 1 : at + 1]
+    ):
+        return program, []
+    calls_next = program[at + 1].opname == "CALL" and program[at].argval == "detach"
+    return program, program[at + 1 + calls_next :]
+
+
+@functools.lru_cache(1024)
+def is_only_indexed(code: CodeType, offset: int) -> bool:
+    """Tell whether the alias that an instruction takes is used up by `[...]`, as in `w.data[0]`."""
+    above = 0
+    for step in _after_alias(code, offset)[1]:
+        if above == _INDEXING.get(step.argrepr if step.opname == "BINARY_OP" else step.opname):
+            return True
+        if (step.opname, step.arg, above) == ("COPY", 2, 1):  # as in `w.data[ids] *= 2`
+            return True
+        # Python 3.11 takes a call's arguments off in an instruction that has been left out.
+        calls = step.opname == "CALL"
+        above += -1 - step.argval if calls else dis.stack_effect(step.opcode, step.arg)
+        if above <= 0 or "JUMP" in step.opname:
+            break
+    return False
+
+
 @functools.lru_cache(1024)
 def only_metadata_is_read(code: CodeType, offset: int) -> bool:
     """Tell whether the alias that an instruction takes is only asked for its shape or the like.
@@ -67,31 +104,26 @@ def only_metadata_is_read(code: CodeType, offset: int) -> bool:
     That is so in `weight.data.device`. An alias that goes anywhere else may reach code which the
     guard can't see, as in `other.data = weight.data`, so its rows have to be current.
     """
-    program = [i for i in dis.get_instructions(code) if i.opname not in ("PRECALL", "EXTENDED_ARG")]
-    at = max(k for k, instruction in enumerate(program) if instruction.offset <= offset)
-    if program[at].argval != "data" and not any(
-        i.argval == "detach" for i in program[at - 1 : at + 1]
-    ):
+    program, after = _after_alias(code, offset)
+    if not after:
         return False
 
-    def asks(instruction: dis.Instruction) -> bool:
+    def asks(instruction: Instruction) -> bool:
         return (
             instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and instruction.argval in _HARMLESS
         )
 
-    following = program[
-        at + 1 + (program[at + 1].opname == "CALL" and program[at].argval == "detach")
-    ]
+    following = after[0]
     if following.opname != "STORE_FAST" or "locals" in code.co_names:
         return asks(following)
     # It is kept in a local variable. Later Pythons have instructions that name two at once.
     name = following.argval
     uses = [
-        (i, after)
-        for i, after in itertools.pairwise(program)
+        (i, then)
+        for i, then in itertools.pairwise(program)
         if "LOAD_FAST" in i.opname and name in (i.argval if type(i.argval) is tuple else [i.argval])
     ]
-    return all(asks(after) and (i.argval == name or i.argval[0] != name) for i, after in uses)
+    return all(asks(then) and (i.argval == name or i.argval[0] != name) for i, then in uses)
 
 
 def name_of(func: Any) -> str:

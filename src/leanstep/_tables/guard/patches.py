@@ -2,15 +2,25 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from leanstep._torch import before_control_flow
+from leanstep._torch import before_unannounced_reads
 
 _MARK = "_leanstep_patched"
+_DATA = inspect.getattr_static(Tensor, "data")
+
+
+class _Data(property):
+    """Stands in for `Tensor.data`, and equals it: Dynamo can't trace a subclass's own `data`."""
+
+    __hash__ = property.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is _DATA
 
 
 def tensor_classes(root: type = Tensor) -> Iterator[type]:
@@ -22,11 +32,9 @@ def tensor_classes(root: type = Tensor) -> Iterator[type]:
 
 @functools.cache
 def install(
-    guarded: type, prepare: Callable[..., Any], release: Callable[[Tensor, str], None]
+    guarded: type, prepare: Callable[..., Any], release: Callable[[Sequence[Any], str], None]
 ) -> None:
-    """Have `prepare` precede other classes' `__torch_function__`, and `release` precede scripting.
-
-    `release` also precedes `torch.cond` and its kind, whose bodies can't stop for a sweep.
+    """Have `prepare` precede other classes' `__torch_function__`, and `release` what asks no class.
 
     Torch asks the class of the leftmost argument first. If that is a jagged tensor's, say, it runs
     the function with every other class switched off, and the guard would never hear of it.
@@ -58,12 +66,18 @@ def install(
         precede(cls)
 
     def prepare_scriptable(module: torch.nn.Module) -> torch.nn.Module:
-        for tensor in (*module.parameters(), *module.buffers()):
-            release(tensor, "torch.jit.script")
+        attributes = (value for value in vars(module).values() if issubclass(type(value), guarded))
+        release((*module.parameters(), *module.buffers(), *attributes), "torch.jit.script")
         return module
+
+    def set_data(param: Tensor, source: Tensor) -> None:
+        if source is not param:  # Torch asks only the class of `param`.
+            release((source,), "param.data = table")
+        _DATA.__set__(param, source)
 
     for cls in set(tensor_classes()):
         precede(cls)
     Tensor.__init_subclass__ = classmethod(init_subclass)  # type: ignore[assignment, method-assign]
     torch.nn.Module.__prepare_scriptable__ = prepare_scriptable  # type: ignore[attr-defined]
-    before_control_flow(lambda tensor: release(tensor, "torch.cond or the like"))
+    torch.nn.Parameter.data = _Data(_DATA.__get__, set_data)  # type: ignore[assignment]
+    before_unannounced_reads(release)
