@@ -12,6 +12,7 @@ from torch import nn
 from leanstep import optim, testing
 from leanstep._rows import as_sparse
 from tests.test_clipping import both_ways, check
+from tests.twins import Twins
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +47,29 @@ def test_clipping_by_value(ids, bound, foreach):
     for side in (ours, theirs):
         nn.utils.clip_grad_value_(side, bound, foreach)
     check(ours, theirs)
+
+
+@pytest.mark.parametrize("steps_before", [0, 3])
+@pytest.mark.parametrize("alias", [lambda grad: grad.data, torch.detach], ids=["data", "detach"])
+def test_clamping_through_an_alias_reaches_the_gradient(alias, steps_before):
+    twins, ids = Twins().train(steps_before), torch.tensor([7, 2, 7])
+    for module, opt in twins.sides:
+        opt.zero_grad()
+        module(ids).square().sum().backward()
+        nn.utils.get_total_norm([module.weight.grad])
+        alias(module.weight.grad).clamp_(-0.5, 0.5)
+    testing.assert_close(twins.ours.weight.grad.to_dense(), twins.dense.weight.grad)
+    assert ids.tolist() == [7, 2, 7]
+
+
+def test_an_edit_that_torch_would_lose_is_warned_of():
+    weight = Twins().train().ours.weight
+    with pytest.warns(RuntimeWarning, match=r"Write param.grad.mul_") as caught:
+        weight.grad.data.mul_(0.5)
+    assert caught[0].filename == __file__
+    with pytest.warns(RuntimeWarning, match=r"Write param.grad.zero_"):
+        weight.grad.detach().zero_()
+    weight.grad.mul_(0.5), weight.grad.data.div_(2)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -21,6 +21,8 @@ from leanstep._torch import (
     map_tensors,
     pack_gradients,
     sparse_parts,
+    storage_of,
+    storage_users,
     unchecked_sparse,
     unguarded,
     wrapper_tensor,
@@ -63,16 +65,28 @@ def _vector_norm(
     return norm.to(dtype.to_real()).reshape((1,) * sparse.dim() * keepdim)
 
 
+def _is_own(part: Tensor) -> bool:
+    """Tell, inside a kernel, whether a sparse tensor's part has its memory to itself."""
+    handle = part.untyped_storage()  # Torch keeps this once it is made, and counts it as a user.
+    return part.is_contiguous() and handle.resizable() and storage_users(storage_of(part)) <= 2
+
+
 def _clamp_(sparse: Tensor, low: float | None = None, high: float | None = None) -> Tensor:
     if not ((low is None or low <= 0) and (high is None or high >= 0)):
         raise NotImplementedError(
             f"clamp_: the range [{low}, {high}] leaves out 0, so the result would not be sparse. "
             "Use .to_dense()."
         )
+    old_indices, old_values = parts = sparse_parts(sparse)
+    editable = all(map(_is_own, parts))
     indices, values = _summed("clamp_", sparse)
-    # The old values may be shared with another gradient, so they are replaced, not edited.
     values, ordered = values.clamp(low, high).to(sparse.dtype), sparse.is_coalesced()
-    return sparse.copy_(unchecked_sparse(indices.clone(), values, sparse.shape, ordered))
+    if not editable:  # Another gradient may have the same values, or the caller the same ids.
+        return sparse.copy_(unchecked_sparse(indices.clone(), values, sparse.shape, ordered))
+    # In `grad.data.clamp_()`, only the parts are the gradient's own.
+    old_indices[:, : len(values)] = indices.clone()
+    old_values[: len(values)], old_values[len(values) :] = values, 0
+    return sparse
 
 
 def _clamp_max_(sparse: Tensor, high: float) -> Tensor:

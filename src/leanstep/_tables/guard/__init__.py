@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -65,7 +66,10 @@ class _Guarded:
         kwargs = kwargs or {}
         if func in metadata.FREE:
             with unguarded():
-                return func(*args, **kwargs)
+                result = func(*args, **kwargs)
+            if type(result) is Tensor and not torch.compiler.is_dynamo_compiling():
+                _warn_of_lost_edit(result)
+            return result
         if torch.compiler.is_dynamo_compiling():
             if _is_simple_lookup(func, args, kwargs):
                 ids = compiled.settled(args[1]._leanstep_mark.key, args[0])
@@ -192,6 +196,19 @@ def _cheap_alias(take: Any, tensor: Tensor) -> Tensor | None:
         if table.guarding:
             protect(alias, table)
     return alias
+
+
+def _warn_of_lost_edit(grad: Tensor) -> None:
+    """Warn if our caller's caller is about to edit a sparse gradient in a way that does nothing."""
+    frame = sys._getframe(2)
+    if grad.is_sparse and (method := metadata.lost_edit(frame.f_code, frame.f_lasti)):
+        warnings.warn(
+            f"This {method} leaves a table's gradient as it was, because torch doesn't pass it on "
+            f"from the .data or .detach() of a sparse tensor. Write param.grad.{method}(...), or "
+            "keep the table dense.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 def _is_simple_lookup(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

@@ -64,6 +64,8 @@ _HARMLESS = frozenset(_ATTRIBUTES.split() + _METHODS.split()) - {
 }
 
 
+_REPLACING = ("mul_", "add_", "sub_", "zero_", "copy_")
+
 # How many operands lie on the stack above the tensor that each of these indexes.
 _INDEXING = {"BINARY_SUBSCR": 1, "STORE_SUBSCR": 1, "BINARY_SLICE": 2, "STORE_SLICE": 2, "[]": 1}
 
@@ -124,6 +126,19 @@ def only_metadata_is_read(code: CodeType, offset: int) -> bool:
         if "LOAD_FAST" in i.opname and name in (i.argval if type(i.argval) is tuple else [i.argval])
     ]
     return all(asks(then) and (i.argval == name or i.argval[0] != name) for i, then in uses)
+
+
+@functools.lru_cache(1024)
+def lost_edit(code: CodeType, offset: int) -> str | None:
+    """Name the method in `.grad.data.mul_()` or its like, if that is what an instruction begins.
+
+    Torch gives the alias of a sparse tensor new values, and leaves the tensor itself as it was.
+    """
+    later = (i for i in dis.get_instructions(code) if i.offset > offset)
+    steps = [i for i in later if i.opname not in ("PRECALL", "CALL", "EXTENDED_ARG")][:2]
+    names = [i.argval for i in steps if i.opname in ("LOAD_ATTR", "LOAD_METHOD")]
+    lost = len(names) == 2 and names[0] in ("data", "detach") and names[1] in _REPLACING
+    return names[1] if lost else None
 
 
 def name_of(func: Any) -> str:
