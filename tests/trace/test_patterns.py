@@ -4,8 +4,10 @@ A pattern is three pieces of source: a setup, the body of `def body(x)`, and a c
 between calls. A body of one line is an expression, by which `x` is multiplied.
 """
 
+import gc
 import sys
 import textwrap
+import time
 import types
 
 import pytest
@@ -304,3 +306,15 @@ def test_a_capture_puts_back_the_debugger_and_the_builtins():
     with pytest.warns(RuntimeWarning, match="debugger"):
         leanstep.trace(build("from sys import settrace", "settrace(None)\nreturn x")["body"])(1)
     assert sys.gettrace() is before
+
+
+def test_a_callback_of_the_garbage_collector_is_no_part_of_the_step():
+    times, thresholds = [], gc.get_threshold()
+    gc.callbacks.append(lambda *_: times.append(time.time()))
+    gc.set_threshold(1, 10**6)
+    try:
+        assert leanstep.trace(lambda x: x * len([[] for _ in range(9)]))(torch.ones(())) == 9
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.pop()
+    assert times

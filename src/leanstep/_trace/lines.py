@@ -3,10 +3,11 @@
 import builtins
 import contextlib
 import dataclasses
+import gc
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from leanstep._trace import internals
@@ -36,6 +37,11 @@ def unobserved() -> Iterator[None]:
         yield
     finally:
         sys.settrace(observer)
+
+
+def _is_no_part_of_the_step(module: object, code: CodeType) -> bool:
+    collects = any(code is getattr(callback, "__code__", None) for callback in gc.callbacks)
+    return collects or package_of(module) in _IGNORED_PACKAGES or code.co_name in _IGNORED
 
 
 class Lines:
@@ -70,7 +76,7 @@ class Lines:
         reads_outside = module in _FILE_MODULES or code.co_qualname == "initial_seed"
         if reads_outside:
             self._watch.cannot_follow(f"`{package_of(module)}.{code.co_name}`")
-        if reads_outside or package_of(module) in _IGNORED_PACKAGES or code.co_name in _IGNORED:
+        if reads_outside or _is_no_part_of_the_step(module, code):
             self._ignoring, frame.f_trace_lines = True, False
             return self._until_return
         if origin_of(module) is Origin.FOLLOWED:
