@@ -177,3 +177,18 @@ def test_summary_lists_every_kind_of_table_and_sweeps_none(capsys):
     assert "weight_decay=0.001" in found["tied"][2]
     assert "call leanstep.sparsify" in found["forgotten"][2]
     assert opt._planner.tables[id(model.plain.weight)].behind
+
+
+def test_a_parent_that_passes_sparse_on_for_a_computed_weight_keeps_working():
+    class Normalised(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(25_000, 16)
+
+        def forward(self, ids):
+            weight = nn.functional.normalize(self.table.weight)
+            return nn.functional.embedding(ids, weight, sparse=self.table.sparse)
+
+    model = leanstep.sparsify(Normalised())
+    model(torch.tensor([1])).sum().backward()
+    assert not model.table.weight.grad.is_sparse

@@ -87,6 +87,8 @@ def reasons_to_stay_dense(model: nn.Module) -> dict[_Lookup, str]:
             other = modules[name]
             if not isinstance(other, _Lookup) or own[other] or other.weight is not table.weight:
                 return f"it is tied to {name or 'a parameter of the model itself'}"
+            if _looks_up_for_its_children(modules[name.rpartition(".")[0]]):
+                return "its parent has a lookup of its own"
         if id(table.weight) in aliased:
             return "it shares memory with another parameter"
         return _WRAPPED if table in wrapped else ""
@@ -136,3 +138,11 @@ def _leaves_the_lookup_to_torch(table: _Lookup) -> bool:
             if code is None or "forward" not in code.co_names or "sparse" in code.co_names:
                 return False
     return True
+
+
+def _looks_up_for_its_children(module: nn.Module) -> bool:
+    """Tell whether `forward` may pass a child's `sparse` on, for a weight that it has computed."""
+    forward = inspect.getattr_static(type(module), "forward")
+    code = getattr(inspect.unwrap(forward), "__code__", None)
+    names = set(code.co_names if code and not isinstance(module, _Lookup) else ())
+    return {"sparse", "weight"} <= names and not names.isdisjoint({"embedding", "embedding_bag"})
