@@ -96,12 +96,14 @@ def view(address: int, count: int, dtype: Any) -> Any:
     return numba.carray(_pointer(address), count, dtype)
 
 
-def emit_prefetch(builder: Any, address: Any) -> None:
+def emit_prefetch(builder: Any, address: Any, *, nearest: bool = True) -> None:
+    """Start loading a line into the `nearest` cache, or else into the second level."""
     pointer, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
     function = builder.module.declare_intrinsic(
         "llvm.prefetch", [pointer], ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag])
     )
-    builder.call(function, [builder.inttoptr(address, pointer), flag(0), flag(3), flag(1)])
+    locality = flag(3 if nearest else 2)
+    builder.call(function, [builder.inttoptr(address, pointer), flag(0), locality, flag(1)])
 
 
 @intrinsic

@@ -65,6 +65,11 @@ is_implicit_zero: Callable[[Tensor], bool] = _private("torch.Tensor._is_zerotens
 #: Returns a number that names the backward pass that this thread is in.
 current_backward: Callable[[], int] = _private("torch._C._current_graph_task_id")
 
+#: Returns what Dynamo calls on each new frame, which is None outside compiled functions.
+compiler_callback: Callable[[], object] = _private(
+    "torch._C._dynamo.eval_frame.get_eval_frame_callback"
+)
+
 #: Multiplies each of a list of tensors by a 0-d one, in place and in one launch.
 scale_all: Callable[[list[Tensor], Tensor], None] = _private("torch._foreach_mul_")
 

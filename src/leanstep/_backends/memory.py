@@ -57,7 +57,7 @@ def promotion(table: Tensor) -> Iterator[None]:
     Its address and contents stay as they are. Where the system declines, nothing happens.
     """
     setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
-    if not (table.is_cpu and table.nbytes >= _PROMOTED_AT_ONCE and table.is_contiguous()):
+    if not (table.is_cpu and table.nbytes >= 2 * _HUGE_PAGE and table.is_contiguous()):
         return
     if not is_ordinary(table) or not table.untyped_storage().resizable() or table.is_shared():
         return

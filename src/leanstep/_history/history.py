@@ -89,6 +89,7 @@ class History:
             tiny=1e-99 if double else 1e-30,
         )
         self._recent = np.empty((min(size // 2, _MOST_RECENT), RECENT_WIDTH))
+        self._recent_address = self._recent.ctypes.data
         self.address = ctypes.addressof(self._header)
         self.restart()
         _ = _advance.address, _describe.address  # Compile now, not halfway through a step.
@@ -116,7 +117,7 @@ class History:
 
     def restart(self) -> None:
         """Forget every step, and return to stamp 0."""
-        self.steps = self._described = 0
+        self.steps = self._described = self._asked = self._asked_before = 0
         self._drafts["open"] = 0
         self._entries["span"][0] = Span()
         self._header.now = self._header.cautious = self._header.growing = 0
@@ -130,17 +131,19 @@ class History:
         if _revives_momentum(idle):
             self._header.cautious = 1
         self._step[:] = [*idle.span, *(idle.drift or (0.0, 0.0, 0.0))]
-        self._described = 0
+        self._described, self._asked, self._asked_before = 0, 0, self._asked
         _advance(self._header)
         self.steps += 1
 
     def recent(self, ages: int) -> tuple[int, int]:
         """Tabulate the coefficients of ages 1 to about `ages`, for a batch in which many recur.
 
-        Returns the table's address and its length. It holds until the next step.
+        Returns the table's address and its length. It holds until the next step. A step asks for
+        its whole cohort's rows, so the lookups after it get as long a table, however small each is.
         """
-        ages = min(ages, self.steps, len(self._recent))
-        address = self._recent.ctypes.data
+        self._asked = max(self._asked, ages)
+        ages = min(max(ages, self._asked_before), self.steps, len(self._recent))
+        address = self._recent_address
         if ages > self._described:
             _describe(_Query(self.address, 0, ages, address, RECENT_WIDTH))
             self._described = ages

@@ -118,7 +118,7 @@ class Table:
         weights, *slots = map(local, self.tensors)
         self.columns = Columns(weights, slots, tuple(e.format for e in self._encodings))
         self.columns.check_memory()
-        self.shape = param.shape
+        self.shape, self._row_shape = param.shape, tuple(param.shape[1:])
         self._layout = (param.data_ptr(), param.dtype, param.shape, param.stride())
         held = [(name, value) for name, value in state.items() if isinstance(value, Tensor)]
         self._held = [(name, tensor, tensor.data_ptr()) for name, tensor in held]
@@ -190,7 +190,7 @@ class Table:
 
     def read(self, ids: Tensor) -> Tensor:
         """Return the current weights of some rows."""
-        out = self._nothing.new_empty(ids.shape + self.shape[1:])
+        out = self._nothing.new_empty((*ids.shape, *self._row_shape))
         with self._reading():
             backlog = self._backlog_to_read(ids)
             self.by_row.read_rows(

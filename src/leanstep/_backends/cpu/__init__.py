@@ -42,8 +42,8 @@ _WAIT = 192
 # A replay's buffer, which should fit in the nearest cache, has at most so many elements and rows.
 _REPLAYED_ELEMENTS, _REPLAYED_ROWS = 2048, 256
 
-#: The first four fields of a job.
-_Bodies = tuple[int, int, int, int]
+#: The first three fields of a job.
+_Bodies = tuple[int, int, int]
 
 
 def supports(dtype: torch.dtype) -> bool:
@@ -88,7 +88,7 @@ def sum_duplicates(groups: Groups, values: Sequence[Tensor]) -> list[Tensor]:
         sums.append(own.new_empty((count, *own.shape[1:]), dtype=working_dtype(own.dtype)))
         body = bodies.body(stored.SUM, "row", (sums[-1].dtype,), own.dtype, own.shape[1:].numel())
         firsts, links = (plan + 8 * (start + part * total) for part in (1, 2))
-        jobs.extend((body, 0, 0, 0, count, 0, 0, 0, 0, 0, own.data_ptr(), firsts, links, 0, 0))
+        jobs.extend((body, 0, 0, count, 0, 0, 0, 0, 0, own.data_ptr(), firsts, links, 0, 0))
         jobs.append(sums[-1].data_ptr())
     _launch(loops.RowTask(new_stamp=-1, limit=-1), jobs, len(values), sum(groups.counts), 64)
     return sums
@@ -119,7 +119,7 @@ def prepare_dense(tables: Sequence[Columns]) -> DenseStep:
     count, fields = len(tables), TENSORS + len(tables[0].tensors)
     size, template = sum(table.size for table in tables), array("q")
     for table in tables:
-        template.extend((0, 0, 0, 0, table.size, *[0] * (TENSORS - 5), *table.addresses()))
+        template.extend((0, 0, 0, table.size, *[0] * (TENSORS - 4), *table.addresses()))
     rounds = any(form is not Format.FULL for form in tables[0].layout.formats)
     played: dict[Tape, array[int]] = {}
 
@@ -170,7 +170,7 @@ def _row_bodies(
     widest = behind or fresh
     assert widest is not None
     sizes, outside = _row_sizes(layout, widest), layout.width * values.itemsize
-    return first, second, bodies.opener(sizes), bodies.fetcher(sizes, LINE, outside * bool(fresh))
+    return first, second, bodies.fetcher(sizes, outside * bool(fresh))
 
 
 @functools.cache
@@ -288,8 +288,8 @@ def _launch(
     """Run `count` row jobs, which have so many `rows` in all, at a `cost` for each."""
     if backlog is not None and isinstance(history := backlog.history, History):
         task.history = history.address
-        if rows >= 1024 and jobs[FIELD["ids"]]:
-            task.recent, task.ages = history.recent(rows // 8)
+        if jobs[FIELD["ids"]]:
+            task.recent, task.ages = history.recent(rows // 4 if rows >= 1024 else 0)
     task.jobs, task.count, task.size = _address(jobs), count, 8 * len(jobs) // count
     workers = threads.count_for(rows * cost)
     chunk = min(max(rows // (16 * workers), -(-threads.GRAIN // cost)), 4096)
@@ -305,7 +305,7 @@ def _replaying(layout: Layout, update: Tape) -> tuple[_Bodies, int, int]:
     fresh, behind = (
         bodies.body(t, "row", layout.dtypes, working, layout.width) for t in (pack, unpack)
     )
-    code = fresh, behind, 0, bodies.fetcher(_row_sizes(layout, unpack), 0, 0)
+    code = fresh, behind, bodies.fetcher(_row_sizes(layout, unpack), 0)
     return code, bodies.body(step, "dense", (working,) * planes, working, 0), planes
 
 

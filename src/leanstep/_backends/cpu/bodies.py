@@ -42,41 +42,32 @@ def body(tape: Tape, mode: Mode, dtypes: Dtypes, values: torch.dtype, width: int
 
 
 @functools.cache
-def fetcher(row_sizes: tuple[tuple[int, int], ...], skipped: int, values: int) -> int:
-    """Return a body `(job, row, place)` that prefetches a row, and its bytes among the values.
+def fetcher(row_sizes: tuple[tuple[int, int], ...], values: int) -> int:
+    """Return a body `(job, row, place, later)` that prefetches a row and its values.
 
-    `row_sizes` pairs tensors' numbers with their bytes per row, of which the first are `skipped`.
+    In a big table each row is on another page, and translating its address takes longer than
+    loading it. So the first line of a row is asked for earlier than the rest, as the `later` row.
+    `row_sizes` pairs tensors' numbers with their bytes per row.
     """
 
     def write(b: Builder) -> None:
-        job, row, place = b.function.args[:3]
+        job, row, place, later = b.function.args[:4]
 
-        def lines(field: int, row: Reg, size: int, first: int) -> None:
-            start = b.add(b.integer(job, I64(field)), b.mul(row, I64(size)))
+        def start(field: int, row: Reg, size: int) -> Reg:
+            return b.add(b.integer(job, I64(field)), b.mul(row, I64(size)))
+
+        def lines(field: int, row: Reg, size: int) -> None:
             reach = min(size, _PREFETCHED)
             # Unless rows and lines tile each other, the last byte may be in a line of its own.
             straddles = size % LINE != 0 and LINE % size != 0
-            for offset in [*range(first, reach, LINE), *([reach - 1] if straddles else [])]:
-                emit_prefetch(b, b.add(start, I64(offset)))
+            for offset in [*range(0, reach, LINE), *([reach - 1] if straddles else [])]:
+                emit_prefetch(b, b.add(start(field, row, size), I64(offset)))
 
         for i, size in row_sizes:
-            lines(TENSORS + i, row, size, skipped)
-        lines(FIELD["values"], place, values, 0)
-
-    return _compile(write)
-
-
-@functools.cache
-def opener(row_sizes: tuple[tuple[int, int], ...]) -> int:
-    """Return a body `(job, ids, first, last)` that prefetches the first line of some rows."""
-
-    def write(b: Builder) -> None:
-        job, ids, first, last = b.function.args[:4]
+            emit_prefetch(b, start(TENSORS + i, later, size), nearest=False)
         for i, size in row_sizes:
-            base = b.integer(job, I64(TENSORS + i))
-            with b.loop(first, "<", last) as turn:
-                emit_prefetch(b, b.add(base, b.mul(b.integer(ids, turn[0]), I64(size))))
-                turn[0] = b.add(turn[0], I64(1))
+            lines(TENSORS + i, row, size)
+        lines(FIELD["values"], place, values)
 
     return _compile(write)
 

@@ -14,8 +14,8 @@ from leanstep._history.layout import ENTRY, HEADER
 from leanstep._jit import Kernel, call, fetch_add, helper, prefetch, struct, view
 
 _, JOB = struct(
-    # Bodies: for rows that are current, for those that are behind, and two that prefetch.
-    "fresh behind open fetch "
+    # Bodies: for rows that are current, for those that are behind, and one that prefetches.
+    "fresh behind fetch "
     # The number of elements, or of rows. These are `ids`, or without them a range from `start`.
     "count ids start stamps scalars noise "
     # The gradient or the buffer; the rows' places in it, unless those are in order; the next place
@@ -27,9 +27,9 @@ TENSORS = len(FIELD)
 _VALUES, _PLANE, _SCALARS, _NOISE = (FIELD[n] for n in ("values", "plane", "scalars", "noise"))
 
 LINE = 64  # bytes in a cache line
-_BURST = 32  # The first lines of so many rows are prefetched together,
-_LEAD = 16  # starting so many rows ahead.
-_AHEAD = 3  # The rest of a row is prefetched so many rows ahead.
+_LEAD = 12  # A row's stamp and first lines are prefetched so many rows ahead,
+_AHEAD = 4  # and the rest of it so many.
+_HASHED_AHEAD = 32
 _RECENT_TERMS = (RECENT_WIDTH - TERMS) // 2
 _ENTRY_SIZE = ENTRY.itemsize
 
@@ -126,19 +126,6 @@ def _place_in_bags(task: Any, job: Any, first: int, last: int) -> tuple[int, int
 
 
 @helper
-def _open_rows(job: Any, at: int, ids: Any, first: int, last: int) -> None:
-    """Prefetch the first line of each of a burst of rows.
-
-    A prefetch stalls the processor until its address is translated, and in a big table each row is
-    on another page. Side by side, those translations overlap.
-    """
-    if job.stamps:
-        for i in range(first, last):
-            prefetch(job.stamps + 4 * ids[np.uint64(i)])
-    call(job.open, at, job.ids, first, last, 0)
-
-
-@helper
 def _fetch_coefficients(task: Any, header: Any, stamp: int) -> None:
     """Prefetch what a row's catch-up will look up. The rows streaming past keep evicting it."""
     age = (header.now - stamp) & (header.size - 1)
@@ -162,15 +149,19 @@ def _some_rows(
     listed, placed, aged = job.ids != 0, job.places != 0, task.history != 0
     coefficients, described = view(np.int64(scratch), room, np.float64), -1
     recent = view(task.recent, task.ages * RECENT_WIDTH, np.float64)
-    if listed:
-        _open_rows(job, at, ids, first, min(first + _LEAD, last))
+    for i in range(first, min(first + _LEAD, last) if listed else 0):
+        row = ids[np.uint64(i)]
+        if job.stamps:
+            prefetch(job.stamps + 4 * row)
+        call(job.fetch, at, ids[np.uint64(first + (i - first) % _AHEAD)], 0, row, 0)
     for i in range(first, last):
         row = job.start + i
         if listed:
-            if (i - first) & (_BURST - 1) == 0:
-                _open_rows(job, at, ids, i + _LEAD, min(i + _LEAD + _BURST, last))
             row, soon = ids[np.uint64(i)], np.uint64(min(i + _AHEAD, last - 1))
-            call(job.fetch, at, ids[soon], places[soon] if placed else np.int64(soon), 0, 0)
+            later = ids[np.uint64(min(i + _LEAD, last - 1))]
+            if job.stamps:
+                prefetch(job.stamps + 4 * later)
+            call(job.fetch, at, ids[soon], places[soon] if placed else np.int64(soon), later, 0)
             if aged:
                 _fetch_coefficients(task, header, stamps[np.uint64(ids[soon])])
         place = places[np.uint64(i)] if placed else i
@@ -222,7 +213,7 @@ def replay(address: int) -> None:
             row = ids[i] if job.ids else job.start + i
             age = (task.now - stamps[row]) & task.mask
             if age >= task.min_age:
-                call(job.fetch, task.job, row, 0, 0, 0)
+                call(job.fetch, task.job, row, 0, row, 0)
                 k, count = count, count + 1
                 while k > 0 and ages[k - 1] < age:
                     rows[k], ages[k] = rows[k - 1], ages[k - 1]
@@ -275,8 +266,8 @@ def _chain(ids: Any, rows: int, distinct: Any, firsts: Any, links: Any) -> int:
     heads, mask = np.full(1 << bits, -1, np.int32), (1 << bits) - 1
     is_first = np.ones(count + 1, np.uint8)
     for i in range(count - 1, -1, -1):
-        if i >= _BURST:
-            prefetch(np.int64(heads.ctypes.data) + 4 * _hash(ids[i - _BURST], bits))
+        if i >= _HASHED_AHEAD:
+            prefetch(np.int64(heads.ctypes.data) + 4 * _hash(ids[i - _HASHED_AHEAD], bits))
         slot = _hash(ids[i], bits)
         while heads[slot] >= 0 and ids[heads[slot]] != ids[i]:
             slot = (slot + 1) & mask

@@ -21,7 +21,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn import Parameter
 
 from leanstep._tables.guard import compiled, lookups, metadata, patches
-from leanstep._torch import eager, is_compiling, is_recording, unguarded
+from leanstep._torch import compiler_callback, eager, is_compiling, is_recording, unguarded
 
 if TYPE_CHECKING:
     from leanstep._tables.table import Table
@@ -77,7 +77,9 @@ class _Guarded:
                     return func(ids, *args[1:], **kwargs)
         elif func == _GET_DATA and (alias := _cheap_alias(func, args[0])) is not None:
             return alias
-        return _intercept(func, args, kwargs)
+        elif compiler_callback() is None:  # There is no compiler to hide from.
+            return _intercept(func, args, kwargs)
+        return _intercept_eagerly(func, args, kwargs)
 
     def detach(self: Any) -> Tensor:
         if torch.compiler.is_dynamo_compiling():
@@ -239,7 +241,6 @@ def _guarded_in(values: Iterable[Any]) -> list[Any]:
     return found
 
 
-@eager
 def _intercept(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     tensors = _guarded_in((*args, *kwargs.values()))
     handler = lookups.HANDLERS.get(func)
@@ -276,6 +277,9 @@ def _intercept(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         # The compiler is inspecting its inputs, whose classes must hold still meanwhile.
         return _pass_through(func, args, kwargs)
     return _sweep_and_call(tensors, func, args, kwargs)
+
+
+_intercept_eagerly = eager(_intercept)
 
 
 def _sweep_and_call(

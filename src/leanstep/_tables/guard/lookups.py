@@ -122,7 +122,7 @@ def pool_in_kernel(table: Table, tensor: Tensor, ids: Tensor, options: Any) -> T
     padding = options["padding_idx"]
     if ids.dim() == 2 and offsets is None:
         if ids.shape[1] == 1 and weights is None and padding is None:
-            return look_up(table, tensor, ids[:, 0])
+            return look_up(table, tensor, ids.squeeze(1))
         ids, offsets = (
             ids.reshape(-1),
             torch.arange(0, ids.numel(), ids.shape[1], device=ids.device),
