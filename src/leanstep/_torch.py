@@ -177,6 +177,11 @@ def is_compiling() -> bool:
     return torch.compiler.is_compiling() or _compile_context() is not None
 
 
+def is_exporting() -> bool:
+    """Like `torch.compiler.is_exporting`, which torch 2.11 takes for true in any compiled code."""
+    return torch.compiler._is_exporting_flag
+
+
 def make_compiler_check_classes() -> None:
     """Have compiled code notice when a parameter's class changes, as it does under the guard.
 

@@ -161,6 +161,7 @@ def test_a_row_can_be_written_by_a_negative_index():
     torch.testing.assert_close(*results, rtol=0, atol=1e-10)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch.cond then raises, as documented")
 def test_a_table_can_be_an_operand_of_control_flow():
     results = []
     for module in (optim, torch.optim):

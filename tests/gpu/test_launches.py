@@ -55,7 +55,7 @@ _NO_WORK = """
 def work_of(action, launches):
     """Count our kernels' launches and torch's operators. Every wait is for one of those."""
     launches.clear()
-    with profile(activities=[ProfilerActivity.CPU]) as profiler:
+    with profile(activities=[ProfilerActivity.CPU], acc_events=True) as profiler:
         action()
 
     def is_work(event):

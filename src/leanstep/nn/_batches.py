@@ -13,6 +13,7 @@ from torch import Tensor
 
 from leanstep._rows import ID_DTYPES
 from leanstep._tables.direct import is_observed
+from leanstep._torch import is_exporting
 
 Ids: TypeAlias = Tensor | Mapping[str, Tensor | Sequence[Tensor | None]]
 
@@ -244,7 +245,7 @@ def _operator(
     operator = getattr(torch.ops.leanstep, name).default
 
     def call(*arguments: Any) -> Tensor:
-        if torch.compiler.is_exporting():
+        if is_exporting():
             return exported(*arguments[:3])
         return (operator if is_observed() or arguments[0].is_meta else check)(*arguments)
 

@@ -95,7 +95,7 @@ class FakeQuantize(Quantizer):
         """Whether the observer has seen a finite batch, or has been given a range."""
         if self._has_range:  # Remembered, because reading a tensor waits for the device.
             return True
-        if torch.compiler.is_exporting():
+        if is_exporting():
             raise RuntimeError(
                 "torch.export: a quantizer has no range yet. Call qat.calibrate(model, batches) "
                 "or train the model, and then call model.eval()."
@@ -112,7 +112,7 @@ class FakeQuantize(Quantizer):
             _ = self.calibrated
 
     def train(self, mode: bool = True) -> Self:
-        if not mode and not self._in_float and not torch.compiler.is_exporting():
+        if not mode and not self._in_float and not is_exporting():
             self._look_for_range()
         return super().train(mode)
 

@@ -86,7 +86,7 @@ def snap(x: Tensor, grid: Grid, bounds: Bounds, *, may_clip: bool, inplace: bool
     that the grid spans `x`, that there are no bounds and that the scale isn't learned.
     """
     grid = grid.along_rows_of(x)
-    if torch.compiler.is_exporting():  # The graph would hold `_Snap.forward`'s in-place tricks.
+    if is_exporting():  # The graph would hold `_Snap.forward`'s in-place tricks.
         rounded = grid.within(bounds).integers(x.to(grid.scale.dtype)) * grid.scale
         return x.copy_(rounded) if inplace else rounded.to(x.dtype)
     return _Snap.apply(x, grid.scale, grid, bounds, may_clip, inplace)

@@ -103,3 +103,8 @@ def checkpointed_functions(depth: int, until: Container[CodeType]) -> Iterator[t
             if region is not None:
                 yield region, "recompute_fn"
         frame = frame.f_back
+
+
+def is_exporting() -> bool:
+    """Like `torch.compiler.is_exporting`, which torch 2.11 takes for true in any compiled code."""
+    return torch.compiler._is_exporting_flag
