@@ -13,7 +13,14 @@ from benchmarks.footprint import megabytes
 from leanstep._backends import memory
 from leanstep._rows import as_sparse
 from leanstep.testing import assert_close
+from tests.optimizers import EVERY_OPTIMIZER
 from tests.twins import ADAMW, Twins
+
+
+@pytest.mark.parametrize("config", EVERY_OPTIMIZER, ids=str)
+def test_conformance_on_the_portable_back_end(config, monkeypatch):
+    monkeypatch.setenv("LEANSTEP_BACKEND", "portable")
+    leanstep.testing.check_optimizer(config)
 
 
 def test_a_million_steps_stay_flat_and_end_on_dense():

@@ -17,7 +17,8 @@ def test_the_registry_lists_every_optimizer():
 
 @pytest.mark.parametrize("config", EVERY_OPTIMIZER, ids=str)
 def test_conformance(config, backend):
-    check_optimizer(config)
+    # Converging takes the portable back end minutes, so that is in the soak run.
+    check_optimizer(config, QUICK if backend == "portable" else CHECKS)
     check_optimizer(config, QUICK, dtype=torch.float64)
 
 
