@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ._grid import UNBOUNDED, Bounds, Grid, cover, snap
 from ._observers import MovingAverageObserver, Observer
 from ._state import Quantizer
-from ._torch import in_backward
+from ._torch import in_backward, is_exporting
 
 
 def check_bits(caller: str, name: str, bits: object) -> None:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import _kernels
+from ._torch import is_exporting
 
 # The step of an all-zero tensor. The product of two such steps is still a normal float32.
 MIN_SCALE = 2.0**-40
