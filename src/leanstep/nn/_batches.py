@@ -200,8 +200,9 @@ def _field(name: str, given: Any, like: Tensor, mode: str) -> _Field:
 
 
 def _checked_ids(ids: Tensor, firsts: Tensor, rows: Tensor, numbers: Tensor, label: str) -> Tensor:
-    bad = (ids < 0) | (ids >= rows)
-    if bad.any():
+    # Where a column is one table's, only its largest id needs comparing.
+    if ids.numel() and ((ids.min() < 0) | ((ids.amax(0) if ids.dim() > 1 else ids) >= rows).any()):
+        bad = (ids < 0) | (ids >= rows)
         index, size, number = (int(t.expand_as(ids)[bad][0]) for t in (ids, rows, numbers))
         _refuse(
             f"index {index} is out of range for the table {json.loads(label)[number]!r}, which has "
