@@ -27,8 +27,8 @@ TENSORS = len(FIELD)
 _VALUES, _PLANE, _SCALARS, _NOISE = (FIELD[n] for n in ("values", "plane", "scalars", "noise"))
 
 LINE = 64  # bytes in a cache line
-_LEAD = 12  # A row's stamp and first lines are prefetched so many rows ahead,
-_AHEAD = 4  # and the rest of it so many.
+_LEAD = 24  # A row's stamp and first lines are prefetched so many rows ahead,
+_AHEAD = 8  # and the rest of it so many.
 _HASHED_AHEAD = 32
 _RECENT_TERMS = (RECENT_WIDTH - TERMS) // 2
 _ENTRY_SIZE = ENTRY.itemsize
