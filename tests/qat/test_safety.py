@@ -38,6 +38,22 @@ def test_a_residual_stream_stays_in_float(norm):
     assert summary(model).count("8-bit input") == 6
 
 
+def test_the_runtime_keeps_a_residual_add_apart_from_its_norm(file, quick_export):
+    """On a CPU, SkipLayerNormalization is several times slower than its two parts."""
+
+    class PostNorm(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.norm = nn.Linear(8, 8), nn.LayerNorm(8)
+
+        def forward(self, x):
+            return self.norm(x + self.linear(x.view(-1, 8)).view_as(x).tanh())
+
+    x = torch.randn(4, 5, 8)
+    report = qat.export_onnx(calibrated(PostNorm(), x), (x,), file)
+    assert report.float_ops["LayerNormalization"] == 1
+
+
 def test_a_layer_that_reads_the_stream_is_still_an_integer_kernel(file, quick_export):
     class Tapped(nn.Module):
         def __init__(self):

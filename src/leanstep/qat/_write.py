@@ -41,6 +41,7 @@ def write(lowered: Lowered, feed: Feed, axes: Axes, output_names: list[str], fil
     for value in itertools.chain(graph.inputs, graph.outputs, graph.initializers.values()):
         value.metadata_props.clear()
     graph.metadata_props.clear()
+    _forget_inner_shapes(graph)
     size = sum(v.const_value.nbytes for v in graph.initializers.values() if v.const_value)
     data = f"{file.name}.data" if size > _LARGEST_INLINE_WEIGHTS else None
     ir.save(program.model, file, format="protobuf", external_data=data)
@@ -95,6 +96,18 @@ def _may_fold(node: Any) -> bool | None:
     stored = (x.name for x in node.inputs if x is not None and x.is_initializer())
     noisy = node.op_type == "Split"  # It can't fold one, and logs a warning for each that it tries.
     return False if noisy or any(name.startswith("q.") for name in stored) else None
+
+
+def _forget_inner_shapes(graph: Any) -> None:
+    """Leave it to the runtime to infer the shapes between the graph's inputs and its outputs.
+
+    Told that they are equal, ONNX Runtime joins a residual add and its LayerNorm into one operator,
+    which on a CPU takes several times as long as the two.
+    """
+    for node in graph:
+        for value in node.outputs:
+            if not value.is_graph_output():
+                value.shape = None
 
 
 def _pack_nibbles(graph: Any, names: set[str]) -> None:
