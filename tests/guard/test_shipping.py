@@ -15,7 +15,7 @@ from leanstep._torch import unguarded
 from leanstep.testing import assert_close
 from tests.twins import ADAMW, Twins
 
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.:DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.")
 
 EVERY_ID = torch.arange(30)
 

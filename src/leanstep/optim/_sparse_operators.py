@@ -1,11 +1,12 @@
 """Kernels that torch lacks, so that what works with dense gradients works with sparse ones.
 
-Each turns an error into what the dense gradient would give. None replaces a kernel of torch's.
+Each gives what the dense gradient would. Only the norm ever replaces a kernel of torch's.
 The first optimizer, or `sparsify`, installs them for the whole process.
 """
 
 import functools
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -195,7 +196,11 @@ _KERNELS: dict[tuple[str, str], tuple[Callable[..., Any], tuple[str, ...]]] = {
 }
 
 
-def _is_missing(operator: str, key: str) -> bool:
+def _needs_our_kernel(operator: str, key: str) -> bool:
+    # Torch 2.14 has a sparse norm. It sums a row's duplicates in half precision, leaves out the
+    # absent elements, and takes one rank's shard for the whole table.
+    if operator == "aten::linalg_vector_norm":
+        return True
     try:
         return not has_kernel(operator, key)
     except RuntimeError:  # FSDP2 defines its operators when it is imported, which may be later.
@@ -207,8 +212,10 @@ def install() -> dict[str, torch.library.Library]:
     """Register the kernels. They last as long as the libraries, which the cache keeps."""
     spaces = {space for space, _ in _KERNELS}
     libraries = {space: torch.library.Library(space, "IMPL") for space in spaces}
-    for (space, name), (kernel, keys) in _KERNELS.items():
-        for key in keys:
-            if _is_missing(f"{space}::{name}", key):
-                libraries[space].impl(name, kernel, key)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for (space, name), (kernel, keys) in _KERNELS.items():
+            for key in keys:
+                if _needs_our_kernel(f"{space}::{name}", key):
+                    libraries[space].impl(name, kernel, key, allow_override=True)
     return libraries
