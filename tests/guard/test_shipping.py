@@ -15,7 +15,9 @@ from leanstep._torch import unguarded
 from leanstep.testing import assert_close
 from tests.twins import ADAMW, Twins
 
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:`torch.jit.:DeprecationWarning", "ignore:`torch.jit.:FutureWarning"
+)
 
 EVERY_ID = torch.arange(30)
 
