@@ -5,6 +5,7 @@ import inspect
 import math
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -330,3 +331,28 @@ def test_float16_never_narrows_a_gradient(backend):
     p.grad = torch.full((2,), 1e5)
     with pytest.raises(ValueError, match=r"has a torch\.float32 gradient"):
         opt.step()
+
+
+def test_making_an_optimizer_is_linear_in_its_groups():
+    def hashes(count):
+        groups = [{"params": nn.Parameter(torch.zeros(2))} for _ in range(count)]
+        with mock.patch.object(torch.Tensor, "__hash__", autospec=True, side_effect=id) as hashed:
+            opt = optim.AdamW(groups)
+        assert list(map(id, opt.param_groups)) == list(map(id, groups))
+        return hashed.call_count
+
+    assert hashes(30) - hashes(20) == hashes(20) - hashes(10) > 0
+
+
+@pytest.mark.parametrize("make", [optim.AdamW, torch.optim.AdamW])
+def test_groups_are_checked_against_all_earlier_ones(make):
+    a, b, c = (nn.Parameter(torch.zeros(2)) for _ in range(3))
+    for last in (a, b):
+        with pytest.raises(ValueError, match="more than one parameter group"):
+            make([{"params": a}, {"params": b}, {"params": [c, last]}])
+    with pytest.raises(ValueError, match="with/without names"):
+        make([{"params": a}, {"params": b}, {"params": [("c", c)]}])
+    opt = make([{"params": a}, {"params": b}])
+    with pytest.raises(ValueError, match="more than one parameter group"):
+        opt.add_param_group({"params": a})
+    assert len(opt.param_groups) == 2

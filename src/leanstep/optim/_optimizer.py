@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import operator
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, overload
 
@@ -62,6 +61,8 @@ class Optimizer(torch.optim.Optimizer):
     _newer_options: ClassVar[tuple[str, ...]] = ("state_bits",)
     #: Keys of a saved group that aren't the constructor's arguments.
     _group_marks: ClassVar[tuple[str, ...]] = _state_dict.MARKS
+    #: The parameters of the groups added so far, while the constructor runs.
+    _listed: set[Tensor] | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         """Let a class be called with a saved group's options, as torch's can be."""
@@ -91,7 +92,9 @@ class Optimizer(torch.optim.Optimizer):
         self._iteration = torch.zeros((), dtype=torch.int64, device="cpu")
         self.defaults = defaults
         self._read(defaults, running=False)
+        self._listed = set()
         super().__init__(params, defaults)
+        del self._listed
 
     @eager
     def _forget(self) -> None:
@@ -113,9 +116,11 @@ class Optimizer(torch.optim.Optimizer):
     def _check_together(self, h: Hyper) -> None:
         """Raise `ValueError` if options that are valid alone don't go together."""
 
-    def _parameters(self, first_group: int = 0) -> Iterator[tuple[int, Tensor, Hyper]]:
+    def _parameters(
+        self, first_group: int = 0, first_index: int = 0
+    ) -> Iterator[tuple[int, Tensor, Hyper]]:
         """Yield each materialised parameter, with its position and its group's options."""
-        index = sum(map(len, map(operator.itemgetter("params"), self.param_groups[:first_group])))
+        index = first_index
         for group in self.param_groups[first_group:]:
             h = self._read(group)
             for param in group["params"]:
@@ -123,14 +128,16 @@ class Optimizer(torch.optim.Optimizer):
                     yield index, param, h
                 index += 1
 
-    def _make_state(self, *, first_group: int = 0, frozen_too: bool = False) -> None:
+    def _make_state(
+        self, *, first_group: int = 0, first_index: int = 0, frozen_too: bool = False
+    ) -> None:
         """Give state to the parameters that lack it.
 
         Torch waits for the first gradient. But torch.distributed.checkpoint fills an optimizer that
         has no state by stepping it, which would move the step count.
         """
         with unguarded():
-            for index, param, h in self._parameters(first_group):
+            for index, param, h in self._parameters(first_group, first_index):
                 wanted = param.requires_grad or (frozen_too and param.is_floating_point())
                 if wanted and not self.state.get(param):
                     state = self.state[param]
@@ -168,10 +175,30 @@ class Optimizer(torch.optim.Optimizer):
             if isinstance(key, Tensor) and id(key) not in params and not state.get(entries.STEP):
                 del self.state[key]
 
+    def _append_group(self, group: dict[str, Any]) -> int:
+        """Have torch check and append a group. Return how many parameters come before it."""
+        groups, listed = self.param_groups, self._listed
+        if listed is None:
+            super().add_param_group(group)
+            return sum(len(earlier["params"]) for earlier in groups[:-1])
+        # Torch compares a group with every earlier one, which would make the constructor quadratic.
+        # One is enough for it to check that all groups have names or none has.
+        self.param_groups = groups[-1:]
+        try:
+            super().add_param_group(group)
+        finally:
+            self.param_groups = groups
+        if not listed.isdisjoint(group["params"]):
+            raise ValueError("some parameters appear in more than one parameter group")
+        groups.append(group)
+        first_index = len(listed)
+        listed.update(group["params"])
+        return first_index
+
     @eager
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group of parameters, with options of its own, as in torch."""
-        super().add_param_group(param_group)
+        first_index = self._append_group(param_group)
         try:
             params = self.param_groups[-1]["params"]
             self._read(self.param_groups[-1], running=False)
@@ -186,7 +213,7 @@ class Optimizer(torch.optim.Optimizer):
         except ValueError:
             self.param_groups.pop()
             raise
-        self._make_state(first_group=len(self.param_groups) - 1)
+        self._make_state(first_group=len(self.param_groups) - 1, first_index=first_index)
 
     @overload
     def step(self, closure: None = None) -> None: ...
