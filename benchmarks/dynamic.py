@@ -62,7 +62,7 @@ class Filled:
         self.table = leanstep.nn.DynamicEmbedding(WIDTH, **options)
         self.step = stepper(self.table)
         self.growth = [self.step(ids) for ids in random_ids(rows).split(IDS)]
-        self._map = self.table._home.vocabulary.admitted
+        self._map = self.table._index.vocabulary.admitted
 
     def contender(self, new: int = 0) -> Contender:
         live = torch.from_numpy(self._map.ids[1 : self._map.top])  # A view: it follows evictions.

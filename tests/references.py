@@ -1,6 +1,7 @@
 """The lazy rules and the 8-bit formats in NumPy, written from their formulas, a row at a time."""
 
 import numpy as np
+import torch
 
 
 def summed(indices, grad, row_shape):
@@ -92,3 +93,9 @@ def byte_sizes(signed, fraction_bits):
 def decode_bytes(codes, scales, signed, fraction_bits):
     sizes = byte_sizes(signed, fraction_bits)
     return np.concatenate([sizes, -sizes])[codes] * scales[:, None]
+
+
+def as_sparse(ids, values, shape):
+    """Make an uncoalesced sparse gradient as `nn.Embedding` does, with no check of its ids."""
+    ids, values = ids.reshape(1, -1), values.reshape(ids.numel(), *shape[1:])
+    return torch.sparse_coo_tensor(ids, values, shape, device=values.device, check_invariants=False)

@@ -11,9 +11,9 @@ from torch import nn
 import leanstep
 from benchmarks.footprint import megabytes
 from leanstep._backends import memory
-from leanstep._rows import as_sparse
 from leanstep.testing import assert_close
 from tests.optimizers import EVERY_OPTIMIZER
+from tests.references import as_sparse
 from tests.twins import ADAMW, Twins
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from leanstep import optim, testing
-from leanstep._rows import as_sparse
+from tests.references import as_sparse
 from tests.twins import Twins
 
 

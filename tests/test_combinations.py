@@ -17,7 +17,7 @@ from torch import nn
 
 import leanstep
 from leanstep import distributed, optim
-from leanstep._tables import obstacles, state
+from leanstep._tables import state, step
 from leanstep._trace import internals
 from leanstep.nn import DynamicEmbedding, EmbeddingCollection
 from tests.optimizers import EVERY_OPTIMIZER, LAZY, Config
@@ -213,7 +213,7 @@ def run(cell, folder):
     with (
         mock.patch.dict(os.environ, LEANSTEP_BACKEND=cell.backend),
         mock.patch.object(state, "_SMALLEST_NARROWED", 0),  # These tables stand for big ones.
-        mock.patch.object(obstacles, "_SMALLEST_REPLAYED", 0),
+        mock.patch.object(step, "_SMALLEST_REPLAYED", 0),
         without_self_check(cell.backend),
         mock.patch.object(internals, "compile_graph", interpret),
         mock.patch.object(internals, "has_cpp_compiler", return_value=True),

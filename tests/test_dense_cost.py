@@ -4,7 +4,6 @@ import gc
 import warnings
 from multiprocessing.reduction import ForkingPickler
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +14,8 @@ import leanstep
 from leanstep import optim
 from leanstep._tables import costs
 from leanstep.testing import assert_close
-from tests.guard.test_reads import ids
+from tests.insides import is_behind
+from tests.tables.test_reads import ids
 from tests.twins import ADAMW, Twins
 
 
@@ -27,7 +27,7 @@ def test_a_sweep_on_every_step_is_named_once():
             twins.step()
             twins.ours.weight.norm()
 
-    with pytest.warns(leanstep.DenseCostWarning, match=r"Tensor\.norm.*\(30, 5\)") as caught:
+    with pytest.warns(leanstep.DenseCostWarning, match=r"vector_norm.*\(30, 5\)") as caught:
         train()
     assert [warning.filename for warning in caught] == [__file__]
     twins.check()
@@ -39,7 +39,7 @@ def test_replacing_the_data_on_every_step_is_a_sweep_too():
     def train():
         for _ in range(20):
             twins.step()
-            twins.ours.weight.data = F.normalize(twins.ours.weight.data)
+            twins.ours.weight.data = torch.ones(30, 5).double()
 
     with pytest.warns(leanstep.DenseCostWarning, match=r"Tensor\.data") as caught:
         train()
@@ -56,23 +56,25 @@ def test_occasional_and_deliberate_sweeps_pass_in_silence():
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit")
-@pytest.mark.parametrize("also_seen", [False, True])
-def test_reads_that_pass_the_guard_by_fall_back_to_dense_cost(also_seen):
+def test_a_script_from_before_the_optimizer_keeps_a_table_at_dense_cost_while_it_lives():
     twins = Twins()
+    twins.ours = nn.Embedding.from_pretrained(
+        twins.dense.weight.detach().clone(), False, sparse=True
+    )
     scripted = torch.jit.script(twins.ours)
-
-    def forward(x):
-        return torch.cat([scripted(x[:1]), twins.ours(x[1:])]) if also_seen else scripted(x)
+    twins.opt = ADAMW(twins.ours.parameters())
 
     def train():
-        for step in range(10):
-            twins.step(torch.arange(4).view(2, 2) * 7 + step % 3, forward=forward)
-            if step == 4:  # This takes the guard off, but not the suspicion.
-                twins.ours.state_dict()
+        for _ in range(10):
+            twins.step(forward=scripted)
 
-    with pytest.warns(leanstep.DenseCostWarning, match="TorchScript.*lazy=True"):
+    with pytest.warns(leanstep.DenseCostWarning, match="TorchScript.*sparsify.*lazy=True"):
         train()
     assert twins.rows_behind() == 0
+    scripted = None
+    gc.collect()
+    assert twins.train().rows_behind() > 15
+    twins.check()
 
 
 @pytest.mark.parametrize("second", ["sparse", "dense", "frozen"])
@@ -99,11 +101,15 @@ def test_parameters_in_the_same_memory_are_stepped_as_torch_steps_them(second, b
 def test_neighbours_in_one_buffer_are_not_taken_for_aliases():
     left, right = map(nn.Parameter, torch.ones(30, 10).split(5, dim=1))
     opt = ADAMW([left, right])
-    for _ in range(2):
-        opt.zero_grad()
-        leanstep.gather(left, ids(1)).sum().backward()
-        opt.step()
-    assert type(left) is not nn.Parameter
+
+    def train():
+        for _ in range(2):
+            opt.zero_grad()
+            leanstep.gather(left, ids(1)).sum().backward()
+            opt.step()
+
+    with pytest.warns(leanstep.DenseCostWarning, match="something else holds its memory"):
+        train()
     assert (right == 1).all()
 
 
@@ -124,7 +130,7 @@ DENSE_GRADIENTS = {
     r"L2 penalty.*weight_decay=2e-05 ": lambda w, *_: 1e-5 * w.square().sum(),
     "L1 penalty": lambda w, *_: 1e-5 * w.abs().sum(),
     "tied softmax": lambda w, rows, batch, _: F.cross_entropy(rows @ w.T / 16, batch),
-    r"weight\[ids\]": lambda w, _, batch, step: w[batch].sum(),
+    "such as a slice": lambda w, *_: w[:64].sum(),
     r"weight_decay=0\.2 ": lambda w, rows, batch, step: 0.1 * w.square().sum() if step % 2 else 0,
 }
 
@@ -140,12 +146,13 @@ def test_a_rare_dense_gradient_passes_in_silence():
     train_big(lambda w, rows, batch, step: 0 if step % 20 else w.square().sum(), steps=45)
 
 
-def test_dense_tables_are_searched_for_once_and_then_join_a_routine(monkeypatch):
-    searches = mock.Mock(side_effect=gc.get_objects)
-    monkeypatch.setattr(gc, "get_objects", searches)
-    opt = train_big(lambda *_: 0, count=2, steps=20, sparse=False)
-    assert searches.call_count == 1
-    assert len(opt._planner._routines[0].tables) == 2
+def test_dense_tables_pass_in_silence():
+    train_big(lambda *_: 0, count=2, steps=20, sparse=False)
+
+
+def test_indexing_a_table_costs_its_rows():
+    opt = train_big(lambda w, _, batch, step: w[batch].sum() + w.index_select(0, batch).sum())
+    assert is_behind(opt.param_groups[0]["params"][0])
 
 
 def test_tables_with_one_obstacle_share_a_warning():

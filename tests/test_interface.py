@@ -13,9 +13,9 @@ from torch import nn
 
 import leanstep
 from leanstep import optim
-from leanstep._rows import as_sparse
 from leanstep.testing import assert_close
 from tests.optimizers import EVERY_OPTIMIZER, LIKE_TORCH
+from tests.references import as_sparse
 from tests.twins import ADAMW, Twins
 
 every_optimizer = pytest.mark.parametrize("config", EVERY_OPTIMIZER, ids=str)
@@ -215,6 +215,7 @@ def test_other_faults_found_at_a_step_change_nothing(monkeypatch):
     weight.grad.data = torch.ones(3, 5).double()
     with pytest.raises(ValueError, match=r"gradient of shape \(3, 5\)"):
         twins.opt.step()
+    weight.grad = torch.ones_like(weight)
     with monkeypatch.context() as patch:
         patch.setenv("LEANSTEP_BACKEND", "gpu")
         with pytest.raises(ValueError, match="LEANSTEP_BACKEND='gpu'"):

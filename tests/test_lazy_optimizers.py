@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from leanstep import optim
-from leanstep._rows import as_sparse
 from leanstep.testing import assert_close
 from tests import references
+from tests.references import as_sparse
 
 
 def reference_step(cls, p, shape):

@@ -10,7 +10,9 @@ from leanstep import _options, optim
 from leanstep._backends import cpu
 from leanstep._rules import recorder
 from leanstep.testing import assert_close
+from tests.insides import table_of
 from tests.optimizers import EVERY_OPTIMIZER, LAZY, Config
+from tests.references import as_sparse
 from tests.twins import ADAMW
 
 SHAPES = [(30, 5), (7, 5), (200, 3), (11, 16)]
@@ -34,7 +36,7 @@ def weights(tables):
     return [table.weight for table in tables]
 
 
-@pytest.mark.filterwarnings("ignore:`Tensor.data` needs every row")
+@pytest.mark.filterwarnings("ignore:.* needs every row")
 @pytest.mark.parametrize(
     "config", [ADAMW, Config(optim.SGD, {"lr": 0.02, "momentum": 0.9})], ids=str
 )
@@ -85,7 +87,7 @@ def test_tables_share_one_history():
     for step in range(3):
         backward(tables, step)
         opt.step()
-    assert len({id(table.backlog.history) for table in opt._planner.tables.values()}) == 1
+    assert len({id(table_of(weight).backlog.history) for weight in weights(tables)}) == 1
 
 
 def test_a_bad_id_in_one_table_leaves_all_as_they_were():
@@ -95,7 +97,9 @@ def test_a_bad_id_in_one_table_leaves_all_as_they_were():
         for tables, opt in zip((ours, dense), opts, strict=True):
             backward(tables, step)
             opt.step()
-    ours[1].weight.grad._indices()[0, 0] = 7
+    ours[1].weight.grad = as_sparse(
+        torch.tensor([7]), ours[1].weight.detach()[:1] * 1, (7, *ours[1].weight.shape[1:])
+    )
     with pytest.raises(IndexError, match="index 7 is out of range for a table of 7 rows"):
         opts[0].step()
     assert_close(weights(ours), weights(dense))

@@ -4,21 +4,22 @@ import ctypes
 import itertools
 import mmap
 import sys
+import warnings
 
 import pytest
 import torch
 from torch import nn
 
+import leanstep
 from leanstep import optim
-from leanstep._rows import as_sparse
-from leanstep._torch import sparse_parts, unguarded
 from tests.optimizers import EVERY_OPTIMIZER, Config
+from tests.references import as_sparse
 from tests.test_processes import python
 from tests.twins import Twins
 
 VICTIMS = {
-    "gradient": lambda p, state: sparse_parts(p.grad)[1] if p.grad.is_sparse else p.grad,
-    "ids": lambda p, state: sparse_parts(p.grad)[0] if p.grad.is_sparse else p.grad,
+    "gradient": lambda p, state: p.grad._values() if p.grad.is_sparse else p.grad,
+    "ids": lambda p, state: p.grad._indices() if p.grad.is_sparse else p.grad,
     "weights": lambda p, state: p,
     "moment": lambda p, state: state["exp_avg_sq"],
     "step count": lambda p, state: state["step"],
@@ -33,13 +34,15 @@ def test_freed_or_shrunk_memory_is_refused_until_it_is_back(victim, sparse, byte
     twins.ours.sparse = sparse
     twins.train(4)  # By now a dense step is a routine.
     weight = twins.ours.weight
-    with unguarded():
-        storage = VICTIMS[victim](weight, twins.opt.state[weight]).untyped_storage()
+    if sparse:  # One of torch's own sparse tensors has parts that can be reached.
+        weight.grad = weight.grad.coalesce()
+    storage = VICTIMS[victim](weight, twins.opt.state[weight]).untyped_storage()
     contents = storage.clone()
     storage.resize_(bytes_left)
     with pytest.raises(RuntimeError, match="freed or shrunk"):
         twins.opt.step()
     storage.resize_(contents.nbytes()).copy_(contents)
+    del storage
     twins.opt.step(), twins.dense_opt.step()
     twins.check()
 
@@ -48,13 +51,12 @@ def test_freed_or_shrunk_memory_is_refused_until_it_is_back(victim, sparse, byte
     "use",
     [
         lambda twins: twins.ours(torch.tensor([3])),
-        lambda twins: twins.opt.flush(),
+        lambda twins: twins.ours.weight[torch.tensor([[3]]), 0],
     ],
 )
 def test_a_table_whose_moments_were_freed_is_not_read(use, backend):
     twins = Twins().train()
-    with unguarded():
-        twins.opt.state[twins.ours.weight]["exp_avg"].untyped_storage().resize_(0)
+    twins.opt.state[twins.ours.weight]["exp_avg"].untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="freed or shrunk"):
         use(twins)
 
@@ -69,7 +71,8 @@ def test_ids_whose_memory_was_freed_are_refused(backend):
 
 def test_clipping_refuses_a_freed_gradient(backend):
     twins = Twins().train()
-    sparse_parts(twins.ours.weight.grad)[1].untyped_storage().resize_(0)
+    twins.ours.weight.grad = twins.ours.weight.grad.coalesce()
+    twins.ours.weight.grad._values().untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="freed or shrunk"):
         optim.clip_grad_norm_(twins.ours.parameters(), 1.0)
 
@@ -89,6 +92,7 @@ def fenced(tensor, at_end):
 
 def run_between_fences():
     """Every optimizer's lookups, steps and sweeps, with every tensor that they are given fenced."""
+    warnings.simplefilter("ignore", leanstep.DenseCostWarning)  # The memory isn't torch's.
     widths = itertools.cycle([1, 3, 17, 67, 130])
     forms = itertools.cycle([(torch.float32, 32), (torch.bfloat16, 16), (torch.float32, 8)])
     for config in [*EVERY_OPTIMIZER, Config(optim.Adam, {"weight_decay": 0.1})]:

@@ -128,15 +128,3 @@ extras = {"onnx", "onnxscript", "onnxruntime", "hypothesis", "matplotlib"}
 print(sorted(extras & (set(sys.modules) - before)))
 """
     assert python(code) == "[]"
-
-
-def test_our_sparse_norm_replaces_one_that_is_there_without_a_warning():
-    code = """
-import warnings, torch, leanstep
-with warnings.catch_warnings(action="ignore"):
-    earlier = torch.library.Library("aten", "IMPL")
-    earlier.impl("linalg_vector_norm", lambda *_, **__: torch.tensor(-1.0), "SparseCPU")
-leanstep.optim.SGD([torch.zeros(1)])
-print(torch.linalg.vector_norm(torch.tensor([3.0, 0.0, 4.0]).to_sparse()).item())
-"""
-    assert python(code) == "5.0"

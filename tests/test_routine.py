@@ -21,7 +21,7 @@ def move_state(params, opt):
     opt.state[params[1]]["exp_avg"].share_memory_().mul_(3)
 
 
-def guard_by_another_optimizer(params, opt):
+def step_by_another_optimizer(params, opt):
     ours = isinstance(opt, optim.Optimizer)
     other = (optim if ours else torch.optim).SGD([params[1]], lr=0.1, weight_decay=0.5)
     for _ in range(3):
@@ -40,7 +40,7 @@ BETWEEN_STEPS = {
     "count": lambda params, opt: opt.state[params[1]]["step"].fill_(50),
     "option": lambda params, opt: opt.param_groups[0].update(maximize=True, lr=0.3),
     "all state": lambda params, opt: setattr(opt, "state", type(opt.state)(dict)),
-    "guard": guard_by_another_optimizer,
+    "another optimizer": step_by_another_optimizer,
 }
 GRADIENTS = {
     "none": lambda grad: None,

@@ -12,9 +12,9 @@ from torch.optim import lr_scheduler
 
 import leanstep
 from leanstep import optim
-from leanstep._rows import as_sparse
 from leanstep.testing import assert_close
 from tests.optimizers import LIKE_TORCH, VARIANTS, Config
+from tests.references import as_sparse
 from tests.twins import ADAMW, Twins
 
 

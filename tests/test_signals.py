@@ -14,9 +14,9 @@ import torch
 
 import leanstep
 from leanstep import optim
-from leanstep._rows import as_sparse
 from leanstep.testing import assert_close
 from tests.optimizers import Config
+from tests.references import as_sparse
 from tests.twins import ADAMW, Twins
 
 needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs the signals of POSIX")

@@ -1,4 +1,5 @@
 import copy
+import pickle
 from pathlib import Path
 
 import pytest
@@ -34,7 +35,8 @@ def test_the_format_is_torchs(config):
     twins.train(1).opt.flush()
     for name, value in theirs["state"][0].items():
         mine = ours["state"][0][name]
-        assert (type(mine), mine.dtype, mine.shape) == (type(value), value.dtype, value.shape)
+        assert (mine.dtype, mine.shape) == (value.dtype, value.shape)
+        assert type(pickle.loads(pickle.dumps(mine))) is type(value)
 
     opt = config(twins.ours.parameters(), lazy=True)
     opt.load_state_dict(theirs)

@@ -13,9 +13,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 import leanstep
 from leanstep import optim, testing
-from tests.guard.test_aliases import GUARDED, UNGUARDED
-from tests.guard.test_reads import EDITS, ROW_READS, WHOLE_READS
 from tests.optimizers import Config
+from tests.tables.test_aliases import GUARDED, UNGUARDED
+from tests.tables.test_reads import EDITS, ROW_READS, WHOLE_READS
 from tests.test_signals import at_line, handling
 from tests.twins import ADAMW, Twins
 

@@ -17,11 +17,11 @@ class Loud(torch.Tensor):
         return "intercepted"
 
 
-def test_the_guard_can_be_switched_off_and_on():
+def test_overrides_can_be_switched_off_and_on():
     tensor = torch.ones(2).as_subclass(Loud)
     with _torch.unguarded():
         assert tensor.dim() == 1
-        with _torch.guarded():
+        with _torch.with_overrides():
             assert tensor.dim() == "intercepted"
 
 
@@ -74,7 +74,6 @@ def test_the_holders_of_a_storage_and_of_a_tensor_are_counted():
     before = _torch.storage_users(storage)
     holders = [tensor.detach(), tensor.data, tensor[1:], tensor.numpy(), tensor.__dlpack__()]
     assert _torch.storage_users(storage) >= before + len(holders) - 1
-    assert _torch.base_of(holders[2]) is tensor
     assert _torch.tensor_users(tensor) > 1
     holders.clear()
     assert (_torch.storage_users(storage), _torch.tensor_users(tensor)) == (before, 1)

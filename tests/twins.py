@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 from leanstep import optim
-from leanstep._torch import unguarded
 from leanstep.testing import assert_close
+from tests.insides import memory_of
 from tests.optimizers import Config
 
 ADAMW = Config(optim.AdamW, {"lr": 0.05, "weight_decay": 0.1})
@@ -38,8 +38,7 @@ class Twins:
 
     def rows_behind(self):
         """Count the rows whose memory is out of date, without disturbing them."""
-        with unguarded():
-            difference = (self.ours.weight - self.dense.weight).abs()
+        difference = (memory_of(self.ours.weight) - self.dense.weight).abs()
         return int((difference.amax(1) > 1e-9).sum())
 
     def check(self):

@@ -4,8 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from leanstep import optim
-from leanstep._rows import gather
 from leanstep._tables.flush import flush
+from leanstep._tables.lookup import gather
 from leanstep._warnings import DenseCostWarning
 
 if TYPE_CHECKING:

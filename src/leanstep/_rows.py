@@ -1,10 +1,9 @@
 """Row-sparse gradients: making them, reading them and checking their ids."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from leanstep._torch import sparse_parts, unchecked_sparse
 
@@ -16,16 +15,6 @@ class RowGradient(NamedTuple):
 
     ids: Tensor
     values: Tensor
-
-
-class RowSource(Protocol):
-    """Where a lookup gets rows that may be behind in memory, and leaves their gradient."""
-
-    def read(self, ids: Tensor) -> Tensor:
-        """Return the current rows, shaped `ids.shape + param.shape[1:]`."""
-
-    def gradient(self, ids: Tensor, values: Tensor, shape: torch.Size) -> Tensor | None:
-        """Return what autograd is to pass on, given a gradient for each row that was read."""
 
 
 def out_of_range(caller: str, index: int, rows: int) -> IndexError:
@@ -50,13 +39,6 @@ def as_sparse(ids: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
     return unchecked_sparse(ids[None], values, shape)
 
 
-def row_gradient(ids: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
-    """Like `as_sparse`, but copy the ids: the caller may fill them with the next batch."""
-    return as_sparse(
-        ids.clone() if ids.dtype is torch.int64 else ids.long(), values.contiguous(), shape
-    )
-
-
 def as_rows(caller: str, grad: Tensor) -> RowGradient:
     """Express a COO gradient as whole rows. The rows' ids are for the back end to check."""
     indices, values = sparse_parts(grad)
@@ -69,74 +51,6 @@ def as_rows(caller: str, grad: Tensor) -> RowGradient:
     shape = (len(ids), *grad.shape[1:])
     compact = torch.cat([places[None], indices[1:]])
     return RowGradient(ids, unchecked_sparse(compact, values, shape).to_dense())
-
-
-class Lookup(torch.autograd.Function):
-    """`param[ids]` with a row-sparse gradient, in which `padding` has no share."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, param: Tensor, ids: Tensor, source: RowSource | None, padding: int | None
-    ) -> Tensor:
-        ctx.save_for_backward(ids)
-        ctx.set_materialize_grads(False)
-        ctx.shape, ctx.source, ctx.padding = param.shape, source, padding
-        if source is not None:
-            return source.read(ids)
-        rows = param.new_empty((*ids.shape, *param.shape[1:]))
-        flat = rows.view(ids.numel(), *param.shape[1:])
-        torch.index_select(param, 0, ids.reshape(-1), out=flat)
-        return rows
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None, None]:
-        if grad is None:
-            return None, None, None, None
-        (ids,) = ctx.saved_tensors
-        if grad.is_sparse:  # The rows went through another sparse lookup: a bag, say.
-            places, grad = as_rows("backward", grad)
-            ids = ids[places]
-        if ctx.padding is not None:
-            kept = ids != ctx.padding
-            ids, grad = ids[kept], grad[kept]
-        make = row_gradient if ctx.source is None else ctx.source.gradient
-        return make(ids, grad, ctx.shape), None, None, None
-
-
-def gather(param: Tensor, indices: Tensor) -> Tensor:
-    """Look up `param[indices]` so that the gradient of `param` is row-sparse.
-
-    It does for a parameter of any rank what `nn.Embedding(sparse=True)` does for a matrix.
-    A 1-d parameter's rows are its elements.
-
-    Args:
-        param: A tensor of one or more dimensions.
-        indices: int32 or int64 row numbers, of any shape. A negative one is an `IndexError`,
-            as in `nn.Embedding`.
-
-    Returns:
-        A new tensor shaped `indices.shape + param.shape[1:]`.
-
-    Examples:
-        >>> import torch, leanstep
-        >>> bias = torch.nn.Parameter(torch.arange(5.0))
-        >>> leanstep.gather(bias, torch.tensor([3, 1, 3])).sum().backward()
-        >>> bias.grad.is_sparse, bias.grad.to_dense().tolist()
-        (True, [0.0, 1.0, 0.0, 2.0, 0.0])
-    """
-    if not isinstance(indices, Tensor) or indices.dtype not in ID_DTYPES:
-        found = indices.dtype if isinstance(indices, Tensor) else type(indices).__name__
-        raise TypeError(
-            f"gather: indices must be an int32 or int64 tensor, not {found}. "
-            "Convert them with torch.as_tensor(indices, dtype=torch.int64)."
-        )
-    if has_torch_function_variadic(param, indices):
-        return handle_torch_function(gather, (param, indices), param, indices)
-    if param.dim() == 0:
-        raise ValueError("gather: a 0-d parameter has no rows. Give it the shape (1,).")
-    indices = indices.to(param.device)
-    check_ids("gather", indices, len(param))
-    return Lookup.apply(param, indices, None, None)
 
 
 def sum_of_squares(values: Tensor) -> float:

@@ -8,12 +8,13 @@ import functools
 import operator
 import pkgutil
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer
+from torch.overrides import has_torch_function_unary
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -34,18 +35,24 @@ _global_pre_hooks = _private("torch.optim.optimizer._global_optimizer_pre_hooks"
 _global_post_hooks = _private("torch.optim.optimizer._global_optimizer_post_hooks")
 _dispatch_modes = _private("torch._C._len_torch_dispatch_stack")
 _transforms_active = _private("torch._C._are_functorch_transforms_active")
-_tracing_state = _private("torch._C._get_tracing_state")
-_disabled_hook = _private("torch._C._disabled_torch_function_impl")
-_has_storage = _private("torch._C._has_storage")
 _storage_address = _private("torch._C._storage_address")
 _indices, _values = _private("torch.Tensor._indices"), _private("torch.Tensor._values")
 _foreach_norm = _private("torch._foreach_norm")
 
-#: A context in which tensor subclasses' `__torch_function__`, and so our guard, is skipped.
+#: A context in which tensor subclasses' `__torch_function__` is skipped.
 unguarded = _private("torch._C.DisableTorchFunctionSubclass")
 
-#: A context that undoes `unguarded`.
-guarded = _private("torch._C._EnableTorchFunction")
+#: A context that undoes that one.
+with_overrides = _private("torch._C._EnableTorchFunction")
+
+#: The `__torch_function__` of a class that doesn't want one.
+no_torch_function = _private("torch._C._disabled_torch_function_impl")
+
+#: Tells whether a tensor has a storage. A sparse one doesn't, nor one that `vmap` has batched.
+has_storage: Callable[[Tensor], bool] = _private("torch._C._has_storage")
+
+#: Tells whether `torch.jit.trace` is at work.
+is_jit_tracing: Callable[[], bool] = _private("torch._C._is_tracing")
 
 #: A context in which operators run for real, whatever tracer or fake mode is active.
 untraced = _private("torch.utils._python_dispatch._disable_current_modes")
@@ -56,28 +63,14 @@ storage_users: Callable[[int], int] = _private("torch._C._storage_Use_Count")
 #: Counts a tensor's holders: its Python object, its views, autograd's nodes and other C++ code.
 tensor_users: Callable[[Tensor], int] = _private("torch.Tensor._use_count")
 
-#: Returns the tensor of which another is a view, or None.
-base_of: Callable[[Tensor], Tensor | None] = _private("torch.Tensor._base").__get__
-
 #: Tells whether a tensor is all zeros, and has no memory.
 is_implicit_zero: Callable[[Tensor], bool] = _private("torch.Tensor._is_zerotensor")
 
 #: Returns a number that names the backward pass that this thread is in.
 current_backward: Callable[[], int] = _private("torch._C._current_graph_task_id")
 
-#: Returns what Dynamo calls on each new frame, which is None outside compiled functions.
-compiler_callback: Callable[[], object] = _private(
-    "torch._C._dynamo.eval_frame.get_eval_frame_callback"
-)
-
 #: Multiplies each of a list of tensors by a 0-d one, in place and in one launch.
 scale_all: Callable[[list[Tensor], Tensor], None] = _private("torch._foreach_mul_")
-
-#: Tells whether an operator, by its full name, has a kernel for a dispatch key.
-has_kernel: Callable[[str, str], bool] = _private("torch._C._dispatch_has_kernel_for_dispatch_key")
-
-#: Makes a tensor of a given class and shape that has no memory.
-wrapper_tensor = _private("torch.Tensor._make_wrapper_subclass")
 
 #: Applies a function to each instance of a class in nested containers.
 map_tensors = _private("torch.utils._pytree.tree_map_only")
@@ -89,41 +82,21 @@ local_part: Callable[[Tensor], Tensor] = operator.attrgetter("_local_tensor")
 PACK_GRADIENTS, pack_gradients = ("fsdp", "chunk_cat"), _private("torch._chunk_cat")
 
 
-# These take a tensor without asking its class, or compile a body that allows no graph break.
-_UNANNOUNCED_READS = {
-    ("torch._higher_order_ops.utils", "_hop_compile_and_call"): "torch.cond or the like",
-    ("torch._functorch.vmap", "_add_batch_dim"): "torch.func.vmap",
-    ("torch._functorch.eager_transforms", "_wrap_for_grad"): "torch.func.grad or the like",
-    ("torch._functorch.eager_transforms", "_wrap_functional_tensor"): "torch.func.functionalize",
-    ("torch.jit:ScriptFunction", "__call__"): "a TorchScript function",
-}
-
-
-def before_unannounced_reads(prepare: Callable[[Sequence[Any], str], None]) -> None:
-    """Show `prepare` the arguments of each, and its name. One that torch lacks is passed over."""
-
-    def precede(original: Any, cause: str) -> Any:
-        @functools.wraps(original)
-        def preceded(*args: Any, **kwargs: Any) -> Any:
-            prepare((*args, *kwargs.values()), cause)
-            return original(*args, **kwargs)
-
-        return preceded
-
-    for (owner, name), cause in _UNANNOUNCED_READS.items():
-        with contextlib.suppress(ImportError, AttributeError):
-            setattr(_private(owner), name, precede(getattr(_private(owner), name), cause))
-
-
-def gradient_hooks(param: Tensor) -> list[Any]:
-    """Return the hooks that see a parameter's gradient, before it is accumulated or after."""
-    kinds: Any = (param._backward_hooks, param._post_accumulate_grad_hooks)
-    return [hook for hooks in kinds if hooks for hook in hooks.values()]
-
-
 def storage_of(tensor: Tensor) -> int:
     """Return a number that names a tensor's storage, or 0 if it has none."""
-    return _storage_address(tensor) if _has_storage(tensor) else 0
+    return _storage_address(tensor) if has_storage(tensor) else 0
+
+
+def owns_its_memory(tensor: Tensor) -> bool:
+    """Tell whether a storage has a plain allocation, rather than one that it was merely shown.
+
+    Torch copies lazily only the first kind. Asking for the address afterwards undoes the sharing.
+    """
+    try:
+        torch._lazy_clone(tensor.detach())
+    except RuntimeError:
+        return False
+    return bool(tensor.data_ptr())
 
 
 def norms(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
@@ -169,31 +142,22 @@ def optimizer_step(step: _F) -> _F:
 
 def is_recording() -> bool:
     """Tell whether a tracer or a transform is watching operators, and so would miss a kernel."""
-    return _dispatch_modes() > 0 or _transforms_active() or _tracing_state() is not None
+    return _dispatch_modes() > 0 or _transforms_active() or is_jit_tracing()
+
+
+def is_observed() -> bool:
+    """Tell whether a compiler, a tracer or a mode is watching, and so needs torch's operators."""
+    return torch.compiler.is_compiling() or has_torch_function_unary(None) or is_recording()
 
 
 def is_compiling() -> bool:
-    """Tell whether the compiler is at work. In torch 2.11 its own flag misses Dynamo's tracing."""
-    return torch.compiler.is_compiling() or _compile_context() is not None
+    """Tell whether the compiler or the exporter is at work. Torch's flag misses some of it."""
+    return torch.compiler.is_compiling() or is_exporting() or _compile_context() is not None
 
 
 def is_exporting() -> bool:
     """Like `torch.compiler.is_exporting`, which torch 2.11 takes for true in any compiled code."""
     return torch.compiler._is_exporting_flag
-
-
-def make_compiler_check_classes() -> None:
-    """Have compiled code notice when a parameter's class changes, as it does under the guard.
-
-    Before 2.13, Dynamo skips its checks of a module's parameters while the module holds the same
-    objects. So code compiled for a table without the guard would read rows that are behind.
-    """
-    if torch.__version__ < "2.13":  # It compares as a version.
-        from torch._dynamo import config, reset_code_caches
-
-        if config.skip_tensor_guards_with_matching_dict_tags:
-            config.skip_tensor_guards_with_matching_dict_tags = False
-            reset_code_caches()
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -205,7 +169,7 @@ def overrides_functions(cls: type[Tensor]) -> bool:
     """Tell whether a tensor class has a `__torch_function__` of its own."""
     hook: Any = cls.__torch_function__
     default: Any = Tensor.__torch_function__
-    return hook is not _disabled_hook and getattr(hook, "__func__", hook) is not default.__func__
+    return hook is not no_torch_function and getattr(hook, "__func__", hook) is not default.__func__
 
 
 def resemblance(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -249,3 +213,106 @@ with warnings.catch_warnings(action="ignore"):
 def extension_path() -> str:
     """Return the shared library through which torch's OpenMP runtime can be reached."""
     return torch._C.__file__
+
+
+# Wrapper tensors, which have no memory. See `_tables/wrapper.py`.
+
+#: Wrappers carry this dispatch key, so that a few operators reach us before autograd does. Torch
+#: sets it aside for a library outside its core, and has no kernel of its own for it.
+WRAPPER_KEY = "DeferredInit"
+WRAPPER_KEYS = torch._C.DispatchKeySet(
+    _key := _private("torch._C._dispatch_key_parse")(WRAPPER_KEY)
+)
+
+#: A context in which operators pass that key by.
+past_wrapper_key = functools.partial(_private("torch._C._ExcludeDispatchKeyGuard"), WRAPPER_KEYS)
+
+#: Makes a tensor of a given class and shape whose storage is empty.
+make_wrapper = _private("torch.Tensor._make_wrapper_subclass")
+
+#: As a storage's size, this makes C++ that asks for the size raise. `torch.jit.save` would
+#: otherwise read from the null address.
+NO_SIZE = 1 - 2**63
+
+#: Makes C++ that asks for a tensor's address raise.
+forbid_address: Callable[[Tensor], None] = _private("torch._C._set_throw_on_mutable_data_ptr")
+
+#: Exchanges all that C++ knows of two tensors. Their classes and attributes stay.
+swap_contents: Callable[[Tensor, Tensor], None] = _private("torch._C._swap_tensor_impl")
+
+#: The attributes that hold a tensor's hooks. Setting one registers its hooks with C++.
+HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+#: The attribute by which `isinstance(tensor, nn.Parameter)` holds for any class of tensor.
+IS_PARAMETER = "_is_param"
+
+
+#: A context in which operators take a wrapper for an ordinary tensor.
+past_wrappers = _private("torch._C._DisableTorchDispatch")
+
+# The operators that take functions, such as `torch.cond`, and the kernel that just calls those.
+_CONTROL_FLOW = [
+    [_private(f"torch._higher_order_ops.{name}:{name}_{part}") for part in parts]
+    for name, parts in (("cond", ("op", "op_dense")), ("while_loop", ("op", "dense")))
+]
+
+
+def allow_in_control_flow(wrapper: type[Tensor]) -> None:
+    """Let tensors of a wrapper class be operands of `torch.cond` and `torch.while_loop`."""
+    for control_flow, kernel in _CONTROL_FLOW:
+        control_flow.fallthrough(_key)
+        control_flow.py_impl(wrapper)(kernel)
+
+
+def never_compiled(function: _F) -> _F:
+    """Keep Dynamo out of a function that C++ calls, and all that it calls, at no cost per call."""
+    frames = _private("torch._C._dynamo.eval_frame")
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def accumulation_hooks(param: Tensor) -> list[Any]:
+    """Return the hooks that run once a gradient has been added to a parameter's `.grad`."""
+    hooks: Any = param._post_accumulate_grad_hooks
+    return list(hooks.values()) if hooks else []
+
+
+def has_hooks(node: Any) -> bool:
+    """Tell whether a node of the autograd graph has a hook that was written in Python."""
+    with node.register_hook(print) as after, node.register_prehook(print) as before:
+        return len(after.hooks_dict_ref()) + len(before.hooks_dict_ref()) > 2
+
+
+@functools.cache
+def written_arguments(operator: Any) -> list[tuple[int, str]]:
+    """Return the position and name of each argument that an operator's schema says it writes."""
+    arguments = enumerate(operator._schema.arguments)
+    return [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
+
+
+def named_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments that an operator was given, by their names in its schema."""
+    return dict(zip((a.name for a in operator._schema.arguments), args, strict=False)) | kwargs
+
+
+def unsupported_in_graph(operator: Any) -> Exception:
+    """Return the error on which Dynamo breaks its graph, and leaves an operator to run eagerly."""
+    return _private("torch._subclasses.fake_tensor.UnsupportedOperatorException")(operator)
+
+
+@contextlib.contextmanager
+def untraced_by_jit() -> Iterator[None]:
+    """Keep operators out of what `torch.jit.trace` is recording."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+def expected_shape(ctx: Any) -> torch.Size:
+    """From a backward pass, return the shape that autograd demands of the first gradient."""
+    node, number = ctx.next_functions[0]
+    return torch.Size(node._input_metadata[number].shape)

@@ -12,9 +12,9 @@ import torch
 
 import leanstep
 from leanstep._checkpoint import index, tensors
-from leanstep._tables import guard
 from tests.checkpoint.runs import ROWS, Model, Run, parts, weights
 from tests.distributed.models import assert_close, position
+from tests.insides import table_of
 
 
 @contextlib.contextmanager
@@ -44,7 +44,7 @@ def test_a_follower_reads_only_new_increments(tmp_path, name, with_optimizer):
     run, other = Run("sparse", name), Run("sparse", name, seed=5)
     arguments = (tmp_path, run, other.module, *[other.optimizer] * with_optimizer)
     assert [follow(*arguments, increments=n) for n in (2, 1, 3, 0, 1)] == [2, 1, 3, 1, 1]
-    moments = len(guard.table_of(other.module.table.weight).names)
+    moments = len(table_of(other.module.table.weight).state.columns)
     assert (moments == 0) == (name == "RowWiseAdagrad" and not with_optimizer)
     if with_optimizer:
         other.step = run.step
@@ -74,7 +74,7 @@ def test_ranks_follow_together(ranks, tmp_path):
         (lambda model: model.requires_grad_(False).table.weight[2000].zero_(), True),
         (lambda model: Run(model=model).train(), True),
         (lambda model: model.float().double(), True),
-        (lambda model: guard.release(model.table.weight), True),
+        (lambda model: leanstep.flush(model), True),
     ],
 )
 def test_a_follower_that_has_changed_starts_afresh(tmp_path, use, changes):

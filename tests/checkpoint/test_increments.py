@@ -11,12 +11,13 @@ from torch import nn
 
 import leanstep
 from leanstep._checkpoint import compaction, saving
-from leanstep._tables import changes, guard
+from leanstep._tables import changes
 from leanstep._tables.cohort import Cohort
 from leanstep.nn import EmbeddingCollection
 from tests.checkpoint.runs import ROWS, WIDTH, Model, Run, is_whole, parts, size, weights
 from tests.distributed import models
 from tests.distributed.models import assert_close, assert_identical
+from tests.insides import table_of
 
 REPLAYED = {"lr": 0.05, "weight_decay": 0.01}
 
@@ -374,7 +375,7 @@ def test_a_big_table_that_is_always_written_whole_is_named(tmp_path, monkeypatch
 def test_saved_and_loaded_models_are_freed_at_once(tmp_path):
     run, served = Run(model=Several()).save(tmp_path, 2), Several()
     leanstep.load(tmp_path, served)
-    moments = guard.table_of(served.table.weight).columns.tensors[1]
+    moments = table_of(served.table.weight).columns.tensors[1]
     held = [weakref.ref(t) for t in (run.module.frozen.weight, served.table.weight, moments)]
     gc.disable()
     try:

@@ -52,7 +52,7 @@ def every_optimizer():
         for model in pair:
             train(model, opt := config(model.parameters()), range(3))
         torch.testing.assert_close(*map(weights, pair), rtol=0, atol=1e-10, msg=str(config))
-        assert {table.dense for table in opt._tables()} == {_backends.cpu}
+        assert {binding.dense for binding in opt._planner.bindings.values()} == {_backends.cpu}
 
 
 def test_every_optimizer_matches_one_process(ranks):

@@ -9,6 +9,7 @@ import leanstep
 from benchmarks import drop_in
 from tests.drop_in import twins
 from tests.drop_in.twins import ROWS, assert_same_training, count_sweeps, weights
+from tests.insides import is_listed
 
 pytestmark = [twins.ONLY_OUR_WARNINGS, pytest.mark.usefixtures("fresh_accelerate")]
 
@@ -101,7 +102,7 @@ def test_a_vocabulary_can_be_resized_once_there_is_an_optimizer(transformers):
             model(ROWS + 7 - ids[None]).logits.sum().backward()
             opt.step()
         results.append((weights(model), opt.state_dict()["state"]))
-    assert model.get_input_embeddings().weight.grad.is_sparse
+    assert is_listed(model.get_input_embeddings().weight.grad)
     torch.testing.assert_close(*results, rtol=0, atol=1e-8)
 
 

@@ -10,6 +10,7 @@ from torch.nn.utils import parametrizations
 
 import leanstep
 from leanstep import optim
+from tests.insides import is_behind, is_listed
 
 BIG = (25_000, 16)
 IDS = torch.tensor([[1, 2], [2, 9]])
@@ -54,17 +55,13 @@ def lines(model, opt, capsys):
 
 
 LEFT_DENSE = [
-    ("too small", lambda: alone(nn.Embedding(20_000, 4))),
-    ("too small", lambda: alone(nn.Embedding(2048, 512))),
     ("frozen", lambda: alone(nn.Embedding(*BIG).requires_grad_(False))),
     ("tied to other", lambda: tied_to(nn.Linear(16, BIG[0]))),
     ("tied to other", lambda: tied_to(nn.EmbeddingBag(*BIG, mode="max"))),
     ("shares memory", in_the_same_memory),
     ("scale_grad_by_freq", lambda: alone(nn.Embedding(*BIG, scale_grad_by_freq=True))),
     ("max", lambda: alone(nn.EmbeddingBag(*BIG, mode="max"))),
-    ("float16", lambda: alone(nn.Embedding(*BIG, dtype=torch.float16))),
     ("computed", lambda: alone(parametrizations.weight_norm(nn.Embedding(*BIG)))),
-    ("hook", hooked),
     ("lookup of its own", lambda: alone(Normalised(*BIG))),
 ]
 
@@ -89,6 +86,8 @@ class Jagged(nn.Embedding):
         lambda: alone(Jagged(*BIG, padding_idx=2)),
         lambda: alone(nn.EmbeddingBag(*BIG)),
         lambda: alone(Scaled(*BIG)),
+        lambda: alone(nn.Embedding(int(IDS.max()) + 3, 2)),
+        hooked,
         lambda: tied_to(nn.EmbeddingBag(*BIG, mode="sum")),
     ],
 )
@@ -97,7 +96,7 @@ def test_a_sparsified_model_trains_as_the_dense_one_does(make):
     for module in (torch.optim, optim):
         torch.manual_seed(0)
         model = make().double()
-        opt = module.AdamW(model.parameters(), lr=0.1)  # Its own hook is no obstacle.
+        opt = module.AdamW(model.parameters(), lr=0.1)
         if module is optim:
             assert leanstep.sparsify(model) is model
         for step in range(3):
@@ -105,7 +104,7 @@ def test_a_sparsified_model_trains_as_the_dense_one_does(make):
             sum(table(IDS + step).square().sum() for table in model.values()).backward()
             opt.step()
         results.append(model.table.weight)
-    assert model.table.weight.grad.is_sparse
+    assert is_listed(model.table.weight.grad)
     torch.testing.assert_close(*results, rtol=0, atol=1e-10)
 
 
@@ -173,10 +172,10 @@ def test_summary_lists_every_kind_of_table_and_sweeps_none(capsys):
         "growing": ["3 x 4", batch],
         "bias": ["10", batch],
     }
-    assert "Sweeps in 4 steps: 1 by torch.Tensor.norm" in found["plain"][2]
+    assert "Sweeps in 4 steps: 1 by aten.linalg_vector_norm" in found["plain"][2]
     assert "weight_decay=0.001" in found["tied"][2]
     assert "call leanstep.sparsify" in found["forgotten"][2]
-    assert opt._planner.tables[id(model.plain.weight)].behind
+    assert is_behind(model.plain.weight)
 
 
 def test_a_parent_that_passes_sparse_on_for_a_computed_weight_keeps_working():

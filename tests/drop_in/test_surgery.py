@@ -10,6 +10,7 @@ from torch import nn
 
 import leanstep
 from leanstep import _options, optim
+from tests.insides import is_behind, table_of
 from tests.optimizers import EVERY_OPTIMIZER, VARIANTS
 
 every_optimizer = pytest.mark.parametrize("config", EVERY_OPTIMIZER, ids=str)
@@ -146,9 +147,9 @@ def test_a_group_for_each_parameter_takes_linear_work(monkeypatch):
 def test_asking_an_alias_for_its_device_is_no_sweep():
     opt = optim.Adam([table()])
     for step in range(3):
-        device = train(opt, [step]).data.device  # Pytest's `assert` would keep the alias.
-        assert device.type == "cpu"
-    assert [(t.behind, t.sweeps.total()) for t in opt._tables()] == [(True, 0)]
+        assert train(opt, [step]).data.device.type == "cpu"
+    assert is_behind(weight := opt.param_groups[0]["params"][0])
+    assert not table_of(weight).sweeps
 
 
 def test_a_row_can_be_written_by_a_negative_index():
@@ -161,7 +162,6 @@ def test_a_row_can_be_written_by_a_negative_index():
     torch.testing.assert_close(*results, rtol=0, atol=1e-10)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch.cond then raises, as documented")
 def test_a_table_can_be_an_operand_of_control_flow():
     results = []
     for module in (optim, torch.optim):

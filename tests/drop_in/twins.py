@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from leanstep import optim
+from tests.insides import cost_of, table_of
 
 #: Other libraries warn of much, but nothing may run at dense cost.
 ONLY_OUR_WARNINGS = pytest.mark.filterwarnings("ignore", "error::leanstep.DenseCostWarning")
 
-#: With 16 columns, `sparsify` takes a table of so many rows.
+#: With 16 columns, a table of so many rows is big enough for any dense cost to be reported.
 ROWS = 25_000
 
 
@@ -28,9 +29,8 @@ def count_sweeps(optimizer, weight):
     """Count the times that all of a table's rows were needed, though its steps are sparse."""
     while not isinstance(optimizer, optim.Optimizer):
         optimizer = optimizer.optimizer
-    table = optimizer._planner.tables[id(weight)]
-    assert table.cost == ("sparse", "")
-    return table.sweeps.total()
+    assert cost_of(optimizer, weight) == ("sparse", "")
+    return table_of(weight).sweeps.total()
 
 
 def ids(count, length):

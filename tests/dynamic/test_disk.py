@@ -20,6 +20,7 @@ from leanstep import optim
 from leanstep._history.layout import LONGEST_PANEL
 from leanstep._tables import cohort
 from leanstep.nn import DynamicEmbedding
+from tests import insides
 from tests.dynamic.helpers import IDS, Reference, read, step, stream, table_of, train_both
 from tests.optimizers import Config
 
@@ -48,7 +49,7 @@ def test_training_in_files_equals_dense(tmp_path):
     optimizer, reference = ADAMW(table.parameters()), Reference(ADAMW.twin, max_rows=120)
     train_both(table, optimizer, reference, stream(20))
     table.prefetch(IDS)
-    table._home.directory._reads[-1].result()
+    table._index.directory._reads[-1].result()
     table.load_state_dict(table.state_dict())
     optimizer.load_state_dict(optimizer.state_dict())
     train_both(table, optimizer, reference, stream(30, start=20))
@@ -143,7 +144,7 @@ def test_a_limit_on_file_size_is_an_error_only_when_it_is_reached(tmp_path):
 
 def test_a_lookup_reads_ahead_for_itself_while_pages_are_missing(tmp_path, monkeypatch):
     table, asked = table_of(directory=tmp_path), []
-    directory = table._home.directory
+    directory = table._index.directory
     monkeypatch.setattr(directory, "prefetch", lambda _, rows: asked.append(rows.tolist()))
     monkeypatch.setattr(directory, "is_missing_pages", iter([False, True, True]).__next__)
     table(torch.tensor([10, 20]))
@@ -174,7 +175,7 @@ def test_only_the_rows_in_use_are_read(tmp_path, monkeypatch):
     table = DynamicEmbedding(mmap.PAGESIZE // 4, directory=tmp_path)
     optimizer = ADAMW(table.parameters())
     step(table, optimizer, torch.arange(300))
-    directory, (trained,) = table._home.directory, table._home.tables
+    directory, trained = table._index.directory, insides.table_of(table.weight)
     for mapping in directory._mappings.values():
         mapping.flush()
         mapping.madvise(mmap.MADV_DONTNEED)

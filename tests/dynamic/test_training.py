@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import leanstep
 from leanstep import optim
 from leanstep._history.layout import LONGEST_PANEL
-from leanstep._tables import cohort, lookup
+from leanstep._tables import cohort
 from leanstep.nn import DynamicEmbedding, DynamicEmbeddingBag
 from tests.dynamic.helpers import (
     IDS,
@@ -145,13 +145,11 @@ def test_bags(mode, min_count):
         reference.step()
 
 
-@pytest.mark.parametrize("how", ["one graph", "accumulation", "GradManager", "retained", "large"])
-def test_growth_and_eviction_while_gradients_are_pending(how, monkeypatch):
-    if how == "large":  # Large lookups have their gradients summed on the way.
-        monkeypatch.setattr(lookup, "_SMALLEST_COLLECTED", 0)
+@pytest.mark.parametrize("how", ["one graph", "accumulation", "GradManager", "retained"])
+def test_growth_and_eviction_while_gradients_are_pending(how):
     table, optimizer, reference = both(max_rows=200)
     manager, kept = leanstep.GradManager().attach(table.parameters()), []
-    train_both(table, optimizer, reference, [torch.arange(3)])  # The guard goes on.
+    train_both(table, optimizer, reference, [torch.arange(3)])  # Rows fall behind.
     optimizer.zero_grad()
     for i in range(5):
         batches = torch.arange(90 * i, 90 * i + 180).remainder(len(IDS)).split([1, 9, 70, 100])

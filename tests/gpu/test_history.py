@@ -117,7 +117,7 @@ def test_a_restart_is_noticed(before, launches):
 def test_steps_with_no_rows_reach_the_device_too(launches):
     """With no launch between them, a restart and a step could pass for no change at all."""
     from leanstep import optim
-    from leanstep._rows import as_sparse
+    from tests.references import as_sparse
 
     ours, theirs = (torch.nn.Parameter(torch.ones(3, 2, dtype=torch.float64)) for _ in "ab")
     opts = optim.SGD([ours], momentum=0.9), torch.optim.SGD([theirs], momentum=0.9)

@@ -9,8 +9,8 @@ from torch.overrides import TorchFunctionMode
 from torch.profiler import ProfilerActivity, profile
 
 from leanstep import optim
-from leanstep._rows import as_sparse
 from leanstep.nn import EmbeddingCollection
+from tests.references import as_sparse
 
 
 class _Waits(TorchFunctionMode):

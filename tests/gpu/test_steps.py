@@ -8,7 +8,7 @@ from torch import nn
 
 import leanstep
 from leanstep import optim
-from leanstep._rows import as_sparse
+from tests.references import as_sparse
 
 
 def assert_close(found, expected, tolerance=1e-12):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from leanstep import optim
-from leanstep._rows import as_sparse
+from tests.references import as_sparse
 
 
 @optim.from_rule()

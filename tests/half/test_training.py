@@ -8,8 +8,8 @@ from torch import nn
 
 import leanstep
 from leanstep import optim
-from leanstep._rows import as_sparse
 from tests.optimizers import EVERY_OPTIMIZER, LIKE_TORCH
+from tests.references import as_sparse
 
 SHAPE = torch.Size((12, 33))
 

@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 from leanstep import optim
-from leanstep._rows import as_sparse
 from tests.optimizers import EVERY_OPTIMIZER, Config
+from tests.references import as_sparse
 
 SHAPE = (128, 32)  # the fewest elements that are narrowed
 

@@ -9,9 +9,10 @@ from torch import nn
 
 import leanstep
 from leanstep import optim
-from leanstep._rows import as_sparse
 from leanstep.testing import assert_close
 from tests import references
+from tests.insides import cost_of
+from tests.references import as_sparse
 from tests.state_bits.helpers import saved_and_loaded, state_of, table, train
 
 
@@ -95,7 +96,7 @@ def check_decay(param, beta1, decay, steps, rates):
     else:
         opt = optim.RowWiseAdam([param], betas=(beta1, 0.999), weight_decay=decay)
     follow(opt, reference, steps, rates)
-    assert opt._planner.tables[id(param)].cost[0] == "sparse"
+    assert cost_of(opt, param)[0] == "sparse"
     state = state_of(opt)
     assert_close(state["sum" if beta1 is None else "exp_avg_sq"], v)
     assert ("exp_avg" in state) == bool(beta1)
@@ -119,7 +120,7 @@ def test_row_wise_decay_with_any_schedule(beta1, decay, rates):
 def test_row_wise_decay_is_saved_and_older_state_dicts_keep_ours(cls):
     opt = cls([table()], weight_decay=0.5)
     weights, saved = saved_and_loaded((train(opt, range(3)), opt.state_dict()))
-    resumed = cls([nn.Parameter(weights)])
+    resumed = cls([nn.Parameter(weights.clone())])
     resumed.load_state_dict(saved)
     assert torch.equal(train(resumed, range(3, 6)), train(opt, range(3, 6)))
     del saved["param_groups"][0]["weight_decay"]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.insides import is_behind
 from tests.optimizers import VARIANTS, Config
 from tests.state_bits.helpers import (
     REPLAYED,
@@ -34,7 +35,7 @@ def check_replay(config, steps, dtype=torch.float32):
         if step % 50 == 3:
             ids = torch.randint(SHAPE[0], (8,))
             assert_identical(ours[ids], reference[ids])
-    assert sparse._planner.tables[id(ours)].behind
+    assert is_behind(ours)
     assert_identical(ours.detach(), reference.detach())
     assert_identical(state_of(sparse), state_of(dense))
 
@@ -60,7 +61,7 @@ def test_tables_of_odd_widths_that_sometimes_sit_a_step_out(dtype, backend):
             param.grad, reference.grad = grad, None if grad is None else grad.to_dense()
         for opt in opts:
             opt.step()
-    assert all(opts[0]._planner.tables[id(param)].behind for param in ours)
+    assert all(map(is_behind, ours))
     assert_identical([p.detach() for p in ours], [p.detach() for p in references])
 
 

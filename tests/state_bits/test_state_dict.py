@@ -35,7 +35,7 @@ def check_resume(config, bits, param):
     opt = config([param], state_bits=bits)
     weights, saved = saved_and_loaded((train(opt, range(3)), opt.state_dict()))
     torch.manual_seed(1)
-    resumed = config([nn.Parameter(weights)], state_bits=bits)
+    resumed = config([nn.Parameter(weights.clone())], state_bits=bits)
     resumed.load_state_dict(saved)
     assert_identical(train(resumed, range(3, 6)), train(opt, range(3, 6)))
     assert_identical(state_of(resumed), state_of(opt))
@@ -58,7 +58,7 @@ def test_copies_and_auxiliary_parameters_resume_too(bits):
     opt = ADAMW([table()], state_bits=bits)
     weights = train(opt, range(3))
     torch.manual_seed(1)
-    copied, fresh = copy.deepcopy(opt), ADAMW([nn.Parameter(weights)], state_bits=bits)
+    copied, fresh = copy.deepcopy(opt), ADAMW([nn.Parameter(weights.clone())], state_bits=bits)
     for targets, sources in zip(
         fresh.auxiliary_parameters(), opt.auxiliary_parameters(), strict=True
     ):
@@ -137,7 +137,7 @@ def test_the_way_back_to_torch(bits, dtype):
     opt = ADAMW([table(dtype=dtype)], state_bits=bits)
     weights, held = train(opt, range(4)), moments(opt)
     opt.param_groups[0]["state_bits"] = 32
-    theirs = ADAMW.twin([nn.Parameter(weights)])
+    theirs = ADAMW.twin([nn.Parameter(weights.clone())])
     theirs.load_state_dict(saved_and_loaded(opt.state_dict()))
     assert distance(moments(theirs), held) < torch.finfo(dtype).eps
     assert_close(train(theirs, [4], dense=True), train(opt, [4]))

@@ -8,9 +8,9 @@ from torch import nn
 
 import leanstep
 from leanstep import optim
-from leanstep._rows import as_sparse
 from leanstep.distributed import ShardedEmbedding, parallelize
 from tests.optimizers import Config
+from tests.references import as_sparse
 from tests.state_bits.helpers import (
     ADAMW,
     NARROWED,

@@ -43,9 +43,9 @@ def select(table: Columns, *, by_row: bool) -> Backend:
     return fused if fits and fused is not None else portable
 
 
-def coalesce(caller: str, grads: Sequence[Tensor]) -> list[RowGradient]:
-    """Return COO gradients as new rows without duplicates, in the working dtype."""
-    parts = [read_gradient(caller, grad) for grad in grads]
+def coalesce(caller: str, grads: Sequence[RowGradient], rows: Sequence[int]) -> list[RowGradient]:
+    """Return new rows without duplicates, in the working dtype, for tables of so many `rows`."""
+    parts = list(grads)
     batches: dict[tuple[Any, ...], list[int]] = {}
     for number, (_, values) in enumerate(parts):
         key = (values.dtype, values.device, values.is_cpu or values.shape[1:], is_ordinary(values))
@@ -53,13 +53,11 @@ def coalesce(caller: str, grads: Sequence[Tensor]) -> list[RowGradient]:
     for numbers in batches.values():
         real = [as_real(parts[i].values.resolve_conj()) for i in numbers]
         backend = select(Columns(real[0][:0].contiguous()), by_row=True)
-        groups = backend.group(
-            caller, [parts[i].ids for i in numbers], [len(grads[i]) for i in numbers]
-        )
+        groups = backend.group(caller, [parts[i].ids for i in numbers], [rows[i] for i in numbers])
         for k, (i, sums) in enumerate(
             zip(numbers, backend.sum_duplicates(groups, real), strict=True)
         ):
-            sums = torch.view_as_complex(sums) if grads[i].is_complex() else sums
+            sums = torch.view_as_complex(sums) if grads[i].values.is_complex() else sums
             parts[i] = RowGradient(groups.ids(k), sums)
     return parts
 

@@ -1,5 +1,6 @@
 """What a back end is given, and what it must do."""
 
+import ctypes
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from leanstep._history import History, Replay
-from leanstep._rules.encoding import Format
+from leanstep._rules.encoding import Format, noise_key
 from leanstep._rules.stored import Formats
 from leanstep._rules.tape import Tape, Update
 from leanstep._torch import is_implicit_zero, is_ordinary
@@ -18,9 +19,6 @@ from leanstep._torch import is_implicit_zero, is_ordinary
 HALF = (torch.bfloat16, torch.float16)
 
 _FORMATS = {torch.bfloat16: Format.BFLOAT16, torch.float16: Format.FLOAT16}
-
-#: The attribute that marks a tensor as one of our own aliases of a table, which need no guard.
-INTERNAL = "_leanstep_internal"
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -50,6 +48,13 @@ def extent(tensor: Tensor) -> int:
         return tensor.nbytes and tensor.nbytes + int(tensor.storage_offset()) * tensor.itemsize
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return (int(tensor.storage_offset()) + last + 1) * tensor.itemsize
+
+
+def int64_at(number: Tensor) -> ctypes.c_int64:
+    """View a 0-d int64 on the host, to read and write it without an operator."""
+    view = ctypes.c_int64.from_address(number.data_ptr())
+    vars(view)["memory"] = number.data  # That keeps it alive.
+    return view
 
 
 def freed(what: str) -> RuntimeError:
@@ -118,13 +123,15 @@ class Columns:
         formats: How the slots are encoded, unless all are in full.
 
     Attributes:
-        tensors: The weights, then the state. They share memory with the originals but not their
-            version counters, and don't keep the Python objects alive.
+        tensors: The weights, then the state. Nobody may reshape those that were given.
         contiguous: Whether every tensor is row-major.
         flat: Whether every tensor fills one block of memory, all in the same order.
         stamps: For each row, as int32, the step at which it was last current. See `_history`.
-        seed: The seed of its stochastic rounding.
-        noise: The key for that rounding. The table's owner changes it with every step.
+        seed_source: Where the optimizer's state has the seed of any stochastic rounding.
+        seed: That seed, as of the latest step.
+        noise: The key for that step's rounding.
+        prepared: Where a back end keeps what it has worked out, addresses too. It is None while
+            someone else could move or free the memory.
     """
 
     stamps: Tensor
@@ -132,7 +139,7 @@ class Columns:
     def __init__(
         self, param: Tensor, state: Sequence[Tensor] = (), formats: Formats | None = None
     ) -> None:
-        self.tensors = tuple(as_real(tensor.data).data for tensor in (param, *state))
+        self.tensors = tuple(map(as_real, (param, *state)))
         self.weights = weights = self.tensors[0]
         self.dtype, self.device = weights.dtype, weights.device
         self.shape = weights.shape
@@ -150,15 +157,20 @@ class Columns:
             _is_gapless(weights) and all(t.stride() == weights.stride() for t in self.tensors)
         )
         self.seed = self.noise = 0
-        for tensor in self.tensors:
-            setattr(tensor, INTERNAL, True)
-        in_memory = self.tensors if self.ordinary else ()
-        self._extents = [(tensor.untyped_storage(), extent(tensor)) for tensor in in_memory]
+        self.seed_source: ctypes.c_int64 | None = None
+        self.prepared: dict[Any, Any] | None = None
+        self._extents = [(t, extent(t)) for t in self.tensors] if self.ordinary else []
+
+    def choose_noise(self, count: int) -> None:
+        """Set the key for stochastic rounding in the step that follows `count` others."""
+        if self.seed_source is not None:
+            self.seed = self.seed_source.value
+            self.noise = noise_key(self.seed, count)
 
     def check_memory(self) -> None:
         """Raise `RuntimeError` if a storage has been freed or shrunk behind the table's back."""
-        for storage, needed in self._extents:
-            if storage.nbytes() < needed:
+        for tensor, needed in self._extents if self.prepared is None else ():
+            if tensor.untyped_storage().nbytes() < needed:
                 raise freed("a parameter or of its state")
 
     def addresses(self) -> list[int]:

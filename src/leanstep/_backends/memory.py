@@ -3,6 +3,7 @@
 import ctypes
 import math
 import mmap
+import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from leanstep._torch import is_ordinary, storage_of
+from leanstep._torch import is_ordinary, owns_its_memory, storage_of
 
 _LINUX = sys.platform == "linux"
 _HUGE_PAGE = 2**21
@@ -44,14 +45,7 @@ def _madvise(start: int, length: int, advice: int) -> int:
     return ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), advice)
 
 
-def zeros_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """`zeros` in the layout of another tensor."""
-    if is_ordinary(tensor) and tensor.is_contiguous():
-        return zeros(tensor.shape, dtype, tensor.device)
-    return torch.zeros_like(tensor.data, dtype=dtype)
-
-
-def promotion(table: Tensor) -> Iterator[None]:
+def promotion(table: Tensor) -> Iterator[bool]:
     """Move a big table that torch allocated onto huge pages, a piece at each `next`.
 
     Its address and contents stay as they are. Where the system declines, nothing happens.
@@ -69,7 +63,7 @@ def promotion(table: Tensor) -> Iterator[None]:
     first = -(-table.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
     last = (table.data_ptr() + table.nbytes) // _HUGE_PAGE * _HUGE_PAGE
     for start in range(first, last, _PROMOTED_AT_ONCE):
-        yield
+        yield True
         _madvise(start, min(_PROMOTED_AT_ONCE, last - start), _MADV_COLLAPSE)
 
 
@@ -110,22 +104,43 @@ def overlapping(tensors: Iterable[Tensor]) -> set[int]:
     return found
 
 
-def is_shared(tensor: Tensor) -> bool:
-    """Tell whether another process may see writes to a CPU tensor."""
-    if not tensor.is_cpu:
-        return False
-    if tensor.is_shared():
-        return True
-    if torch.cuda.is_initialized() and tensor.is_pinned():  # It's shared with the driver only.
-        return False
-    maps = Path("/proc/self/maps")
-    if tensor.untyped_storage().resizable() or not maps.exists():
-        return False
-    # Torch didn't allocate it. It may come from numpy.memmap or multiprocessing.shared_memory.
-    address = tensor.data_ptr()
-    for line in maps.read_bytes().splitlines():
-        extent, permissions = line.split()[:2]
+def _mapping_of(tensor: Tensor) -> tuple[bool, bytes] | None:
+    """Tell whether a tensor's pages are shared, and whose file they are. Only Linux can say."""
+    maps, address = Path("/proc/self/maps"), tensor.data_ptr()
+    for line in maps.read_bytes().splitlines() if maps.exists() else ():
+        extent, permissions, _, _, _, *name = line.split(maxsplit=5)
         start, stop = (int(end, 16) for end in extent.split(b"-"))
         if start <= address < stop:
-            return permissions.endswith(b"s")
-    return False
+            return permissions.endswith(b"s"), b"".join(name)
+    return None
+
+
+def _is_torchs(tensor: Tensor) -> bool:
+    """Tell whether a tensor's memory is known to come from one of torch's own allocators."""
+    if tensor.is_cpu and tensor.is_shared():
+        return False
+    return tensor.untyped_storage().resizable() or not tensor.nbytes or owns_its_memory(tensor)
+
+
+def is_shared(tensor: Tensor) -> bool:
+    """Tell whether another process may see writes to a tensor."""
+    if not tensor.is_cpu or _is_torchs(tensor):
+        return False
+    if torch.cuda.is_initialized() and tensor.is_pinned():  # It's shared with the driver only.
+        return False
+    # Torch calls any file that it has mapped shared, even if writes stay in this process.
+    mapping = _mapping_of(tensor)
+    return tensor.is_shared() if mapping is None else mapping[0]
+
+
+def is_borrowed(tensor: Tensor) -> bool:
+    """Tell whether a tensor's memory may have holders that torch doesn't count, such as NumPy.
+
+    A file that torch has mapped has none. Python and NumPy keep a file open while they map it.
+    """
+    if _is_torchs(tensor) or (torch.cuda.is_initialized() and tensor.is_pinned()):
+        return False
+    mapping = _mapping_of(tensor) if tensor.is_cpu else None
+    if mapping is None or not mapping[1].startswith(b"/"):
+        return not (tensor.is_cpu and tensor.is_shared())
+    return os.fsdecode(mapping[1]) in map(os.path.realpath, Path("/proc/self/fd").iterdir())

@@ -11,8 +11,8 @@ from torch.nn.parameter import is_lazy
 
 from leanstep._checkpoint.index import Stored
 from leanstep._checkpoint.tensors import Entry
-from leanstep._tables.guard import table_of
-from leanstep._tables.home import left_out
+from leanstep._tables.index import left_out
+from leanstep._tables.weight import Weight
 from leanstep._torch import is_ordinary
 from leanstep.distributed._layout import Layout
 from leanstep.distributed._parallelize import unwrap
@@ -101,7 +101,11 @@ class ModelContents:
             if not is_dense(value) or key.endswith(OWNER_KEY):
                 self.notes[key] = value.detach() if key in params else value
                 continue
-            if is_lazy(value) or value.is_meta or not is_ordinary(value):
+            if (
+                is_lazy(value)
+                or value.is_meta
+                or not (is_ordinary(value) or isinstance(value, Weight))
+            ):
                 raise ValueError(
                     f"{caller}: {key!r} has no memory of its own: it is lazy, on the meta device, "
                     "or a DTensor. Materialise the model first. Nothing was changed."
@@ -149,17 +153,17 @@ class ModelContents:
         """Forget what wasn't saved and `load_state_dict` can do without, such as quantizers."""
         absent = {*(key.removeprefix("model.") for key in self.entries), *self.notes} - saved
         if absent:  # These are the model's own values, so loading them changes nothing.
-            guarded = {k for k, v in self._state.items() if isinstance(v, Tensor) and table_of(v)}
-            for key in absent - {*self._load_without(absent | guarded).missing_keys}:
+            tables = {key for key, value in self._state.items() if isinstance(value, Weight)}
+            for key in absent - {*self._load_without(absent | tables).missing_keys}:
                 self.entries.pop(f"model.{key}", None)
                 self.params.pop(f"model.{key}", None)
                 self.notes.pop(key, None)
 
-    def finish(self, notes: Mapping[str, Any], left_guarded: Collection[Tensor]) -> None:
+    def finish(self, notes: Mapping[str, Any], followed: Collection[Tensor]) -> None:
         """Once the tensors have been filled, load the rest, and let the model's hooks run."""
         self._state.update(notes)
-        guarded = {key for key, param in self.params.items() if param in left_guarded}
-        self._load_without({key.removeprefix("model.") for key in guarded})
+        keys = {key for key, param in self.params.items() if param in followed}
+        self._load_without({key.removeprefix("model.") for key in keys})
 
     def _load_without(self, keys: Collection[str]) -> Any:
         state = copy.copy(self._state)  # That keeps the modules' versions.

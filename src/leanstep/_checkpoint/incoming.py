@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from leanstep._backends import memory
 from leanstep._checkpoint import index, records, schedule, tensors, torch_index, watching
 from leanstep._checkpoint.contents import ModelContents
 from leanstep._checkpoint.index import Part
@@ -15,11 +14,10 @@ from leanstep._checkpoint.manifest import Manifest, damaged, understanding
 from leanstep._checkpoint.records import Record
 from leanstep._checkpoint.tensors import Entry
 from leanstep._rules.rule import Kind
+from leanstep._tables.binding import TableBinding
 from leanstep._tables.changes import Changes, Journal, Skipped
-from leanstep._tables.guard.aliases import Census
-from leanstep._tables.home import home_of
-from leanstep._tables.state import SEED
 from leanstep._tables.table import Table
+from leanstep._tables.weight import table_of
 from leanstep.distributed import _group
 from leanstep.distributed._dynamic import ShardedDynamicTable
 
@@ -67,9 +65,9 @@ class Incoming:
         key: str,
         param: Tensor,
         contents: ModelContents,
-        trained: dict[int, Table] | None,
+        trained: dict[int, TableBinding] | None,
     ) -> None:
-        """`trained` has the optimizer's tables, if that optimizer is to get this table's state."""
+        """`trained` has the optimizer's bindings, if that is to get this table's state."""
         self._chain, self._key, self.record = chain, key, chain.records(chain.last)[key]
         self.dynamic, self.is_optimizers = contents.dynamic.get(key), trained is not None
         self.param = param
@@ -77,9 +75,11 @@ class Incoming:
         self._steps: dict[int, list[Skipped]] = {}
         self.follows = False
         self.first, self._with_state = 0, self.is_optimizers or self.record.moves
-        self.kept = trained.get(id(self.param)) if trained is not None else None
-        if trained is None:
-            self.kept = watching.standalone(self.param)
+        self._binding = None if trained is None else trained.get(id(param))
+        table = table_of(param)
+        is_another_optimizers = table is not None and table.state.is_in_use() is not self._binding
+        is_unbound = self.is_optimizers and self._binding is None
+        self.kept = None if is_another_optimizers or is_unbound else table
 
     def find_position(self) -> int | None:
         """Return the number of the part that the table is equal to, if it is to any."""
@@ -87,12 +87,12 @@ class Incoming:
         changes = None if table is None else table.changes
         if table is None or changes is None or isinstance(changes, Journal):
             return None
-        clock = self.dynamic._home.vocabulary.clock if self.dynamic else 0
+        clock = self.dynamic._index.vocabulary.clock if self.dynamic else 0
         if changes.since not in names or changes.clock != clock:
             return None
         if self._with_state and not self.can_use(table):
             return None
-        intact = watching.changes_of(table) is changes and changes.are_none(table)
+        intact = watching.changes_of(table) is changes
         return names.index(changes.since) if intact else None
 
     def plan(self, position: int | None) -> None:
@@ -137,41 +137,42 @@ class Incoming:
             record = self._chain.records(self.first)[self._key]
             ids = self._chain.part(self.first).tensors[record.key(records.IDS)].shape[0]
             ranks = _group.position()[1] if self.dynamic._is_sharded else 1
-            self.dynamic._home.reserve(self.param, ids // ranks + 1)
+            self.dynamic._index.reserve(self.dynamic.weight, ids // ranks + 1)
 
     def kept_state(self) -> dict[str, Tensor]:
-        assert self.kept is not None
-        return {name: self.kept.state[name] for name in self.kept.names}
+        assert self._binding is not None
+        return dict(zip(self._binding.names, self._binding.tensors[1:], strict=True))
 
     def can_use(self, table: Table) -> bool:
         """Tell whether a table has just the state that this load needs, in the same formats."""
         needed = self.record.slots if self._with_state else []
-        return records.describe_slots(table.encodings) == needed
+        return records.describe_slots(table.state.encodings) == needed
 
-    def make_table(self, state: dict[str, Tensor] | None = None) -> Table:
-        """Make a table of the weights, with the state that it needs as the checkpoint has it."""
-        record, param, home = self.record, self.param, home_of(self.param)
-        if not self._with_state:
-            return watching.make_table(param, {})
-        state = dict(state or {})
+    def prepare(self, state: dict[str, Tensor]) -> Table:
+        """Return the table, with the state that it needs as the checkpoint has it.
+
+        Any of that which `state` lacks is added to it.
+        """
+        record, table = self.record, watching.table_for(self.param)
         with torch.inference_mode(False):  # It is written later, in any mode.
-            for number, name in enumerate(record.state_names, 1):
+            for number, name in enumerate(record.state_names if self._with_state else (), 1):
                 stored = self.stored(number)
-                shape = (len(param), *stored.shape[1:])
-                if name not in state and home is not None:
-                    state[name] = home.zeros(name, shape, stored.dtype)
-                elif name not in state:
-                    state[name] = memory.zeros(shape, stored.dtype, param.device)
-        return watching.make_table(param, state, record.encodings)
+                shape = (len(self.param), *stored.shape[1:])
+                if name not in state:
+                    state[name] = table.storage.zeros(name, shape, stored.dtype, table.device)
+        watching.attach(table, state, record.encodings if self._with_state else ())
+        return table
 
     def apply(self, table: Table) -> None:
         """Take a table through the parts that it needs. Every rank must call this."""
         table.changes, dynamic = None, self.dynamic
-        if SEED in table.state and self.record.seed:
-            table.state[SEED].fill_(self.record.seed)
+        self._binding = None
+        if table.state.seed is not None and self.record.seed:
+            table.state.seed.fill_(self.record.seed)
         for number in range(self.first, self._chain.last + 1):
             part, record = self._chain.part(number), self._chain.records(number)[self._key]
             if record.whole and dynamic is None:
+                table.flush()
                 columns = zip(record.columns, table.columns.tensors, strict=False)
                 tensors.fill(part, {key: Entry(column, self._layout) for key, column in columns})
                 continue
@@ -205,10 +206,10 @@ class Incoming:
 
         def write(ids: Tensor, *columns: Tensor) -> None:
             if dynamic is not None:
-                table.write_rows(dynamic._place(ids, columns[0]), columns[1:])
+                table.write(dynamic._place(ids, columns[0]), columns[1:])
             else:
                 rows = ids if layout is None else ids // layout.ranks
-                table.write_rows(rows.to(table.device), columns)
+                table.write(rows.to(table.device), columns)
 
         def write_all() -> None:
             for number in _filled_blocks(part, keys[0]):
@@ -225,13 +226,10 @@ class Incoming:
             for block in _routed_blocks(part, keys, owners):
                 _group.together("load", write, *block)
 
-    def follow(self, table: Table, census: Census) -> None:
+    def follow(self, table: Table) -> None:
         """Leave the table so that the next load can start from here."""
-        clock = self.dynamic._home.vocabulary.clock if self.dynamic else 0
-        changes = Changes(table, self._chain.names[-1], clock)
-        if self.dynamic is not None:
-            self.dynamic._home.on_removal = changes.removed
-        watching.watch(table, census)
+        clock = self.dynamic._index.vocabulary.clock if self.dynamic else 0
+        watching.watch(self.param, table, Changes(self._chain.names[-1], clock))
 
 
 def _read_block(part: Part, keys: list[str], number: int) -> list[Tensor]:

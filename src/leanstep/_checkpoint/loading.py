@@ -14,8 +14,9 @@ from leanstep._checkpoint.incoming import Chain, Incoming
 from leanstep._checkpoint.optimizers import OptimizerContents
 from leanstep._checkpoint.tensors import Entry
 from leanstep._interrupts import Uninterrupted
-from leanstep._tables.guard.aliases import Census
+from leanstep._tables.lock import LOCK
 from leanstep._tables.table import Table
+from leanstep._tables.weight import table_of
 from leanstep._torch import eager
 from leanstep.distributed import _group
 
@@ -57,7 +58,7 @@ def load(
     """
     check_arguments("load", path, model, optimizer)
     path = Path(path)
-    with Uninterrupted(), torch.no_grad(), contextlib.ExitStack() as stack:
+    with Uninterrupted(LOCK), torch.no_grad(), contextlib.ExitStack() as stack:
         found = _group.from_leader("load", lambda: stack.enter_context(manifest.reading(path)))
         loading = _group.together("load", _Loading, stack, Chain(path, found), model, optimizer)
         _group.require_same(
@@ -82,7 +83,7 @@ class _Loading:
         self._catalog = records.catalog(self._last, self._records)
         self._tables: list[Incoming] = []
         by_rows = {contents.params[key] for key in self._records if key in contents.params}
-        trained, seen = watching.tables_of(optimizer, by_rows), set()
+        trained, seen = watching.bindings_of(optimizer, by_rows), set()
         for key, record in self._records.items():
             if key not in (contents.dynamic if record.rows is None else contents.entries):
                 continue  # `check` will refuse that.
@@ -92,10 +93,9 @@ class _Loading:
                 its_state = f"optimizer.{contents.names.get(param)}."
                 owned = optimizer is not None and record.is_optimizers and key == record.columns[0]
                 owned &= all(column.startswith(its_state) for column in record.columns[1:])
-                table = Incoming(chain, key, param, contents, trained if owned else None)
-                self._tables.append(table)
-                if table.kept is not None and not table.is_optimizers:
-                    stack.callback(watching.set_aside, table.kept)
+                self._tables.append(
+                    Incoming(chain, key, param, contents, trained if owned else None)
+                )
 
     def describe(self) -> list[str]:
         """List what all ranks must agree on."""
@@ -156,9 +156,6 @@ class _Loading:
         followed_state = {
             t.param: t.kept_state() for t in self._tables if t.follows and t.is_optimizers
         }
-        for table in self._tables:
-            if table.kept is not None:
-                table.kept.changes = None  # That spares a checksum, if its guard comes off.
         if state is not None:  # It has the last say, and changes nothing if it refuses.
             held = _group.together("load", state.load, self._zeros)
             del self._zeros
@@ -177,41 +174,36 @@ class _Loading:
         followed = [(table, self._load_table(table, held)) for table in self._tables]
         if state is not None:
             adopted = {param for param in list(held) if state.adopt(param, held.pop(param))}
-            watching.tables_of(self._optimizer, adopted)  # That converts them to its own width.
+            watching.bindings_of(self._optimizer, adopted)  # That converts them to its own width.
 
-        census = Census()
         for incoming, loaded in followed:
             if loaded is not None:
-                incoming.follow(loaded, census)
+                incoming.follow(loaded)
         contents.finish(self._notes["model"], {t.param for t, table in followed if table})
         return self._notes["extra"]
 
     def _load_table(self, incoming: Incoming, held: dict[Tensor, Any]) -> Table | None:
         """Load one table, and return it unless the next load will have to start afresh."""
-        param, kept = incoming.param, incoming.kept
-        incoming.kept = None  # If it is replaced, it must not linger as a holder of the memory.
-        if not incoming.is_optimizers or self._state is None:
-            if kept is None or not (incoming.follows or incoming.can_use(kept)):
-                table = incoming.make_table()
-                self._stack.callback(watching.set_aside, table)
-            else:
-                table = kept
+        param, state = incoming.param, self._state
+        if not incoming.is_optimizers or state is None:
+            table = incoming.kept if incoming.follows and incoming.kept else incoming.prepare({})
+            self._stack.callback(watching.leave, table)
             incoming.apply(table)
-            if isinstance(param, nn.Parameter) and not (self._state and self._state.has(param)):
+            if table is table_of(param) and not (state and state.has(param)):
                 return table
-            table.flush()
+            table.let_go_of_state()
             return None
 
-        state = held.pop(param, {})
-        own = watching.tables_of(self._optimizer, {param}).get(id(param))
-        if own is not None and incoming.can_use(own):
-            incoming.apply(own)
-            if not (own.home and own.home.on_disk):
-                own.flush()  # Tables whose rows are all current can step together.
-            return own
-        table = incoming.make_table(state)
+        tensors = held.pop(param, {})
+        binding = watching.bindings_of(self._optimizer, {param}).get(id(param))
+        if binding is not None and incoming.can_use(table := binding.table):
+            self._stack.callback(watching.leave, table)
+            incoming.apply(table)
+            if not table.storage.on_disk:
+                table.flush()  # Tables whose rows are all current can step together.
+            return table
+        self._stack.callback(watching.leave, table := incoming.prepare(tensors))
         incoming.apply(table)
-        table.flush()
-        held[param] = {name: table.state[name] for name in table.names}
-        table.retire()
+        held[param] = {name: column.tensor for name, column in table.state.columns.items()}
+        table.let_go_of_state()
         return None

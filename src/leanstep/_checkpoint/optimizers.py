@@ -16,8 +16,9 @@ from leanstep._checkpoint.contents import ModelContents, is_dense, misfit, requi
 from leanstep._checkpoint.index import Stored
 from leanstep._checkpoint.tensors import Entry
 from leanstep._rules.encoding import Format
-from leanstep._tables.home import left_out
-from leanstep._tables.state import Encoded, convert, held_encoding
+from leanstep._tables.encoded import Encoded
+from leanstep._tables.index import left_out
+from leanstep._tables.state import convert, held_encoding
 
 
 def _can_be_joined(state: Any, shard: Tensor) -> bool:
@@ -134,7 +135,7 @@ class OptimizerContents:
     def adopt(self, param: Tensor, filled: Mapping[str, Tensor]) -> bool:
         """Make some tensors a parameter's state, and tell whether they weren't so already.
 
-        An optimizer of ours converts them to its own width when it next makes a table of them.
+        An optimizer of ours converts them to its own width when it next binds them.
         """
         state = self._optimizer.state[param]
         if all(state.get(slot) is tensor for slot, tensor in filled.items()):

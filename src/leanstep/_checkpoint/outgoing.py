@@ -12,13 +12,13 @@ from leanstep._checkpoint.contents import ModelContents
 from leanstep._checkpoint.records import Record
 from leanstep._checkpoint.tensors import Entry
 from leanstep._checkpoint.writer import Writer
-from leanstep._tables import guard
+from leanstep._tables.binding import TableBinding
 from leanstep._tables.changes import Journal
-from leanstep._tables.dense_gradients import is_table_module, table_weights
-from leanstep._tables.guard.aliases import Census
-from leanstep._tables.state import SEED
+from leanstep._tables.modules import is_table_module, table_weights
 from leanstep._tables.table import Table
+from leanstep._tables.weight import Weight, own
 from leanstep.distributed import _group
+from leanstep.optim import Optimizer
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
@@ -43,29 +43,37 @@ class Outgoing:
     """
 
     def __init__(
-        self, table: Table, contents: ModelContents, optimizer: Any, *, incremental: bool
+        self,
+        param: Tensor,
+        table: Table,
+        contents: ModelContents,
+        binding: TableBinding | None,
+        *,
+        incremental: bool,
     ) -> None:
-        param = table.param
-        self.table, self.name = table, contents.names[param]
+        """`binding` is that of the optimizer which is being saved, if that trains the table."""
+        self.param, self.table, self.name = param, table, contents.names[param]
         self.keys = [key for key, other in contents.params.items() if other is param]
         self.layout, self.dynamic = contents.layouts.get(param), contents.dynamic.get(self.keys[0])
         self.is_sharded = self.dynamic._is_sharded if self.dynamic else self.layout is not None
-        self.is_optimizers = optimizer is not None and optimizer.state.get(param) is table.state
+        self.is_optimizers = binding is not None
         self.journal: Journal | None = None
         self.schedule: schedule.Schedule | None = None
         self._changed = torch.empty(0)
 
         # Before the first step there is no telling whether rows will move by themselves.
-        moves = incremental and (table.cohort is not None or table.count.value == 0)
-        encodings = table.encodings if moves or self.is_optimizers else []
+        trainer: Any = table.state.is_in_use()
+        moves = incremental and (table.cohort is not None or not (trainer and trainer.count.value))
+        encodings = table.state.encodings if moves or self.is_optimizers else []
         prefix = "optimizer" if self.is_optimizers else "state"
+        slots = table.state.columns if encodings else ()
         self.record = Record(
-            [self.keys[0], *(f"{prefix}.{self.name}.{slot}" for slot in table.names if encodings)],
+            [self.keys[0], *(f"{prefix}.{self.name}.{slot}" for slot in slots)],
             records.describe_slots(encodings),
             None if self.dynamic else contents.entries[self.keys[0]].shape[0],
             self.is_optimizers,
             moves,
-            int(table.state.get(SEED, 0)),
+            0 if table.state.seed is None else int(table.state.seed),
         )
         self._columns = table.columns.tensors[: len(self.record.columns)]
         self._row_bytes = sum(
@@ -81,7 +89,7 @@ class Outgoing:
         """Find what has changed since the chain's last part."""
         rows, waiting = self.table.columns.rows, 0
         if self.dynamic:  # Asking for its vocabulary has it drop its idle ids.
-            vocabulary = self.dynamic._home.vocabulary
+            vocabulary = self.dynamic._index.vocabulary
             rows, waiting = len(vocabulary.admitted), 24 * len(vocabulary.waiting)
         changes = self.table.changes
         if not (
@@ -159,13 +167,11 @@ class Outgoing:
         else:
             yield records.IDS, rows
 
-    def restart(self, part: str, census: Census) -> None:
+    def restart(self, part: str) -> None:
         """Record the changes from now on, as those since a part that has been published."""
-        clock = self.dynamic._home.vocabulary.clock if self.dynamic else 0
-        journal = Journal(self.table, part, clock, self.keys + self.record.columns)
-        if self.dynamic is not None:
-            self.dynamic._home.on_removal = journal.removed
-        watching.watch(self.table, census)
+        clock = self.dynamic._index.vocabulary.clock if self.dynamic else 0
+        journal = Journal(self.table.columns, part, clock, self.keys + self.record.columns)
+        watching.watch(self.param, self.table, journal)
 
 
 def embeddings(model: nn.Module) -> set[Tensor]:
@@ -174,25 +180,21 @@ def embeddings(model: nn.Module) -> set[Tensor]:
     return {p for t in tables for p in table_weights(t) if t.sparse or not p.requires_grad}
 
 
-def find_tables(
-    contents: ModelContents, optimizer: Any, *, incremental: bool
-) -> Iterator[tuple[Table, bool]]:
-    """Yield each table that is to be saved by rows, and whether it belongs to no optimizer."""
+def find_tables(contents: ModelContents, optimizer: Any, *, incremental: bool) -> list[Outgoing]:
+    """List the tables that are to be saved by rows."""
     dynamic = {module.weight for module in contents.dynamic.values()}
-    if not (incremental or dynamic):
-        return
-    ours = watching.tables_of(optimizer, {*contents.params.values()})
-    trained, known = watching.trained_tables() | ours, embeddings(contents.module)
+    known = embeddings(contents.module) if incremental else set()
     theirs = {p for group in optimizer.param_groups for p in group["params"]} if optimizer else ()
+    is_ours = isinstance(getattr(optimizer, "optimizer", optimizer), Optimizer)
+    tables: dict[Tensor, Table] = {}
     for param in dict.fromkeys(contents.params.values()):
-        table = trained.get(id(param))
-        if param not in dynamic:
-            by_rows = param in known or bool(table and table.cost and table.cost[0] != "dense")
-            unseen = table is None and param.requires_grad and param in theirs
-            if not (incremental and by_rows and param.dim() and param.dtype in _DTYPES) or unseen:
-                continue
-        alone = table is None
-        if table is None:
-            table = watching.standalone(param) or watching.make_table(param, {})
-        guard.release_others(param, table, "leanstep.save")
-        yield table, alone
+        by_rows = param in known or (incremental and isinstance(param, Weight))
+        unseen = not is_ours and param.requires_grad and param in theirs
+        by_rows = by_rows and param.dim() > 0 and param.dtype in _DTYPES and not unseen
+        if (by_rows or param in dynamic) and (table := own(param)) is not None:
+            tables[param] = table
+    bindings = watching.bindings_of(optimizer, tables)
+    return [
+        Outgoing(param, table, contents, bindings.get(id(param)), incremental=incremental)
+        for param, table in tables.items()
+    ]

@@ -13,7 +13,7 @@ from leanstep._checkpoint.index import Part, Stored
 from leanstep._checkpoint.manifest import understanding
 from leanstep._rules.encoding import Format
 from leanstep._rules.rule import Kind, Slot
-from leanstep._tables.state import Encoded, stored_names
+from leanstep._tables.encoded import Encoded, stored_names
 
 _CHANGED = "changed."
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from leanstep._checkpoint import compaction, manifest, outgoing, records, tensors, watching
+from leanstep._checkpoint import compaction, manifest, outgoing, records, tensors
 from leanstep._checkpoint.compaction import Estimate
 from leanstep._checkpoint.contents import ModelContents, check_arguments
 from leanstep._checkpoint.index import Part
@@ -22,7 +22,8 @@ from leanstep._checkpoint.outgoing import Outgoing
 from leanstep._checkpoint.tensors import Entry
 from leanstep._checkpoint.writer import Writer, write_index
 from leanstep._interrupts import Uninterrupted
-from leanstep._tables.guard.aliases import Census
+from leanstep._tables.lock import LOCK
+from leanstep._tables.weight import Weight
 from leanstep._torch import eager
 from leanstep._warnings import DenseCostWarning
 from leanstep.distributed import _group
@@ -89,8 +90,8 @@ def save(
     """
     check_arguments("save", path, model, optimizer)
     path = Path(path)
-    with Uninterrupted(), torch.no_grad(), contextlib.ExitStack() as stack:
-        saving = _group.together("save", _Saving, stack, model, optimizer, extra, incremental)
+    with Uninterrupted(LOCK), torch.no_grad(), contextlib.ExitStack() as stack:
+        saving = _group.together("save", _Saving, model, optimizer, extra, incremental)
         repair = "Every rank must save the same model and optimizer. Nothing was written."
         _group.require_same("save", saving.describe(), repair)
 
@@ -118,20 +119,10 @@ def save(
 class _Saving:
     """One rank's share of a save. It has written nothing until `write` is called."""
 
-    def __init__(
-        self,
-        stack: contextlib.ExitStack,
-        model: nn.Module,
-        optimizer: Any,
-        extra: Any,
-        incremental: bool,
-    ) -> None:
+    def __init__(self, model: nn.Module, optimizer: Any, extra: Any, incremental: bool) -> None:
         self._contents = contents = ModelContents("save", model)
-        self._incremental, self._tables = incremental, []
-        for table, alone in outgoing.find_tables(contents, optimizer, incremental=incremental):
-            if alone:
-                stack.callback(watching.set_aside, table)
-            self._tables.append(Outgoing(table, contents, optimizer, incremental=incremental))
+        self._incremental = incremental
+        self._tables = outgoing.find_tables(contents, optimizer, incremental=incremental)
         self._notes = {"model": contents.notes, "optimizer": None, "extra": extra}
         state: dict[str, Entry] = {}
         if optimizer is not None:
@@ -149,21 +140,17 @@ class _Saving:
         self._entries = {key: entry for key, entry in entries.items() if key not in by_rows}
 
     def _export(self, optimizer: Any) -> tuple[dict[str, Entry], dict[str, Any]]:
-        """Take the optimizer's state dict, without sweeping the tables that are saved by rows."""
-        with contextlib.ExitStack() as stack:
-            for table in self._tables:
-                stack.enter_context(watching.keeping_guard(table.table))
-            entries, notes = OptimizerContents("save", optimizer, self._contents).export()
+        """Take the optimizer's state dict. A table whose state a hook has replaced goes whole."""
+        entries, notes = OptimizerContents("save", optimizer, self._contents).export()
 
         def is_as_held(table: Outgoing) -> bool:
-            held = list(table.entries().items())[1:] if table.is_optimizers else ()
-            found = ((entries.get(key), column.tensor) for key, column in held)
-            return all(entry and entry.tensor.is_set_to(column) for entry, column in found)
+            keys = table.record.columns[1:] if table.is_optimizers and not table.dynamic else ()
+            found = (entries[key].tensor if key in entries else None for key in keys)
+            pairs = zip(found, table.table.state.columns.values(), strict=False)
+            return all(isinstance(t, Weight) and t._column is c and t.is_whole() for t, c in pairs)
 
-        if all(map(is_as_held, self._tables)):
-            return entries, notes
-        self._tables = list(filter(is_as_held, self._tables))  # A hook needs the others' rows.
-        return self._export(optimizer)
+        self._tables = list(filter(is_as_held, self._tables))
+        return entries, notes
 
     def describe(self) -> list[str]:
         """List what all ranks must agree on."""
@@ -196,6 +183,9 @@ class _Saving:
     def write(self, directory: Path, follows: str | None) -> Part:
         writer, entries = Writer(directory), dict(self._entries)
         schedules: list[Any] = []
+        for entry in entries.values():  # The run then rounds just as its resumed copy does.
+            if isinstance(entry.tensor, Weight):
+                entry.tensor._table.flush()
         for table in self._tables:
             entries |= table.entries() if table.record.whole else {}
 
@@ -226,12 +216,11 @@ class _Saving:
 
     def restart(self, part: str) -> None:
         """Record the changes from now on, and warn of big tables whose changes are never known."""
-        census = Census()
         for table in self._tables:
-            table.restart(part, census)
-        known = {table.table.param for table in self._tables if table.journal is not None}
+            table.restart(part)
+        known = {table.param for table in self._tables if table.journal is not None}
         embeddings = outgoing.embeddings(self._contents.module)
-        for param in embeddings | {table.table.param for table in self._tables}:
+        for param in embeddings | {table.param for table in self._tables}:
             _UNKNOWN[param] = 0 if param in known else _UNKNOWN.get(param, 0) + 1
             if _UNKNOWN[param] == _UNKNOWN_BEFORE_WARNING and param.nbytes >= _BIG:
                 warnings.warn(

@@ -1,101 +1,70 @@
-"""Finds the `Table` of a parameter, or makes one, and has it report its changes."""
+"""Finds the `Table` of a parameter, and has it report its changes."""
 
-import contextlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from leanstep._rules.rule import Idle
-from leanstep._tables import changes, guard, obstacles
-from leanstep._tables.changes import STANDALONE, Changes
-from leanstep._tables.guard.aliases import Census
-from leanstep._tables.guard.compiled import TABLES
-from leanstep._tables.state import SEED, STEP, Encoded
-from leanstep._tables.table import Table
-from leanstep._torch import unguarded
+from leanstep._tables import weight
+from leanstep._tables.binding import TableBinding
+from leanstep._tables.changes import Changes
+from leanstep._tables.encoded import Encoded, stored_names
+from leanstep._tables.storage import Column
+from leanstep._tables.table import State, Table
+from leanstep._tables.weight import table_of
+from leanstep._tables.wrapper import memory_of
 from leanstep.optim import Optimizer
 
 
-def tables_of(optimizer: Any, params: Collection[Tensor]) -> dict[int, Table]:
-    """Return the tables that an optimizer of ours has of some parameters, by their ids."""
+def bindings_of(optimizer: Any, params: Collection[Tensor]) -> dict[int, TableBinding]:
+    """Return what an optimizer of ours has of those parameters that own tables, by their ids."""
     optimizer = getattr(optimizer, "optimizer", optimizer)  # Accelerate and Lightning wrap it.
-    tables = optimizer._tables(params) if params and isinstance(optimizer, Optimizer) else ()
-    return {id(table.param): table for table in tables}
+    if not params or not isinstance(optimizer, Optimizer):
+        return {}
+    return {id(b.param): b for b in optimizer._attached(params) if b.is_owned}
 
 
-def trained_tables() -> dict[int, Table]:
-    """Return the tables of all living optimizers of ours, by their parameters' ids."""
-    tables = [table for table in list(TABLES.values()) if table.tensors and table.setup]
-    tables.sort(key=lambda table: table.guarding)  # Of two for one parameter, that one stays.
-    with unguarded():
-        return {id(table.param): table for table in tables if table.has_weights_of(table.param)}
+def table_for(tensor: Tensor) -> Table:
+    """Return a parameter's own table, or else one that stands beside the tensor."""
+    table = weight.own(tensor) if isinstance(tensor, nn.Parameter) else None
+    return table or Table(memory_of(tensor, "leanstep.load"))
 
 
-def standalone(param: Tensor) -> Table | None:
-    """Return the table that an earlier save or load has made of a parameter, if it still serves.
-
-    The caller must `set_aside` it again.
-    """
-    table, state = STANDALONE.pop(param, (None, {}))
-    with unguarded():
-        if table is None or not table.has_weights_of(param):
-            return None
-        table.revive(param, state)
-    return table
-
-
-def make_table(
-    param: Tensor, state: Mapping[str, Tensor], encodings: Sequence[Encoded] = ()
-) -> Table:
-    """Make a table that belongs to no optimizer."""
-    with unguarded(), torch.inference_mode(False):
-        numbers = {name: torch.tensor(0, device="cpu") for name in (STEP, SEED)}
-        return Table(param, {**state, **numbers}, dict.fromkeys(encodings, 0.0))
+def attach(table: Table, tensors: Mapping[str, Tensor], encodings: Sequence[Encoded] = ()) -> None:
+    """Give a table state that belongs to no optimizer."""
+    columns = {
+        name: Column(memory_of(tensors[name], "leanstep.load"), table.storage)
+        for name in stored_names(encodings)
+    }
+    with torch.inference_mode(False):
+        table.attach(State(encodings, columns, torch.tensor(0, device="cpu")))
 
 
 def forget(params: Collection[Tensor]) -> None:
-    """Stop watching parameters that are about to be overwritten, and take their guards off."""
-    trained = trained_tables()
-    for param in params:
-        changes.forget(param)
-        for table in filter(None, (trained.get(id(param)), guard.table_of(param))):
-            table.lose_track()
-        guard.release(param)
-
-
-@contextlib.contextmanager
-def keeping_guard(table: Table) -> Iterator[None]:
-    """Let state dicts be taken whose rows won't be read, at no cost."""
-    with table.lock, unguarded():
-        table.keeps_guard = True
-        try:
-            yield
-        finally:
-            table.keeps_guard = False
+    """Stop watching parameters that are about to be overwritten, once their rows have caught up."""
+    for table in filter(None, map(table_of, params)):
+        table.changes = None
+        table.let_go_of_state()
 
 
 def changes_of(table: Table) -> Changes | None:
     """Return a table's changes, unless some are unknown."""
-    if table.changes is not None:
-        with unguarded():
-            table.changes.check_unguarded(table)
+    table.check_lent_memory()
     return table.changes
 
 
-def watch(table: Table, census: Census) -> None:
-    """Guard a table that has been given its `changes`, and everything that shares its memory."""
-    with table.lock, unguarded():
-        if obstacles.guard_or_explain(table, Idle(), census) is not None:
-            table.protect()  # Rows must be current, and only a checksum can tell of changes.
-            table.release("leanstep.save or leanstep.load")
+def watch(param: Tensor, table: Table, changes: Changes) -> None:
+    """Have a table report to `changes` from now on."""
+    table.changes = None
+    if table.lent and weight.reclaim(table, [param]) is not None:
+        table.flush()
+        if not changes.lent(table.columns):  # Only a checksum can tell of changes.
+            return
+    table.changes = changes
 
 
-def set_aside(table: Table) -> None:
-    """Keep a table that belongs to no optimizer, for as long as its parameter lives."""
-    if table.changes is not None:
-        STANDALONE[table.param] = table, table.state
-    else:
-        table.release()
-    table.retire()
+def leave(table: Table) -> None:
+    """End a load, however it went. No row may stay behind where it could be read unseen."""
+    if table.lent:
+        table.flush()

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from leanstep._models.selection import reasons_to_stay_dense
-from leanstep._tables.dense_gradients import is_table_module
+from leanstep._tables.binding import Binding
+from leanstep._tables.modules import is_table_module
 from leanstep._tables.planner import Planner
-from leanstep._tables.table import Table
 from leanstep.nn._collection import EmbeddingCollection
 from leanstep.nn._dynamic_table import DynamicTable
 from leanstep.optim import Optimizer
@@ -46,14 +46,14 @@ def summary(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     Examples:
         >>> import torch, leanstep
         >>> words, places = torch.nn.Embedding(50_000, 16), torch.nn.Embedding(512, 16)
-        >>> model = leanstep.sparsify(torch.nn.ModuleDict({"words": words, "places": places}))
+        >>> model = torch.nn.ModuleDict({"words": leanstep.sparsify(words), "places": places})
         >>> opt = leanstep.optim.AdamW(model.parameters())
         >>> (words(torch.tensor([7])) + places(torch.tensor([0]))).sum().backward()
         >>> opt.step()
         >>> leanstep.summary(model, opt)
         table   shape        a step costs       why
         words   50,000 x 16  rows in the batch  its gradient is sparse
-        places  512 x 16     every row          sparse=False: it is too small to gain
+        places  512 x 16     every row          sparse=False: call leanstep.sparsify(model)
     """
     inner: Any = optimizer
     while not isinstance(inner, Optimizer) and hasattr(inner, "optimizer"):
@@ -86,8 +86,8 @@ def _entries(model: nn.Module, planner: Planner) -> Iterator[_Entry]:
             listed.add(id(entry.param))
             yield entry
     for name, param in model.named_parameters():
-        table = planner.tables.get(id(param))
-        if id(param) not in listed and table is not None and table.audit.is_table:
+        binding = planner.bindings.get(id(param))
+        if id(param) not in listed and binding is not None and binding.table is not None:
             yield _Entry(name, tuple(param.shape), param)
 
 
@@ -114,27 +114,28 @@ def _size(param: Tensor) -> int:
 
 def _explain(entry: _Entry, planner: Planner, *, trained: bool) -> tuple[str, str]:
     """Return what a step costs a table, and why."""
-    table = planner.tables.get(id(entry.param))
+    binding = planner.bindings.get(id(entry.param))
     if not entry.param.requires_grad:
         return "nothing", "it is frozen"
     if not trained:
         return "nothing", "it is not in this optimizer"
-    if table is None or table.cost is None:
+    if binding is None or binding.cost is None:
         if entry.why_dense:
             return _COSTS["dense"], entry.why_dense
         return "not known", "it has yet to take a step"
-    kind, why = table.cost
+    kind, why = binding.cost
     if kind == "dense" and not why:
-        why = entry.why_dense or _dense_gradient(table, planner)
-    sweeps = ", ".join(f"{count:,} by {cause}" for cause, count in table.sweeps.most_common(3))
+        why = entry.why_dense or _dense_gradient(binding, planner)
+    counts = [] if binding.table is None else binding.table.sweeps.most_common(3)
+    sweeps = ", ".join(f"{count:,} by {cause}" for cause, count in counts)
     why = why or "its gradient is sparse"
     if sweeps:
         why += f". Sweeps in {planner.costs.steps:,} steps: {sweeps}"
     return _COSTS[kind], why
 
 
-def _dense_gradient(table: Table, planner: Planner) -> str:
-    found = planner.costs.dense_gradients.causes.get(table)
+def _dense_gradient(binding: Binding, planner: Planner) -> str:
+    found = planner.dense_gradients.causes.get(binding)
     if found is None:
         return "its gradient is dense"
     decay = "" if found.decay is None else f" (equal to weight_decay={found.decay:.3g})"

@@ -9,33 +9,25 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from leanstep._backends import memory
-from leanstep._tables import guard
-from leanstep._tables.guard.audit import Audit
-from leanstep._torch import gradient_hooks, unguarded
+from leanstep._tables import gradient, modules
+from leanstep._tables.weight import Weight, overlapping
 from leanstep._warnings import DenseCostWarning
 from leanstep.optim import _sparse_operators
 
 _M = TypeVar("_M", bound=nn.Module)
 _Lookup = nn.Embedding | nn.EmbeddingBag
 
-# On a CPU, a dense step of so many weights takes about as long as a sparse one of 4,096 ids.
-_FEWEST_WEIGHTS = 400_000
-
-# A batch may well look up most of a shorter table, however wide: a table of positions, say.
-_FEWEST_ROWS = 10_000
-
 _WRAPPED = "DistributedDataParallel has already planned for dense gradients"
 
 
 def sparsify(model: _M) -> _M:
-    """Set `sparse=True` on each `nn.Embedding` and `nn.EmbeddingBag` that gains by it.
+    """Set `sparse=True` on each `nn.Embedding` and `nn.EmbeddingBag` that can gain by it.
 
     With one of leanstep's optimizers, training then gives the same results at the cost of the rows
-    in each batch. A table is left as it is if it is small (under 10,000 rows or 400,000 weights),
-    frozen, tied to another kind of layer, or used in a way that needs a dense gradient. `summary`
-    gives the reason for each. Call this after casting or freezing parts of the model, and before
-    wrapping it for distributed training.
+    in each batch. Their gradients still act as dense ones, under any optimizer. A table is left as
+    it is if it is frozen, tied to another kind of layer, or used in a way that needs a dense
+    gradient. `summary` gives the reason for each. Call this after freezing parts of the model, and
+    before wrapping it for distributed training.
 
     Args:
         model: Any module. It is changed in place.
@@ -46,7 +38,7 @@ def sparsify(model: _M) -> _M:
     Examples:
         >>> import torch, leanstep
         >>> words, places = torch.nn.Embedding(50_000, 16), torch.nn.Embedding(512, 16)
-        >>> model = leanstep.sparsify(torch.nn.ModuleList([words, places]))
+        >>> model = leanstep.sparsify(torch.nn.ModuleList([words, places.requires_grad_(False)]))
         >>> words.sparse, places.sparse
         (True, False)
     """
@@ -63,31 +55,33 @@ def sparsify(model: _M) -> _M:
         )
     for table, reason in reasons.items():
         if not reason:
+            if not table.sparse:
+                gradient.mark_as_sparsified(table)
             table.sparse = True
+            modules.own_tables(table)
     return model
 
 
 def reasons_to_stay_dense(model: nn.Module) -> dict[_Lookup, str]:
     """Say for each of torch's tables in a model why it should not be sparse, or else ''."""
-    modules = dict(model.named_modules())
+    named = dict(model.named_modules())
     holders = collections.defaultdict(list)
-    for name, module in modules.items():
+    for name, module in named.items():
         for param in module.parameters(recurse=False):
             holders[param].append(name)
-    wrappers = [m for m in modules.values() if isinstance(m, DistributedDataParallel)]
+    wrappers = [m for m in named.values() if isinstance(m, DistributedDataParallel)]
     wrapped = {module for wrapper in wrappers for module in wrapper.modules()}
-    with unguarded():
-        own = {m: _own_reason(m) for m in modules.values() if isinstance(m, _Lookup)}
-        aliased = memory.overlapping(p for p in holders if _is_plain(p))
+    own = {m: _own_reason(m) for m in named.values() if isinstance(m, _Lookup)}
+    aliased = overlapping([p for p in holders if _is_plain(p)])
 
     def reason(table: _Lookup) -> str:
         if own[table]:
             return own[table]
         for name in holders[table.weight]:
-            other = modules[name]
+            other = named[name]
             if not isinstance(other, _Lookup) or own[other] or other.weight is not table.weight:
                 return f"it is tied to {name or 'a parameter of the model itself'}"
-            if _looks_up_for_its_children(modules[name.rpartition(".")[0]]):
+            if _looks_up_for_its_children(named[name.rpartition(".")[0]]):
                 return "its parent has a lookup of its own"
         if id(table.weight) in aliased:
             return "it shares memory with another parameter"
@@ -97,7 +91,7 @@ def reasons_to_stay_dense(model: nn.Module) -> dict[_Lookup, str]:
 
 
 def _is_plain(param: Tensor) -> bool:
-    return guard.plain_class(param) is nn.Parameter and param.layout is torch.strided
+    return type(param) in (nn.Parameter, Weight) and param.layout is torch.strided
 
 
 def _own_reason(table: _Lookup) -> str:
@@ -107,18 +101,11 @@ def _own_reason(table: _Lookup) -> str:
     if not weight.requires_grad:
         return "it is frozen"
     if not _is_plain(weight):
-        return f"its weight is a {guard.plain_class(weight).__name__}"
-    if weight.numel() < _FEWEST_WEIGHTS or len(weight) < _FEWEST_ROWS:
-        return "it is too small to gain"
+        return f"its weight is a {type(weight).__name__}"
     if table.scale_grad_by_freq:
         return "torch has no sparse gradient for scale_grad_by_freq"
     if isinstance(table, nn.EmbeddingBag) and table.mode == "max":
         return "torch has no sparse gradient for mode='max'"
-    if weight.dtype is torch.float16 and weight.is_cpu:
-        return "torch can't add sparse float16 gradients on a CPU"
-    owners = (getattr(hook, "__self__", None) for hook in gradient_hooks(weight))
-    if not all(isinstance(owner, Audit) for owner in owners):
-        return "a hook on its weight may need a dense gradient"
     if not _leaves_the_lookup_to_torch(table):
         return "its class has a lookup of its own"
     return ""

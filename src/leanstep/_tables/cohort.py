@@ -1,19 +1,20 @@
 """Tables that step together, with one history and one launch."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from operator import attrgetter
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from leanstep._backends.base import Backlog, Groups
+from leanstep._backends.base import Backend, Backlog, Columns, Groups
 from leanstep._history import History, Replay
 from leanstep._rules.rule import Idle
 from leanstep._rules.tape import Update
 from leanstep._tables.changes import Skipped
+from leanstep._tables.storage import Storage
 
-if TYPE_CHECKING:
-    from leanstep._tables.table import Table
+_T = TypeVar("_T", bound="Member")
 
 # A bigger table gets a longer history, so that few of its rows grow too old in any one step.
 _ROWS_PER_ENTRY, _SHORTEST_HISTORY, _LONGEST_HISTORY = 64, 2**10, 2**17
@@ -33,107 +34,134 @@ def _record(history: Any, skipped: Skipped) -> None:
         history.advance(skipped.effect, skipped.steps)
 
 
-class Cohort:
-    """The tables are of one kind, and have missed the same steps since they were last all current.
+class Member:
+    """A table, as far as its cohort knows it.
 
     Attributes:
-        backlog: Those steps, or None before the first.
+        columns: Its memory.
+        backend: What works on its rows.
+        behind: Whether any row may be behind. If so, the `cohort` has the steps that it missed.
     """
 
-    def __init__(self, tables: list["Table"], backlog: Backlog | None = None) -> None:
-        self.tables, self.backlog = tables, backlog
+    columns: Columns
+    backend: Backend
+    storage: Storage
+    behind = False
+    cohort: "Cohort | None" = None
+
+    def clear_stamps(self) -> None:
+        """Give every row the stamp 0."""
+        columns = self.columns
+        with torch.inference_mode(False):  # They are written later, in any mode.
+            if hasattr(columns, "stamps"):
+                columns.stamps.zero_()
+            else:
+                rows, device = (columns.rows,), columns.device
+                columns.stamps = self.storage.zeros("stamps", rows, torch.int32, device)
+
+
+_cohort, _behind, _columns = map(attrgetter, ("cohort", "behind", "columns"))
+
+
+class Cohort:
+    """Tables of one kind that have missed the same steps since they were last all current.
+
+    It doesn't list them, so that each can be freed by itself. Whoever steps them names them all.
+
+    Attributes:
+        size: How many tables took its latest step, and haven't left since.
+        backlog: The steps missed, or None before the first.
+    """
+
+    def __init__(self, tables: Sequence[Member], backlog: Backlog | None = None) -> None:
+        self.size, self.backlog = len(tables), backlog
         self._round: dict[int, int] = {}  # each table's rows when the round of checks began
         for table in tables:
+            if table.cohort is not None:
+                table.cohort.size -= 1
             table.cohort = self
 
     @staticmethod
-    def gather(tables: list["Table"]) -> list["Cohort"]:
-        """Return cohorts that hold these tables, which are about to take one step, and no others.
+    def gather(tables: list[_T]) -> list[tuple["Cohort", list[_T]]]:
+        """Sort tables that are about to take one step into cohorts that hold no others.
 
-        A table that sits the step out parts from the rest of its cohort.
+        A table that sits the step out keeps its cohort, and the rest take a copy of the history.
         """
-        if (usual := tables[0].cohort) is not None and usual.tables == tables:
-            return [usual]
-        parts: dict[Cohort | None, list[Table]] = {}
+        usual, count = tables[0].cohort, len(tables)
+        if usual and usual.size == count == list(map(_cohort, tables)).count(usual):
+            return [(usual, tables)]
+        parts: dict[Cohort | None, list[_T]] = {}
         for table in tables:
             parts.setdefault(table.cohort, []).append(table)
-        cohorts: list[Cohort] = []
+        cohorts, current = [], []
         for old, members in parts.items():
-            if old is None:
-                continue
-            staying = [table for table in old.tables if table not in members]
-            if not any(table.behind for table in members):
-                old.tables = staying
-            elif staying:
-                old.tables = staying
-                cohorts.append(old.fork(members))
+            if old is None or not any(map(_behind, members)):
+                current += members
             else:
-                cohorts.append(old)
-        current = [table for table in tables if table.cohort not in cohorts]
-        return [*cohorts, Cohort(current)] if current else cohorts
+                cohorts.append((old if old.size == len(members) else old._fork(members), members))
+        return [*cohorts, (Cohort(current), current)] if current else cohorts
 
-    def fork(self, tables: list["Table"]) -> "Cohort":
-        """Return a cohort of tables that are leaving this one, with a copy of the history."""
+    def _fork(self, tables: Sequence[Member]) -> "Cohort":
         assert self.backlog is not None
         other = Cohort(tables, self.backlog._replace(history=self.backlog.history.copy()))
         other._round = self._round
         return other
 
     def step(
-        self, update: Update | None, skipped: Skipped, groups: Groups, values: Sequence[Tensor]
+        self,
+        tables: Sequence[Member],
+        update: Update | None,
+        skipped: Skipped,
+        groups: Groups,
+        values: Sequence[Tensor],
     ) -> None:
-        """Update the listed rows, and note that every other row has missed a step."""
-        tables = self.tables
-        if not self._continues_with(skipped):
-            self._restart(skipped)
-        self._retire_old_rows()
+        """Update the listed rows of all its tables, and note that every other has missed a step."""
+        if not self._continues_with(tables, skipped):
+            self._restart(tables, skipped)
+        self._retire_old_rows(tables)
         assert self.backlog is not None
-        history = self.backlog.history
+        history, columns = self.backlog.history, list(map(_columns, tables))
         for table in tables:
             table.behind = True
-            table.choose_noise(skipped.steps)
+        for own in columns if columns[0].seed_source is not None else ():
+            own.choose_noise(skipped.steps)
         stamp = history.following
         try:
             if update is not None:
-                columns = [table.columns for table in tables]
-                tables[0].by_row.step_rows(update, columns, groups, values, self.backlog)
+                tables[0].backend.step_rows(update, columns, groups, values, self.backlog)
             _record(history, skipped)
         except BaseException:
-            stamped = (t.columns.stamps[groups.ids(i)[:1]] == stamp for i, t in enumerate(tables))
+            stamped = (own.stamps[groups.ids(i)[:1]] == stamp for i, own in enumerate(columns))
             if history.now != stamp and any(map(torch.any, stamped)):  # The rows were written.
                 _record(history, skipped)
             raise
 
-    def _continues_with(self, skipped: Skipped) -> bool:
+    def _continues_with(self, tables: Sequence[Member], skipped: Skipped) -> bool:
         if self.backlog is None or self.backlog.catch_up is not skipped.catch_up:
             return False
         history: Any = self.backlog.history  # Equal catch-ups go with one kind of history.
-        return any(table.behind for table in self.tables) and history.accepts(skipped.effect)
+        return any(map(_behind, tables)) and history.accepts(skipped.effect)
 
-    def _restart(self, skipped: Skipped) -> None:
+    def _restart(self, tables: Sequence[Member], skipped: Skipped) -> None:
         """Start afresh, so that a run rounds after a checkpoint just as its resumed copy does."""
-        self.flush([table for table in self.tables if table.behind])
-        leader, history = self.tables[0], self.backlog and self.backlog.history
-        size = 1 << (max(t.columns.rows for t in self.tables) // _ROWS_PER_ENTRY).bit_length()
-        size = (
-            _LONGEST_HISTORY if leader.home else min(max(size, _SHORTEST_HISTORY), _LONGEST_HISTORY)
-        )
+        self.flush([table for table in tables if table.behind])
+        leader, history = tables[0], self.backlog and self.backlog.history
+        size = 1 << (max(t.columns.rows for t in tables) // _ROWS_PER_ENTRY).bit_length()
+        size = min(max(size, _SHORTEST_HISTORY), _LONGEST_HISTORY)
+        if any(table.storage.grows for table in tables):
+            size = _LONGEST_HISTORY
         if not isinstance(skipped.effect, Idle):
-            history = Replay(skipped.effect.tape, None if self._on_disk else 2 * _REPLAY_ROUND + 1)
+            longest = None if leader.storage.on_disk else 2 * _REPLAY_ROUND + 1
+            history = Replay(skipped.effect.tape, longest)
         elif isinstance(history, History) and history.size == size:
             history.restart()
         else:
             history = History(size, double=leader.columns.dtype is torch.float64)
-        for table in self.tables:
+        for table in tables:
             table.clear_stamps()
         self.backlog = Backlog(history, skipped.catch_up)
 
-    @property
-    def _on_disk(self) -> bool:
-        home = self.tables[0].home
-        return home is not None and home.on_disk
-
-    def _retire_old_rows(self) -> None:
+    def _retire_old_rows(self, tables: Sequence[Member]) -> None:
         """Keep every stamp within the history, without ever stalling for a whole table.
 
         A slice of the rows is checked at a time. With a closed form, a round of such checks takes a
@@ -141,7 +169,7 @@ class Cohort:
         """
         assert self.backlog is not None
         history = self.backlog.history
-        if self._on_disk:  # A round would read the whole file, so the history grows instead.
+        if tables[0].storage.on_disk:  # A round would read the whole file, so the history grows.
             if isinstance(history, History) and history.steps + 2 >= history.size:
                 self.backlog = self.backlog._replace(history=history.copy(2 * history.size))
             return
@@ -152,23 +180,22 @@ class Cohort:
             return
         phase, parts = (history.steps - min_age) % length, []
         if phase == 0:
-            self._round = {id(table): table.columns.rows for table in self.tables}
-        for table in self.tables:
+            self._round = {id(table): table.columns.rows for table in tables}
+        for table in tables:
             rows = self._round[id(table)]
             parts.append(range(rows * phase // length, rows * (phase + stride) // length))
         if any(parts):
-            columns = [table.columns for table in self.tables]
-            self.tables[0].by_row.settle_rows(columns, self.backlog, parts, min_age)
+            tables[0].backend.settle_rows(list(map(_columns, tables)), self.backlog, parts, min_age)
 
-    def flush(self, tables: Sequence["Table"]) -> None:
+    def flush(self, tables: Sequence[Member]) -> None:
         """Bring every row of some of the tables up to date."""
         if tables and self.backlog is not None:
-            columns = [table.columns for table in tables]
-            tables[0].by_row.settle_rows(columns, self.backlog, [range(c.rows) for c in columns])
+            columns = list(map(_columns, tables))
+            tables[0].backend.settle_rows(columns, self.backlog, [range(c.rows) for c in columns])
             for table in tables:
                 table.behind = False
 
-    def stamp(self, table: "Table", rows: Tensor | slice) -> None:
+    def stamp(self, table: Member, rows: Tensor | slice) -> None:
         """Mark some of a table's rows as current."""
         if self.backlog is not None:
             table.columns.stamps[rows] = self.backlog.history.now

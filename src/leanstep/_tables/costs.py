@@ -6,14 +6,14 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from leanstep._tables.dense_gradients import DenseGradients
 from leanstep._warnings import warn_dense_cost
 
 # Sweeps are judged so many steps' worth at a time.
 _SWEEPS = 5
 
-# Sweeping a smaller table takes too little time to be told from a busy machine's hiccups.
-_SMALLEST_TIMED = 2**18
+#: A smaller table's dense step costs little more than a sparse one, and its sweep takes too little
+#: time to be told from a busy machine's hiccups.
+SMALLEST_TOLD_OF = 2**18
 
 
 class Obstacle(NamedTuple):
@@ -44,7 +44,6 @@ class Costs:
 
     def __init__(self, caller: str, lazy: str = "lazy=True") -> None:
         self._caller, self._lazy, self.steps = caller, lazy, 0
-        self.dense_gradients = DenseGradients()
         self._told: set[str] = set()
         self._window: collections.deque[_Sweeps] = collections.deque(maxlen=_SWEEPS)
 
@@ -70,7 +69,7 @@ class Costs:
         seconds, how = time.perf_counter() - start, ""
         if not self._window or self._window[-1].step != self.steps:
             self._window.append(_Sweeps(self.steps, start, collections.Counter()))
-        if math.prod(shape) >= _SMALLEST_TIMED:
+        if math.prod(shape) >= SMALLEST_TOLD_OF:
             self._window[-1].seconds[cause] += seconds  # type: ignore[assignment]
         if len(self._window) < _SWEEPS:
             return

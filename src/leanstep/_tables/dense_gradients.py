@@ -2,20 +2,15 @@
 
 import collections
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from leanstep._torch import is_ordinary
-
-if TYPE_CHECKING:
-    from leanstep._tables.guard.aliases import Census
-    from leanstep._tables.table import Table
-
-# A smaller table's dense step costs no more than a sparse one.
-_SMALLEST = 2**18
+from leanstep._tables import modules
+from leanstep._tables.binding import Binding, TableBinding
+from leanstep._tables.costs import SMALLEST_TOLD_OF
 
 # The user is told when so many of so many steps in a row were dense.
 _DENSE_STEPS, _OUT_OF = 3, 32
@@ -46,9 +41,9 @@ _L1 = Diagnosis(
     "Penalise only the rows that the batch looked up, or use Ftrl's l1. Both give other results",
 )
 _INDEXED = Diagnosis(
-    "a lookup such as weight[ids] or index_select, or an old dense gradient that "
+    "a lookup such as a slice or torch.gather, or an old dense gradient that "
     "zero_grad(set_to_none=False) keeps",
-    "Call the module or leanstep.gather(weight, ids), and let zero_grad set gradients to None",
+    "Call the module or use weight[ids], and let zero_grad set gradients to None",
 )
 _EVERY_ROW = Diagnosis(
     "a use of every row in the loss, such as a tied softmax or scoring against all rows",
@@ -73,62 +68,33 @@ def _diagnose(weights: Tensor, grad: Tensor) -> Diagnosis:
     return _EVERY_ROW
 
 
-def is_table_module(module: nn.Module) -> bool:
-    """Tell whether a module is one of torch's tables or of ours, with a `sparse` attribute."""
-    ours = any(cls.__module__.startswith("leanstep.") for cls in type(module).__mro__)
-    return isinstance(module, nn.Embedding | nn.EmbeddingBag) or (
-        ours and hasattr(module, "sparse")
-    )
-
-
-def table_weights(module: nn.Module) -> list[Tensor]:
-    """Return a table module's tables. A subclass of torch's may hold dense layers besides."""
-    is_torchs = isinstance(module, nn.Embedding | nn.EmbeddingBag)
-    return [param for name, param in module.named_parameters() if name == "weight" or not is_torchs]
-
-
 class DenseGradients:
     """One optimizer's record of them.
-
-    An optimizer is given only parameters. So it searches for their modules, once, when a big
-    matrix has had a few dense steps.
 
     Attributes:
         causes: What was found for each table that the user has been told of.
     """
 
     def __init__(self) -> None:
-        self.causes: weakref.WeakKeyDictionary[Table, Diagnosis] = weakref.WeakKeyDictionary()
-        self._modules: list[weakref.ref[nn.Module]] | None = None
+        self.causes: weakref.WeakKeyDictionary[Binding, Diagnosis]
+        self.causes = weakref.WeakKeyDictionary()
+        self._steps: dict[int, collections.deque[int] | None] = {}  # by the parameter's id
 
-    @staticmethod
-    def record_for(param: Tensor) -> collections.deque[int] | None:
-        """Return a new table's `dense_steps`: None, unless dense steps could be a waste."""
-        big = param.dim() == 2 and param.numel() >= _SMALLEST and is_ordinary(param)
-        return collections.deque(maxlen=_DENSE_STEPS) if big and not param.is_complex() else None
-
-    def note(self, table: "Table", grad: Tensor, census: "Census") -> Diagnosis | None:
+    def note(self, binding: TableBinding, grad: Tensor) -> Diagnosis | None:
         """Count a dense step of a table whose rows are current. Diagnose it if it is a waste."""
-        steps = table.dense_steps
-        assert steps is not None
-        steps.append(table.count.value)
+        param, key = binding.param, id(binding.param)
+        if param.dim() != 2 or param.numel() < SMALLEST_TOLD_OF or not binding.is_plain:
+            return None
+        if (steps := self._steps.setdefault(key, collections.deque(maxlen=_DENSE_STEPS))) is None:
+            return None
+        steps.append(binding.count.value)
         if len(steps) < _DENSE_STEPS or steps[-1] - steps[0] >= _OUT_OF:
             return None
-        table.dense_steps = None
-        if table.home is None and not any(p is table.param for p in self._sparse_params(census)):
+        self._steps[key] = None
+        if binding.table.index is None and key not in modules.sparse_modules():
             return None
-        with torch.no_grad():
-            self.causes[table] = _diagnose(table.columns.weights, grad)
-        return self.causes[table]
-
-    def _sparse_params(self, census: "Census") -> Iterator[Tensor]:
-        if self._modules is None:
-            self._modules = list(
-                map(weakref.ref, filter(is_table_module, census.instances(nn.Module)))
-            )
-        for reference in self._modules:
-            if (module := reference()) is not None and getattr(module, "sparse", False):
-                yield from table_weights(module)
+        self.causes[binding] = _diagnose(binding.columns.weights, grad)
+        return self.causes[binding]
 
 
 def messages(caller: str, found: Sequence[tuple[torch.Size, Diagnosis]]) -> dict[str, str]:

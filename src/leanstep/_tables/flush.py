@@ -3,17 +3,17 @@
 import torch
 from torch import Tensor
 
-from leanstep._tables import guard
+from leanstep._tables import weight
+from leanstep._tables.weight import Weight
 from leanstep._torch import eager
 
 
 @eager
 def flush(target: torch.nn.Module | torch.optim.Optimizer | Tensor) -> None:
-    """Bring every row of a model's tables up to date in memory, and take their guards off.
+    """Bring every row of a model's tables up to date, and make them plain parameters again.
 
-    Reads through torch do this by themselves. Call it before one that leanstep can't see, such as
-    `torch.tensor(weight)`, and when training is over: a table with rows behind needs its moments,
-    so it keeps them alive after its optimizer has gone.
+    No read needs this. Call it when training is over: a table with rows behind needs its moments,
+    so it keeps them alive after its optimizer has gone. Training can also go on afterwards.
 
     Args:
         target: A module, an optimizer or a single tensor.
@@ -39,4 +39,6 @@ def flush(target: torch.nn.Module | torch.optim.Optimizer | Tensor) -> None:
             f"flush: got a {type(target).__name__}. Pass a module, an optimizer or a tensor."
         )
     for tensor in tensors:
-        guard.release(tensor)
+        if isinstance(tensor, Weight):
+            tensor._table.let_go_of_state()
+            weight.make_plain(tensor)

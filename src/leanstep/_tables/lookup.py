@@ -1,143 +1,341 @@
-"""Lookups in a table through our own kernels, with row-sparse gradients."""
+"""Lookups that cost their rows, forward and backward.
 
-import weakref
-from typing import TYPE_CHECKING, Any, Protocol
+Torch's lookups in a `Weight` come here before autograd sees them. One that this file passes on
+still gets current rows from the `Weight` itself.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from leanstep._backends.base import Bags, Columns, check_memory, working_dtype
-from leanstep._rows import Lookup, RowGradient, RowSource, as_sparse
-from leanstep._rules import stored
-from leanstep._rules.tape import Update
-from leanstep._torch import current_backward, quick_apply
+from leanstep import _torch
+from leanstep._backends.base import Bags, OffsetsError, check_memory, working_dtype
+from leanstep._backends.portable import find_bags
+from leanstep._rows import ID_DTYPES, RowGradient, as_rows, as_sparse, check_ids
+from leanstep._tables import gradient
+from leanstep._tables.gradient_rows import GradientRows
+from leanstep._tables.rows_named import is_ids, wrapped
+from leanstep._tables.table import Table
+from leanstep._tables.weight import Weight, expose, table_of
+from leanstep._tables.wrapper import EARLY_KERNELS, Geometry
+from leanstep._torch import is_recording, past_wrapper_key, quick_apply
 
-if TYPE_CHECKING:
-    from leanstep._tables.table import Table
+aten = torch.ops.aten
 
-# A lookup's gradient goes to a collector if it has so many elements, and an id for every few rows.
-_SMALLEST_COLLECTED, _ROWS_PER_ID = 2**17, 8
-
-
-class Source(RowSource, Protocol):
-    """A `Table`, or what stands in for one."""
-
-    def pool(self, ids: Tensor, bags: Bags) -> tuple[Tensor, Tensor]:
-        """Return the sum of each bag's current rows, in the working dtype, and each id's bag."""
+_SUM, _MEAN, _MAX = range(3)  # the modes of a bag, as torch numbers them
 
 
 def needs_grad(param: Tensor) -> bool:
     return param.requires_grad and torch.is_grad_enabled()
 
 
-def look_up(table: Source, param: Tensor, ids: Tensor, padding: int | None = None) -> Tensor:
+def _gradient(ctx: Any, param: Tensor, ids: Tensor, values: Tensor, *, copy: bool) -> Tensor:
+    """Return the gradient of a lookup, whose 1-d `ids` are handed over.
+
+    So are the `values`, unless they need a `copy`: the caller may fill them again, and autograd may
+    give the same tensor to another table.
+    """
+    shape = param.shape
+    if torch.is_grad_enabled() or type(values) is not Tensor or not _torch.has_storage(values):
+        return values.new_zeros(shape).index_add(0, ids, values)  # That has a derivative.
+    is_long = values.shape[0] > shape[0]
+    if copy and not is_long:
+        values = values.clone(memory_format=torch.contiguous_format)
+    rows = GradientRows(shape, RowGradient(ids, values))
+    if is_long:
+        rows = GradientRows(shape, rows.distinct())
+    if not param.is_contiguous():  # Autograd would make ours dense, to lie as `param` does.
+        gradient.wrap_sparse_gradients(param)
+        return as_sparse(*rows.joined(), shape)
+    grad = gradient.gradient_for(param, rows)
+    # A dynamic table may have grown since autograd noted its shape. See `nn/_pending.py`.
+    grows = type(param) is Weight and param._table.index is not None
+    if grows and (expected := _torch.expected_shape(ctx)) != shape:
+        grad._reshape(Geometry.of(grad)._replace(shape=expected), grad.device)
+    return grad
+
+
+class _Lookup(torch.autograd.Function):
+    """`param[ids]`, in whose gradient the row `padding` has no share. It is handed `ids`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, param: Tensor, table: Table | None, ids: Tensor, padding: int | None
+    ) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.lookup = param, ids, padding
+        if table is not None:
+            return table.read(ids)
+        rows = param.new_empty((*ids.shape, *param.shape[1:]))
+        flat = rows.view(ids.numel(), *param.shape[1:])
+        torch.index_select(param, 0, ids.view(-1), out=flat)
+        return rows
+
+    @staticmethod
+    @_torch.never_compiled
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None, None]:
+        if grad is None:
+            return None, None, None, None
+        param, ids, padding = ctx.lookup
+        if type(grad) is not Tensor or grad.is_sparse:
+            ids, grad = _through_another_lookup(ids, grad)
+        if ids.dim() != 1:
+            ids, grad = ids.reshape(-1), grad.reshape(ids.numel(), *param.shape[1:])
+        if padding is not None:
+            kept = (ids != padding).nonzero()[:, 0]
+            ids, grad = ids[kept], grad[kept]
+        return _gradient(ctx, param, ids, grad, copy=True), None, None, None
+
+
+def _through_another_lookup(ids: Tensor, grad: Tensor) -> RowGradient:
+    """Follow the gradient of rows that went into a sparse bag, say."""
+    if type(grad) is gradient.Gradient:
+        return RowGradient(ids, grad._copy())
+    if not grad.is_sparse:
+        return RowGradient(ids, grad)
+    places, values = as_rows("backward", grad)
+    return RowGradient(ids[places], values)
+
+
+class _Pool(torch.autograd.Function):
+    """The sum of each bag's rows, in the working dtype. It is handed `ids`."""
+
+    @staticmethod
+    def forward(ctx: Any, param: Tensor, table: Table, ids: Tensor, bags: Bags) -> Tensor:
+        sums, places = table.pool(ids, bags)
+        ctx.save_for_backward(bags.weights)
+        ctx.set_materialize_grads(False)
+        ctx.lookup = param, ids, places
+        return sums
+
+    @staticmethod
+    @_torch.never_compiled
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None, None]:
+        if grad is None:
+            return None, None, None, None
+        (param, ids, places), (weights,) = ctx.lookup, ctx.saved_tensors
+        if weights is None:
+            values = grad.to(param.dtype).contiguous().index_select(0, places)
+        else:
+            values = (grad.contiguous().index_select(0, places) * weights[:, None]).to(param.dtype)
+        return _gradient(ctx, param, ids, values, copy=False), None, None, None
+
+
+_look_up, _pool = map(quick_apply, (_Lookup, _Pool))
+
+
+def _own_copy(ids: Tensor) -> Tensor:
+    """Copy ids, since the caller may fill them with the next batch before the step."""
+    check_memory("the ids", ids)
+    return ids.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
+
+
+def look_up(param: Tensor, table: Table, ids: Tensor, padding: int | None = None) -> Tensor:
     """Return the current rows of `param`, whose weights are the table's."""
-    check_memory("the ids", ids)
-    if not needs_grad(param):
-        return table.read(ids)
-    origin, source = _route(table, param, ids)
-    return _look_up(origin, ids, source, padding)
-
-
-def pool(table: Source, param: Tensor, ids: Tensor, bags: Bags, *, mean: bool) -> Tensor:
-    """Return the sum or the mean of each bag's rows. The weights must not need a gradient."""
-    check_memory("the ids", ids)
-    dtype = param.dtype
-    if bags.weights is not None:
-        bags = Bags(bags.offsets, bags.weights.to(working_dtype(dtype)))
     if needs_grad(param):
-        sums = _pool(*_route(table, param, ids), ids, bags)
+        return _look_up(param, table, _own_copy(ids), padding)
+    check_memory("the ids", ids)
+    return table.read(ids)
+
+
+def pool(param: Tensor, table: Table, ids: Tensor, bags: Bags, *, mean: bool) -> Tensor:
+    """Return the sum or the mean of each bag's rows. The bags' weights must not need a gradient."""
+    if bags.weights is not None:
+        bags = Bags(bags.offsets, bags.weights.to(working_dtype(table.dtype)))
+    if needs_grad(param):
+        sums = _pool(param, table, _own_copy(ids), bags)
     else:
+        check_memory("the ids", ids)
         sums = table.pool(ids, bags)[0]
     if mean:
         sizes = bags.offsets.diff(append=bags.offsets.new_full((1,), ids.numel()))
         sums = sums / sizes.clamp_(min=1)[:, None]
-    return sums if sums.dtype is dtype else sums.to(dtype)
+    return sums if sums.dtype is table.dtype else sums.to(table.dtype)
 
 
-class _Pool(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, param: Tensor, source: Source, ids: Tensor, bags: Bags) -> Tensor:
-        sums, ctx.places = source.pool(ids, bags)
-        ctx.save_for_backward(ids, bags.weights)
-        ctx.set_materialize_grads(False)
-        ctx.source, ctx.shape, ctx.dtype = source, param.shape, param.dtype
-        return sums
+def gather(param: Tensor, indices: Tensor) -> Tensor:
+    """Look up `param[indices]` so that the gradient of `param` is row-sparse.
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None, None]:
-        if grad is None:
-            return None, None, None, None
-        ids, weights = ctx.saved_tensors
-        if weights is None:
-            values = grad.to(ctx.dtype).contiguous().index_select(0, ctx.places)
-        else:
-            values = grad.contiguous().index_select(0, ctx.places).mul_(weights[:, None])
-        return ctx.source.gradient(ids, values.to(ctx.dtype), ctx.shape), None, None, None
+    It does for a parameter of any rank what `nn.Embedding(sparse=True)` does for a matrix.
+    A 1-d parameter's rows are its elements.
 
+    Args:
+        param: A tensor of one or more dimensions.
+        indices: int32 or int64 row numbers, of any shape. A negative one is an `IndexError`,
+            as in `nn.Embedding`.
 
-class _Collector:
-    """Stands between a table and lookups that together have about as many ids as it has rows.
+    Returns:
+        A new tensor shaped `indices.shape + param.shape[1:]`.
 
-    Autograd would join their gradients end to end, and copy them all at each addition. They are
-    left here instead, and summed into one row for each id when all have come.
+    Examples:
+        >>> import torch, leanstep
+        >>> bias = torch.nn.Parameter(torch.arange(5.0))
+        >>> leanstep.gather(bias, torch.tensor([3, 1, 3])).sum().backward()
+        >>> bias.grad.is_sparse, bias.grad.to_dense().tolist()
+        (True, [0.0, 1.0, 0.0, 2.0, 0.0])
     """
-
-    def __init__(self, table: "Table", param: Tensor) -> None:
-        self.read, self.pool = table.read, table.pool
-        parts: dict[int, list[RowGradient]] = {}  # for each backward pass
-        self._parts, self.origin = parts, _collect(param, table, parts)
-
-    def gradient(self, ids: Tensor, values: Tensor, shape: torch.Size) -> None:
-        part = RowGradient(ids.reshape(-1), values.reshape(ids.numel(), *shape[1:]))
-        self._parts.setdefault(current_backward(), []).append(part)
-
-
-class _Collect(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, param: Tensor, table: "Table", parts: dict[int, Any]) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.table, ctx.parts, ctx.shape = table, parts, param.shape
-        return param.new_empty(()).expand(param.shape)
-
-    @staticmethod
-    def backward(ctx: Any, _: None) -> tuple[Tensor | None, None, None]:
-        table, parts = ctx.table, ctx.parts.pop(current_backward(), None)
-        if parts is None:
-            return None, None, None
-        if len(parts) == 1 or torch.is_grad_enabled():  # A kernel's sum has no derivative.
-            joined = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
-            return table.gradient(*joined, ctx.shape), None, None
-        listed = torch.zeros(ctx.shape[0], dtype=torch.bool, device=table.device)
-        for ids, _values in parts:
-            listed[ids] = True
-        distinct, numbers = listed.nonzero()[:, 0], listed.cumsum(0) - 1
-        sums = listed.new_zeros((len(distinct), *ctx.shape[1:]), dtype=table.dtype)
-        columns, backend = Columns(sums), table.by_row
-        for ids, values in parts:
-            groups = backend.group("backward", [numbers[ids]], [len(sums)])
-            backend.step_rows(Update(stored.ADD, ()), [columns], groups, [values], None)
-        table.audit.credit(len(distinct))
-        return as_sparse(distinct, sums, ctx.shape), None, None
+    if not isinstance(indices, Tensor) or indices.dtype not in ID_DTYPES:
+        found = indices.dtype if isinstance(indices, Tensor) else type(indices).__name__
+        raise TypeError(
+            f"gather: indices must be an int32 or int64 tensor, not {found}. "
+            "Convert them with torch.as_tensor(indices, dtype=torch.int64)."
+        )
+    if has_torch_function_variadic(param, indices):
+        return handle_torch_function(gather, (param, indices), param, indices)
+    if param.dim() == 0:
+        raise ValueError("gather: a 0-d parameter has no rows. Give it the shape (1,).")
+    return (_gather_eagerly if torch.compiler.is_compiling() else _gather)(param, indices)
 
 
-_look_up, _pool, _collect = map(quick_apply, (Lookup, _Pool, _Collect))
+def _gather(param: Tensor, indices: Tensor) -> Tensor:
+    indices = indices.to(param.device)
+    if (table := _table_to_read(param, indices)) is not None:
+        return look_up(param, table, indices)
+    check_ids("gather", indices, len(param))
+    return _Lookup.apply(param, None, _own_copy(indices), None)
 
-#: Each table's latest collector, which lives as long as a graph uses it, and what it was made for.
-_collectors: "weakref.WeakKeyDictionary[Table, tuple[Any, Any]]" = weakref.WeakKeyDictionary()
+
+_gather_eagerly = _torch.eager(_gather)
 
 
-def _route(table: Any, param: Tensor, ids: Tensor) -> tuple[Tensor, Any]:
-    """Choose where a lookup's gradient goes: return its input in the graph, and its source."""
-    count, columns = ids.numel(), getattr(table, "columns", None)
-    if columns is None:
-        return param, table
-    many = count * columns.width >= _SMALLEST_COLLECTED and count * _ROWS_PER_ID >= columns.rows
-    if not many or table.dtype not in (torch.float32, torch.float64):
-        return param, table
-    version, collector = _collectors.get(table, (None, lambda: None))
-    found = collector() if version == (table.count.value, id(param), param.shape) else None
-    if found is None:
-        found = _Collector(table, param)
-        _collectors[table] = (table.count.value, id(param), param.shape), weakref.ref(found)
-    return found.origin, found
+# Torch's own operators. Each kernel returns None for a call that torch has to serve, or to refuse.
+
+
+def _table_to_read(param: Tensor, ids: Any) -> Table | None:
+    """Return the table that has the rows of `param`, if our kernels can read these ids in it."""
+    table = None if is_recording() else table_of(param)
+    if table is None or not table.has_rows or not is_ids(ids) or ids.device != table.device:
+        return None
+    return table
+
+
+def _embedding(
+    param: Tensor, ids: Tensor, padding: int = -1, by_frequency: bool = False, sparse: bool = False
+) -> Tensor | None:
+    table = _table_to_read(param, ids)
+    if table is None or len(table.row_shape) != 1 or (needs_grad(param) and not sparse):
+        return None
+    return None if by_frequency else look_up(param, table, ids, None if padding < 0 else padding)
+
+
+def _embedding_bag(
+    param: Tensor,
+    ids: Tensor,
+    offsets: Tensor,
+    by_frequency: bool,
+    mode: int,
+    sparse: bool,
+    weights: Tensor | None,
+    has_end: bool,
+    padding: int | None,
+) -> tuple[Tensor, ...] | None:
+    table = _table_to_read(param, ids)
+    if table is None or len(table.row_shape) != 1 or (needs_grad(param) and not sparse):
+        return None
+    if by_frequency or ids.dim() != 1 or not is_ids(offsets) or offsets.dim() != 1:
+        return None
+    if offsets.device != table.device:
+        return None
+    if padding is not None:
+        if not -len(param) <= padding < len(param):
+            return None
+        padding %= len(param)
+    if (pooled := _in_kernel(param, table, ids, offsets, mode, weights, has_end, padding)) is None:
+        # Torch pools a small table that holds one row for each id.
+        places = torch.arange(count := len(ids), dtype=ids.dtype, device=ids.device)
+        if padding is not None:
+            places, ids = (
+                places.masked_fill(ids == padding, count),
+                F.pad(ids, (0, 1), value=padding),
+            )
+        options = (False, mode, sparse, weights, has_end, None if padding is None else count)
+        return torch.embedding_bag(look_up(param, table, ids), places, offsets, *options)
+    return pooled, ids, ids, ids  # Torch's backward pass alone has a use for the other three.
+
+
+def _in_kernel(
+    param: Tensor,
+    table: Table,
+    ids: Tensor,
+    offsets: Tensor,
+    mode: int,
+    weights: Tensor | None,
+    has_end: bool,
+    padding: int | None,
+) -> Tensor | None:
+    count = ids.numel()
+    if mode == _MAX or table.dtype.is_complex or not count:
+        return None
+    if weights is not None:
+        alike = type(weights) is Tensor and weights.shape == ids.shape
+        if not alike or (weights.dtype, weights.device) != (table.dtype, table.device):
+            return None
+        if mode == _MEAN or needs_grad(weights):
+            return None
+    if has_end:
+        if len(offsets) < 2 or offsets[-1] != count:
+            return None
+        offsets = offsets[:-1]
+    if not (bags := offsets.numel()):
+        return None
+    if padding is not None:
+        if find_bags(offsets, count)[1]:
+            return None
+        kept = ids != padding
+        ids, offsets = ids[kept], F.pad(kept.cumsum(0), (1, 0))[offsets]
+        weights = None if weights is None else weights[kept]
+    elif bags == count and weights is None and ids.is_cpu and _counts_up(offsets):
+        return look_up(param, table, ids)
+    try:
+        return pool(param, table, ids, Bags(offsets, weights), mean=mode == _MEAN)
+    except OffsetsError:
+        return None
+
+
+_counting = torch.empty(0, dtype=torch.int64, device="cpu")
+
+
+def _counts_up(offsets: Tensor) -> bool:
+    """Tell whether each bag holds one id."""
+    global _counting
+    if (counting := _counting).shape != offsets.shape:
+        _counting = counting = torch.arange(len(offsets), device="cpu")
+    return offsets.equal(counting)
+
+
+def _index_select(param: Tensor, dim: int, ids: Tensor) -> Tensor | None:
+    table = _table_to_read(param, ids)
+    if table is None or dim not in (0, -param.dim()) or ids.dim() > 1:
+        return None
+    return look_up(param, table, ids.reshape(-1))
+
+
+def _index(param: Tensor, indices: list[Tensor | None]) -> Tensor | None:
+    ids: Any = indices[0] if len(indices) == 1 else None
+    table = _table_to_read(param, ids)
+    return None if table is None else look_up(param, table, wrapped(ids, len(param)))
+
+
+def _intercept(operator: Any, kernel: Callable[..., Any]) -> None:
+    @_torch.never_compiled
+    def serve(*args: Any) -> Any:
+        if (result := kernel(*args)) is not None:
+            return result
+        if isinstance(param := args[0], Weight):
+            gradient.wrap_sparse_gradients(param)
+            if _torch.is_jit_tracing():  # The trace may be saved, and that reads raw memory.
+                expose(param, "torch.jit.trace")
+        with past_wrapper_key():
+            return operator(*args)
+
+    EARLY_KERNELS.impl(operator, serve, _torch.WRAPPER_KEY)
+
+
+_intercept(aten.embedding.default, _embedding)
+_intercept(aten.embedding_bag.padding_idx, _embedding_bag)
+_intercept(aten.index_select.default, _index_select)
+_intercept(aten.index.Tensor, _index)

@@ -1,25 +1,24 @@
 """What an optimizer remembers about its parameters between steps, and how it plans one."""
 
-import threading
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from leanstep import _backends
-from leanstep._backends import memory
-from leanstep._dtensors import is_dtensor
 from leanstep._rules.rule import Hyper, Rule, Slot, only_decay
-from leanstep._tables import changes, guard
 from leanstep._tables import state as entries
+from leanstep._tables import weight
+from leanstep._tables.binding import Binding, TableBinding
 from leanstep._tables.costs import Costs
-from leanstep._tables.dtensor_table import DTensorTable
-from leanstep._tables.guard.audit import Audit
+from leanstep._tables.dense_gradients import DenseGradients
+from leanstep._tables.gradient import Gradient
 from leanstep._tables.routine import Routine, same_objects
 from leanstep._tables.step import Step
-from leanstep._tables.table import Table
+from leanstep._tables.weight import Weight
 
 ParamGroups = list[dict[str, Any]]
 States = Mapping[Tensor, dict[str, Any]]
@@ -57,34 +56,25 @@ class Planner:
         by_entry: As in `Step`.
 
     Attributes:
-        tables: By the parameter's `id`.
+        bindings: By the parameter's `id`.
     """
 
     def __init__(self, caller: str, rule: Rule, *, by_entry: bool) -> None:
         self._caller, self._rule, self._by_entry = caller, rule, by_entry
         lazy = "weight_decay=0" if rule.idle is only_decay else "lazy=True"
-        self.lock, self.costs = threading.RLock(), Costs(caller, lazy)
-        self.tables: dict[int, Table] = {}
-        self._audits: dict[int, tuple[Tensor, Audit]] = {}  # likewise
+        self.costs, self.dense_gradients = Costs(caller, lazy), DenseGradients()
+        self.bindings: dict[int, Binding] = {}
         self._routines: dict[int, Routine] = {}  # by position among the groups, once merged
         self._options: dict[int, _Options] = {}  # by the group's position
         self._holdings: list[Any] = []  # the groups and the state's items, when last looked at
         self._positions: dict[int, int] = {}  # of each parameter among all, by its id
         self._plans, self._any_aliased = 0, False
 
-    def __del__(self) -> None:
-        self._keep_only(())
-
-    def watch(self, param: Tensor) -> Audit:
-        """Start checking the gradients that reach a parameter."""
-        if id(param) not in self._audits:
-            self._audits[id(param)] = param, Audit()
-            self._audits[id(param)][1].attach(param)
-        return self._audits[id(param)][1]
-
     def plan(self, groups: ParamGroups, states: States, read: ReadOptions) -> Step:
         """Check every gradient, and return the step that is to be taken."""
-        step = Step(self._caller, self._rule, self.costs, by_entry=self._by_entry)
+        step = Step(
+            self._caller, self._rule, self.costs, self.dense_gradients, by_entry=self._by_entry
+        )
         forced, rebound = _backends.forced(), False
         self._plans += 1
         holdings = [*groups, *states, *states.values()]
@@ -105,12 +95,16 @@ class Planner:
                 grad = param.grad
                 if grad is None:
                     continue
-                state, table = states[param], self.tables.get(id(param))
-                if table is None or not table.is_current(state, setup):
+                state, binding = states[param], self.bindings.get(id(param))
+                by_rows = type(grad) is Gradient or grad.layout is not torch.strided
+                is_bound = binding is not None and (binding.table is not None or not by_rows)
+                if binding is None or not is_bound or not binding.is_current(state, setup):
                     if id(param) not in self._positions:
                         self._review(groups)
-                    table, rebound = self.bind(h, param, self._positions[id(param)], state), True
-                step.add(table, grad)
+                    del binding  # It holds the memory, which the new one must find free.
+                    index, rebound = self._positions[id(param)], True
+                    binding = self.bind(h, param, index, state, as_table=by_rows)
+                step.add(binding, grad)
             due = routine is None and self._plans % _STEPS_BETWEEN_ROUTINES == 2 and not rebound
             if due and (routine := step.make_routine(params)) is not None:
                 self._routines[number] = routine
@@ -147,12 +141,15 @@ class Planner:
             self._options[number] = options
         return options
 
-    def bind(self, h: Hyper, param: Tensor, index: int, state: dict[str, Any]) -> Table:
-        """Make a table of a parameter and its state, unless there is a current one."""
+    def bind(
+        self, h: Hyper, param: Tensor, index: int, state: dict[str, Any], *, as_table: bool = False
+    ) -> Binding:
+        """Bind a parameter and its state, unless there is a current binding."""
         caller, rule, slots = self._caller, self._rule, entries.active_slots(self._rule, h)
         setup = (slots, entries.slot_bits(rule, h), _backends.forced())
-        previous = self.tables.get(id(param))
-        if previous is not None and previous.is_current(state, setup):
+        previous = self.bindings.get(id(param))
+        was_table = previous is not None and previous.table is not None
+        if previous is not None and previous.is_current(state, setup) and was_table >= as_table:
             return previous
         entries.check_parameter(caller, param)
         strides = zip(param.shape, param.stride(), strict=True)
@@ -161,50 +158,28 @@ class Planner:
                 f"{caller}: a parameter of shape {tuple(param.shape)} is an expanded view, whose "
                 "elements share memory. Clone it before making it a parameter."
             )
-        changes.forget(param)
-        if previous is not None:
-            previous.lose_track()
-            previous.release()
-        for tensor in (param, *state.values()):
-            if isinstance(tensor, Tensor):
-                guard.release(tensor)
         first = entries.conform(caller, rule, h, param, index, state)
         encodings = {entries.encoding_of(s, rule, h, param): entries.initial(s, h) for s in slots}
-        kind = DTensorTable if is_dtensor(param) else Table
-        table = kind(param, state, encodings, self.lock, self.costs)
-        table.first, table.setup, table.audit = first, setup, self.watch(param)
+        as_table = as_table or was_table or isinstance(param, Weight)
+        kind = TableBinding if as_table and not param.is_meta else Binding
+        self.bindings[id(param)] = binding = kind(param, state, encodings, setup)
+        binding.first, self._routines = first, {}
         if previous is not None:
-            table.cost, table.sweeps = previous.cost, previous.sweeps
-            if table.dense_steps is not None and previous.dense_steps is not None:
-                table.dense_steps = previous.dense_steps
-            table.audit.detach()  # `swap_tensors` would have taken the hook elsewhere.
-            table.audit.attach(param)
-            previous.retire()
-        self.tables[id(param)] = table
-        return table
+            binding.first, binding.cost = first or previous.first, previous.cost
+            binding.aliased = previous.aliased
+        return binding
 
     def _review(self, groups: ParamGroups) -> bool:
         """Take stock after parameters have changed. Return whether a plan must be made again."""
         params = [param for group in groups for param in group["params"]]
         self._positions = {id(param): index for index, param in enumerate(params)}
-        self._keep_only(self._positions)
-        aliased, changed = memory.overlapping(p for p in params if not is_lazy(p)), False
+        self.bindings = {k: b for k, b in self.bindings.items() if k in self._positions}
+        changed = weight.separate(params)
+        aliased = weight.overlapping([param for param in params if not is_lazy(param)])
         self._any_aliased = bool(aliased)
-        for key, table in self.tables.items():
-            if table.aliased != (key in aliased):
-                table.release()
-                table.aliased, changed = key in aliased, True
+        for key, binding in self.bindings.items():
+            if binding.aliased != (key in aliased):
+                binding.aliased, changed = key in aliased, True
         if changed:
             self._routines = {}
         return changed
-
-    def _keep_only(self, keys: Collection[int]) -> None:
-        for key in self.tables.keys() - keys:
-            self.tables.pop(key).retire(alone=bool(keys))
-        for key in self._audits.keys() - keys:
-            self._audits.pop(key)[1].detach()
-
-    def release(self, cause: str | None) -> None:
-        """Bring every row up to date, and take the guards off."""
-        for table in list(self.tables.values()):
-            table.release(cause)

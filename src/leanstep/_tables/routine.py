@@ -15,17 +15,17 @@ from torch import Tensor, UntypedStorage
 
 from leanstep._backends.base import extent
 from leanstep._rules.tape import Update
-from leanstep._tables.table import Table
+from leanstep._tables.binding import Binding
 from leanstep._torch import is_ordinary, resemblance
 
 _grad, _value = attrgetter("grad"), attrgetter("value")
 
 
-def can_join(table: Table) -> bool:
+def can_join(binding: Binding) -> bool:
     """Tell whether a parameter's dense step needs nothing done for it alone."""
-    special = table.first or table.aliased or table.cohort or table.changes or table.home
-    ordinary = table.columns.ordinary and is_ordinary(table.param)
-    return ordinary and table.is_plain and table.columns.size > 0 and not special
+    special = binding.first or binding.aliased or binding.table is not None
+    ordinary = binding.columns.ordinary and is_ordinary(binding.param)
+    return ordinary and binding.is_plain and binding.columns.size > 0 and not special
 
 
 def same_objects(these: Iterable[Any], those: Sequence[Any]) -> bool:
@@ -40,24 +40,24 @@ class Routine:
         others: The rest of the group, each with its position in it.
     """
 
-    def __init__(self, tables: list[Table], group: Sequence[Tensor]) -> None:
-        self.tables = tables
-        self._params = params = [table.param for table in tables]
+    def __init__(self, bindings: list[Binding], group: Sequence[Tensor]) -> None:
+        self.bindings = bindings
+        self._params = params = [binding.param for binding in bindings]
         members = set(map(id, params))
         self.others = [(i, param) for i, param in enumerate(group) if id(param) not in members]
-        self._counts = [table.count for table in tables]
-        self._states = [table.state for table in tables]
+        self._counts = [binding.count for binding in bindings]
+        self._states = [binding.state for binding in bindings]
         entries = [value for state in self._states for value in state.values()]
         self._objects = [*group, *entries]
         self._tensors = params + [value for value in entries if isinstance(value, Tensor)]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
-        with_rows = [tensor for table in tables for tensor in table.tensors]
-        self._storages = list(map(Tensor.untyped_storage, with_rows))
+        with_rows = [tensor for binding in bindings for tensor in binding.tensors]
+        self._with_rows = with_rows
         self._extents, self._sizes = list(map(extent, with_rows)), [p.nbytes for p in params]
-        columns = [table.columns for table in tables]
-        self._jobs = tables[0].dense.prepare_dense(columns)
-        # A gradient must lie like its weights. Another optimizer's guard would change a class.
-        self._look_the_same = resemblance(params + [table.weights for table in columns])
+        self._columns = columns = [binding.columns for binding in bindings]
+        self._jobs = bindings[0].dense.prepare_dense(columns)
+        # A gradient must lie like its weights. A parameter that became a table has another class.
+        self._look_the_same = resemblance(params + [own.weights.data for own in columns])
 
     def gradients(self, group: Sequence[Tensor], setup: Any) -> list[Tensor] | None:
         """Return what `step` needs, or None if this is no longer routine.
@@ -66,7 +66,7 @@ class Routine:
         """
         grads = list(map(_grad, self._params))
         usual = (
-            setup == self.tables[0].setup
+            setup == self.bindings[0].setup
             and self._look_the_same(*self._params, *grads)
             and same_objects(itertools.chain(group, *map(dict.values, self._states)), self._objects)
             and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
@@ -80,14 +80,13 @@ class Routine:
         needed = self._sizes
         if any(map(Tensor.storage_offset, grads)):
             needed = list(map(extent, grads))
-        storages = itertools.chain(self._storages, map(Tensor.untyped_storage, grads))
+        storages = map(Tensor.untyped_storage, self._with_rows + grads)
         return all(map(ge, map(UntypedStorage.nbytes, storages), self._extents + needed))
 
     def step(self, update: Update, grads: list[Tensor]) -> None:
         count = self._counts[0].value
-        if self.tables[0].rounds:
-            for table in self.tables:
-                table.choose_noise(count)
+        for own in self._columns if self._columns[0].seed_source is not None else ():
+            own.choose_noise(count)
         self._jobs(update, grads)
         for counter in self._counts:
             counter.value = count + 1

@@ -7,13 +7,12 @@ than 32 bits it also has `rounding_seed`. A slot in 8 bits is two tensors: its c
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from leanstep import _backends
-from leanstep._backends import memory
 from leanstep._backends.base import HALF, Columns, as_real, check_memory, working_dtype
 from leanstep._dtensors import from_local, has_whole_rows, lies_like, local, spread_like
 from leanstep._rules import stored
@@ -21,7 +20,9 @@ from leanstep._rules.encoding import Format, noise_key
 from leanstep._rules.rule import Hyper, Kind, Role, Rule, Slot
 from leanstep._rules.tape import Tape, Update
 from leanstep._shards import is_shard
-from leanstep._tables.home import home_of
+from leanstep._tables.encoded import Encoded
+from leanstep._tables.weight import Weight, storage_for
+from leanstep._tables.wrapper import memory_of
 from leanstep._torch import is_ordinary, unguarded
 
 STEP, SEED = "step", "rounding_seed"
@@ -65,34 +66,6 @@ class PerParameter(Tensor):
         return self.clone()
 
 
-class Encoded(NamedTuple):
-    """A slot, and the format in which one parameter holds it."""
-
-    slot: Slot
-    format: Format
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        """Its keys in the state. Under the slot's own key, torch would take codes for numbers."""
-        name = self.slot.name
-        return (f"{name}_codes", f"{name}_scales") if self.format.has_scales else (name,)
-
-    def shapes(self, param: Tensor) -> tuple[torch.Size, ...]:
-        rows = torch.Size(param.shape[:1] or (1,))
-        return (param.shape if self.slot.kind is Kind.ELEMENT else rows, rows)[: len(self.names)]
-
-    def dtypes(self, param: Tensor) -> tuple[torch.dtype, ...]:
-        if self.format is not Format.FULL:
-            return (torch.uint8, torch.float32) if self.format.has_scales else (torch.bfloat16,)
-        dtype = working_dtype(param.dtype)
-        return ({Kind.ELEMENT: dtype, Kind.ROW: dtype.to_real()}.get(self.slot.kind, torch.int64),)
-
-
-def stored_names(encodings: Sequence[Encoded]) -> list[str]:
-    """List the keys of the slots' tensors, in the order in which `Columns` takes them."""
-    return [e.names[0] for e in encodings] + [name for e in encodings for name in e.names[1:]]
-
-
 def active_slots(rule: Rule, h: Hyper) -> tuple[Slot, ...]:
     """Return the slots that a group's options call for."""
     return tuple([slot for slot in rule.slots if slot.needs is None or getattr(h, slot.needs)])
@@ -111,13 +84,17 @@ def encoding_of(slot: Slot, rule: Rule, h: Hyper, param: Tensor) -> Encoded:
     """Choose how a parameter is to hold a slot."""
     bits = slot_bits(rule, h)[rule.slots.index(slot)]
     # A shard, or a table that grows, must not change its format with its number of rows.
-    big = param.numel() >= _SMALLEST_NARROWED or is_shard(param) or home_of(param) is not None
+    big = param.numel() >= _SMALLEST_NARROWED or is_shard(param) or storage_for(param).grows
     if bits == 32 or not big or working_dtype(param.dtype) is not torch.float32:
         return Encoded(slot, Format.FULL)
-    by_row = is_ordinary(local(param)) and local(param).is_contiguous() and has_whole_rows(param)
+    by_row = _is_row_major(local(param)) and has_whole_rows(param)
     if bits == 8 and by_row and math.prod(param.shape[1:]) >= _NARROWEST_IN_8_BITS:
         return Encoded(slot, _IN_8_BITS[slot.role])
     return Encoded(slot, Format.BFLOAT16)
+
+
+def _is_row_major(tensor: Tensor) -> bool:
+    return (is_ordinary(tensor) or isinstance(tensor, Weight)) and tensor.is_contiguous()
 
 
 def held_encoding(slot: Slot, state: Mapping[str, Any]) -> Encoded | None:
@@ -266,15 +243,13 @@ def _fits(encoded: Encoded, param: Tensor, state: Mapping[str, Any]) -> bool:
 
 
 def _allocate(encoded: Encoded, param: Tensor) -> list[Tensor]:
-    home, tensors = home_of(param), []
+    storage, tensors = storage_for(param), []
     specs = zip(encoded.names, encoded.shapes(param), encoded.dtypes(param), strict=True)
     for name, shape, dtype in specs:
-        if home is not None:
-            tensors.append(home.zeros(name, shape, dtype))
-        elif encoded.slot.kind is Kind.ELEMENT and not tensors:
-            tensors.append(memory.zeros_like(param, dtype))
+        if encoded.slot.kind is Kind.ELEMENT and not tensors and not _is_row_major(param):
+            tensors.append(torch.zeros_like(param.data, dtype=dtype))
         else:
-            tensors.append(memory.zeros(shape, dtype, param.device))
+            tensors.append(storage.zeros(name, shape, dtype, param.device))
     return tensors
 
 
@@ -296,7 +271,8 @@ def _as_wholes(encoded: Encoded, param: Tensor, parts: list[Tensor]) -> list[Ten
 
 def convert(held: Encoded, wanted: Encoded, param: Tensor, state: dict[str, Any]) -> None:
     """Replace a slot in `state` by a copy in another format, without a float32 copy of it all."""
-    sources = [local(spread_like(param, state[name].detach())).to_dense() for name in held.names]
+    given = (memory_of(state[name], "converting the state").detach() for name in held.names)
+    sources = [local(spread_like(param, tensor)).to_dense() for tensor in given]
     for source in sources:
         check_memory("a parameter's state", source)
     targets = _allocate(wanted, local(param))

@@ -1,13 +1,10 @@
-"""The owner of one parameter's weights, state and stamps."""
+"""The owner of one parameter's weights, of the state that moves them, and of their stamps."""
 
 import collections
 import contextlib
-import ctypes
-import functools
-import os
-import threading
 import time
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,24 +12,19 @@ from torch import Tensor
 
 from leanstep import _backends
 from leanstep._backends import memory
-from leanstep._backends.base import Backlog, Bags, Columns, as_real, working_dtype
-from leanstep._dtensors import local
+from leanstep._backends.base import Backlog, Bags, Columns, as_real, int64_at, working_dtype
 from leanstep._interrupts import Uninterrupted
-from leanstep._rows import row_gradient
-from leanstep._rules.encoding import Format, noise_key
-from leanstep._rules.rule import Kind
-from leanstep._tables import guard
-from leanstep._tables import state as entries
-from leanstep._tables.changes import Changes, Skipped
-from leanstep._tables.cohort import Cohort
-from leanstep._tables.costs import Costs
-from leanstep._tables.dense_gradients import DenseGradients
-from leanstep._tables.guard.aliases import Aliases
-from leanstep._tables.guard.audit import Audit
-from leanstep._tables.guard.compiled import TABLES
-from leanstep._tables.home import home_of
-from leanstep._tables.state import SEED, STEP, Encoded
+from leanstep._tables.changes import Changes, Journal, Skipped
+from leanstep._tables.cohort import Cohort, Member
+from leanstep._tables.costs import Costs, Obstacle
+from leanstep._tables.encoded import Encoded
+from leanstep._tables.index import Index
+from leanstep._tables.lock import LOCK
+from leanstep._tables.storage import FIXED, Column, Storage
 from leanstep._torch import is_recording, untraced
+
+_READABLE = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+_COMPLEX = (torch.complex64, torch.complex128)
 
 
 def _for_real() -> contextlib.AbstractContextManager[Any]:
@@ -40,134 +32,102 @@ def _for_real() -> contextlib.AbstractContextManager[Any]:
     return untraced() if is_recording() else contextlib.nullcontext()
 
 
-class Table:
-    """A parameter as one optimizer trains it.
-
-    Users may replace, move or resize any of the tensors between steps. So each step first asks
-    `is_current`, and makes a new table if anything has changed. A table outlives its optimizer for
-    as long as a guarded tensor has rows behind. See `retire`.
-
-    Args:
-        param: The weights.
-        state: Its entry in `optimizer.state`, which must fit it already.
-        encodings: The slots in use, each with the value at which it starts.
-        lock: Held while rows are read or written. An optimizer's tables share one.
-        costs: Where sweeps are reported.
+class State:
+    """One optimizer's state for a table's rows, or what a checkpoint has of one.
 
     Attributes:
-        tensors: The parameter, and the state that has rows, as users see them.
-        columns: Their memory.
-        by_row, dense: The back ends for its sparse steps and for its dense ones.
-        count: The step count, as a view of the tensor in the state.
-        behind: Whether any row may be behind. If so, the `cohort` has the steps that it missed.
-        first: Whether a slot was made for this table and has yet to be updated.
-        aliased: Whether another parameter of the optimizer lies in the same memory.
-        shared: Whether other processes can see its memory, once that has been looked into.
-        guarding: Whether its tensors have the guard on.
-        keeps_guard: Whether `release` does nothing, for a caller that reads no rows.
-        changes: What is told of its changes, for checkpoints.
-        setup: What its group's options called for when it was made.
-        cost: What its last step cost, and why if that was more than the rows listed.
-        sweeps: How many it has had that the user didn't ask for, by cause.
-        dense_steps: Its latest dense steps, until it is known whether those are a waste.
+        encodings: The slots in use.
+        columns: Their memory, by the names and in the order of `stored_names`.
+        seed: That of its stochastic rounding, as a 0-d int64.
+        fresh: For each column, what a row holds before it is first trained, if rows come and go.
+        on_growth: Called when the columns have got longer.
+        is_in_use: Tells whether an optimizer still has it.
     """
 
     def __init__(
         self,
-        param: Tensor,
-        state: dict[str, Any],
-        encodings: Mapping[Encoded, float],
-        lock: "threading.RLock | None" = None,
-        costs: Costs | None = None,
+        encodings: Sequence[Encoded] = (),
+        columns: Mapping[str, Column] | None = None,
+        seed: Tensor | None = None,
     ) -> None:
-        self.param, self.state, self._encodings = param, state, encodings
-        self.lock, self._costs = lock or threading.RLock(), costs or Costs("leanstep")
-        self.names = entries.stored_names(list(encodings))
-        self.tensors = (param, *(state[name] for name in self.names))
-        self.count = ctypes.c_int64.from_address(state[STEP].data_ptr())
-        self.behind = self.first = self.aliased = self.guarding = self.keeps_guard = False
-        self.cohort: Cohort | None = None
+        self.encodings, self.columns, self.seed = list(encodings), dict(columns or {}), seed
+        self.fresh: list[Tensor] = []
+        self.on_growth: Callable[[], None] = lambda: None
+        self.is_in_use: Callable[[], object] = lambda: False
+
+
+class Table(Member):
+    """Rows that may be behind, and everything that is needed to catch them up.
+
+    No row is behind while the memory is `lent`. So whoever reads it, by whatever means, either
+    comes through this class or finds every row current.
+
+    Args:
+        weights: Their memory.
+        storage: Where more memory comes from.
+        index: How ids lead to rows, unless they are the rows.
+
+    Attributes:
+        state: The state that catching up needs.
+        states: That one, and those of any other optimizers.
+        lent: Whether anything else may have hold of the memory. `reclaim` finds out.
+        changes: What has changed since a checkpoint, for as long as that is known.
+        costs: Where sweeps are reported.
+        sweeps: How many it has had that the user didn't ask for, by cause.
+        version: Counts the times that one of its tensors was given other memory.
+        is_quiet: Whether it is too small for a step of every row to be worth a warning.
+        has_rows: Whether our kernels can look rows up in it.
+    """
+
+    def __init__(
+        self, weights: Tensor, storage: Storage = FIXED, index: Index | None = None
+    ) -> None:
+        self.storage, self.index, self.weights = storage, index, Column(weights, storage)
+        self.dtype, self.device = weights.dtype, weights.device
+        self.row_shape = tuple(weights.shape[1:])
+        self.has_rows = weights.dim() > 0 and self.dtype in (*_READABLE, *_COMPLEX)
+        self.lent, self.version, self.is_quiet = True, 0, False
         self.changes: Changes | None = None
-        self.audit, self.aliases = Audit(), Aliases()
-        self.cost: tuple[str, str] | None = None
+        self.costs: Costs | None = None
         self.sweeps: collections.Counter[str] = collections.Counter()
-        self.dense_steps = DenseGradients.record_for(param)
-        self.setup: Any = None
-        self.shared: bool | None = None
-        self.dtype, self.device, self.home = param.dtype, param.device, home_of(param)
-        self.is_plain = param.dim() > 0 and not param.is_complex()
-        self._attach()
-        columns = self.columns
-        self.by_row = _backends.select(columns, by_row=True)
-        has_rows = any(e.slot.kind is not Kind.ELEMENT or e.format.has_scales for e in encodings)
-        self.dense = _backends.select(columns, by_row=has_rows)
-        # Tables of one kind can share a launch. A GPU's row kernels are made for one width.
-        self.dense_kind = (self.dense, self.device, columns.layout.flattened)
-        row = None if self.by_row in (_backends.cpu, _backends.portable) else columns.shape[1:]
-        self.sparse_kind = (self.dense_kind, self.by_row, row, self.home and self.home.on_disk)
-        self.promotion = memory.promotion(columns.weights)
-        self._nothing = torch.empty(0, dtype=self.dtype, device=self.device)
-        self.key = torch.tensor(id(self), device="cpu")
-        TABLES[id(self)] = self
-        if self.home is not None:
-            self.home.tables.add(self)
+        self.state = State()
+        self.states: weakref.WeakSet[State] = weakref.WeakSet()
+        #: Moves it onto huge pages, a piece at each step.
+        self.promotion: Iterator[bool] | None = memory.promotion(self.weights.tensor)
+        self._find_columns()
 
-    def _attach(self) -> None:
-        """Note where the tensors are now."""
-        param, state = self.param, self.state
-        weights, *slots = map(local, self.tensors)
-        self.columns = Columns(weights, slots, tuple(e.format for e in self._encodings))
-        self.columns.check_memory()
-        self.shape, self._row_shape = param.shape, tuple(param.shape[1:])
-        self._layout = (param.data_ptr(), param.dtype, param.shape, param.stride())
-        held = [(name, value) for name, value in state.items() if isinstance(value, Tensor)]
-        self._held = [(name, tensor, tensor.data_ptr()) for name, tensor in held]
-        self.rounds = any(form is not Format.FULL for form in self.columns.layout.formats)
-        self._seed = ctypes.c_int64.from_address(state[SEED].data_ptr()) if self.rounds else None
+    def _find_columns(self) -> None:
+        state = self.state
+        self._active = [self.weights, *state.columns.values()]
+        weights, *slots = (column.tensor for column in self._active)
+        self.columns = Columns(weights, slots, tuple(e.format for e in state.encodings))
+        self.columns.seed_source = None if state.seed is None else int64_at(state.seed)
+        self.backend = _backends.select(self.columns, by_row=True)
+        self.shape = weights.shape
 
-    def has_weights_of(self, param: Tensor) -> bool:
-        """Tell whether a tensor still lies just where the table's weights do."""
-        return (param.data_ptr(), param.dtype, param.shape, param.stride()) == self._layout
+    def attach(self, state: State) -> None:
+        """Make `state` the one that moves the rows, once they have caught up under the last."""
+        with Uninterrupted(LOCK):
+            same = state.columns == self.state.columns and state.encodings == self.state.encodings
+            self.flush()
+            if not same:
+                self.lent, self.changes = True, None
+            if self.cohort is not None:
+                self.cohort.size, self.cohort = self.cohort.size - 1, None
+            self.state = state
+            self._find_columns()
+            self.columns.prepared = None if self.lent else {}
 
-    def is_current(self, state: dict[str, Any], setup: Any) -> bool:
-        """Tell whether this still describes the parameter, given what its options now call for."""
-        for name, tensor, address in self._held:
-            if tensor.data_ptr() != address or state.get(name) is not tensor:
-                return False
-        return state is self.state and setup == self.setup and self.has_weights_of(self.param)
+    def let_go_of_state(self) -> None:
+        """Bring every row up to date, and drop state that no optimizer or later save needs."""
+        with LOCK:
+            self.flush()
+            if not self.state.is_in_use() and not isinstance(self.changes, Journal):
+                self.attach(State())
 
-    def retire(self, *, alone: bool = True) -> None:
-        """Let go of the tensors, which refer to this table while they are guarded.
-
-        Unless it retires `alone`, its cohort will take no more steps either.
-        """
-        self.tensors, self._held = (), []
-        del self.param, self.state
-        if self.cohort is not None:  # It keeps the steps that it has missed, but takes no more.
-            self.cohort.tables = [table for table in self.cohort.tables if table is not self]
-            if alone and self.behind and self.cohort.tables:
-                self.cohort = self.cohort.fork([])
-        if self.home is not None:
-            self.home.tables.discard(self)
-
-    def revive(self, param: Tensor, state: dict[str, Any]) -> None:
-        """Undo `retire`, for a table that has no optimizer, and so a cohort to itself."""
-        self.param, self.state = param, state
-        self.tensors = (param, *(state[name] for name in self.names))
-        if self.cohort is not None:
-            self.cohort.tables = [self]
-        if self.home is not None:
-            self.home.tables.add(self)
-
-    @property
-    def encodings(self) -> list[Encoded]:
-        return list(self._encodings)
-
-    def choose_noise(self, count: int) -> None:
-        """Set the key for stochastic rounding in the step that follows so many others."""
-        if self._seed is not None:
-            self.columns.seed = self._seed.value
-            self.columns.noise = noise_key(self._seed.value, count)
+    def moves(self, column: Column) -> bool:
+        """Tell whether catching up reads or writes a column. Any other is always current."""
+        return column in self._active
 
     @property
     def backlog(self) -> Backlog | None:
@@ -177,7 +137,7 @@ class Table:
 
     def _backlog_to_read(self, ids: Tensor) -> Backlog | None:
         backlog = self.backlog
-        if self.by_row is not _backends.cpu:  # That one checks as it takes the addresses.
+        if self.backend is not _backends.cpu:  # That one checks as it takes the addresses.
             self.columns.check_memory()
         if backlog is None or backlog.catch_up is not None:
             return backlog
@@ -186,175 +146,155 @@ class Table:
 
     def _reading(self) -> contextlib.AbstractContextManager[Any]:
         # The CPU back end reads in one native call, which no signal handler can come between.
-        return self.lock if self.by_row is _backends.cpu else Uninterrupted(self.lock)
+        return LOCK if self.backend is _backends.cpu else Uninterrupted(LOCK)
 
     def read(self, ids: Tensor) -> Tensor:
-        """Return the current weights of some rows."""
-        out = self._nothing.new_empty((*ids.shape, *self._row_shape))
+        """Return the current weights of some rows, and write nothing."""
+        out = self.weights.tensor.new_empty((*ids.shape, *self.row_shape))
+        real = out if self.dtype in _READABLE else as_real(out)
         with self._reading():
-            backlog = self._backlog_to_read(ids)
-            self.by_row.read_rows(
-                self.columns, backlog, ids, out if self.is_plain else as_real(out)
-            )
+            self.backend.read_rows(self.columns, self._backlog_to_read(ids), ids, real)
         return out
 
     def pool(self, ids: Tensor, bags: Bags) -> tuple[Tensor, Tensor]:
         """Return the sum of each bag's current rows, in the working dtype, and each id's bag."""
-        shape = (len(bags.offsets), self.columns.width)
-        out = self._nothing.new_zeros(shape, dtype=working_dtype(self.dtype))
+        shape = (bags.offsets.numel(), self.columns.width)
+        out = self.weights.tensor.new_zeros(shape, dtype=working_dtype(self.dtype))
         with self._reading():
             backlog = self._backlog_to_read(ids)
-            return out, self.by_row.pool_rows(self.columns, backlog, ids, bags, out)
-
-    def gradient(self, ids: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
-        """Return the sparse gradient of rows that were read here."""
-        self.audit.credit(ids.numel())
-        return row_gradient(ids, values, shape)
+            return out, self.backend.pool_rows(self.columns, backlog, ids, bags, out)
 
     # Catching up
 
     def settle(self, rows: Tensor | range) -> None:
-        """Bring some rows, and their state, up to date in memory."""
-        with Uninterrupted(self.lock), _for_real():
+        """Bring some rows, and their state, up to date in memory. A bad id is an `IndexError`."""
+        with Uninterrupted(LOCK), _for_real():
             self.columns.check_memory()
             chosen: Any = [rows]
             if isinstance(rows, Tensor):
                 ids = rows.reshape(-1).to(self.device)
-                chosen = self.by_row.group("lookup", [ids], [self.columns.rows])
+                chosen = self.backend.group("lookup", [ids], [self.columns.rows])
             if (backlog := self.backlog) is not None:
-                self.by_row.settle_rows([self.columns], backlog, chosen)
+                self.backend.settle_rows([self.columns], backlog, chosen)
 
-    def expose(self, rows: Tensor | range) -> None:
-        """Settle rows for a caller who may go on to write them."""
-        self.settle(rows)
-        if self.changes is not None:
-            ids = torch.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
-            self.changes.exposed(self, ids.reshape(-1).to(self.device, torch.int64))
+    def flush(self, cause: str | None = None) -> None:
+        """Bring every row up to date. Give a `cause` unless the user asked for this."""
+        with LOCK:
+            if not self.behind or self.cohort is None:
+                return
+            start = time.perf_counter()
+            with Uninterrupted(), _for_real():
+                self.cohort.flush([self] * self.behind)  # A signal's handler may have done it.
+            if cause is not None:
+                self.sweeps[cause] += 1
+                if self.costs is not None and not self.is_quiet:
+                    self.costs.note_sweep(cause, self.shape, start)
 
-    def flush(self) -> None:
-        """Bring every row up to date."""
-        with Uninterrupted(self.lock), _for_real():
-            if self.behind and self.cohort is not None:
-                self.columns.check_memory()
-                self.cohort.flush([self])
+    def make_current(self, rows: Tensor | range | None, cause: str) -> None:
+        """Bring some rows up to date in memory, or all of them for None."""
+        if self.lent:
+            self.columns.check_memory()
+        if rows is None:
+            self.flush(cause)
+        elif self.behind or isinstance(rows, Tensor):
+            self.settle(rows)
 
     def skip(self, steps: Sequence[Skipped]) -> None:
         """Take steps whose gradients list no row, outside any optimizer."""
-        with Uninterrupted(self.lock), _for_real():
-            ids = self._nothing.new_empty(0, dtype=torch.int64)
-            groups = self.by_row.group("skip", [ids], [self.columns.rows])
+        with Uninterrupted(LOCK), _for_real():
+            ids = torch.empty(0, dtype=torch.int64, device=self.device)
+            groups = self.backend.group("skip", [ids], [self.columns.rows])
             for skipped in steps:
-                Cohort.gather([self])[0].step(None, skipped, groups, [])
+                ((cohort, tables),) = Cohort.gather([self])
+                cohort.step(tables, None, skipped, groups, [])
 
-    # The guard
+    # Lending the memory
 
-    def protect(self) -> bool:
-        """Put the guard on the tensors that a catch-up reads or writes. Tell if it was off."""
-        if self.guarding and guard.table_of(self.param) is self:
-            return False
-        self.guarding = True
-        if self.changes is not None:
-            self.changes.guard_goes_on(self)
-        for tensor in self.tensors:
-            guard.protect(tensor, self)
-        self.audit.resume()
-        return True
+    def lend(self, cause: str | None) -> None:
+        """Keep every row current from now on, until `reclaim` finds that nobody else can look."""
+        with Uninterrupted(LOCK), _for_real():
+            self.flush(cause)
+            if not self.lent and self.changes and not self.changes.lent(self.columns):
+                self.changes = None
+            self.lent, self.columns.prepared = True, None
 
-    def release(self, cause: str | None = None) -> None:
-        """Flush, and take the guard off. Give a `cause` unless the user asked for this."""
-        if cause is None and self.changes is not None:
-            self.changes.flushed()
-        if not self.guarding and not self.behind:
+    def lend_if_held(self, column: Column, cause: str) -> None:
+        """Call this after an operator has had a column, of which it may have kept a view."""
+        if not self.lent and self.moves(column) and column.is_held(self._own_views(column)):
+            self.lend(cause)
+
+    def _own_views(self, column: Column) -> int:
+        return int(self.columns.tensors[self._active.index(column)] is not column.tensor)
+
+    def reclaim(self) -> Obstacle | None:
+        """Take lent memory back, so that rows may fall behind, or else say why that can't be."""
+        self.columns.check_memory()
+        for column in self._active:
+            if (obstacle := column.obstacle(self._own_views(column))) is not None:
+                return obstacle
+        self.check_lent_memory()
+        self.lent, self.columns.prepared = False, {}
+        return None
+
+    def check_lent_memory(self) -> None:
+        """Forget the `changes` if lent memory has been written."""
+        if self.lent and self.changes and not self.changes.is_as_lent(self.columns):
+            self.changes = None
+
+    # Writing
+
+    def note_edit(self, rows: Tensor | range | None) -> None:
+        """Call this before current rows are written outside a step. None stands for all."""
+        if self.changes is None:
             return
-        with Uninterrupted(self.lock):
-            if self.keeps_guard:
-                return
-            sweeps, start = self.behind, time.perf_counter()
-            self.flush()
-            self.guarding = self.audit.active = False
-            for tensor in (*self.tensors, *self.aliases.known()):
-                guard.unprotect(tensor, self)
-            if self.changes is not None:
-                self.changes.guard_went_off(self)
-            if sweeps and cause is not None:
-                self.sweeps[cause] += 1
-                self._costs.note_sweep(cause, self.shape, start)
+        if isinstance(rows, range):
+            rows = torch.arange(rows.start, rows.stop)
+        known = rows is not None and not self.lent
+        if not known or not self.changes.edited(self.columns, self._as_ids(rows)):
+            self.changes = None
 
-    def lose_track(self) -> None:
-        """Note that any row may change without the guard's knowing."""
-        if self.changes is not None:
-            self.changes.lost_track()
+    def _as_ids(self, rows: Any) -> Tensor:
+        return rows.reshape(-1).to(self.device, torch.int64)
 
-    # Rows that come and go
+    def note_step(self, rows: Tensor, skipped: Skipped | None) -> None:
+        if self.changes and not self.changes.stepped(self.columns, rows, skipped):
+            self.changes = None
 
-    def write_rows(self, ids: Tensor, contents: Sequence[Tensor]) -> None:
+    def note_removal(self, ids: Tensor) -> None:
+        if self.changes and not self.changes.removed(ids):
+            self.changes = None
+
+    def write(self, ids: Tensor, contents: Iterable[Tensor]) -> None:
         """Overwrite distinct rows of each of `columns.tensors`. They are then current."""
-        with Uninterrupted(self.lock), _for_real(), torch.no_grad():
+        with Uninterrupted(LOCK), _for_real(), torch.no_grad():
             for tensor, rows in zip(self.columns.tensors, contents, strict=True):
                 tensor[ids] = rows.to(tensor.device, tensor.dtype)
-            self.note_written(ids)
+            self.note_overwritten(ids)
 
-    def note_written(self, ids: Tensor) -> None:
-        """Take rows as current whose weights and state were overwritten, under the lock."""
+    def note_overwritten(self, ids: Tensor) -> None:
+        """Take rows as current whose weights and state were all replaced, under the lock."""
         if self.cohort is not None:
             self.cohort.stamp(self, ids)
-        if self.changes is not None:
-            self.changes.edited(self, ids)
+        self.note_edit(ids)
 
-    @functools.cached_property
-    def fresh_state(self) -> list[Tensor]:
-        """For each of `names`, the one row of a parameter's row that has never been trained."""
-        row = self._nothing.new_empty((1, *self.shape[1:]))
-        fresh: dict[str, Tensor] = {}
-        for encoded, value in self._encodings.items():
-            fresh |= zip(encoded.names, entries.start(encoded, row, value), strict=True)
-        return [fresh[name] for name in self.names]
-
-    def by_name(self) -> dict[str, Tensor]:
-        """Return the memory of each tensor that has to grow with the parameter."""
-        tensors = dict(zip(self.names, self.columns.tensors[1:], strict=True))
-        return tensors | (
-            {"stamps": self.columns.stamps} if hasattr(self.columns, "stamps") else {}
-        )
-
-    def move_to(self, longer: Mapping[str, Tensor]) -> None:
-        """Take longer versions of what `by_name` gave. The parameter has just grown."""
-        before = self.columns
-        for name, tensor in zip(self.names, self.tensors[1:], strict=True):
-            tensor.data = longer[name]
-        self._attach()
-        self.columns.seed, self.columns.noise = before.seed, before.noise
-        if "stamps" in longer:
-            self.columns.stamps = longer["stamps"]
-        if self.cohort is not None:
-            self.cohort.stamp(self, slice(before.rows, self.columns.rows))
-
-    def clear_stamps(self) -> None:
-        """Give every row the stamp 0."""
-        shape = (self.columns.rows,)
-        with torch.inference_mode(False):  # They are written later, in any mode.
-            if hasattr(self.columns, "stamps"):
-                self.columns.stamps.zero_()
-            elif self.home is not None:
-                self.columns.stamps = self.home.zeros("stamps", shape, torch.int32)
-            else:
-                self.columns.stamps = memory.zeros(shape, torch.int32, self.device)
-
-
-_held_over_fork: "list[threading.RLock]" = []
-
-
-def _lock_all() -> None:
-    """Wait for other threads, so that a child gets neither a half-written row nor a held lock."""
-    for table in list(TABLES.values()):
-        table.lock.acquire()
-        _held_over_fork.append(table.lock)
-
-
-def _unlock_all() -> None:
-    while _held_over_fork:
-        _held_over_fork.pop().release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock_all, after_in_parent=_unlock_all, after_in_child=_unlock_all)
+    def grow(self, rows: int) -> None:
+        """Lengthen the weights and all state, with no sweep, or raise and change nothing."""
+        with Uninterrupted(LOCK):
+            named = {self.weights: "weight"}
+            states = {self.state, *self.states}
+            for state in states:
+                named |= {column: name for name, column in state.columns.items()}
+            before, longer = self.columns, self.storage.longer
+            tensors = [longer(name, column.tensor, rows) for column, name in named.items()]
+            stamps = longer("stamps", before.stamps, rows) if hasattr(before, "stamps") else None
+            for column, tensor in zip(named, tensors, strict=True):
+                column.grow(tensor, lent=self.lent)
+            self._find_columns()
+            self.columns.seed, self.columns.noise = before.seed, before.noise
+            self.columns.prepared = None if self.lent else {}
+            if stamps is not None:
+                self.columns.stamps = stamps
+            if self.cohort is not None:
+                self.cohort.stamp(self, slice(before.rows, rows))
+            for state in states:
+                state.on_growth()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from leanstep._tables.guard.audit import Audit
+from leanstep._tables.gradient import is_our_hook
 from leanstep._trace import internals, runtime
 from leanstep._trace.recorder import Recorder
 from leanstep._trace.refusal import refusal
@@ -26,13 +26,12 @@ class Form(enum.Enum):
 def form_of(tensor: Tensor) -> Form:
     with internals.no_torch_function():
         grad = tensor.grad
-    return Form.NONE if grad is None else Form.SPARSE if grad.is_sparse else Form.DENSE
+    return Form.NONE if grad is None else Form.SPARSE if runtime.lists_rows(grad) else Form.DENSE
 
 
 def user_hooks(tensor: Tensor) -> list[Any]:
-    """Return a tensor's gradient hooks, but for the one that comes and goes with the guard."""
-    hooks = internals.gradient_hooks(tensor)
-    return [hook for hook in hooks if not isinstance(getattr(hook, "__self__", None), Audit)]
+    """Return the hooks that see a tensor's gradient before it is accumulated."""
+    return internals.gradient_hooks(tensor)
 
 
 def _leaves_under(roots: Sequence[Tensor]) -> list[Tensor]:
@@ -116,7 +115,7 @@ class Gradients:
 
     def _note(self, target: Tensor, dense: Tensor | None) -> None:
         key = id(target)
-        if internals.accumulation_hooks(target):
+        if not all(map(is_our_hook, internals.accumulation_hooks(target))):
             self._recorder.refuse(
                 refusal(
                     f"a tensor of shape {tuple(target.shape)} has a post-accumulate-grad hook",

@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from leanstep._rows import ID_DTYPES, check_ids, gather
+from leanstep._rows import ID_DTYPES, check_ids
+from leanstep._tables.lookup import gather
 from leanstep._torch import untraced
 from leanstep._trace import runtime
 from leanstep._trace.backward import Gradients
@@ -181,7 +182,7 @@ class Lookups:
         return _Recorded.apply(table, weights, ids, [result], held)
 
     def _rows(self, table: Tensor, ids: Tensor, padding: int | None) -> Tensor:
-        recorder, shape = self._recorder, table.shape
+        recorder = self._recorder
         if _needs_grad(table):
             self._check_sparse(table)
         result = self._example(runtime.rows if recorder.fake is None else _blank_rows, table, ids)
@@ -190,7 +191,7 @@ class Lookups:
 
         def pullback(grad: Tensor) -> tuple[None, None]:
             values = self._gradients.claim(grad, result)
-            args = (runtime.row_gradient, shape, ids, values, padding)
+            args = (runtime.row_gradient, table, ids, values, padding)
             self._gradients.defer(
                 table, lambda: recorder.call(Kind.EFFECT, *args, gives=recorder.opaque())
             )

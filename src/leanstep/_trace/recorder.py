@@ -9,7 +9,7 @@ from torch import Tag, Tensor
 from torch.nn.parameter import is_lazy
 
 from leanstep import _nest
-from leanstep._tables import guard
+from leanstep._tables.weight import Weight
 from leanstep._torch import is_ordinary, overrides_functions, untraced
 from leanstep._trace import arguments, internals, runtime
 from leanstep._trace.draws import Draws
@@ -19,18 +19,6 @@ from leanstep._trace.refusal import TraceError, ValueNeeded, refusal, value_read
 from leanstep._trace.tape import Call, Kind, Layout, Slot, Tape
 
 aten = torch.ops.aten
-
-_ROW_WRITES = (aten.index_put_, aten.index_add_, aten.index_copy_, aten.index_fill_)
-
-
-def _use_method(call: Call, func: Operator) -> None:
-    """Write through the tensor's method, for which the guard on reads needs only those rows."""
-    if func.overloadpacket is aten.index_put_:
-        table, indices, *rest = call.args
-        if None in indices:
-            return
-        call.args = (table, tuple(indices), *rest)
-    call.function = getattr(Tensor, func.overloadpacket.__name__)
 
 
 class Recorder(internals.TorchDispatchMode):
@@ -127,7 +115,9 @@ class Recorder(internals.TorchDispatchMode):
 
     def storage(self, tensor: Tensor) -> int:
         with internals.no_torch_function():
-            key = internals.storage_key(tensor)
+            key = internals.storage_key(
+                tensor._column.tensor if isinstance(tensor, Weight) else tensor
+            )
         return self._storages.get(key, key)
 
     def storages_so_far(self) -> set[int]:
@@ -212,8 +202,9 @@ class Recorder(internals.TorchDispatchMode):
                     "Use torch.autograd.grad, or leave this step untraced",
                 )
             )
-        kind = guard.plain_class(tensor)
-        if kind is not FakeTensor and (not is_ordinary(tensor) or overrides_functions(kind)):
+        kind = type(tensor)
+        is_known = kind is FakeTensor or isinstance(tensor, Weight)
+        if not is_known and (not is_ordinary(tensor) or overrides_functions(kind)):
             self.refuse(
                 refusal(
                     f"the function uses a {kind.__name__}, which has operators of its own",
@@ -258,8 +249,6 @@ class Recorder(internals.TorchDispatchMode):
         call.pinned = random or bool(written) or not call.outputs or func.namespace != "aten"
         if generator is not None or call.writes & self._uncompiled or not (call.outputs or written):
             call.kind = Kind.EFFECT
-        if call.kind is Kind.EFFECT and func.overloadpacket in _ROW_WRITES:
-            _use_method(call, func)
         if "as_strided" in func.name() and self.storage(args[0]) in self._lasting:
             call.kind = Kind.EFFECT  # The compiler takes its inputs to start their storages.
         if Tag.inplace_view in func.tags:

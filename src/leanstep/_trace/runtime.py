@@ -6,47 +6,49 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from leanstep._rows import as_sparse, check_ids, gather
-from leanstep._tables import guard
-from leanstep._tables.guard import lookups
-from leanstep._torch import unguarded
+from leanstep._rows import RowGradient, check_ids
+from leanstep._tables.gradient import Gradient, gradient_for, rows_of
+from leanstep._tables.gradient_rows import GradientRows
+from leanstep._tables.weight import Weight, expose, table_of
 from leanstep.optim import Optimizer
 
 Callback = Callable[[Tensor, Tensor], Tensor]
 
-_read_guarded = lookups.HANDLERS[gather].handle
-
 
 def current(*tensors: Tensor) -> None:
-    """Bring tensors up to date for compiled code, which the guard on reads can't see."""
+    """Bring tables up to date for compiled code, which reads their memory."""
     for tensor in tensors:
-        if type(tensor) is not torch.nn.Parameter:
-            guard.release(tensor, "an operator in a traced function")
+        if isinstance(tensor, Weight) and not tensor._exposed:
+            expose(tensor, "an operator in a traced function")
 
 
 def rows(table: Tensor, ids: Tensor) -> Tensor:
     """Return `table[ids]`, up to date."""
-    owner = guard.table_of(table)
-    with unguarded():
-        if owner is not None:
-            found = _read_guarded(owner, table, ids)
-            if found is not lookups.PROCEED:
-                return found
-        if not table.is_cpu:  # There a bad id would poison the device.
-            check_ids("lookup", ids, len(table))
-        try:
-            return table.index_select(0, ids.reshape(-1)).view(ids.shape + table.shape[1:])
-        except (IndexError, RuntimeError):
-            check_ids("lookup", ids, len(table))
-            raise
+    if (owner := table_of(table)) is not None and owner.has_rows:
+        return owner.read(ids)
+    if not table.is_cpu:  # There a bad id would poison the device.
+        check_ids("lookup", ids, len(table))
+    try:
+        return table.index_select(0, ids.reshape(-1)).view(ids.shape + table.shape[1:])
+    except (IndexError, RuntimeError):
+        check_ids("lookup", ids, len(table))
+        raise
 
 
-def row_gradient(shape: torch.Size, ids: Tensor, values: Tensor, padding: int | None) -> Tensor:
-    """Return the sparse gradient of `rows`. The caller may reuse `ids`, so they are copied."""
-    if padding is None:
-        return as_sparse(ids.clone(), values, shape)
-    kept = ids != padding
-    return as_sparse(ids[kept], values[kept], shape)
+def row_gradient(table: Tensor, ids: Tensor, values: Tensor, padding: int | None) -> Tensor:
+    """Return the gradient of `rows`. The caller may reuse `ids`, so they are copied."""
+    if ids.dim() != 1:
+        ids, values = ids.reshape(-1), values.reshape(ids.numel(), *table.shape[1:])
+    if padding is not None:
+        kept = ids != padding
+        ids, values = ids[kept], values[kept]
+    part = RowGradient(ids.to(torch.int64, copy=True), values)
+    return gradient_for(table, GradientRows(table.shape, part))
+
+
+def lists_rows(grad: Tensor) -> bool:
+    """Tell whether a gradient is a table's, whose size varies."""
+    return type(grad) is Gradient or grad.is_sparse
 
 
 class Eager:
@@ -70,7 +72,7 @@ class Eager:
             return self._function(*args).contiguous(), None
         inputs = list(args)
         for i in self._wanted:
-            if i != 1 or not self._sparse:  # Detaching a table would bring all of it up to date.
+            if i != 1 or not self._sparse:
                 inputs[i] = inputs[i].detach().requires_grad_()
         inputs[0] = inputs[0].clone()
         with torch.enable_grad():
@@ -79,7 +81,12 @@ class Eager:
 
     def pull_back(self, saved: Any, grad: Tensor) -> list[Tensor]:
         grads = torch.autograd.grad(saved[0], saved[1], grad, retain_graph=True)
-        return [grad if grad.is_sparse else grad.contiguous() for grad in grads]
+        return list(map(_as_ours, saved[1], grads))
+
+
+def _as_ours(tensor: Tensor, grad: Tensor) -> Tensor:
+    rows = rows_of(grad)
+    return grad.contiguous() if rows is None else gradient_for(tensor, rows)
 
 
 def check_shape(operator: str, result: Tensor, shape: tuple[int, ...]) -> None:
@@ -92,7 +99,7 @@ def check_shape(operator: str, result: Tensor, shape: tuple[int, ...]) -> None:
 
 def add(first: Tensor, second: Tensor) -> Tensor:
     """Add two gradients, of any layouts."""
-    return second + first if first.is_sparse and not second.is_sparse else first + second
+    return second + first if lists_rows(first) and not lists_rows(second) else first + second
 
 
 def apply_callbacks(tensor: Tensor, grad: Tensor, callbacks: Sequence[Callback]) -> Tensor:
@@ -111,7 +118,7 @@ def apply_callbacks(tensor: Tensor, grad: Tensor, callbacks: Sequence[Callback])
         grad = new
     if grad is given:
         return grad
-    return grad.clone() if grad.is_sparse else torch.empty_like(tensor).copy_(grad)
+    return grad.clone() if lists_rows(grad) else torch.empty_like(tensor).copy_(grad)
 
 
 def _describe(value: object) -> str:
@@ -122,28 +129,25 @@ def _describe(value: object) -> str:
 
 def accumulate(tensors: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
     """Add to each tensor's `.grad`, as autograd does. The gradients are handed over."""
-    with unguarded():
-        for tensor, grad in zip(tensors, grads, strict=True):
-            old = tensor.grad
-            if old is None:
-                tensor.grad = grad
-            elif old.is_sparse and not grad.is_sparse:
-                tensor.grad = grad + old
-            else:
-                old.add_(grad)
+    for tensor, grad in zip(tensors, grads, strict=True):
+        old = tensor.grad
+        if old is None:
+            tensor.grad = grad
+        elif lists_rows(old) and type(old) is not type(grad):
+            tensor.grad = add(old, grad)
+        else:
+            old.add_(grad)
 
 
 def clear_grads(tensors: Sequence[Tensor]) -> None:
-    with unguarded():
-        for tensor in tensors:
-            tensor.grad = None
+    for tensor in tensors:
+        tensor.grad = None
 
 
 def zero_grads(tensors: Sequence[Tensor]) -> None:
-    with unguarded():
-        for tensor in tensors:
-            if tensor.grad is not None:
-                tensor.grad.zero_()
+    for tensor in tensors:
+        if tensor.grad is not None:
+            tensor.grad.zero_()
 
 
 def set_grad(tensor: Tensor, grad: Tensor) -> None:
@@ -153,7 +157,7 @@ def set_grad(tensor: Tensor, grad: Tensor) -> None:
 def get_grad(tensor: Tensor, stride: tuple[int, ...]) -> Tensor:
     """Return `.grad`, dense and with the strides that the graph was made for."""
     grad = tensor.grad
-    if grad is None or grad.is_sparse:
+    if grad is None or lists_rows(grad):
         raise RuntimeError(
             f"trace: the function reads the .grad of a tensor of shape {tuple(tensor.shape)}, "
             "which was dense at capture and is not now. If a callback has made it sparse, do that "

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from leanstep._shards import mark_as_shard
+from leanstep._tables.lock import LOCK
 from leanstep._torch import eager
 from leanstep.distributed import _exchange, _group, _opening
 from leanstep.distributed._layout import Layout, over_ranks
@@ -56,10 +57,10 @@ def replicated_tables(model: nn.Module) -> dict[str, DynamicTable]:
 
 def describe_replica(name: str, table: DynamicTable) -> str:
     """State all that must be equal for replicas to give the same rows to the same ids."""
-    home = table._home
+    index = table._index
     return (
-        f"the dynamic table {name!r} with {table._limits}, std={home.std}, seed={home.seed} and "
-        f"{table.num_embeddings} ids (checksum {home.vocabulary.checksum():08x})"
+        f"the dynamic table {name!r} with {table._limits}, std={index.std}, seed={index.seed} and "
+        f"{table.num_embeddings} ids (checksum {index.vocabulary.checksum():08x})"
     )
 
 
@@ -118,11 +119,11 @@ class ShardedDynamicTable(Shard, DynamicTable):
     @eager
     def prefetch(self, ids: Tensor) -> None:
         """Have their owners start to read some ids' rows from disk. Every rank must call this."""
-        super().prefetch(ids if self._home.directory is None else self._to_owners("prefetch", ids))
+        super().prefetch(ids if self._index.directory is None else self._to_owners("prefetch", ids))
 
     def _facts(self) -> tuple[object, ...]:
-        options = self.embedding_dim, self.weight.dtype, self._limits, self._home.std
-        return self._name, *options, self._home.seed, self._is_learning(), self._is_admitting()
+        options = self.embedding_dim, self.weight.dtype, self._limits, self._index.std
+        return self._name, *options, self._index.seed, self._is_learning(), self._is_admitting()
 
     def _ask_for(self, ids: Tensor, finish: Callable[[Tensor, Tensor], Tensor]) -> Query:
         """Ask for the distinct ids' rows. `finish` gets each id's place among those, and them."""
@@ -143,7 +144,7 @@ class ShardedDynamicTable(Shard, DynamicTable):
         words = orders.ids.numpy().reshape(-1, self._words_per_row)
         ids = words[:, :2].astype(np.int32).view(np.int64).reshape(-1)
         occurrences = words[:, 2] if self._words_per_row == 3 else None
-        with self._home.lock:
+        with LOCK:
             return self._read(self._rows_of_array(ids, ids.shape, occurrences))
 
     def get_extra_state(self) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from leanstep._tables.modules import is_table_module, own_tables
 from leanstep._torch import eager
 from leanstep.distributed import _averager, _dynamic, _group, _torch
 from leanstep.distributed._sharded import Shard, ShardedTable, find_shards
@@ -107,6 +108,9 @@ def parallelize(model: nn.Module, *, sparse: Iterable[Tensor] = (), **options: A
     """
     tables, dynamic = find_shards(model), _dynamic.replicated_tables(model)
     shards = {table.weight for table in tables.values()}
+    for module in filter(is_table_module, model.modules()):
+        if module.sparse:
+            own_tables(module)
     replicated = _group.together(_CALLER, _replicated_tables, model, tables, list(sparse), options)
     # DDP uses both spellings, which differ if a wrapper hides itself, as checkpoint_wrapper does.
     named = dict(nn.Module.named_parameters(model, remove_duplicate=False))

@@ -14,7 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from leanstep import _backends
-from leanstep._rows import RowGradient, as_sparse
+from leanstep._rows import RowGradient
+from leanstep._tables import gradient
+from leanstep._tables.wrapper import memory_of
 from leanstep.distributed import _group
 from leanstep.distributed._torch import through_comm_hook
 
@@ -47,6 +49,7 @@ def average(params: Sequence[Tensor], hooked: nn.Module | None = None) -> None:
     for param, rows, column in zip(params, own, counts, strict=True):
         if _DENSE in column:  # A table's too, if it is tied to a dense layer.
             grad = torch.zeros_like(param) if param.grad is None else param.grad.to_dense()
+            grad = memory_of(grad, _CALLER)
             param.grad = dense[id(param)] = grad
         elif max(column) != _NONE:
             sparse[param.device].append(_SparseGradient(param, rows, [max(n, 0) for n in column]))
@@ -97,13 +100,13 @@ def _average_sparse(sparse: list[_SparseGradient]) -> None:
         senders = list(zip(pieces, column, strict=True))
         ids = torch.cat([piece[2 * i].view(torch.int64)[:n] for piece, n in senders])
         values = [piece[2 * i + 1].view(table.dtype)[: n * width] for piece, n in senders]
-        table.grad = as_sparse(ids, torch.cat(values).view(len(ids), *table.shape[1:]), table.shape)
+        gradient.set_rows(table, ids, torch.cat(values).view(len(ids), *table.shape[1:]))
 
 
 def _distinct_rows(grad: Tensor | None, ranks: int) -> RowGradient | int:
-    if grad is None or not grad.is_sparse:
+    if grad is None or (rows := gradient.rows_of(grad)) is None:
         return _NONE if grad is None else _DENSE
-    ((ids, sums),) = _backends.coalesce(_CALLER, [grad])
+    ((ids, sums),) = _backends.coalesce(_CALLER, [rows.joined()], [len(grad)])
     return RowGradient(ids, sums.div_(ranks).to(grad.dtype))
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from leanstep._backends import memory
 from leanstep._rows import ID_DTYPES
 from leanstep._shards import mark_as_shard
+from leanstep._tables.modules import own_tables
 from leanstep._torch import is_recording
 from leanstep.distributed import _exchange, _group, _opening
 from leanstep.distributed._layout import Layout, over_ranks
@@ -123,8 +124,8 @@ class ShardedTable(Shard):
 
         like = torch.empty(0) if whole is None else whole.new_empty(0)
         like = like.to(device=device, dtype=dtype)
-        shard = memory.zeros((layout.own_rows, width), like.dtype, like.device)
-        self.weight = nn.Parameter(shard, requires_grad=not _freeze)
+        shape = (layout.own_rows, width)
+        self.weight = nn.Parameter(memory.zeros(shape, like.dtype, like.device), not _freeze)
         if whole is None:
             self.reset_parameters()
         else:
@@ -199,6 +200,8 @@ class ShardedTable(Shard):
         weight = self._parameters.get("weight")
         if weight is not None and _group.has_peers():
             mark_as_shard(self, over_ranks)
+        if weight is not None and self.sparse:
+            own_tables(self)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         shape = (self._layout.own_rows, self.embedding_dim)

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from leanstep._rows import ID_DTYPES
-from leanstep._tables.direct import is_observed
-from leanstep._torch import is_exporting
+from leanstep._torch import is_exporting, is_observed
 
 Ids: TypeAlias = Tensor | Mapping[str, Tensor | Sequence[Tensor | None]]
 

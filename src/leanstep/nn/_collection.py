@@ -8,10 +8,11 @@ from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from leanstep._tables.direct import embed
-from leanstep.nn._batches import Ids, Stack, split_batch
+from leanstep._tables.modules import own_tables
+from leanstep.nn._batches import Batch, Ids, Stack, split_batch
 
 
 class EmbeddingCollection(torch.nn.Module):
@@ -72,6 +73,16 @@ class EmbeddingCollection(torch.nn.Module):
             weights = torch.empty(sum(stack.rows), width, device=device, dtype=dtype)
             self.weights[str(width)] = torch.nn.Parameter(weights)
         self.reset_parameters()
+        own_tables(self)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        own_tables(self)  # They may have left the meta device.
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        own_tables(self)
 
     @classmethod
     def from_modules(
@@ -123,7 +134,7 @@ class EmbeddingCollection(torch.nn.Module):
         weights = [self.weights[str(stack.width)] for stack in self._stacks]
         batches = split_batch(ids, list(self._shapes), self._stacks, weights[0], self.mode)
         parts = [
-            batch.by_sample(embed(weight, batch.ids, batch.offsets, batch.weights, self.mode))
+            batch.by_sample(_look_up(weight, batch, self.mode))
             for weight, batch in zip(weights, batches, strict=True)
         ]
         if len(parts) == 1:
@@ -154,6 +165,13 @@ class EmbeddingCollection(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self._shapes}, mode={self.mode!r}"
+
+
+def _look_up(weight: Tensor, batch: Batch, mode: str) -> Tensor:
+    ids, offsets, weights = batch[:3]
+    if offsets is None and ids.dim() == 1:
+        return F.embedding(ids, weight, sparse=True)
+    return F.embedding_bag(ids, weight, offsets, mode=mode, sparse=True, per_sample_weights=weights)
 
 
 _width = operator.attrgetter("width")

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from leanstep._tables.lock import LOCK
 from leanstep._torch import eager
 from leanstep.nn._checks import check_bags, check_mode
 from leanstep.nn._dynamic_table import DynamicTable
@@ -45,7 +46,7 @@ class DynamicEmbedding(DynamicTable):
     @eager
     def forward(self, input: Tensor) -> Tensor:
         """Return the rows of some ids, shaped `input.shape + (embedding_dim,)`."""
-        with self._home.lock:
+        with LOCK:
             return self._read(self._rows_of(input)).to(self._device)
 
 
@@ -109,7 +110,7 @@ class DynamicEmbeddingBag(DynamicTable):
     ) -> Tensor:
         """Pool each bag: each row of a 2-d `input`, or each run of a 1-d one from its offset on."""
         ids, offsets, weights = self._checked_bags(input, offsets, per_sample_weights)
-        with self._home.lock:
+        with LOCK:
             return self._pool(self._rows_of(ids), offsets, weights).to(self._device)
 
     def _checked_bags(self, *given: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -120,20 +121,17 @@ class DynamicEmbeddingBag(DynamicTable):
         return ids, offsets, weights
 
     def _pool(self, rows: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
-        weight, pending = self.weight, self._home.pending
-        # Torch has no sparse gradient for a maximum, and leaves padding out of a mean. It keeps
-        # the table to differentiate by `weights`, and by then the table may have another shape.
+        weight, pending = self.weight, self._index.pending
+        # Torch has no sparse gradient for a maximum, and leaves padding out of a mean.
         if self._is_learning() and (
-            self.mode == "max"
-            or (self.mode == "mean" and self._padding(rows) == 0)
-            or (weights is not None and weights.requires_grad)
-            or pending.is_outgrown(weight)
+            self.mode == "max" or (self.mode == "mean" and self._padding(rows) == 0)
         ):
             places = torch.arange(rows.numel(), device="cpu").view(rows.shape)
             copies = self._read(rows.view(-1))
             return F.embedding_bag(
                 places, copies, offsets, mode=self.mode, per_sample_weights=weights
             )
+        pending.renew_node(weight)
         pooled = F.embedding_bag(
             rows,
             weight,

@@ -18,7 +18,8 @@ import torch
 from torch import Tensor
 
 from leanstep._interrupts import Uninterrupted
-from leanstep.nn._dynamic_home import block_length
+from leanstep._tables.lock import LOCK
+from leanstep.nn._hashed_index import block_length
 
 if TYPE_CHECKING:
     from leanstep.nn._dynamic_table import DynamicTable
@@ -27,7 +28,7 @@ KEYS = ("weight", "ids", "last_used", "clock", "waiting")
 
 
 def export(table: "DynamicTable") -> dict[str, Tensor]:
-    with table._home.lock, torch.no_grad():
+    with LOCK, torch.no_grad():
         rows = table._live_rows()
         ids, last_used = table._keys(rows)
         weight = table._read(rows)
@@ -39,8 +40,8 @@ def load(table: "DynamicTable", saved: dict[str, Any]) -> None:
     saved = _completed(saved, table.embedding_dim)
     ids, times = saved["ids"].cpu(), saved["last_used"].cpu()
     own = table._owns(ids).nonzero()[:, 0]
-    with Uninterrupted(table._home.lock), torch.no_grad():
-        table._home.reserve(table.weight, len(own) + 1)
+    with Uninterrupted(LOCK), torch.no_grad():
+        table._index.reserve(table.weight, len(own) + 1)
         table._clear(keep=ids[own])
         for part in own.split(block_length(table.weight)):
             rows = table._place(ids[part], times[part])

@@ -2,22 +2,25 @@
 
 import operator
 import os
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from leanstep._options import NON_NEGATIVE, number
-from leanstep._tables.home import home_of, is_left_out, set_home
-from leanstep._torch import eager, is_recording, unguarded
+from leanstep._tables.index import is_left_out
+from leanstep._tables.lock import LOCK
+from leanstep._tables.lookup import look_up, needs_grad
+from leanstep._tables.weight import Weight, own, table_of
+from leanstep._torch import eager, is_recording
 from leanstep.nn import _dynamic_state
-from leanstep.nn._dynamic_home import DynamicHome
+from leanstep.nn._hashed_index import HashedIndex
 from leanstep.nn._id_map import NONE, Int64s, to_array
-from leanstep.nn._pending import OutgrownLookup
+from leanstep.nn._storage import GrowingStorage
 from leanstep.nn._torch import inside_ddp, is_recomputing
 from leanstep.nn._vocabulary import Limits
 
@@ -35,6 +38,7 @@ class DynamicTable(nn.Module):
     """
 
     _is_sharded = False
+    weight: Weight
 
     def __init__(
         self,
@@ -63,8 +67,8 @@ class DynamicTable(nn.Module):
         self._device = torch.get_default_device() if device is None else torch.device(device)
         dtype = self._checked_dtype(dtype or torch.get_default_dtype())
         limits, path = self._own_part(None if directory is None else Path(directory))
-        self._home = DynamicHome(limits, std, seed, path)
-        self.weight = nn.Parameter(self._home.zeros("weight", (1, self.embedding_dim), dtype))
+        self._index = HashedIndex(limits, std, seed, storage := GrowingStorage(path))
+        self.weight = nn.Parameter(storage.zeros("weight", (1, self.embedding_dim), dtype))  # type: ignore[assignment]
         self._adopt_weight()
 
     def _own_part(self, directory: Path | None) -> tuple[Limits, Path | None]:
@@ -72,7 +76,8 @@ class DynamicTable(nn.Module):
         return self._limits, directory
 
     def _adopt_weight(self) -> None:
-        set_home(self.weight, self._home)
+        if (table := own(self.weight, self._index.storage, self._index)) is not None:
+            self._index.table = weakref.ref(table)
 
     def _checked_dtype(self, dtype: torch.dtype) -> torch.dtype:
         if dtype not in _DTYPES:
@@ -82,12 +87,12 @@ class DynamicTable(nn.Module):
     @property
     def num_embeddings(self) -> int:
         """The number of ids that have a row."""
-        return len(self._home.vocabulary.admitted)
+        return len(self._index.vocabulary.admitted)
 
     def ids(self) -> Tensor:
         """Return the ids that have a row, in ascending order, as an int64 tensor on the CPU."""
-        with self._home.lock:
-            admitted = self._home.vocabulary.admitted
+        with LOCK:
+            admitted = self._index.vocabulary.admitted
             return torch.from_numpy(np.sort(admitted.ids[admitted.live_rows()]))
 
     @eager
@@ -97,7 +102,7 @@ class DynamicTable(nn.Module):
         Unknown ids are ignored. A gradient that is pending for a removed id reaches no other.
         """
         flat = self._as_array(ids)
-        self._home.remove(flat if self._share is None else self._share(self._caller(), flat)[0])
+        self._index.remove(flat if self._share is None else self._share(self._caller(), flat)[0])
 
     @eager
     def prefetch(self, ids: Tensor) -> None:
@@ -105,7 +110,7 @@ class DynamicTable(nn.Module):
 
         It changes no result. For a table without a `directory` it does nothing.
         """
-        self._home.prefetch(self.weight, self._as_array(ids))
+        self._index.prefetch(self.weight, self._as_array(ids))
 
     # Lookups
 
@@ -133,15 +138,12 @@ class DynamicTable(nn.Module):
                 "ids that it has seen. Look the ids up outside the traced function, as "
                 "torch.compile does by itself. To export it, use leanstep.qat.export_onnx."
             )
-        weight, home = self.weight, self._home
-        with unguarded():  # The kernels trust the weight to have these rows.
-            shape, usual = (
-                weight.shape,
-                weight.is_cpu and weight.is_contiguous() and weight.data_ptr(),
-            )
-        fits = usual and shape[1:] == (self.embedding_dim,)
-        fits = fits and shape[0] >= home.vocabulary.admitted.top
-        if home_of(weight) is not home or not fits:
+        weight, index = self.weight, self._index
+        table, shape = table_of(weight), weight.shape  # The kernels trust it to have these rows.
+        fits = weight.is_cpu and weight.is_contiguous() and shape[1:] == (self.embedding_dim,)
+        if not (
+            table and table.index is index and fits and shape[0] >= index.vocabulary.admitted.top
+        ):
             raise RuntimeError(
                 f"{self._caller()}: `weight` has been replaced, moved or resized, so its rows no "
                 "longer belong to the table's ids. Use load_state_dict to set rows, and .to() on "
@@ -150,8 +152,7 @@ class DynamicTable(nn.Module):
         return to_array(self._as_ids(ids))
 
     def _is_learning(self) -> bool:
-        with unguarded():
-            return torch.is_grad_enabled() and self.weight.requires_grad
+        return needs_grad(self.weight)
 
     def _is_admitting(self) -> bool:
         return self.training and self._is_learning() and not is_recomputing()
@@ -163,24 +164,23 @@ class DynamicTable(nn.Module):
     def _rows_of_array(
         self, ids: Int64s, shape: Sequence[int], occurrences: Int64s | None = None
     ) -> Tensor:
-        home, caller, weight = self._home, self._caller(), self.weight
-        with unguarded():
-            if not self._is_admitting():
-                rows = home.find(caller, weight, ids)
-                if not self.training and self._is_learning():
-                    home.vocabulary.is_frozen = True
-            elif self._share is not None:
-                # Replicas admit each other's ids, and so give out the same rows.
-                everyone, busy = self._share(caller, ids, home.busy_rows(weight))
-                home.train(caller, weight, everyone, busy=busy)
-                rows = home.find(caller, weight, ids)
-            elif inside_ddp() and not self._is_sharded:
-                raise RuntimeError(
-                    f"{caller}: under DistributedDataParallel, each rank would give the same rows "
-                    "to other ids. Use leanstep.distributed.parallelize in its place."
-                )
-            else:
-                rows = home.train(caller, weight, ids, occurrences)
+        index, caller, weight = self._index, self._caller(), self.weight
+        if not self._is_admitting():
+            rows = index.find(caller, weight, ids)
+            if not self.training and self._is_learning():
+                index.vocabulary.is_frozen = True
+        elif self._share is not None:
+            # Replicas admit each other's ids, and so give out the same rows.
+            everyone, busy = self._share(caller, ids, index.busy_rows(weight))
+            index.train(caller, weight, everyone, busy=busy)
+            rows = index.find(caller, weight, ids)
+        elif inside_ddp() and not self._is_sharded:
+            raise RuntimeError(
+                f"{caller}: under DistributedDataParallel, each rank would give the same rows "
+                "to other ids. Use leanstep.distributed.parallelize in its place."
+            )
+        else:
+            rows = index.train(caller, weight, ids, occurrences)
         return torch.from_numpy(rows.reshape(shape)).clone()  # See `to_array`.
 
     def _padding(self, rows: Tensor) -> int | None:
@@ -189,14 +189,9 @@ class DynamicTable(nn.Module):
 
     def _read(self, rows: Tensor) -> Tensor:
         """Return the current weights of some rows, on the host."""
-        weight, pending = self.weight, self._home.pending
-        if pending.is_outgrown(weight) and self._is_learning():
-            with torch.no_grad():
-                values = F.embedding(rows, weight)
-            return pending.watch(OutgrownLookup.apply(weight, rows, values), rows)
-        if rows.dim() == 0:  # Torch's sparse backward pass fails on a 0-d id that is padding.
-            return self._read(rows[None])[0]
-        return pending.watch(F.embedding(rows, weight, self._padding(rows), sparse=True), rows)
+        weight, pending = self.weight, self._index.pending
+        pending.renew_node(weight)
+        return pending.watch(look_up(weight, weight._table, rows, self._padding(rows)), rows)
 
     # Checkpoints. They hold ids, never row numbers.
 
@@ -206,55 +201,55 @@ class DynamicTable(nn.Module):
 
     def _live_rows(self) -> Tensor:
         """Return the rows that belong to an id, in ascending order."""
-        return self._home.tenants()[1]
+        return self._index.entries()[1]
 
     def _rows_to_save(self, written: Tensor, since: int) -> Tensor:
         """Return, in order, the live rows that are among `written` or were used after `since`."""
-        last_used = self._home.vocabulary.admitted.last_used
+        last_used = self._index.vocabulary.admitted.last_used
         rows = np.union1d(written.numpy(), np.flatnonzero(last_used > since))
         rows = rows[rows < len(last_used)]
         return torch.from_numpy(rows[last_used[rows] > 0])
 
     def _keys(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Return the id in each of some rows, and when it was last used: 0 if the row is free."""
-        admitted, index = self._home.vocabulary.admitted, rows.numpy()
+        admitted, index = self._index.vocabulary.admitted, rows.numpy()
         return torch.from_numpy(admitted.ids[index]), torch.from_numpy(admitted.last_used[index])
 
     def _rest(self, since: int = 0) -> dict[str, Tensor]:
         """Return the clock, and the id, count and time of each waiting id seen after `since`."""
-        vocabulary = self._home.vocabulary
+        vocabulary = self._index.vocabulary
         clock = torch.tensor(vocabulary.clock, device="cpu")
         return {"clock": clock, "waiting": torch.from_numpy(vocabulary.list_waiting(since))}
 
     def _set_rest(self, rest: Mapping[str, Tensor]) -> None:
         """Merge in what `_rest` gave, on any rank."""
         waiting = rest["waiting"].cpu()
-        own = waiting[self._owns(waiting[:, 0])].numpy()
-        with self._home.lock:
-            self._home.vocabulary.restore_waiting(own, int(rest["clock"]))
+        held = waiting[self._owns(waiting[:, 0])].numpy()
+        with LOCK:
+            self._index.vocabulary.restore_waiting(held, int(rest["clock"]))
 
     def _clear(self, keep: Tensor | None = None) -> None:
         """Forget the clock, all counts, and every id but those in `keep`."""
-        self._home.clear(self.weight, NONE if keep is None else self._as_array(keep))
+        self._index.clear(self.weight, NONE if keep is None else self._as_array(keep))
 
     def _place(self, ids: Tensor, last_used: Tensor) -> Tensor:
         """Return the rows of distinct ids. Those that had none get zeros, with fresh state."""
-        rows = self._home.restore(self.weight, self._as_array(ids), self._as_array(last_used))
+        rows = self._index.restore(self.weight, self._as_array(ids), self._as_array(last_used))
         return torch.from_numpy(rows)
 
     def _drop(self, ids: Tensor) -> None:
         """Like `remove`, on this rank alone."""
-        self._home.remove(self._as_array(ids))
+        self._index.remove(self._as_array(ids))
 
     def _trim(self) -> None:
         """End a load, by evicting what `max_rows` has no room for."""
-        self._home.finish_loading()
+        self._index.finish_loading()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        own: dict[str, Any] = {}
-        super()._save_to_state_dict(own, prefix, True)  # Detaching `weight` would sweep it.
-        del own[f"{prefix}weight"]
-        for key, value in own.items():
+        others: dict[str, Any] = {}
+        super()._save_to_state_dict(others, prefix, True)
+        del others[f"{prefix}weight"]
+        for key, value in others.items():
             destination[key] = (
                 value if keep_vars or key.endswith("_extra_state") else value.detach()
             )
@@ -298,7 +293,7 @@ class DynamicTable(nn.Module):
                 "would give out rows of its own. Use leanstep.distributed.ShardedDynamicEmbedding."
             )
         if probe.dtype != weight.dtype:
-            self._home.cast(weight, self._checked_dtype(probe.dtype))
+            self._index.cast(weight, self._checked_dtype(probe.dtype))
         self._device = fn(torch.empty(0, dtype=weight.dtype, device=self._device)).device
         self._parameters["weight"] = None  # Torch sees to anything else that the module holds.
         try:
@@ -311,9 +306,9 @@ class DynamicTable(nn.Module):
         self._adopt_weight()
 
     def extra_repr(self) -> str:
-        home = self._home
-        options = {**self._limits._asdict(), "std": home.std, "seed": home.seed}
-        options["directory"] = home.directory and repr(str(home.directory.path))
+        index = self._index
+        options = {**self._limits._asdict(), "std": index.std, "seed": index.seed}
+        options["directory"] = index.directory and repr(str(index.directory.path))
         defaults = {"min_count": 1, "std": 1.0, "seed": 0}
         shown = [
             f"{name}={value}" for name, value in options.items() if value != defaults.get(name)

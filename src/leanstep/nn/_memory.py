@@ -61,6 +61,11 @@ def zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return tensor
 
 
+def holds(tensor: Tensor) -> bool:
+    """Tell whether a tensor lies in one of the reservations."""
+    return tensor.data_ptr() in _reservations
+
+
 @torch.inference_mode(False)
 def grow(tensor: Tensor, rows: int) -> Tensor:
     """Return a tensor of `rows` rows: those of `tensor`, and then zeros.

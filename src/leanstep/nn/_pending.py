@@ -9,11 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from leanstep._rows import as_sparse
-from leanstep._tables.home import Home
-from leanstep._torch import sparse_parts, unguarded
+from leanstep._rows import RowGradient
+from leanstep._tables.gradient import Gradient, gradient_for, lengthen, rows_of
+from leanstep._tables.index import Index
+from leanstep._tables.weight import Weight
 from leanstep.nn._id_map import NONE, Int64s, to_array
-from leanstep.nn._torch import expected_shape, retains_graph
+from leanstep.nn._torch import retains_graph
 
 
 class _Lookup:
@@ -23,7 +24,7 @@ class _Lookup:
         self.pending, self.rows = pending, rows
 
     def __call__(self, grads: Any) -> None:
-        self.pending.arrived_at = self.pending.home.steps
+        self.pending.arrived_at = self.pending.index.steps
         if not retains_graph():
             self.pending.lookups.discard(self)
 
@@ -33,7 +34,7 @@ class Pending:
 
     Autograd checks each gradient against the shape that the parameter had when the parameter's
     node was made. So the node is replaced after the table has grown. If a lookup still leads to it,
-    it has to stay: later lookups then give their gradients the old shape too, and a hook on the
+    it has to stay: lookups then give their gradients that old shape, and a hook on the
     parameter corrects the shape of their sum.
 
     Attributes:
@@ -41,8 +42,8 @@ class Pending:
         arrived_at: The number of steps that had been taken when the last gradient arrived.
     """
 
-    def __init__(self, home: Home) -> None:
-        self.home: Home = weakref.proxy(home)
+    def __init__(self, index: Index) -> None:
+        self.index: Index = weakref.proxy(index)
         self.lookups: weakref.WeakSet[_Lookup] = weakref.WeakSet()
         self.arrived_at: int | None = None
         self._resizing: RemovableHandle | None = None
@@ -50,7 +51,7 @@ class Pending:
     @property
     def applied(self) -> bool:
         """Whether a step has used all that is in `.grad`."""
-        return self.arrived_at != self.home.steps
+        return self.arrived_at != self.index.steps
 
     def watch(self, result: Tensor, rows: Tensor) -> Tensor:
         """Note that `result` was read from `rows`, and return it."""
@@ -63,7 +64,8 @@ class Pending:
         """Return the rows that have a gradient pending. They may repeat."""
         parts = [to_array(lookup.rows) for lookup in self.lookups]
         if not self.applied and (grad := weight.grad) is not None:
-            listed = sparse_parts(grad)[0][0] if grad.is_sparse else grad.any(1).nonzero()[:, 0]
+            rows = rows_of(grad)
+            listed = grad.any(1).nonzero()[:, 0] if rows is None else rows.joined().ids
             parts.append(to_array(listed))
         return np.concatenate([NONE, *parts])
 
@@ -71,17 +73,17 @@ class Pending:
         """Take rows that have new ids out of a `.grad` that was applied, but not yet cleared."""
         if not self.applied or (grad := weight.grad) is None:
             return
-        if not grad.is_sparse:
+        if (listed := rows_of(grad)) is None:
             grad[torch.from_numpy(rows)] = 0
             return
-        (listed,), values = sparse_parts(grad)
-        kept = torch.from_numpy(np.isin(to_array(listed), rows, invert=True))
+        ids, values = listed.joined()
+        kept = torch.from_numpy(np.isin(to_array(ids), rows, invert=True))
         if not kept.all():
-            weight.grad = as_sparse(listed[kept], values[kept], weight.shape)
+            weight.grad = gradient_for(weight, listed.like(RowGradient(ids[kept], values[kept])))
 
-    def grown(self, weight: Tensor) -> None:
+    def grown(self, weight: Weight) -> None:
         """Call this when `weight` has got longer."""
-        if (grad := weight.grad) is not None and grad.is_sparse:
+        if (grad := weight.grad) is not None and (type(grad) is Gradient or grad.is_sparse):
             _resize(grad, weight)
         elif grad is not None:
             weight.grad = F.pad(grad, (0, 0, 0, len(weight) - len(grad)))
@@ -94,38 +96,24 @@ class Pending:
             )
             weight.requires_grad_(learning)
 
-    def is_outgrown(self, weight: Tensor) -> bool:
-        """Tell whether the parameter's node has to keep an old shape."""
+    def renew_node(self, weight: Weight) -> None:
+        """Replace a node that had to keep an old shape, once no lookup leads to it."""
         if self._resizing is not None and not self.lookups:
             self._resizing.remove()
             self._resizing = None
             _replace_node(weight)
-        return self._resizing is not None
 
 
 def _resize(grad: Tensor | None, weight: Tensor | None) -> None:
-    if grad is not None and weight is not None and grad.is_sparse:
+    if grad is None or weight is None:
+        return
+    if type(grad) is Gradient:
+        lengthen(grad, weight.shape)
+    elif grad.is_sparse:
         grad.sparse_resize_(weight.shape, 1, 1)
 
 
-def _replace_node(weight: Tensor) -> None:
+def _replace_node(weight: Weight) -> None:
     """Make torch forget the node, which it does when a parameter's dtype changes."""
-    with unguarded(), torch.inference_mode(False):
-        data = weight.data
-        weight.data = data.new_empty(0, dtype=torch.complex64)
-        weight.data = data
-
-
-class OutgrownLookup(torch.autograd.Function):
-    """Joins values that were read from `weight[rows]` to a node that has an old shape."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, rows: Tensor, values: Tensor) -> Tensor:
-        ctx.save_for_backward(rows)
-        return values.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        (rows,) = ctx.saved_tensors
-        shape = expected_shape(ctx.next_functions[0][0])
-        return as_sparse(rows[rows > 0], grad.to_dense()[rows > 0], shape), None, None
+    weight._reshape(weight._column.geometry._replace(dtype=torch.complex64), weight.device)
+    weight.follow_column()

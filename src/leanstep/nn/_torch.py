@@ -31,8 +31,3 @@ def is_recomputing() -> bool:
 def version_of(tensor: Tensor) -> int:
     """Count the writes to a tensor that autograd knows of."""
     return tensor._version
-
-
-def expected_shape(node: Any) -> torch.Size:
-    """Return the shape that a parameter's node in the graph demands of a gradient."""
-    return torch.Size(node._input_metadata[0].shape)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from leanstep._backends import memory
 from leanstep._backends.base import check_memory
-from leanstep._tables import guard
+from leanstep._tables.wrapper import memory_of
 
 Array: TypeAlias = Tensor | NDArray[Any]
 
@@ -52,7 +52,7 @@ class Operands:
                 raise TypeError(
                     self._message(f"{name} is not dense. Pass indices and values as dense tensors")
                 )
-            guard.release(array, f"leanstep.ops.{self.caller}")
+            array = memory_of(array, f"leanstep.ops.{self.caller}")
             check_memory(f"{name}, in {self.caller},", array)
             return array.data
         if not isinstance(array, np.ndarray):

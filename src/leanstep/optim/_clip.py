@@ -3,7 +3,7 @@
 import collections
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,8 +12,11 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 from leanstep import _backends, _dtensors
 from leanstep._backends.base import HALF, check_memory, working_dtype
 from leanstep._options import Limit, number
-from leanstep._rows import as_sparse
+from leanstep._rows import RowGradient
 from leanstep._shards import is_shard, over_shards
+from leanstep._tables.gradient import Gradient, gradient_for, rows_of, rows_of_sparse
+from leanstep._tables.gradient_rows import GradientRows
+from leanstep._tables.wrapper import memory_of
 from leanstep._torch import eager, scale_all
 
 _BOUND = Limit(lambda x: x >= 0, "0 or more")
@@ -24,9 +27,9 @@ class _Gradient(NamedTuple):
     """A gradient in a form that can be measured and scaled."""
 
     param: Tensor
-    values: Tensor  # the dense gradient's memory, or a new tensor with a row for each of `ids`
+    values: Tensor  # the gradient's dense memory, or a new tensor with a row for each of `ids`
     ids: Tensor | None
-    dtype: torch.dtype  # the gradient's, which summed rows may exceed until they are clipped
+    rows: GradientRows | None = None  # to which those go back
 
     def to_measure(self, order: float) -> Tensor:
         """Return a tensor that has the norm of the whole gradient, or of a DTensor's own part."""
@@ -43,33 +46,36 @@ class _Gradient(NamedTuple):
         return norm if spread else over_shards(param, norm)
 
     def store(self) -> None:
-        # The old values may be shared with another gradient, so they are replaced, not edited.
-        if self.ids is not None:
-            self.param.grad = as_sparse(self.ids, self.values.to(self.dtype), self.param.shape)
+        """Summed rows may exceed the gradient's dtype until they are clipped."""
+        if self.rows is not None and self.ids is not None:
+            self.rows.replace(
+                RowGradient(self.ids, self.values.to(self.rows.parts[0].values.dtype))
+            )
 
 
 def _gradients(caller: str, parameters: Tensor | Iterable[Tensor]) -> list[_Gradient]:
     """Collect the gradients, with duplicate rows summed, since clipping is not linear."""
-    found: list[_Gradient] = []
+    found: list[tuple[Tensor, Any]] = []
     for param in [parameters] if isinstance(parameters, Tensor) else parameters:
-        grad = param.grad
-        if grad is not None and grad.layout is not torch.strided:
+        if (grad := param.grad) is None:
+            continue
+        if type(grad) is not Gradient and grad.layout is not torch.strided:
             grad = grad.to_sparse_coo()
-            if grad.sparse_dim() == 0:
-                grad = param.grad = grad.to_dense()
-        if grad is not None and _dtensors.is_dtensor(param):
-            if not _dtensors.lies_like(param, grad):  # It may have yet to be summed over ranks.
-                grad = param.grad = _dtensors.spread_like(param, grad)
-            grad = _dtensors.local(grad)
-        if grad is not None:
-            found.append(_Gradient(param, grad, None, grad.dtype))
-            if not grad.is_sparse:
-                check_memory("a gradient", grad)
-    sparse = [i for i, gradient in enumerate(found) if gradient.values.is_sparse]
-    summed = _backends.coalesce(caller, [found[i].values for i in sparse])
-    for i, (ids, sums) in zip(sparse, summed, strict=True):
-        found[i] = found[i]._replace(values=sums, ids=ids)
-    return found
+            rows = rows_of_sparse(grad) if grad.sparse_dim() else None
+            param.grad = grad.to_dense() if rows is None else gradient_for(param, rows)
+        elif _dtensors.is_dtensor(param) and not _dtensors.lies_like(param, grad):
+            param.grad = _dtensors.spread_like(param, grad)  # It has yet to be summed over ranks.
+        grad = _dtensors.local(param.grad)  # type: ignore[arg-type]
+        check_memory("a gradient", grad)
+        found.append((param, rows_of(grad) or memory_of(grad, caller)))
+    listed = [rows for _, rows in found if type(rows) is GradientRows]
+    lengths = [rows.shape[0] for rows in listed]
+    summed = iter(_backends.coalesce(caller, [rows.joined() for rows in listed], lengths))
+    gradients = []
+    for param, own in found:
+        ids, values = next(summed) if type(own) is GradientRows else (None, own)
+        gradients.append(_Gradient(param, values, ids, None if ids is None else own))
+    return gradients
 
 
 @eager
@@ -83,7 +89,7 @@ def clip_grad_norm_(
 ) -> Tensor:
     """`torch.nn.utils.clip_grad_norm_`, for sparse gradients too, at the cost of their rows.
 
-    Dense gradients are scaled in place. A sparse one is replaced by one without duplicate ids.
+    Gradients are scaled in place. One of torch's sparse tensors is first replaced by a copy.
     If the norm is NaN, so is every value that is stored; a sparse gradient's other rows stay 0.
     Sharded tables and `DTensor`s are measured over all ranks, so every rank must make the call.
 
@@ -138,7 +144,7 @@ def clip_grad_value_(
 ) -> None:
     """`torch.nn.utils.clip_grad_value_`, for sparse gradients too, at the cost of their rows.
 
-    Dense gradients are clamped in place. A sparse one is replaced by one without duplicate ids.
+    Gradients are clamped in place. One of torch's sparse tensors is first replaced by a copy.
 
     Args:
         parameters: The tensors whose gradients are to be clamped.

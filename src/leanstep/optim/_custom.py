@@ -12,7 +12,7 @@ from leanstep import _options
 from leanstep._rules.recorder import record_update
 from leanstep._rules.rule import Hyper, Idle, NoClosedFormError, Role, Rule, Slot
 from leanstep._tables.state import SEED, STEP
-from leanstep._torch import guarded
+from leanstep._torch import with_overrides
 from leanstep.optim._optimizer import Optimizer
 
 _RESERVED = frozenset({"params", "param_names", STEP, SEED, "first", "lazy"})
@@ -72,7 +72,7 @@ def from_rule(**defaults: Any) -> Callable[[Callable[..., Any]], OptimizerClass]
             raise TypeError(f"from_rule: the names {taken} are reserved. Choose others.")
 
         def play(*operands: Any) -> Any:
-            with guarded():  # Torch's functions reach the stand-ins through __torch_function__.
+            with with_overrides():  # Torch's functions reach the stand-ins through those.
                 return update(*operands)
 
         rule = Rule(

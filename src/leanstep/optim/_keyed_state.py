@@ -9,11 +9,17 @@ from torch import Tensor
 from leanstep._backends import memory
 from leanstep._rules.rule import Hyper, Rule
 from leanstep._tables import state as entries
-from leanstep._tables.home import Home, home_of, is_left_out, set_home
+from leanstep._tables.index import Index, is_left_out
+from leanstep._tables.storage import Storage
+from leanstep._tables.weight import index_of, own
 
 Entry = dict[str, Any]
 
 _IDS = "ids"
+
+
+class _Growing(Storage):
+    grows = True
 
 
 def _split(entry: Entry) -> tuple[Entry, dict[str, Tensor]]:
@@ -22,11 +28,11 @@ def _split(entry: Entry) -> tuple[Entry, dict[str, Tensor]]:
     return {k: v for k, v in entry.items() if k not in by_row}, by_row
 
 
-def export(home: Home, capacity: int, entry: Entry) -> Entry:
+def export(index: Index, capacity: int, entry: Entry) -> Entry:
     numbers, by_row = _split(entry)
     if is_left_out():
         return numbers
-    ids, rows = home.tenants()
+    ids, rows = index.entries()
     # A slot that the options no longer call for has stopped growing.
     return numbers | {k: v[rows] for k, v in by_row.items() if len(v) == capacity} | {_IDS: ids}
 
@@ -41,12 +47,12 @@ def load(
     current: Entry,
     copy: Callable[[Tensor, Entry], Entry],
 ) -> Entry:
-    """Return a new entry for a parameter with a home. Ids that `saved` lacks start afresh.
+    """Return a new entry for a parameter with an index. Ids that `saved` lacks start afresh.
 
     `copy` checks an entry against a parameter, and converts it. `current` is the present entry.
     """
-    home = home_of(param)
-    assert home is not None
+    index = index_of(param)
+    assert index is not None
     nobody = torch.empty(0, dtype=torch.int64, device="cpu")
     ids = nobody if is_left_out() else saved.pop(_IDS, None)
     if not isinstance(ids, Tensor) or ids.dtype != nobody.dtype or ids.unique().shape != ids.shape:
@@ -55,7 +61,7 @@ def load(
             "int64 tensor of distinct ids, one for each row. Nothing was changed."
         )
     stand_in = memory.zeros((len(ids), *param.shape[1:]), param.dtype, param.device)
-    set_home(stand_in, Home())  # Its state is then as narrow as the table's.
+    own(stand_in, _Growing())  # Its state is then as narrow as the table's.
     encodings = [entries.encoding_of(s, rule, h, param) for s in entries.active_slots(rule, h)]
     for encoded in encodings if is_left_out() else ():
         saved |= zip(encoded.names, entries.start(encoded, stand_in, 0), strict=True)
@@ -66,5 +72,5 @@ def load(
         elif encoded.names[0] in by_row:
             tensors = entries.start(encoded, param, entries.initial(encoded.slot, h))
             entry |= zip(encoded.names, tensors, strict=True)
-    home.deal_state(entry, ids.cpu(), {name: by_row[name] for name in by_row.keys() & entry})
+    index.place_state(entry, ids.cpu(), {name: by_row[name] for name in by_row.keys() & entry})
     return entry

@@ -14,18 +14,13 @@ from leanstep import _options
 from leanstep._backends.base import refuse_capture
 from leanstep._interrupts import Uninterrupted
 from leanstep._rules.rule import Hyper, Rule
-from leanstep._tables import guard
+from leanstep._tables import gradient, modules, weight
 from leanstep._tables import state as entries
-from leanstep._tables.home import home_of, set_home
+from leanstep._tables.binding import Binding, TableBinding
+from leanstep._tables.lock import LOCK
 from leanstep._tables.planner import Planner
-from leanstep._tables.table import Table
-from leanstep._torch import (
-    eager,
-    make_compiler_check_classes,
-    optimizer_step,
-    set_grad_enabled,
-    unguarded,
-)
+from leanstep._tables.weight import Weight, index_of
+from leanstep._torch import eager, is_ordinary, optimizer_step, set_grad_enabled, unguarded
 from leanstep.optim import _sparse_operators, _state_dict
 
 
@@ -63,6 +58,8 @@ class Optimizer(torch.optim.Optimizer):
     _group_marks: ClassVar[tuple[str, ...]] = _state_dict.MARKS
     #: The parameters of the groups added so far, while the constructor runs.
     _listed: set[Tensor] | None = None
+    #: Likewise, what `sparse_modules` gave at its start.
+    _modules: dict[int, torch.nn.Module] | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         """Let a class be called with a saved group's options, as torch's can be."""
@@ -92,13 +89,12 @@ class Optimizer(torch.optim.Optimizer):
         self._iteration = torch.zeros((), dtype=torch.int64, device="cpu")
         self.defaults = defaults
         self._read(defaults, running=False)
-        self._listed = set()
+        self._listed, self._modules = set(), modules.sparse_modules()
         super().__init__(params, defaults)
-        del self._listed
+        del self._listed, self._modules
 
     @eager
     def _forget(self) -> None:
-        make_compiler_check_classes()
         _sparse_operators.install()
         self._planner = Planner(type(self).__name__, self._rule, by_entry=self._by_entry)
 
@@ -136,33 +132,37 @@ class Optimizer(torch.optim.Optimizer):
         Torch waits for the first gradient. But torch.distributed.checkpoint fills an optimizer that
         has no state by stepping it, which would move the step count.
         """
-        with unguarded():
+        known = modules.sparse_modules() if self._modules is None else self._modules
+        with Uninterrupted(LOCK), unguarded():
             for index, param, h in self._parameters(first_group, first_index):
+                _take_charge(param, known.get(id(param)))
                 wanted = param.requires_grad or (frozen_too and param.is_floating_point())
                 if wanted and not self.state.get(param):
                     state = self.state[param]
                     entries.conform(type(self).__name__, self._rule, h, param, index, state)
-                self._take_charge(index, param, h)
+                if (ids := index_of(param)) is not None:
+                    ids.optimizers.add(self)
+                if isinstance(param, Weight) and self.state.get(param):
+                    self._planner.bind(h, param, index, self.state[param])
 
-    def _take_charge(self, index: int, param: Tensor, h: Hyper) -> None:
-        """Do for a parameter what can't wait until its first step."""
-        self._planner.watch(param)
-        if (home := home_of(param)) is not None:
-            home.optimizers.add(self)
-            if self.state.get(param):  # Its state must grow with it.
-                self._planner.bind(h, param, index, self.state[param])
-
-    def _tables(self, only: Collection[Tensor] | None = None) -> Iterator[Table]:
-        """Yield the table of each parameter that has state, whether or not it has been stepped."""
+    def _bindings(self, only: Collection[Tensor]) -> Iterator[Binding]:
+        """Bind each of some parameters that has state, whether or not it has been stepped."""
         for index, param, h in self._parameters():
-            if self.state.get(param) and (only is None or param in only):
-                with Uninterrupted(self._planner.lock), unguarded():
-                    table = self._planner.bind(h, param, index, self.state[param])
-                yield table
+            if param in only and self.state.get(param):
+                with Uninterrupted(LOCK), unguarded():
+                    binding = self._planner.bind(h, param, index, self.state[param])
+                yield binding
+
+    def _attached(self, only: Collection[Tensor]) -> Iterator[TableBinding]:
+        """Like `_bindings`, for those that are tables, whose rows then move by this one's state."""
+        for binding in self._bindings(only):
+            if isinstance(binding, TableBinding):
+                binding.attach(self._planner.costs)
+                yield binding
 
     def _apply_state_bits(self) -> None:
         """Convert state to its group's width now. Otherwise the next step would."""
-        with Uninterrupted(self._planner.lock), unguarded():
+        with Uninterrupted(LOCK), unguarded():
             for index, param, h in self._parameters():
                 state = self.state.get(param)
                 if state and not entries.has_its_width(self._rule, h, param, state):
@@ -238,7 +238,7 @@ class Optimizer(torch.optim.Optimizer):
                 loss = closure()
         refuse_capture(type(self).__name__)
         grad_enabled = torch.is_grad_enabled()
-        with Uninterrupted(self._planner.lock), unguarded():
+        with Uninterrupted(LOCK), unguarded():
             try:
                 set_grad_enabled(False)
                 self._planner.plan(self.param_groups, self.state, self._read).run()
@@ -254,16 +254,12 @@ class Optimizer(torch.optim.Optimizer):
     def flush(self) -> None:
         """Bring every row of every parameter, and its state, up to date in memory.
 
-        Reads through torch do this by themselves, so it is only needed before one that leanstep
-        can't see, such as `torch.tensor(weight)`. `leanstep.flush(model)` needs no optimizer.
+        No read needs this. It only chooses when the time for that is spent.
         """
-        self._release(None)
-
-    def _release(self, cause: str | None) -> None:
-        self._planner.release(cause)
-        for group in self.param_groups:  # An earlier optimizer may have left rows behind.
+        for group in self.param_groups:
             for param in group["params"]:
-                guard.release(param, cause)
+                if isinstance(param, Weight):
+                    param._table.flush()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Set every parameter's `.grad` to None, or else to zero, as in torch."""
@@ -275,10 +271,9 @@ class Optimizer(torch.optim.Optimizer):
     @eager
     def clear_grad(self) -> None:
         """Set every parameter's `.grad` to None."""
-        with unguarded():
-            for group in self.param_groups:
-                for param in group["params"]:
-                    param.grad = None
+        for group in self.param_groups:
+            for param in group["params"]:
+                param.grad = None
 
     @eager
     def auxiliary_parameters(self) -> AuxiliaryParameters:
@@ -286,7 +281,6 @@ class Optimizer(torch.optim.Optimizer):
 
         Copying them, in order, into those of a fresh optimizer resumes the run.
         """
-        self._release("Optimizer.auxiliary_parameters")
         self._make_state(frozen_too=True)
         self._apply_state_bits()
         local = []
@@ -305,14 +299,13 @@ class Optimizer(torch.optim.Optimizer):
         """Return the state, up to date, in the format of torch's optimizer of the same name."""
 
         def export(_: Any, packed: dict[str, Any]) -> dict[str, Any]:
-            self._release("Optimizer.state_dict")
             return _state_dict.export(
                 packed, self.param_groups, int(self._iteration), self._step_format
             )
 
         self._drop_unused_state()
         self._apply_state_bits()
-        with self.register_state_dict_post_hook(export, prepend=True):
+        with LOCK, self.register_state_dict_post_hook(export, prepend=True):
             return super().state_dict()
 
     @eager
@@ -333,7 +326,7 @@ class Optimizer(torch.optim.Optimizer):
                 self._step_format,
                 self._complete,
             )
-            self._release("Optimizer.load_state_dict")
+            self.flush()
             return loaded.rest
 
         def install(_: Any) -> None:
@@ -342,6 +335,7 @@ class Optimizer(torch.optim.Optimizer):
             self._make_state()
 
         with (
+            Uninterrupted(LOCK),
             self.register_load_state_dict_pre_hook(divert),
             self.register_load_state_dict_post_hook(install, prepend=True),
         ):
@@ -360,16 +354,26 @@ class Optimizer(torch.optim.Optimizer):
         return group, self._read(group)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._release("copying or pickling the optimizer")
-        homes = [(p, home) for _, p, _ in self._parameters() if (home := home_of(p)) is not None]
-        return super().__getstate__() | {"_iteration": self._iteration, "_homes": homes}
+        growing = [p for _, p, _ in self._parameters() if index_of(p) is not None]
+        owners = [(p, weight.storage_for(p), index_of(p)) for p in growing]
+        return super().__getstate__() | {"_iteration": self._iteration, "_owners": owners}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        for param, home in state.pop("_homes", ()):  # A deep copy of a parameter has lost its own.
-            set_home(param, home)
+        for param, storage, index in state.pop("_owners", ()):  # A copy of a parameter has neither.
+            weight.own(param, storage, index)
+        is_copy = not hasattr(self, "_planner")  # If not, `load_state_dict` has called this.
         super().__setstate__(state)
         self._forget()
         self._iteration = self._iteration.cpu()  # `torch.load` may have mapped it elsewhere.
-        with unguarded():
-            for index, param, h in self._parameters():
-                self._take_charge(index, param, h)
+        if is_copy:
+            self._make_state()
+
+
+def _take_charge(param: Tensor, module: torch.nn.Module | None) -> None:
+    """Do for a parameter what can't wait until its first step. `module` has `sparse=True`."""
+    if module is not None and param.requires_grad:
+        modules.own_tables(module)
+    elif gradient.is_sparsified(param):
+        weight.own(param)
+    if not isinstance(param, Weight) and param.dim() == 2 and is_ordinary(param):
+        gradient.wrap_sparse_gradients(param)  # Only a matrix can get one from torch's lookups.

@@ -16,8 +16,8 @@ from torch import Tensor
 from leanstep._options import COUNT, REFUSED, number
 from leanstep._rules.rule import Hyper, Kind, Rule
 from leanstep._tables import state as entries
-from leanstep._tables.home import home_of
 from leanstep._tables.state import SEED, STEP
+from leanstep._tables.weight import index_of
 from leanstep.optim import _keyed_state
 
 FORMAT = 1
@@ -33,7 +33,7 @@ Group = tuple[dict[str, Any], Hyper]
 def export(
     packed: Mapping[str, Any], groups: list[dict[str, Any]], iteration: int, step_format: StepFormat
 ) -> dict[str, Any]:
-    """Finish what `torch.optim.Optimizer.state_dict` has packed, once the guards are off."""
+    """Finish what `torch.optim.Optimizer.state_dict` has packed."""
 
     def convert(name: str, value: Any) -> Any:
         if name != STEP:
@@ -51,8 +51,8 @@ def export(
     }
     for saved_group, group in zip(packed["param_groups"], groups, strict=True):
         for key, param in zip(saved_group["params"], group["params"], strict=True):
-            if key in state and (home := home_of(param)) is not None:
-                state[key] = _keyed_state.export(home, len(param), state[key])
+            if key in state and (index := index_of(param)) is not None:
+                state[key] = _keyed_state.export(index, len(param), state[key])
     marks = {_FORMAT_KEY: FORMAT, _ITERATION_KEY: iteration}
     return {"state": state, "param_groups": [group | marks for group in packed["param_groups"]]}
 
@@ -106,7 +106,7 @@ def parse(
             if entry := others.pop(key, None):
                 where = f"{caller} (parameter {key})"
                 copy = functools.partial(_copy_entry, where, rule, h, step_format=step_format)
-                if home_of(param) is None:
+                if index_of(param) is None:
                     state[param] = copy(param, dict(entry))
                 else:
                     held = current.get(param, {})

@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
-from leanstep._rows import as_sparse, gather
+from leanstep._rows import as_sparse
+from leanstep._tables.gradient import Gradient
+from leanstep._tables.lookup import gather
 from leanstep._torch import sparse_parts
 from leanstep.testing._compare import assert_close
 
@@ -150,7 +152,7 @@ def _layouts_agree(subject: _Subject) -> None:
 
 def _grad_untouched(subject: _Subject) -> None:
     def contents(grad: Tensor) -> Sequence[Tensor]:
-        return sparse_parts(grad) if grad.is_sparse else (grad,)
+        return sparse_parts(grad) if grad.is_sparse and type(grad) is not Gradient else (grad,)
 
     for layout in subject.layouts:
         (param,), optimizer = subject.start()

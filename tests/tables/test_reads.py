@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import leanstep
 from leanstep import optim
 from leanstep.testing import assert_close
+from tests.insides import table_of
 from tests.optimizers import Config
 from tests.twins import ADAMW, Twins
 
@@ -62,14 +63,15 @@ WHOLE_READS = {
 
 
 @pytest.mark.parametrize("name", WHOLE_READS)
-def test_whole_reads_are_current_and_plain(name, backend):
+def test_whole_reads_are_current_and_leave_steps_cheap(name, backend):
     twins = Twins().train()
     assert twins.rows_behind()
     result, expected = WHOLE_READS[name](twins.ours), WHOLE_READS[name](twins.dense)
     assert_close(result, expected)
-    assert type(result) is type(expected)
-    assert type(twins.ours.weight) is nn.Parameter
-    assert vars(twins.ours.weight) == {}
+    assert isinstance(result, type(expected))
+    assert isinstance(result, nn.Parameter) == isinstance(expected, nn.Parameter)
+    del result
+    assert twins.train().rows_behind() > 15
 
 
 ROW_READS = {
@@ -136,7 +138,7 @@ def test_edits_apply_to_current_weights(name, backend):
     twins.train(4).check()
 
 
-def test_swapping_a_table_takes_its_guard_along():
+def test_swapping_a_table_takes_its_missed_steps_along():
     twins = Twins().train()
     ours, theirs = (nn.Parameter(torch.ones(30, 5).double()) for _ in range(2))
     torch.utils.swap_tensors(twins.ours.weight, ours)
@@ -155,7 +157,7 @@ def test_state_is_current_even_through_a_kept_reference(backend):
     assert_close(kept, expected)
 
 
-def test_state_that_never_falls_behind_is_guarded_if_catching_up_reads_it():
+def test_state_that_never_falls_behind_is_watched_if_catching_up_reads_it():
     twins = Twins(Config(optim.AdamW, {"amsgrad": True})).train()
     for module, opt in ((twins.ours, twins.opt), (twins.dense, twins.dense_opt)):
         opt.state[module.weight]["max_exp_avg_sq"].mul_(100)
@@ -171,7 +173,7 @@ def test_a_gradient_keeps_its_ids_when_their_buffer_is_refilled():
     assert_close(twins.ours.weight.grad, twins.dense.weight.grad)
 
 
-def test_a_forward_pass_from_before_the_guard_is_no_unseen_read():
+def test_a_forward_pass_may_run_ahead_of_the_step():
     twins, batches = Twins(), torch.randint(30, (14, 3))
     for module, opt in ((twins.ours, twins.opt), (twins.dense, twins.dense_opt)):
         pending = module(batches[0])
@@ -309,7 +311,7 @@ def test_a_table_is_freed_without_the_cycle_collector():
     gc.disable()
     try:
         twins = Twins().train()
-        storage = weakref.ref(leanstep._tables.guard.table_of(twins.ours.weight))
+        storage = weakref.ref(table_of(twins.ours.weight))
         del twins
         assert storage() is None
     finally:
@@ -328,6 +330,7 @@ def test_subclasses_and_attributes_of_a_parameter_survive():
     assert isinstance(weight, Tagged)
     assert type(type(weight)(torch.ones(1))) is Tagged
     twins.check()
+    leanstep.flush(weight)
     assert type(weight) is Tagged
     assert vars(weight) == {"tag": "users"}
 

@@ -1,4 +1,4 @@
-"""Ways past the guard: TorchScript, other tensor classes, and buffers that are filled again."""
+"""TorchScript, other tensor classes, and buffers that are filled again."""
 
 import gc
 import io
@@ -11,7 +11,6 @@ from torch import nn
 
 import leanstep
 from leanstep import optim
-from leanstep._torch import unguarded
 from leanstep.testing import assert_close
 from tests.twins import ADAMW, Twins
 
@@ -98,7 +97,7 @@ def test_an_exported_program_has_current_rows():
 def test_a_script_that_is_kept_through_training_stays_current(steps_before):
     twins = Twins().train(steps_before)
     script = torch.jit.script(twins.ours)
-    with pytest.warns(leanstep.DenseCostWarning, match="TorchScript module holds it"):
+    with pytest.warns(leanstep.DenseCostWarning, match="a TorchScript module"):
         twins.train()
     assert_close(reloaded(script).weight, twins.dense.weight)
     del script
@@ -142,10 +141,10 @@ def test_jagged_ids_get_current_rows_at_sparse_cost(module):
 def test_a_class_that_switches_every_other_off_gets_current_rows():
     twins = Twins().train()
 
-    class Blinkered(torch.Tensor):  # It is defined after the guard has gone on.
+    class Blinkered(torch.Tensor):
         @classmethod
         def __torch_function__(cls, func, types, args=(), kwargs=None):
-            with unguarded():
+            with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs or {})
 
     class Plain(torch.Tensor):

@@ -1,22 +1,22 @@
 """Whatever holds a table's memory reads what it would beside torch's dense optimizer."""
 
 import copy
-import gc
-import weakref
+import sys
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
-from torch.utils.dlpack import from_dlpack, to_dlpack
 
 import leanstep
 from leanstep import optim
 from leanstep.testing import assert_close
-from tests.guard.test_reads import saved
+from tests.tables.test_reads import saved
+from tests.tables.test_shipping import assigned
 from tests.twins import ADAMW, Twins
 
-GUARDED = {
+VIEWS = {
     "state dict": lambda m: m.state_dict()["weight"],
     "data": lambda m: m.weight.data,
     "detach": lambda m: m.weight.detach(),
@@ -27,22 +27,25 @@ GUARDED = {
     "flat": lambda m: m.weight.data.view(-1),
     "transposed": lambda m: m.weight.data.T,
     "parameter": lambda m: nn.Parameter(m.weight.data),
-    "storage": lambda m: torch.empty(0).double().set_(m.weight.untyped_storage(), 10, (4, 5)),
 }
 
-UNGUARDED = {
+RAW = {
     "NumPy": lambda m: m.weight.detach().numpy(),
     "part of an array": lambda m: m.weight.detach().numpy()[3:9],
     "DLPack through NumPy": lambda m: np.from_dlpack(m.weight.detach()),
-    "DLPack": lambda m: from_dlpack(to_dlpack(m.weight.detach())),
+    "DLPack": lambda m: torch.from_dlpack(m.weight.detach()),
+    "storage": lambda m: torch.empty(0).double().set_(m.weight.untyped_storage(), 10, (4, 5)),
+    "set_": lambda m: torch.empty(0).double().set_(m.weight.detach()),
+    "data of another": lambda m: assigned(m.weight.data),
+    "conjugate": lambda m: torch._neg_view(m.weight.detach()),
 }
 
 
 @pytest.mark.parametrize("steps_before", [0, 5])
-@pytest.mark.parametrize("name", GUARDED)
-def test_a_kept_tensor_is_guarded_at_sparse_cost(name, steps_before):
+@pytest.mark.parametrize("name", VIEWS)
+def test_a_kept_tensor_is_current_at_sparse_cost(name, steps_before):
     twins = Twins().train(steps_before)
-    ours, dense = GUARDED[name](twins.ours), GUARDED[name](twins.dense)
+    ours, dense = VIEWS[name](twins.ours), VIEWS[name](twins.dense)
     for _ in range(2):
         assert twins.train(8).rows_behind() > 15
         assert_close(ours.detach(), dense.detach())
@@ -53,10 +56,10 @@ def test_a_kept_tensor_is_guarded_at_sparse_cost(name, steps_before):
 
 
 @pytest.mark.parametrize("steps_before", [0, 5])
-@pytest.mark.parametrize("name", UNGUARDED)
+@pytest.mark.parametrize("name", RAW)
 def test_any_other_holder_keeps_the_table_current_while_it_lives(name, steps_before):
     twins = Twins().train(steps_before)
-    ours, dense = UNGUARDED[name](twins.ours), UNGUARDED[name](twins.dense)
+    ours, dense = RAW[name](twins.ours), RAW[name](twins.dense)
     with pytest.warns(leanstep.DenseCostWarning, match="NumPy array, a DLPack capsule"):
         twins.train(4)
     assert_close(ours, dense)
@@ -74,16 +77,45 @@ def test_state_that_is_kept_is_current_when_it_is_saved():
     assert_close(state["exp_avg"], expected[1]["exp_avg"])
 
 
-@pytest.mark.parametrize("source", ["tensor", "array"])
-def test_the_source_of_a_pretrained_table(source):
+@pytest.mark.parametrize("source", ["tensor", "loaded"])
+def test_the_source_of_a_pretrained_table_is_current_while_it_lives(source):
     twins = Twins()
     weights = twins.dense.weight.detach().clone()
-    if source == "array":  # No variable names the array, so nobody can read through it.
-        weights = torch.from_numpy(weights.numpy().copy())
+    if source == "loaded":  # Torch doesn't call such memory resizable, but it is torch's own.
+        weights = saved(weights)
     twins.ours = nn.Embedding.from_pretrained(weights, freeze=False, sparse=True)
     twins.opt = ADAMW(twins.ours.parameters())
-    assert twins.train().rows_behind() > 15
+    with pytest.warns(leanstep.DenseCostWarning, match="from_pretrained"):
+        twins.train()
     assert_close(weights, twins.dense.weight.detach())
+    del weights
+    assert twins.train().rows_behind() > 15
+
+
+FILES = {
+    "from_file": lambda path: torch.from_file(path, False, 150, dtype=torch.float64).view(30, 5),
+    "torch.load": lambda path: torch.load(f"{path}.pt", mmap=True),
+    "safetensors": lambda path: safetensors.torch.load_file(f"{path}.st")["weight"],
+}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there can mappings be told apart")
+@pytest.mark.parametrize("name", [*FILES, "NumPy"])
+def test_a_table_in_a_private_file_map_steps_cheaply_unless_numpy_can_read_it(name, tmp_path):
+    twins, path = Twins(), str(tmp_path / "rows")
+    start = twins.dense.weight.detach()
+    start.numpy().tofile(path), torch.save(start, f"{path}.pt")
+    safetensors.torch.save_file({"weight": start}, f"{path}.st")
+    if name in FILES:
+        twins.ours.weight.data = FILES[name](path)
+        assert twins.train().rows_behind() > 15
+    else:
+        array = np.memmap(path, np.float64, "c", shape=(30, 5))
+        twins.ours.weight.data = torch.from_numpy(array)
+        with pytest.warns(leanstep.DenseCostWarning, match="NumPy"):
+            twins.train()
+        assert_close(np.asarray(array), twins.dense.weight.detach().numpy())
+    twins.check()
 
 
 def test_an_array_that_a_table_was_made_from_stays_current():
@@ -116,21 +148,16 @@ def test_a_flat_buffer_that_holds_two_tables():
     first, second = Twins(), Twins()
     flat = torch.cat([t.dense.weight.detach().view(-1) for t in (first, second)])
     first.ours.weight.data, second.ours.weight.data = flat.view(2, 30, 5).unbind()
-    for _ in range(2):
-        assert first.train().rows_behind() > 15
-        assert second.train().rows_behind() > 15
-        assert_close(flat.view(60, 5), torch.cat([first.dense.weight, second.dense.weight]).data)
+    with pytest.warns(leanstep.DenseCostWarning, match="something else holds its memory"):
+        first.train(), second.train()
+    assert_close(flat.view(60, 5), torch.cat([first.dense.weight, second.dense.weight]).data)
 
 
 def test_metadata_through_an_alias_costs_no_sweep():
     twins = Twins().train()
     weight = twins.ours.weight
-
-    def ask():  # Pytest would rewrite an assertion to keep the alias.
-        data = weight.data
-        return weight.data.device, weight.detach().shape, weight.data.new_ones(1).dtype, data.ndim
-
-    assert ask() == (weight.device, (30, 5), torch.float64, 2)
+    found = weight.data.device, weight.detach().shape, weight.data.new_ones(1).dtype, weight.T.ndim
+    assert found == (weight.device, (30, 5), torch.float64, 2)
     assert twins.rows_behind() > 15
 
 
@@ -158,35 +185,9 @@ def test_moving_a_model_to_where_it_is_costs_no_sweep():
     twins.train().check()
 
 
-def test_an_alias_that_has_gone_is_not_kept_or_searched_for(monkeypatch):
-    twins, searches, search = Twins().train(), [], gc.get_objects
-    monkeypatch.setattr(gc, "get_objects", lambda: searches.append(1) or search())
-    for _ in range(3):
-        twins.ours.state_dict()
-        twins.train(3)
-    kept = twins.ours.state_dict()
-    twins.train()
-    assert len(searches) <= 1
-    assert_close(kept, twins.dense.state_dict())
-
-
-def test_a_search_keeps_nothing_alive():
-    twins, bystander = Twins(), torch.ones(1)
-    kept, watched = twins.ours.state_dict(), weakref.ref(bystander)
-    gc.disable()
-    try:
-        twins.train(2)
-        del bystander
-        assert watched() is None
-    finally:
-        gc.enable()
-    assert_close(kept, twins.dense.state_dict())
-
-
-def test_a_lazy_optimizer_needs_no_guard_and_minds_no_alias():
+def test_a_lazy_optimizer_minds_no_alias():
     table = nn.Embedding(30, 5, sparse=True)
     opt, array = optim.AdamW(table.parameters(), lazy=True), table.weight.detach().numpy()
     table(torch.tensor([1])).sum().backward()
     opt.step()
-    assert type(table.weight) is nn.Parameter
     assert_close(array, table.weight.detach().numpy())

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import leanstep
 from leanstep.testing import assert_close
-from tests.guard.test_reads import ids
+from tests.tables.test_reads import ids
 from tests.twins import Twins
 
 
@@ -24,7 +24,7 @@ def test_a_compiled_model_reads_current_rows_in_one_graph(module, compiler):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
-def test_what_the_guard_has_wrapped_in_torch_still_compiles():
+def test_transforms_and_aliases_compile():
     torch.compiler.reset()
     twins = Twins().train()
     slopes = torch.func.vmap(torch.func.grad(torch.sin))
@@ -47,7 +47,7 @@ def test_a_lookup_can_be_compiled_while_rows_are_behind():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
-def test_code_compiled_before_the_guard_went_on_is_not_reused():
+def test_code_compiled_before_rows_fell_behind_reads_current_rows():
     """A dense lookup becomes C++ that reads the table's memory."""
     torch.compiler.reset()
     twins = Twins()

@@ -1,0 +1,359 @@
+"""The tensor that torch sees in place of a table's weights, or of a piece of its state."""
+
+import copy
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from leanstep._backends import memory
+from leanstep._interrupts import Uninterrupted
+from leanstep._tables import compiled, gradient, swap
+from leanstep._tables.costs import Obstacle
+from leanstep._tables.index import Index
+from leanstep._tables.lock import LOCK
+from leanstep._tables.rows_named import rows_named
+from leanstep._tables.storage import FIXED, Column, Storage
+from leanstep._tables.table import State, Table
+from leanstep._tables.wrapper import Geometry, Wrapper, call_with, memory_of
+from leanstep._torch import (
+    IS_PARAMETER,
+    is_compiling,
+    is_exporting,
+    is_ordinary,
+    never_compiled,
+    overrides_functions,
+    storage_of,
+    untraced,
+    untraced_by_jit,
+)
+
+aten = torch.ops.aten
+
+_OWN_ATTRIBUTES = ("_table", "_column", "_exposed", "_plain_class", IS_PARAMETER)
+
+_HELD = Obstacle(
+    "something in C++ holds the parameter itself, such as a TorchScript module, a view that has "
+    "gradients on, or a wrapper for distributed training",
+    "Call leanstep.sparsify(model) before that is made",
+)
+_OVERRIDDEN = Obstacle("its class overrides torch's operators")
+
+#: The tables of parameters that were made plain again, by storage. Their aliases may live on.
+_VACANT: weakref.WeakValueDictionary[int, Table] = weakref.WeakValueDictionary()
+
+
+class _WhileCompiling:
+    """The mark by which torch tells a class that Dynamo can trace, shown to Dynamo alone.
+
+    `Module.to` would replace such a parameter, even with nothing to change. And `torch.export`
+    must put plain tensors in its program, so it finds a plain parameter once it has asked.
+    """
+
+    def __get__(self, weight: "Weight | None", _: type) -> Any:
+        if weight is None or compiled.symbol_of(weight) is not None:
+            return compiled.unflatten
+        if is_exporting():
+            make_plain(weight)
+        elif is_compiling():
+            if weight.requires_grad:  # A compiled graph gives torch's own sparse gradients.
+                gradient.wrap_sparse_gradients(weight)
+            return compiled.unflatten
+        raise AttributeError("__tensor_unflatten__")
+
+
+class Weight(Wrapper):
+    """A view of one of a table's columns. The parameter is one, and so is each alias of it.
+
+    An operator gets the real memory once the rows that it can reach have caught up.
+    """
+
+    _shortcuts: ClassVar = {}
+    _table: Table
+    _column: Column
+    _plain_class: type[Tensor] = Parameter
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls._plain_class(*args, **kwargs)  # `type(weight)(data)` makes an ordinary one.
+
+    @classmethod
+    def of(cls, table: Table, column: Column, geometry: Geometry) -> Self:
+        self = cls._make(geometry, column.tensor.device)
+        self._table, self._column = table, column
+        return self
+
+    def _alias(self, geometry: Geometry) -> "Weight":  # type: ignore[override]
+        return Weight.of(self._table, self._column, geometry)
+
+    def _capacity(self) -> int:
+        return self._column.tensor.untyped_storage().nbytes()
+
+    def _real(self) -> Tensor:
+        """Return the memory as it is, with whatever rows are behind."""
+        with untraced(), torch.inference_mode(self.is_inference()):
+            return Geometry.of(self).over(self._column.tensor.untyped_storage())
+
+    def _lend(self, cause: str | None) -> Tensor:
+        with LOCK:
+            real = self._real()  # Now that it is held, no step can take the memory back.
+            if self._table.moves(self._column):
+                self._table.lend(cause)
+            return real
+
+    def _keeps_rows(self) -> bool:
+        """Tell whether each of its rows lies within the same row of its column."""
+        own, whole = Geometry.of(self), self._column.geometry
+        if own == whole:
+            return True
+        if not own.shape or own.shape[:1] != whole.shape[:1] or own.dtype is not whole.dtype:
+            return False
+        first = own._replace(shape=torch.Size((1, *own.shape[1:])))
+        in_step = own.strides[0] == whole.strides[0] and self._column.tensor.is_contiguous()
+        return in_step and first.rows_in(whole) == range(1)
+
+    def is_whole(self) -> bool:
+        """Tell whether this is all of its column, row for row."""
+        return (self.shape, self.stride(), self.storage_offset(), self.dtype) == (
+            self._column.geometry
+        )
+
+    @classmethod
+    @never_compiled
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        # A gradient, or jagged ids, may have a way that needs only some of our rows.
+        if gradient.Gradient in types or (func is aten.embedding.default and args[1].is_nested):
+            return NotImplemented
+        if compiled.has_symbol(args, kwargs):
+            return compiled.dispatch(func, args, kwargs or {})
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if func is aten.detach.default and args[0]._exposed:
+            result._expose(None)  # The same C++ may be making it, as `torch.jit.freeze` does.
+        return result
+
+    @classmethod
+    def _run(cls, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        cause, used = str(func.overloadpacket), []
+        indexed, ids = rows_named(func, args, kwargs) or (None, None)
+
+        def current(weight: Weight, is_written: bool) -> Tensor:
+            table, column = weight._table, weight._column
+            if table.moves(column):
+                used.append((table, column))
+                is_indexed = weight is indexed and weight._keeps_rows()
+                rows = ids if is_indexed else column.rows_reached(Geometry.of(weight))
+                table.make_current(rows, cause)
+                if is_written:
+                    table.note_edit(rows)
+            return weight._real()
+
+        with Uninterrupted(LOCK):
+            try:
+                return call_with(Weight, current, func, args, kwargs)
+            finally:
+                for table, column in used:
+                    table.lend_if_held(column, cause)
+
+    def _assign(self, data: Tensor) -> None:
+        same = isinstance(data, Weight) and data._column is self._column
+        if same and Geometry.of(data) == Geometry.of(self):
+            return
+        with Uninterrupted(LOCK):
+            old, real = self._table, memory_of(data, "Tensor.data = table")
+            if old.moves(self._column):  # Its state may move on to the new table.
+                old.flush("Tensor.data = ...")
+                old.attach(State())
+            old.version += 1
+            is_parameter = self._column is old.weights and IS_PARAMETER in vars(self)
+            table = Table(real, old.storage, old.index) if is_parameter else Table(real)
+            self._move_to(table, table.weights)
+
+    def _move_to(self, table: Table, column: Column) -> None:
+        self._table, self._column = table, column
+        self.follow_column()
+
+    def follow_column(self) -> None:
+        """Take the geometry that the column has now."""
+        self._reshape(self._column.geometry, self._column.tensor.device)
+
+    def _expose(self, cause: str | None, *, as_plain: bool = False) -> None:
+        super()._expose(cause, as_plain=as_plain)
+        if as_plain and self.requires_grad:
+            gradient.wrap_sparse_gradients(self)  # Its lookups are now torch's own.
+
+    def is_shared(self) -> bool:
+        return self._column.tensor.is_shared()
+
+    def _as_plain(self, cause: str) -> Tensor:
+        plain = super()._as_plain(cause)
+        if IS_PARAMETER in vars(self):
+            plain.__class__ = self._plain_class
+        vars(plain).update(_user_attributes(self))
+        return plain
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        with LOCK:
+            if IS_PARAMETER not in vars(self):  # Aliases that are copied together stay aliases.
+                return copy.deepcopy(self._as_plain("copy.deepcopy"), memo)
+            copied = self._copy().requires_grad_(self.requires_grad)
+        copied.__class__ = self._plain_class
+        if gradient.is_sparsified(self):
+            gradient.mark_as_sparsified(copied)
+        own(copied)
+        return copied
+
+    def register_hook(self, hook: Any) -> Any:
+        return super().register_hook(gradient.with_wrapped_gradient(self, hook))
+
+    # For `torch.compile`
+
+    __tensor_unflatten__ = _WhileCompiling()
+
+    def __tensor_flatten__(self) -> tuple[list[str], compiled.Context]:
+        if (symbol := compiled.symbol_of(self)) is not None:
+            return ["_key"], symbol.context
+        return ["_key"], compiled.context_of(self, self._capacity(), self.is_whole())
+
+    @property
+    def _key(self) -> Tensor:
+        symbol = compiled.symbol_of(self)
+        return compiled.key_of(self._table, self._column) if symbol is None else symbol.key
+
+    def untyped_storage(self) -> Any:  # type: ignore[override]
+        is_symbol = compiled.symbol_of(self) is not None
+        return Tensor.untyped_storage(self) if is_symbol else super().untyped_storage()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        is_symbol = compiled.symbol_of(self) is not None
+        return f"a table of shape {tuple(self.shape)}" if is_symbol else super().__repr__()
+
+
+@functools.cache
+def _weight_class(plain: type[Tensor]) -> type[Weight]:
+    if plain in (Tensor, Parameter):
+        return Weight
+    return type(f"{plain.__name__}Weight", (Weight, plain), {"_plain_class": plain})
+
+
+def _user_attributes(weight: Weight) -> dict[str, Any]:
+    return {name: value for name, value in vars(weight).items() if name not in _OWN_ATTRIBUTES}
+
+
+def table_of(tensor: Tensor) -> Table | None:
+    """Return the table whose weights a tensor is, row for row, if it is any's."""
+    if not isinstance(tensor, Weight) or tensor._column is not tensor._table.weights:
+        return None
+    return tensor._table if tensor.is_whole() else None
+
+
+def storage_for(param: Tensor) -> Storage:
+    return param._table.storage if isinstance(param, Weight) else FIXED
+
+
+def index_of(param: Tensor) -> Index | None:
+    return param._table.index if isinstance(param, Weight) else None
+
+
+def why_not_a_weight(tensor: Tensor) -> Obstacle | None:
+    """Say why a tensor can't be made a `Weight` in place, if it isn't one and can't."""
+    if isinstance(tensor, Weight):
+        return None
+    kind = type(tensor)
+    is_plain = kind is Tensor or (issubclass(kind, Parameter) and not overrides_functions(kind))
+    if not is_plain or not is_ordinary(tensor) or tensor.is_neg() or tensor.is_conj():
+        return _OVERRIDDEN
+    return _HELD if not tensor.is_leaf or swap.is_held(tensor) else None
+
+
+def own(param: Tensor, storage: Storage = FIXED, index: Index | None = None) -> Table | None:
+    """Return a parameter's table, which is made if need be, or None if it can't have one."""
+    with Uninterrupted(LOCK), untraced():
+        if (table := table_of(param)) is not None:
+            if index is not None:
+                table.storage, table.index = storage, index
+            return table
+        if param.is_meta or param.layout is not torch.strided or why_not_a_weight(param):
+            return None
+        real = memory_of(param, "a second parameter in the same memory")
+        table = _VACANT.pop(storage_of(real), None)
+        if table is None or table.weights.geometry != Geometry.of(real):
+            table = Table(real, storage, index)
+        del real
+        _become(param, table, table.weights)
+        return table
+
+
+def own_state(tensor: Tensor, table: Table) -> Column:
+    """Return the column of a piece of state, and make the tensor a `Weight` of it if it can be."""
+    if isinstance(tensor, Weight) and tensor._table is table and tensor.is_whole():
+        return tensor._column
+    column = Column(memory_of(tensor, "moving state to another parameter"), table.storage)
+    if why_not_a_weight(tensor) is None:  # If not, it holds the memory, and `reclaim` will notice.
+        _become(tensor, table, column)
+    return column
+
+
+def _become(tensor: Tensor, table: Table, column: Column) -> None:
+    if isinstance(tensor, Weight):
+        tensor._move_to(table, column)
+        return
+    with torch.inference_mode(tensor.is_inference()):
+        weight = _weight_class(type(tensor)).of(table, column, column.geometry)
+        if isinstance(tensor, Parameter):
+            setattr(weight, IS_PARAMETER, True)
+        gradient.stop_wrapping_sparse_gradients(tensor)
+        swap.swap(tensor, weight)
+
+
+def make_plain(weight: Weight) -> None:
+    """Undo `own`. Where that can't be done, the weight at least shows C++ its memory."""
+    with Uninterrupted(LOCK), untraced():
+        if weight._table.index is not None:  # It has to grow, which only a `Weight` can.
+            weight._table.flush()
+        elif swap.is_held(weight) or not weight.is_leaf:
+            weight._expose(None)
+        else:
+            with torch.inference_mode(weight.is_inference()):
+                plain = weight._lend(None)
+                plain.__class__ = weight._plain_class if IS_PARAMETER in vars(weight) else Tensor
+                if table_of(weight) is not None:
+                    _VACANT[storage_of(plain)] = weight._table
+                swap.swap(weight, plain)
+            for name in _OWN_ATTRIBUTES:
+                vars(weight).pop(name, None)
+            gradient.wrap_sparse_gradients(weight)
+
+
+def expose(weight: Weight, cause: str) -> None:
+    """Show C++ a weight's memory, for as long as it holds the weight."""
+    with Uninterrupted(LOCK), untraced(), untraced_by_jit():
+        weight._expose(cause)
+
+
+def reclaim(table: Table, tensors: Sequence[Tensor]) -> Obstacle | None:
+    """Like `Table.reclaim`, after taking the memory out of any of its `tensors` that show it."""
+    for tensor in tensors:
+        if isinstance(tensor, Weight) and tensor._exposed and not swap.is_held(tensor):
+            tensor._reshape(Geometry.of(tensor), tensor.device)
+    return table.reclaim()
+
+
+def separate(params: Sequence[Tensor]) -> bool:
+    """Give each parameter a table of its own, for one step to update. Tell whether any had none."""
+    owners: dict[Table | None, Tensor] = {}
+    extra = [p for p in params if table_of(p) and owners.setdefault(table_of(p), p) is not p]
+    for param in extra:
+        param.data = memory_of(param, "a second parameter in the same memory")
+    return bool(extra)
+
+
+def overlapping(params: Sequence[Tensor]) -> set[int]:
+    """Return the `id`s of the parameters that share an element with another of them."""
+    real = {id(p): p._real() if isinstance(p, Weight) else p for p in params}
+    found = memory.overlapping(real.values())
+    return {key for key, tensor in real.items() if id(tensor) in found}
