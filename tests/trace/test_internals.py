@@ -29,7 +29,7 @@ def test_switches():
         assert internals.is_autocasting()
         with internals.no_autocast():
             assert (x @ x).dtype is torch.float32
-    with internals.no_cudnn():
+    with internals.no_fused_recurrence():
         assert not torch.backends.cudnn.enabled
     assert torch.backends.cudnn.enabled
     assert not internals.count_function_modes()

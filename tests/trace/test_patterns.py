@@ -1,15 +1,18 @@
-"""Ordinary Python in a traced body. Each pattern replays rightly, or is named at capture.
+"""Ordinary Python in a traced body. Each pattern replays rightly, or is refused.
 
 A pattern is three pieces of source: a setup, the body of `def body(x)`, and a change that is made
 between calls. A body of one line is an expression, by which `x` is multiplied.
 """
 
 import gc
+import logging
+import os
 import sys
 import textwrap
 import time
 import types
 
+import numpy as np
 import pytest
 import torch
 
@@ -18,9 +21,9 @@ import leanstep
 PRELUDE = """
 import argparse, array, collections, configparser, contextlib, contextvars, copy, dataclasses
 import datetime, enum, functools, io, itertools, logging, math, operator, os, pathlib, queue
-import random, threading, time, types, typing, weakref
+import pprint, random, string, sys, threading, time, types, typing, weakref
 from concurrent.futures import ThreadPoolExecutor
-import numpy as np, torch, leanstep
+import numpy as np, torch, torch.nn.functional as F, leanstep
 from torch import nn
 
 class Thing:
@@ -45,6 +48,12 @@ WEIGHT = "w = nn.Parameter(torch.ones(()))\nopt = leanstep.optim.SGD([w], lr=0.5
 GRADIENT = "w.grad = None\n(w * x).backward()\nreturn w.grad.clone()"
 MANAGED = "w.grad = None\n{}\nwith gm: gm.backward(w * x)\n{}\nreturn w.grad.clone()"
 CALLBACK = WEIGHT + "gm = leanstep.GradManager().attach(w, lambda _, g: g * a.v)"
+
+SPACE, SET_N = "n = types.SimpleNamespace(v=1.0)", "n.v = 55.0"
+NESTED = "b = Thing(); b.a = a"
+STATE, GROW = "t = torch.ones(2)", "t.data = torch.ones(5)"
+LOG = "log = logging.getLogger('pattern')"
+ATTENTION = "q = torch.randn(1, 1, 64, 8, generator=torch.Generator().manual_seed(0)).bfloat16()"
 
 
 def method(name, result="self.v", arguments="*_"):
@@ -180,55 +189,237 @@ FOLLOWED = {
     "logging and printing": ("log = logging.getLogger()", "log.debug('')\nprint()\nreturn x", ""),
 }
 
-NAMED = {
-    "`__match_args__`": ("", "match a:\n case Thing(v=v): return x * v"),
-    "`lock`": ("lock = threading.Lock()", "with lock:\n return x"),
-    "`proxy`": ("proxy = weakref.proxy(a)", "proxy.v"),
-    "WeakValueDictionary": ("c = weakref.WeakValueDictionary(k=a)", "c['k'].v"),
-    "`local`": ("local = threading.local(); local.v = 1", "local.v"),
-    "Event": ("e = threading.Event()", "e.is_set()"),
-    "Queue": ("q = queue.Queue()", "q.qsize()"),
-    "ThreadPoolExecutor": ("p = ThreadPoolExecutor()", "p.submit(int).result()\np.shutdown()"),
-    "ConfigParser": ("c = configparser.ConfigParser()", "len(c.sections())"),
-    "`time`": ("", "time.time()"),
-    "`now`": ("now = time.perf_counter", "now()"),
-    "`datetime`": ("", "datetime.date.today().day"),
-    "`uuid`": ("", "import uuid\nreturn x * uuid.uuid4().version"),
-    "`os`": ("", "int(os.getenv('NO_SUCH_VARIABLE', 1))"),
-    "Environ": ("environ = os.environ", "('NO_SUCH_VARIABLE' in environ)"),
-    "`open`": ("name = os.devnull", "with open(name) as f:\n return x * len(f.read())"),
-    "Path": ("path = pathlib.Path(os.devnull)", "len(path.read_text())"),
-    "`file`": ("file = io.StringIO()", "file.write('step')"),
-    "`torch.save`": ("", "torch.save(1, io.BytesIO())\nreturn x"),
-    "`numpy.loadtxt`": ("", "np.loadtxt(['1']).item()"),
-    "`torch.initial_seed`": ("", "torch.initial_seed() % 7"),
-    "`random`": ("", "np.random.default_rng().random()"),
-    "`system`": ("system = random.SystemRandom()", "system.random()"),
-    "`long_list`": ("long_list = [1] * 300", "long_list[0]"),
-    "`vocabulary`": ("vocabulary = dict.fromkeys(range(300), 1)", "vocabulary[0]"),
-    "`weights`": ("weights = np.ones(300)", "float(weights[0])"),
-    "`numbers`": ("numbers = array.array('d', [1])", "numbers[0]"),
-    "`buffer`": ("buffer = bytearray(1)", "buffer[0]"),
-    "`get`": ("get = operator.attrgetter('v')", "get(a)"),
-    "`attrgetter`": ("", "operator.attrgetter('v')(a)"),
-    "`__dict__`": ("s = [a]", "s[0].__dict__['v']"),
-    "`globals`": ("", "globals()['a'].v"),
-    "`eval`": ("", "eval('a.v')"),
-    "`storage_offset`": ("", "x.storage_offset()"),
-    "closure of `make.<locals>": (
+FOLLOWED |= {  # What C code reads of an object.
+    "format": ("", "float('{0.v}'.format(a))", SET_A),
+    "format, by a variable": ("text = '{0.a.v}'\n" + NESTED, "float(text.format(b))", SET_A),
+    "format, over lines": ("", "y = '{o.v}'.format(\n o=a)\nreturn x * float(y)", SET_A),
+    "format, bound": ("f = '{0.v}'.format", "float(f(a))", SET_A),
+    "format, handed on": ("", "float(*map('{0.v}'.format, [a]))", SET_A),
+    "format of a result": ("def f(): return a", "float('{0.v}'.format(f()))", SET_A),
+    "format of a choice": ("", "float('{0.v}'.format(a if d else d))", SET_A),
+    "format of an item": ("s = {'k': a}", "float('{k.v}'.format_map(s))", SET_A),
+    "format of a class": ("Thing.w = 1", "float('{0.w}'.format(a))", "Thing.w = 5"),
+    "format of a module": ("m = nn.ReLU(); m.a = a", "float('{0.a.v}'.format(m))", SET_A),
+    "format of the locals": ("", "o = a\nreturn x * float('{o.v}'.format(**locals()))", SET_A),
+    "a formatter": ("", "float(string.Formatter().format('{0.v}', a))", SET_A),
+    "str of a namespace": (SPACE, "len(str(n))", SET_N),
+    "an f-string of a namespace": (SPACE, "len(f'{[n]}')", SET_N),
+    "% of a namespace": (SPACE, "len('%r' % n)", SET_N),
+    "str, handed on": (SPACE, "len(*map(str, [n]))", SET_N),
+    "a namespace's equality": (SPACE, "(n == types.SimpleNamespace(v=1))", SET_N),
+    "pprint": (SPACE, "len(pprint.pformat(n))", SET_N),
+    "repr of parsed arguments": ("n = argparse.Namespace(v=1.0)", "len(repr(n))", SET_N),
+    "asdict with slots": (
+        "r = dataclasses.make_dataclass('R', ['v'], slots=True)(1)",
+        "sum(dataclasses.asdict(r).values())",
+        "r.v = 5",
+    ),
+    "a copy's values": ("", "sum(vars(copy.copy(a)).values())", SET_A),
+    "a copy of a module": ("m = nn.LeakyReLU(0.5)", "copy.copy(m)(-x)", "m.negative_slope = 2.0"),
+    "attrgetter": (NESTED, "operator.attrgetter('a.v')(b)", SET_A),
+    "a kept attrgetter": ("get = operator.attrgetter('v')", "get(a)", SET_A),
+    "methodcaller": (method("f"), "operator.methodcaller('f')(c)", "C.f = lambda _: 7"),
+    "getattr, handed on": (NESTED, "functools.reduce(getattr, 'a.v'.split('.'), b)", SET_A),
+    "getattr, renamed": ("get = functools.partial(getattr, a)", "get('v')", SET_A),
+    "vars, handed on": ("", "sum(next(map(vars, [a])).values())", SET_A),
+    "__getattribute__": ("", "object.__getattribute__(a, 'v')", SET_A),
+    "__dict__ of an item": ("s = [a]", "s[0].__dict__['v']", SET_A),
+    "dir": ("", "len(dir(a))", "a.w = 1"),
+    "match": ("", "match a:\n case Thing(v=v): return x * v", SET_A),
+    "match, absent": ("", "match a:\n case Thing(w=w): return x * w\nreturn x", "a.w = 5"),
+    "match, by position": (RECORD, "match r:\n case R(v): return x * v", "r.v = 5.0"),
+}
+
+FOLLOWED |= {  # Containers, and the standard library's objects.
+    "a long list": ("s = [1] * 300", "s[7]", "s[7] = 5"),
+    "an object in a long list": ("s = [a] * 300", "s[7].v", SET_A),
+    "a long dict": ("s = dict.fromkeys(range(300), 1)", "s[7]", "s[7] = 5"),
+    "a long dict that it changes": ("s = dict.fromkeys(range(300), 1)", "s.popitem()[0]", ""),
+    "a long array": ("s = np.ones(300)", "float(s[7])", "s[7] = 5"),
+    "an array's shape": ("s = np.ones(4)", "len(s)", "s.shape = 2, 2"),
+    "array.array": ("s = array.array('d', [1])", "s[0]", "s[0] = 5"),
+    "a bytearray": ("s = bytearray(1)", "s[0]", "s[0] = 5"),
+    "a dict's order": ("d['w'] = 5.0", "next(iter(d.values()))", "d['v'] = d.pop('v')"),
+    "the sign of zero": ("a.v = 0.0", "math.copysign(1, a.v)", "a.v = -0.0"),
+    "a proxy": ("p = weakref.proxy(a)", "p.v", SET_A),
+    "a weak dictionary": ("c = weakref.WeakValueDictionary(k=a)", "c['k'].v", SET_A),
+    "a thread's variable": ("c = threading.local(); c.v = 1", "c.v", "c.v = 5"),
+    "an event": ("e = threading.Event()", "e.is_set()", "e.set()"),
+    "a configuration": ("c = configparser.ConfigParser()", "len(c.sections())", "c.add_section('s')"),
+    "getenv": ("", "int(os.getenv('PATTERN', 1))", "os.environ['PATTERN'] = '5'"),
+    "environ": ("e = os.environ", "int(e.get('PATTERN', 1))", "e['PATTERN'] = '5'"),
+    "a constant of Python's": ("", "a.v * sys.float_info.radix * (sys.version_info > (3,))", SET_A),
+    "import_module": (
+        "import importlib",
+        "importlib.import_module('math').pi",
+        "patch.setattr(math, 'pi', 3)",
+    ),
+    "a method that a class gains": ("", "(2 if a else 3)", "Thing.__bool__ = lambda _: False"),
+    "a default dict's factory": (
+        "c = collections.defaultdict(int)",
+        "c.pop(0, c[0])",
+        "c.default_factory = lambda: 5",
+    ),
+    "sys.argv": ("", "len(sys.argv)", "patch.setattr(sys, 'argv', [''] * 99)"),
+    "a dispatched closure": (
         CLOSURE + "f = functools.singledispatch(abs); f.register(int, make(a))",
         "f(1)",
+        SET_A,
     ),
-    "logs in `v`": ("", "a.v += 1\nreturn x"),
-    "logs in `steps`": ("steps = 0", "global steps\nsteps += 1\nreturn x"),
-    "logs in `d`": ("", "d['v'] += 1\nreturn x"),
-    "logs in `calls`": ("class C: calls = 0", "C.calls += 1\nreturn x"),
-    "logs in `seen`": ("m = nn.Identity(); m.seen = 0", "m.seen += 1\nreturn m(x)"),
-    "logs in `sizes`": ("sizes = []", "sizes.append(x.numel())\nreturn x"),
-    "logs in `recent`": ("recent = collections.deque([1], 1)", "recent.append(1)\nreturn x"),
-    "`v` .*callback": (CALLBACK, MANAGED.format("", "a.v = 3.0")),
+    "a count that is an index": (
+        "a.i = 0; a.t = torch.zeros(9)",
+        "a.i += 1\na.t[a.i] += 1\nreturn a.t.max()",
+        "",
+    ),
+    "a count that is formatted": ("", "a.v += 1\nreturn x * float('{0.v}'.format(a))", ""),
+}
+
+FOLLOWED |= {  # Tensors, and the state of torch, NumPy and logging.
+    "a tensor's length": (STATE, "len(t)", GROW),
+    "a tensor's size": (STATE, "t.size(0) * torch.numel(t)", GROW),
+    "a tensor's dtype": (STATE, "t.element_size()", "t.data = t.double()"),
+    "a tensor's offset": (STATE, "t.storage_offset()", "t.data = torch.ones(5)[3:]"),
+    "a plain tensor's requires_grad": (STATE, "t.requires_grad", "t.requires_grad_()"),
+    "shared memory": (STATE + "; u = t.clone()", "t.is_set_to(u)", "u.data = t"),
+    "determinism": (
+        "",
+        "torch.are_deterministic_algorithms_enabled()",
+        "torch.use_deterministic_algorithms(True)",
+    ),
+    "a backend's flag": (
+        "",
+        "torch.backends.cudnn.allow_tf32",
+        "patch.setattr(torch.backends.cudnn, 'allow_tf32', False)",
+    ),
+    "a backend's option": (
+        "",
+        "torch.backends.cuda.matmul.allow_fp16_accumulation",
+        "torch.backends.cuda.matmul.allow_fp16_accumulation = True",
+    ),
+    "a getter in C": ("", "torch.is_anomaly_enabled()", "torch.set_anomaly_enabled(True)"),
+    "a getter in Python": ("", "torch.is_warn_always_enabled()", "torch.set_warn_always(True)"),
+    "the choice of attention": (
+        ATTENTION,
+        "F.scaled_dot_product_attention(q, q, q).double().sum()",
+        "torch.backends.cuda.enable_flash_sdp(False)",
+    ),
+    "NumPy's errors": ("", "len(np.geterr()['over'])", "np.seterr(over='ignore')"),
+    "a log level": (LOG, "log.isEnabledFor(5)", "log.setLevel(5)"),
+    "a fetched logger's level": (LOG, "logging.getLogger('pattern').level", "log.setLevel(5)"),
+    "an inherited log level": (LOG, "log.getChild('c').getEffectiveLevel()", "log.setLevel(5)"),
+    "a function of torch's": ("", "F.relu(x)", "patch.setattr(F, 'relu', lambda _: a.v + 1)"),
+    "a function under a layer": (
+        "m = nn.ReLU()",
+        "m(x)",
+        "patch.setattr(F, 'relu', lambda x, inplace: -x)",
+    ),
+    "a layer's method": ("m = nn.ReLU()", "m(x)", "patch.setattr(nn.ReLU, 'forward', lambda *_: 7)"),
+    "a tensor's method": ("", "x.sin()", "patch.setattr(torch.Tensor, 'sin', lambda _: 7)"),
+    "a tensor's operator": ("", "(x - 3)", "patch.setattr(torch.Tensor, '__sub__', lambda *_: 7)"),
+    "a function of NumPy's": ("", "float(np.cbrt(8))", "patch.setattr(np, 'cbrt', abs)"),
+    "a library under another name": (
+        "def f(xp): return xp.cbrt(8)",
+        "float(f(np))",
+        "patch.setattr(np, 'cbrt', abs)",
+    ),
+    "a builtin": ("", "len(bin(8))", "patch.setattr('builtins.bin', hex)"),
+}
+
+REFUSED = {
+    "`lock`": ("lock = threading.Lock()", "with lock:\n return x"),
+    "`mutex`": ("q = queue.Queue()", "q.qsize()"),
+    "kept in C": ("p = ThreadPoolExecutor()", "p.submit(int).result()\np.shutdown()"),
+    "`time`": ("", "time.time()"),
+    "`now`": ("now = time.perf_counter", "now()"),
+    "`monotonic`": ("", "from time import monotonic as m\nreturn x * m()"),
+    "`time_ns`": ("s = [time]", "s[0].time_ns()"),
+    "`__defaults__`": ("def f(clock=time.time): return clock()", "f()"),
+    "`perf_counter`": ("", "t = time.perf_counter()\nprint(t)\nreturn x * t"),
+    "`process_time`": ("", "s = []\ns.append(time.process_time())\nreturn x * s[0]"),
+    "`getpid`": ("a.info = lambda v: d.update(v=v)", "a.info(os.getpid())\nreturn x * d['v']"),
+    "`date`": ("", "datetime.date.today().day"),
+    "`urandom`": ("import uuid", "uuid.uuid4().version"),
+    "`stat`": ("", "os.path.exists('none')"),
+    "`open`": ("name = os.devnull", "with open(name) as f:\n return x * len(f.read())"),
+    "written in C": ("path = pathlib.Path(os.devnull)", "len(path.read_text())"),
+    "`file`": ("file = io.StringIO('1')", "len(file.read())"),
+    "`torch.save`": ("", "torch.save(1, os.devnull)\nreturn x"),
+    "`numpy.loadtxt`": ("", "np.loadtxt(['1']).item()"),
+    "`torch.initial_seed`": ("", "torch.initial_seed() % 7"),
+    "`initial_seed`": ("g = torch.Generator()", "g.initial_seed()"),
+    "`get_rng_state`": ("", "torch.get_rng_state().sum()"),
+    "random generator": ("", "np.random.default_rng().random()"),
+    "`system`": ("system = random.SystemRandom()", "system.random()"),
+    "100,001 items": ("s = [1] * 100_001", "s[0]"),
+    "`globals`": ("", "globals()['a'].v"),
+    "`eval`": ("", "eval('a.v')"),
+    "`modules`": ("", "sys.modules['math'].pi"),
+    "`__globals__`": ("def f(): pass", "f.__globals__['d']['v']"),
+    "`untyped_storage`": ("", "x.untyped_storage().nbytes()"),
+    "`_base`": ("", "(x._base is None)"),
+    "view of an argument": ("", "x[None].storage_offset()"),
+    "text of it": ("", "len(str(x))"),
+    "`tag` on an argument": ("", "x.tag = 1\nreturn -x"),
+    "`mark` on an argument tensor or on a result": ("", "y = -x\ny.mark = 1\nreturn y"),
+    "keeps a new tensor in `last`": ("", "a.last = types.SimpleNamespace(y=-x)\nreturn x"),
+    "`v` after a callback": (CALLBACK, MANAGED.format("", "a.v = 3.0")),
+    "`u` after a callback": (
+        WEIGHT + "a.u = 1\ndef f(): return a.u\n"
+        "gm = leanstep.GradManager().attach(w, lambda _, g: g * f())",
+        MANAGED.format("", "a.u = 3.0"),
+    ),
+    "`v`, which a callback": (
+        WEIGHT + "def f(_, g):\n a.v = float(g)\n return g\ngm = leanstep.GradManager().attach(w, f)",
+        MANAGED.format("", "x = x * a.v"),
+    ),
+    "`d`, which a callback or an optimizer's hook": (
+        WEIGHT + "def f(*_): d['v'] = 2\nopt.register_step_post_hook(f)",
+        "opt.step()\nreturn x * d['v']",
+    ),
     "switch": ("", "torch.set_grad_enabled(False)\nreturn x"),
 }
+
+LOGS = {
+    "`v`": ("", "a.v += 1\nreturn x"),
+    "`steps`": ("steps = 0", "global steps\nsteps += 1\nreturn x"),
+    "`d`": ("", "d['v'] += 1\nreturn x"),
+    "`calls`": ("class C: calls = 0", "C.calls += 1\nreturn x"),
+    "`seen`": ("m = nn.Identity(); m.seen = 0", "m.seen += 1\nreturn m(x)"),
+    "`sizes`": ("sizes = []", "sizes.append(x.numel())\nreturn x"),
+    "`long`": ("long = [0] * 300", "long.append(x.numel())\nreturn x"),
+    "`recent`": ("recent = collections.deque([1], 1)", "recent.append(1)\nreturn x"),
+    "`times`": ("times = []", "t = time.time()\ntimes.append(time.time() - t)\nreturn x"),
+    "`file`": ("file = io.StringIO()", "file.write(f'{time.time()}')\nreturn x"),
+    "`open`": ("", "with open(os.devnull, 'a') as f:\n f.write('step')\nreturn x"),
+}
+
+# Bodies for which a new attribute of `a` or `n` must not cost a graph.
+UNREAD = {
+    "printing the time": (
+        LOG,
+        "t = time.time()\ny = -x\nprint(t, str(y), file=sys.stderr)\nreturn y",
+    ),
+    "logging the time": (LOG, "t = time.time()\nlog.info('%s', time.time() - t)\nreturn x"),
+    "formatting a neighbour": (SPACE, "float('{}'.format(n.v)) * float(f'{a.v}') * (n.v == 1)"),
+    "an object that is handed on": (SPACE + "\ndef f(o): return o.v", "f(n) * f(a)"),
+    "a decorated method": (
+        "@torch.no_grad()\ndef f(o): return o.v\n@contextlib.contextmanager\ndef g(o): yield",
+        "with g(a):\n return x * f(a)",
+    ),
+    "a class in isinstance": ("", "isinstance(a, datetime.date)"),
+    "a library's namesake": ("a.time = a.modules = 1", "a.time * a.modules * len(sys.platform)"),
+}
+
+
+def reset():
+    os.environ.pop("PATTERN", None)
+    logging.getLogger("pattern").setLevel(0)
+    np.seterr(over="warn")
+    torch.use_deterministic_algorithms(False)
+    torch.set_anomaly_enabled(False)
+    torch.set_warn_always(False)
+    torch.backends.cuda.matmul.allow_fp16_accumulation = False
+    torch.backends.cuda.enable_flash_sdp(True)
 
 
 def build(setup, body):
@@ -250,19 +441,43 @@ def test_it_replays_rightly_and_without_a_warning(name):
     def run(decorate):
         scope = build(setup, body)
         function, seen = decorate(scope["body"]), []
-        for source in ("", "", change, ""):
-            exec(source, scope)
-            seen.append((float(function(torch.ones(()))), scope["a"].v, "made" in scope))
+        with pytest.MonkeyPatch.context() as scope["patch"]:
+            try:
+                for source in ("", "", change, ""):
+                    exec(source, scope)
+                    seen.append((float(function(torch.ones(()))), scope["a"].v, "made" in scope))
+            finally:
+                reset()
         return seen
 
     assert run(leanstep.trace) == run(lambda function: function)
 
 
-@pytest.mark.parametrize("name", NAMED)
-def test_it_is_named_at_capture(name):
-    with pytest.warns(RuntimeWarning, match=f"trace: .*{name}") as caught:
-        leanstep.trace(build(*NAMED[name])["body"])(torch.ones(()))
-    assert {warning.filename for warning in caught} == {__file__}
+@pytest.mark.parametrize("name", REFUSED)
+def test_it_is_refused(name):
+    with pytest.raises(RuntimeError, match=f"trace: .*{name}.*No step was taken"):
+        leanstep.trace(build(*REFUSED[name])["body"])(torch.ones(()))
+    assert torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize("name", LOGS)
+def test_a_log_is_named_and_then_skipped(name):
+    function = leanstep.trace(build(*LOGS[name])["body"])
+    with pytest.warns(RuntimeWarning, match=f"trace: .*logs in {name}") as caught:
+        function(torch.ones(()))
+    function(torch.ones(()))
+    assert ([warning.filename for warning in caught], function.captures) == ([__file__], 1)
+
+
+@pytest.mark.parametrize("name", UNREAD)
+def test_it_needs_one_graph(name):
+    setup, body = UNREAD[name]
+    scope = build(f"{SPACE}\n{setup}", body)
+    function = leanstep.trace(scope["body"])
+    for scope["a"].unread in range(3):
+        scope["n"].unread = scope["a"].unread
+        function(torch.ones(()))
+    assert function.captures == 1
 
 
 def test_a_warning_that_is_an_error_takes_no_step():
@@ -278,13 +493,6 @@ def test_what_a_dataclass_among_the_arguments_inherits():
     function(torch.ones(()), scope["r"])
     scope["R"].gain = 5.0
     assert function(torch.ones(()), scope["r"]) == 5
-
-
-def test_an_attribute_of_a_tensor_that_is_passed_in():
-    x = torch.ones(())
-    x.gain = 5.0
-    with pytest.warns(RuntimeWarning, match="`gain`"):
-        leanstep.trace(lambda x: x * getattr(x, "gain", 1))(x)
 
 
 def test_an_installed_package_is_followed_too(monkeypatch):
@@ -303,8 +511,11 @@ def test_a_capture_puts_back_the_debugger_and_the_builtins():
     names = set(scope)
     leanstep.trace(scope["body"])(torch.ones(()))
     assert (sys.gettrace(), set(scope)) == (before, names)
-    with pytest.warns(RuntimeWarning, match="debugger"):
-        leanstep.trace(build("from sys import settrace", "settrace(None)\nreturn x")["body"])(1)
+    debugger = {"__name__": "torch.debugger", "sys": sys}  # Only trusted code can take the hook.
+    exec("def set_trace(): sys.settrace(None)", debugger)
+    debugger = types.SimpleNamespace(set_trace=debugger["set_trace"])
+    with pytest.raises(RuntimeError, match="debugger"):
+        leanstep.trace(lambda: debugger.set_trace())()
     assert sys.gettrace() is before
 
 

@@ -14,9 +14,21 @@ from leanstep._trace.refusal import refusal
 #: Immutable values, which are compared by equality. All other objects are compared by identity.
 PLAIN = (
     *(type(None), bool, int, float, complex, str, bytes, range, frozenset, enum.Enum, np.generic),
-    *(torch.dtype, torch.device, torch.Size),
+    *(torch.dtype, torch.device, torch.layout, torch.Size),
 )
 _COMMON = frozenset((type(None), bool, int, str))
+
+
+def is_plain(value: Any) -> bool:
+    """Tell whether a value is a nest of `PLAIN` ones."""
+    if type(value) in (tuple, list, dict):
+        return all(map(is_plain, _nest.leaves(value)))
+    return issubclass(type(value), PLAIN)
+
+
+def is_data(value: Any) -> bool:
+    """Tell whether an argument is an input of the graph, so that the next call may give another."""
+    return type(value) is Tensor and not value.requires_grad
 
 
 def describe(value: Any, tensors: list[Tensor], objects: list[Any]) -> Any:
@@ -59,7 +71,7 @@ def identities(value: Any) -> Any:
 
 
 def reachable(value: Any) -> list[Any]:
-    """Return a nest's leaves, and the classes of its containers, which may hold settings too."""
+    """Return what may hold settings in a nest: other leaves than data, keys and classes."""
     if (parts := _nest.parts(value)) is None:
-        return [value]
-    return [type(value), *(found for item in parts.values() for found in reachable(item))]
+        return [] if is_data(value) else [value]
+    return [type(value), *parts, *(found for item in parts.values() for found in reachable(item))]

@@ -5,6 +5,7 @@ No step is taken until the whole body has been seen, so a refusal never comes to
 
 import contextlib
 import functools
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -17,13 +18,18 @@ from torch.overrides import TorchFunctionMode
 from leanstep import _nest
 from leanstep._trace import arguments, internals, reads, runtime
 from leanstep._trace.backward import Gradients
-from leanstep._trace.draws import seeding
-from leanstep._trace.lines import Lines
+from leanstep._trace.conditions import Contents
+from leanstep._trace.custom import Operators, guessed
+from leanstep._trace.exposure import Exposure, tensors_under
+from leanstep._trace.facts import Facts
+from leanstep._trace.lines import Lines, unobserved
 from leanstep._trace.lookups import Lookups
+from leanstep._trace.names import Names
 from leanstep._trace.objects import Objects
 from leanstep._trace.places import Outcome
 from leanstep._trace.recorder import Recorder
 from leanstep._trace.refusal import refusal, value_read
+from leanstep._trace.switches import Switches
 from leanstep._trace.tape import Kind, Slot
 from leanstep._trace.watch import Watch
 from leanstep.optim import clip_grad_norm_, clip_grad_value_
@@ -47,22 +53,30 @@ class NeedsValues(BaseException):
     """Asks for the capture to be made again, on real tensors. The body must not catch it."""
 
 
+class NeedsItself(BaseException):
+    """Asks for the capture to be made again, with no stand-ins for the tensors in `args`."""
+
+
 class Capture(TorchFunctionMode):
     """One rehearsal.
 
     Attributes:
         fixed: The arguments on whose shapes the tape depends.
+        known: What the body has learnt of tensors, once it has been rehearsed.
         reusable: Whether the tape is good for more than the present call.
     """
 
-    def __init__(self, *, values: bool) -> None:
+    def __init__(self, *, values: bool, themselves: Sequence[Tensor] = ()) -> None:
         super().__init__()
         self.recorder = Recorder(values=values)
+        self.recorder.draws = self.operators = Operators(self.recorder)
         self.watch = Watch(self.recorder.refuse)
+        self.switches = Switches(self.recorder.tape, self.recorder.refuse)
         self.gradients = Gradients(self.recorder, self.watch, self)
         self.fixed: set[Slot | None] = set()
         self.reusable = True
-        self._tensor_attributes: set[str] = set()
+        self._facts, self._exposure = Facts(self.recorder, themselves), Exposure(self.watch)
+        self._lines = Lines(self.watch, self._exposure, self.operators)
         self._objects = Objects(self.recorder, self.gradients, self.watch)
         self._lookups = Lookups(self.recorder, self.gradients, self._fix)
         self._handlers: dict[Any, Callable[..., Any]] = {
@@ -71,7 +85,6 @@ class Capture(TorchFunctionMode):
             clip_grad_norm_: self._clip_norm,
             clip_grad_value_: self._clip_value,
             _DATA.__set__: self._set_data,
-            _REQUIRES_GRAD.__get__: self._get_requires_grad,
             _REQUIRES_GRAD.__set__: self._set_requires_grad,
             Tensor.requires_grad_: self._set_requires_grad,
             Tensor.retain_grad: self._retain_grad,
@@ -83,8 +96,13 @@ class Capture(TorchFunctionMode):
 
     def rehearse(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Outcome:
         """Fill the tape from one call of `function`. If that fails, leave no mark."""
-        recorder, switches = self.recorder, _switches()
-        self.watch.follow(function, *arguments.reachable((args, kwargs)))
+        recorder, watch = self.recorder, self.watch
+        for mode in internals.foreign_function_modes():
+            raise refusal(
+                f"the call is made under a {type(mode).__name__}, which would see other functions",
+                "Enter that mode inside the function",
+            )
+        watch.follow(Tensor, function, *arguments.reachable((args, kwargs)))
         args, kwargs = _nest.transform((args, kwargs), self._argument)
         given = arguments.identities((args, kwargs))
         active.capture = self
@@ -96,9 +114,12 @@ class Capture(TorchFunctionMode):
                 recorder.rehearsing(),
                 self,
             ):
-                result = Lines(self.watch, recorder.draws).run(function, args, kwargs)
+                result = self._lines.run(function, args, kwargs)
             if recorder.refused is not None:
                 raise recorder.refused
+            kept = watch.tensors_told_apart()
+            if mistaken := self._facts.mistaken(kept):
+                raise NeedsItself(*mistaken)
             if arguments.identities((args, kwargs)) != given:
                 raise refusal(
                     "the function changes a list, dict or dataclass among its arguments, and the "
@@ -107,12 +128,12 @@ class Capture(TorchFunctionMode):
                 )
             recorder.tape.result = _nest.transform(result, self._result)
             self._check_aftermath()
-            self._check_draws()
-            if _switches() != switches:
-                self.watch.cannot_follow("a switch of torch's that is left flipped")
-            for name in self._tensor_attributes & self.watch.names.used:
-                self.watch.cannot_follow(f"`{name}` (an attribute of a tensor that is passed in)")
-            return self.watch.outcome()
+            self._check_caches()
+            self.operators.check(watch, recorder.tape)
+            self.fixed.update(*(call.inputs for call in self.switches.finish()))
+            names = watch.names.attributes | watch.names.methods
+            self.known = self._facts.known(None if self._exposure.of_tensors else names, kept)
+            return watch.outcome()
         except BaseException:
             self.undo()
             raise
@@ -132,41 +153,42 @@ class Capture(TorchFunctionMode):
         """Take back what the body did to Python's state."""
         self.watch.places.undo()
         self._objects.restore_options()
+        self.switches.undo()
+        for cache, _, added in self.watch.places.cached():
+            if self._made_in(added):
+                cache.cache_clear()
 
     def warn(self, outcome: Outcome, stacklevel: int) -> None:
-        """Name all in which later calls may differ from the function's."""
-        problems = []
-        if self.watch.unfollowed:
-            problems.append(
-                f"a graph can't follow {', '.join(self.watch.unfollowed)}. Later calls will keep "
-                "what this call saw there, and change nothing there. Use it outside the function, "
-                "and pass in what comes from it."
-            )
-        if outcome.skipped:
-            names = ", ".join(f"`{name}`" for name in sorted(outcome.skipped))
-            problems.append(
-                f"the function counts or logs in {names}, and later calls will not. Do that "
-                "outside the function, or count in a tensor with add_."
-            )
+        """Name the counters and logs that later calls leave alone."""
+        if not outcome.skipped:
+            return
+        names = ", ".join(f"`{name}`" for name in sorted(outcome.skipped))
         try:
-            for problem in problems:
-                warnings.warn(f"trace: {problem}", RuntimeWarning, stacklevel=stacklevel + 1)
+            warnings.warn(
+                f"trace: the function counts or logs in {names}, and later calls will not. Do that "
+                "outside the function, or count in a tensor with add_.",
+                RuntimeWarning,
+                stacklevel=stacklevel + 1,
+            )
         except RuntimeWarning:  # The user has made it an error.
             self.undo()
             raise
 
     def _argument(self, value: Any) -> Any:
-        if type(value) is not Tensor or value.requires_grad:
+        if not arguments.is_data(value):
             return value
-        self._tensor_attributes.update(vars(value))  # Its stand-in lacks them.
-        return self.recorder.argument(value)
+        for name, attribute in vars(value).items():
+            self.watch.follow(attribute, name=name)
+        return self._facts.stand_in(value)
 
     def _result(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             slot = self.recorder.slot(value)
-            if value.grad_fn is None or self.gradients.targets:
+            if slot.state is None:
+                self._facts.check_attributes(value)
+            if value.grad_fn is None or (self.gradients.targets and internals.is_spent(value)):
                 return slot
-            # A forward pass alone. The caller may try to differentiate it, and has to be told.
+            # The caller may try to differentiate it, and has to be told.
             gives = self.recorder.opaque()
             return self.recorder.call(Kind.EFFECT, runtime.dead_end, value, gives=gives)
         if not isinstance(value, arguments.PLAIN):
@@ -176,14 +198,15 @@ class Capture(TorchFunctionMode):
             )
         return value
 
-    def _is_from_tape(self, value: Any) -> bool:
-        slots = map(self.recorder.known, _nest.tensors_in(value))
-        return any(slot is not None and slot.state is None for slot in slots)
+    def _made_in(self, value: Any) -> list[Slot]:
+        """Return the slots of the rehearsal's own tensors that a value holds."""
+        slots = map(self.recorder.known, tensors_under(value, self.watch))
+        return [slot for slot in slots if slot is not None and slot.state is None]
 
     def _check_aftermath(self) -> None:
         self._objects.check_options()
         for entry in self.watch.places.changes():
-            if self._is_from_tape(entry.now):
+            if not isinstance(entry.container, Contents) and self._made_in(entry.now):
                 raise refusal(
                     f"the function keeps a new tensor in `{entry.name}`, and that assignment would "
                     "happen on the first call only",
@@ -191,7 +214,7 @@ class Capture(TorchFunctionMode):
                     "cache, fill it by one call beforehand",
                 )
         for name, added in self.watch.places.additions():
-            if self._is_from_tape(added):
+            if self._made_in(added):
                 raise refusal(
                     f"the function adds a tensor to `{name}`, which would get the rehearsal's "
                     "tensor and none from later calls",
@@ -208,28 +231,22 @@ class Capture(TorchFunctionMode):
                 "Compute it inside the function, or detach it",
             )
 
-    def _check_draws(self) -> None:
-        """Refuse what only names give away, since no call of a generator's method can be seen."""
-        names = self.watch.names
-        named = names.methods | names.attributes | names.variables
-        given = _nest.leaves([(call.args, call.kwargs) for call in self.recorder.tape.calls])
-        if named & {"Generator", "manual_seed", "set_state"} and any(
-            isinstance(value, torch.Generator) for value in given
-        ):
-            raise refusal(
-                "the function makes or seeds a torch.Generator, which a graph would not repeat",
-                "Make and seed it outside the function",
-            )
-        if "manual_seed" in names.methods or {"default_generator", "set_state"} <= named:
-            raise seeding()
-        if self.watch.draws_in_python():
-            if self.recorder.draws.python_has_drawn():
+    def _check_caches(self) -> None:
+        """Leave only true values in an `lru_cache`, which the next capture then takes for state."""
+        for _, name, added in self.watch.places.cached():
+            if not (slots := self._made_in(added)):
+                continue
+            if self.recorder.fake is not None:
+                raise NeedsValues
+            if guessed(self.recorder.tape).intersection(
+                s.layout.storage for s in slots if s.layout
+            ):
                 raise refusal(
-                    "the function draws from Python's or NumPy's random generator, and a graph "
-                    "would keep this call's numbers for ever",
-                    "Draw with torch, or draw outside the function and pass a tensor",
+                    f"`{name}` would keep a tensor that comes from gradients or stepped weights, "
+                    "which a capture doesn't have",
+                    "Fill the cache outside the function",
                 )
-            self.watch.cannot_follow("`random`")
+            self.reusable = False
 
     def _fix(self, value: Any) -> None:
         self.fixed.update(map(self.recorder.known, _nest.tensors_in(value)))
@@ -240,6 +257,7 @@ class Capture(TorchFunctionMode):
         kwargs = kwargs or {}
         if not internals.is_dispatch_watched():  # Our own work, or printing.
             return func(*args, **kwargs)
+        self.switches.note()
         if func in self._handlers:
             return self._handlers[func](*args, **kwargs)
         if how := reads.how_it_reads(func, args, kwargs):
@@ -247,12 +265,37 @@ class Capture(TorchFunctionMode):
         if func in self._lookups.handlers:
             result = self._lookups.handlers[func](*args, **kwargs)
             return func(*args, **kwargs) if result is None else result
-        # cuDNN reaches a recurrent layer's weights by their addresses, which a tape can't follow.
-        with internals.no_cudnn() if func in _RECURRENT else contextlib.nullcontext():
+        if func in _RECURRENT:
+            self._check_recurrent(args)
+        with internals.no_fused_recurrence() if func in _RECURRENT else contextlib.nullcontext():
             result = func(*args, **kwargs)
         if func not in _CONVERSIONS or result is not args[0]:
             self._fix((args, kwargs))
-        return result
+        if isinstance(result, Tensor) and func != internals.GET_BASE:
+            return result
+        line = self._calling_line()
+        if func is Tensor.__repr__ and line and not line.logs:
+            self.recorder.refuse(value_read("by making text of it"))
+        with unobserved():
+            return self._facts.answer(func, args, kwargs, result, is_users=line is not None)
+
+    def _calling_line(self) -> Names | None:
+        """Return the names on the line that has called a torch function, if that is followed."""
+        frame = sys._getframe(2)
+        while frame.f_back and frame.f_globals.get("__name__") in internals.PASSING_ON:
+            frame = frame.f_back
+        return self._lines.line_of(frame)
+
+    def _check_recurrent(self, args: Sequence[Any]) -> None:
+        layers, dropout, training = args[4:7]
+        if args[0].is_cuda and torch.backends.cudnn.enabled and training and dropout and layers > 1:
+            self.recorder.refuse(
+                refusal(
+                    f"a recurrent layer has dropout={dropout}, for which a graph can't draw "
+                    "cuDNN's random numbers",
+                    "Stack single layers with nn.Dropout between them",
+                )
+            )
 
     def _read_value(self, func: Any, how: str, args: Sequence[Any]) -> bool:
         quantizer = self._objects.asking if func is Tensor.__bool__ else None
@@ -305,11 +348,6 @@ class Capture(TorchFunctionMode):
     def _clip_value(self, parameters: Any, *options: Any) -> None:
         self.recorder.call(Kind.EFFECT, clip_grad_value_, _listed(parameters), *options)
 
-    def _get_requires_grad(self, tensor: Tensor) -> bool:
-        if isinstance(tensor, torch.nn.Parameter):  # State's traits are among the conditions.
-            self.recorder.slot(tensor)
-        return tensor.requires_grad
-
     def _set_requires_grad(self, tensor: Tensor, requires_grad: bool = True) -> Tensor:
         recorder = self.recorder
         if recorder.slot(tensor).state is not None:  # It is frozen or thawed for later calls too.
@@ -326,10 +364,6 @@ class Capture(TorchFunctionMode):
         self.recorder.refuse(
             refusal("the function calls retain_grad", "Ask torch.autograd.grad for that gradient")
         )
-
-
-def _switches() -> tuple[Any, ...]:
-    return torch.is_grad_enabled(), torch.get_default_dtype(), internals.is_autocasting()
 
 
 def _listed(tensors: Any) -> list[Tensor]:

@@ -3,7 +3,7 @@
 import operator
 import pickle
 from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from types import CellType
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from leanstep._trace.arguments import PLAIN
+from leanstep._trace.contents import BUFFERS, GENERATORS, members
 
 MISSING = object()
 _ABSENT = (LookupError, ValueError, AttributeError)
@@ -85,23 +86,42 @@ class Declared(Attributes):
         return len(vars(self.owner))
 
 
-class Contents:
-    """The value of a set, deque, array or random generator, as a read-only container."""
+class PerThread(Declared):
+    """What a `threading.local` has for the thread that asks, as a container."""
 
-    def __init__(self, owner: Any) -> None:
-        self._owner = owner
-        self._held = tuple(owner) if isinstance(owner, deque) else ()  # to keep their ids
+
+class Answer:
+    """What a function returns, as a read-only container, which is compared by equality."""
+
+    def __init__(self, owner: Callable[[], Any]) -> None:
+        self.owner = owner
 
     def __getitem__(self, _: str) -> Any:
-        owner = self._owner
-        if isinstance(owner, deque):
-            return np.array(list(map(id, owner))).tobytes()
-        if isinstance(owner, set):
-            return frozenset(owner)
-        return owner.tobytes() if isinstance(owner, np.ndarray) else pickle.dumps(owner)
+        return self.owner()
 
     def __setitem__(self, _: str, value: Any) -> None:
         pass
+
+
+class _Identities(tuple[Any, ...]):
+    def __eq__(self, other: Any) -> bool:
+        return len(self) == len(other) and all(map(operator.is_, self, other))
+
+
+class Contents(Answer):
+    """All that a collection, an array or a random generator holds."""
+
+    owner: Any
+
+    def __getitem__(self, _: str) -> Any:
+        owner = self.owner
+        if isinstance(owner, np.ndarray):
+            return owner.shape, owner.dtype, owner.tobytes(), _Identities(members(owner))
+        if isinstance(owner, BUFFERS):
+            return bytes(owner)
+        if isinstance(owner, GENERATORS):
+            return pickle.dumps(owner)
+        return _Identities(members(owner))
 
 
 class Members:
@@ -151,10 +171,20 @@ class Entry(NamedTuple):
 
     @property
     def has_changed(self) -> bool:
-        now, then = self.now, self.value
-        return now is not then and not (
-            isinstance(then, PLAIN) and type(now) is type(then) and now == then
-        )
+        if isinstance(self.container, Answer):
+            return not self.now == self.value  # noqa: SIM201 (`_Identities` has only `==`)
+        return not is_same(self.now, self.value)
+
+
+def is_same(now: Any, then: Any) -> bool:
+    if now is then or type(now) is not type(then) or not issubclass(type(then), PLAIN):
+        return now is then
+    return repr(now) == repr(then) if isinstance(now, float) else bool(now == then)  # for -0.0
+
+
+def extent(container: Any) -> Any:
+    """Return a dict's keys, in their order, or another container's length."""
+    return [*container] if isinstance(container, dict) else len(container)
 
 
 def assign(entries: list[Entry]) -> None:
@@ -166,20 +196,24 @@ def assign(entries: list[Entry]) -> None:
 
 
 class Conditions:
-    """Entries that must keep their values or stay absent, and containers their lengths.
+    """Entries that must keep their values or stay absent, and containers their extents.
 
     Every call tests them, so they are written out as one expression.
     """
 
     def __init__(self, entries: list[Entry], sized: list[Any]) -> None:
         self._entries = entries
-        self._lengths = [(container, len(container)) for container in sized]
+        self._extents = [(container, extent(container)) for container in sized]
         self._scope: dict[str, Any] = {}
         tests = ["True"]
-        for i, (container, length) in enumerate(self._lengths):
-            self._scope[f"sized{i}"] = container
-            is_empty = not length and type(container) in (dict, OrderedDict, list)
-            tests.append(f"not sized{i}" if is_empty else f"len(sized{i}) == {length}")
+        for i, (container, size) in enumerate(self._extents):
+            self._scope |= {f"sized{i}": container, f"keys{i}": size}
+            if not size and type(container) in (dict, OrderedDict, list):
+                tests.append(f"not sized{i}")
+            elif isinstance(size, list):
+                tests.append(f"[*sized{i}] == keys{i}")
+            else:
+                tests.append(f"len(sized{i}) == {size}")
         tests += map(self._test, range(len(entries)), entries)
         self._hold = eval(f"lambda: {' and '.join(tests)}", self._scope)
 
@@ -199,7 +233,7 @@ class Conditions:
         self._scope |= {f"holder{i}": holder, f"key{i}": key, f"value{i}": value}
         if value is MISSING and kind is not Attributes:
             return f"key{i} not in holder{i}"
-        return f"{place} {'==' if kind is Contents else 'is'} value{i}"
+        return f"{place} {'==' if issubclass(kind, Answer) else 'is'} value{i}"
 
     def broken(self) -> str | None:
         """Name something that has changed, if anything has."""
@@ -208,7 +242,7 @@ class Conditions:
                 return None
         except _ABSENT:
             pass
-        if any(len(container) != length for container, length in self._lengths):
+        if any(extent(container) != size for container, size in self._extents):
             return "a list, a dict or a module's members"
         for entry in self._entries:
             if entry.has_changed:

@@ -1,17 +1,17 @@
 """Random numbers in a rehearsal, which must use none up, and must notice seeding."""
 
-import random
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from torch import Tag
 
 from leanstep import _nest
 from leanstep._trace import internals
 from leanstep._trace.internals import Operator
-from leanstep._trace.refusal import TraceError, refusal
+from leanstep._trace.refusal import TraceError, refusal, unfollowed
+from leanstep._trace.tape import Tape
+from leanstep._trace.watch import Watch
 
 
 class Draws(internals.TorchDispatchMode):
@@ -21,7 +21,6 @@ class Draws(internals.TorchDispatchMode):
         super().__init__()
         self._refuse = refuse
         self._copies: dict[int, tuple[torch.Generator, torch.Generator]] = {}
-        self._python = _python_state()
         self._may_restore = False
 
     def note_draw(self) -> None:
@@ -36,11 +35,31 @@ class Draws(internals.TorchDispatchMode):
         if name == "get_rng_state":
             self._may_restore = True
         elif "seed" in name or (name == "set_rng_state" and not self._may_restore):
-            self._refuse(seeding())
+            self._refuse(_seeding())
 
-    def python_has_drawn(self) -> bool:
-        """Tell whether any thread has used Python's or NumPy's global generator."""
-        return _python_state() != self._python
+    def check(self, watch: Watch, tape: Tape) -> None:
+        """Refuse what only names give away, since no call of a generator's method can be seen."""
+        names = watch.names
+        named = names.methods | names.attributes | names.variables
+        given = _nest.leaves([(call.args, call.kwargs) for call in tape.calls])
+        if named & {"Generator", "manual_seed", "set_state"} and any(
+            isinstance(value, torch.Generator) for value in given
+        ):
+            raise refusal(
+                "the function makes or seeds a torch.Generator, which a graph would not repeat",
+                "Make and seed it outside the function",
+            )
+        if "manual_seed" in names.methods or {"default_generator", "set_state"} <= named:
+            raise _seeding()
+        has_generator = any(type(value) is torch.Generator for value in watch.seen())
+        peeks = {"initial_seed", "seed", "get_state", "clone_state"} if has_generator else set()
+        peeks |= {"get_rng_state"} if "set_rng_state" not in named else set()
+        for name in peeks & names.fed & (names.methods | names.variables):
+            raise unfollowed(name, "the state of a random generator")
+
+    def states(self) -> dict[int, tuple[torch.Generator, torch.Tensor]]:
+        """Return each generator, with the state that the draws so far would have left it in."""
+        return {key: (real, copy.get_state()) for key, (real, copy) in self._copies.items()}
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -72,14 +91,9 @@ class Draws(internals.TorchDispatchMode):
         return self._copies[id(generator)][1]
 
 
-def seeding() -> TraceError:
+def _seeding() -> TraceError:
     return refusal(
         "the function seeds or rewinds torch's random generator (manual_seed, fork_rng, or a "
         "checkpoint around dropout), which a graph would not repeat",
         "Seed outside the function, and keep random layers out of checkpoints",
     )
-
-
-def _python_state() -> object:
-    _, keys, *rest = np.random.get_state()  # noqa: NPY002
-    return random.getstate(), np.asarray(keys).tobytes(), rest

@@ -13,7 +13,7 @@ from torch import Tensor
 from leanstep._torch import resemblance, unguarded
 from leanstep._trace import internals
 from leanstep._trace.backward import form_of, user_hooks
-from leanstep._trace.capture import Capture, NeedsValues
+from leanstep._trace.capture import Capture, NeedsItself, NeedsValues
 from leanstep._trace.conditions import assign
 from leanstep._trace.places import Outcome
 from leanstep._trace.program import Program, build
@@ -38,21 +38,25 @@ def _fits(tensor: Tensor, layout: Layout, fixed: bool) -> bool:
 def _rehearsed(
     function: Callable[..., Any], args: Any, kwargs: dict[str, Any], *, values: bool
 ) -> Iterator[tuple[Capture, Outcome]]:
-    with contextlib.ExitStack() as stack:
-        capture = stack.enter_context(contextlib.closing(Capture(values=values)))
-        try:
-            outcome = capture.rehearse(function, args, kwargs)
-        except NeedsValues:
-            capture = stack.enter_context(contextlib.closing(Capture(values=True)))
-            outcome = capture.rehearse(function, args, kwargs)
-        except ValueNeeded as error:
-            if values and _passes_without_values(function, args, kwargs):
-                raise TraceError(
-                    f"{error} With symbolic=True it can be traced as it is: that code leaves "
-                    "tensors without values alone."
-                ) from error
-            raise
-        yield capture, outcome
+    asked_for_values, themselves = values, tuple[Tensor, ...]()
+    while True:
+        with contextlib.closing(Capture(values=values, themselves=themselves)) as capture:
+            try:
+                outcome = capture.rehearse(function, args, kwargs)
+            except NeedsValues:
+                values = True
+            except NeedsItself as request:
+                themselves += request.args
+            except ValueNeeded as error:
+                if asked_for_values and _passes_without_values(function, args, kwargs):
+                    raise TraceError(
+                        f"{error} With symbolic=True it can be traced as it is: that code leaves "
+                        "tensors without values alone."
+                    ) from error
+                raise
+            else:
+                yield capture, outcome
+                return
 
 
 def _passes_without_values(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
@@ -60,7 +64,7 @@ def _passes_without_values(function: Callable[..., Any], args: Any, kwargs: dict
     with contextlib.closing(Capture(values=False)) as capture:
         try:
             capture.rehearse(function, args, kwargs)
-        except (Exception, NeedsValues):
+        except (Exception, NeedsValues, NeedsItself):
             return False
         capture.undo()
         return True
@@ -84,9 +88,11 @@ class Graph:
             self.reusable = capture.reusable and not outcome.unrepeatable
             fixed, targets = capture.fixed, capture.gradients.targets
             self._grads = capture.gradients.assumed
+            self._known, self._switches = capture.known, capture.switches.as_at_first
+            self._first = capture.operators.first_tape()
         self._conditions, assignments, _, self.unrepeatable = outcome
-        if assignments:
-            tape.calls.append(Call(Kind.EFFECT, functools.partial(assign, assignments), ()))
+        for each in filter(None, (tape, self._first)) if assignments else ():
+            each.calls.append(Call(Kind.EFFECT, functools.partial(assign, assignments), ()))
         self.calls, self.compiled = 0, False
         operators = (call for call in tape.calls if isinstance(call.function, internals.Operator))
         fixed = fixed.union(*(call.inputs for call in operators))
@@ -98,11 +104,13 @@ class Graph:
         self._of_any_length = [i for i, is_fixed in enumerate(self._is_fixed) if not is_fixed]
         self._state = [slot.state for slot in tape.state if slot.state is not None]
         self._targets = [t for t in self._state if id(t) in targets]
-        # Compiled code takes an argument not to overlap what it writes, unless this call's did.
-        self._written = {storage for call in tape.calls for storage in call.writes}.intersection(
-            slot.layout.storage for slot in tape.state if slot.layout
-        )
-        self._overlaps = [layout.storage in self._written for layout in self._arguments]
+        # Compiled code takes what it writes to overlap nothing else, unless it did in this call.
+        storages = [slot.layout.storage for slot in (*tape.state, *tape.arguments) if slot.layout]
+        written = {storage for call in tape.calls for storage in call.writes}
+        self._written = [
+            i for i in range(len(self._state)) if storages[i] in written and not values
+        ]
+        self._overlaps = self._overlaps_among(storages)
         with unguarded():
             self._traits, self._hooks = self._describe_state(), self._describe_hooks()
         # How the tensors were when they last fitted, which is quicker to test than why they did.
@@ -113,11 +121,18 @@ class Graph:
     def program(self) -> Program:
         return build(self._tape, compiled=False)
 
+    def first_run(self) -> Callable[..., Any]:
+        """Return the function that takes the step which was rehearsed."""
+        first, self._first = self._first, None
+        return (self.program if first is None else build(first, compiled=False)).run
+
     def compile(self) -> None:
         self.program, self.compiled = build(self._tape, compiled=True), True
 
     def misfit(self, tensors: list[Tensor]) -> str | None:
         """Say why the graph doesn't fit a call with these arguments, or return None if it does."""
+        if not self._switches():
+            return "a switch of torch's changed"
         for i in self._of_any_length:
             if not _fits(tensors[i], self._arguments[i], fixed=False):
                 return _OTHER_ARGUMENT
@@ -129,16 +144,22 @@ class Graph:
                 if cause := self._misfit_of_tensors(tensors):
                     return cause
                 self._remember(tensors)
-        if self._written and self.compiled:
-            overlaps = [internals.storage_key(tensor) in self._written for tensor in tensors]
-            if overlaps != self._overlaps:
-                return "an argument came to share memory with a buffer, or ceased to"
+            if cause := self._known.broken(tensors):
+                return cause
+        if self._written:
+            storages = [*map(internals.storage_key, (*self._state, *tensors))]
+            if self._overlaps_among(storages) != self._overlaps:
+                return "a tensor came to share memory with a buffer, or ceased to"
         if (changed := self._conditions.broken()) is not None:
             return f"{changed} changed"
         for tensor, form in self._grads:
             if form_of(tensor) is not form:
                 return "a .grad that the function reads was set or cleared"
         return None
+
+    def _overlaps_among(self, storages: list[int]) -> list[int | None]:
+        """Return for each storage the place of the written state that has it too, if any."""
+        return [*map({storages[i]: i for i in self._written}.get, storages)]
 
     def _misfit_of_tensors(self, tensors: list[Tensor]) -> str | None:
         if not all(map(_fits, tensors, self._arguments, self._is_fixed)):

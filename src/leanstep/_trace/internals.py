@@ -4,6 +4,7 @@ tests/trace/test_internals.py fails when a new torch changes one of them.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload as Operator
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["FakeTensor", "FakeTensorMode", "Operator", "TorchDispatchMode"]
@@ -21,6 +23,41 @@ no_torch_function = torch._C.DisableTorchFunction
 no_autocast = torch._C._DisableAutocast
 is_autocasting = torch._C._is_any_autocast_enabled
 count_function_modes = torch._C._len_torch_function_stack
+
+#: Gives a number that tensors have in common if they share memory, while it lives.
+storage_key: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+
+#: A getter and a setter for each switch that an operator looks at when it runs.
+KERNEL_SWITCHES: tuple[tuple[Callable[[], Any], Callable[[Any], None]], ...] = (
+    (
+        lambda: (
+            torch._C._get_deterministic_algorithms()
+            and 2 - torch._C._get_deterministic_algorithms_warn_only()
+        ),
+        lambda mode: torch._C._set_deterministic_algorithms(mode > 0, warn_only=mode == 1),
+    ),
+    *(
+        (getattr(torch._C, f"_get_{name}"), getattr(torch._C, f"_set_{name}"))
+        for name in (
+            *("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "nnpack_enabled"),
+            *("mkldnn_enabled", "mkldnn_deterministic"),
+        )
+    ),
+)
+
+#: Getters for the other switches that `guard_global_state` leaves out.
+OTHER_SWITCHES: tuple[Callable[[], Any], ...] = (
+    *(
+        getattr(torch._C, f"_get_{name}_sdp_enabled")
+        for name in ("flash", "mem_efficient", "math", "cudnn", "overrideable")
+    ),
+    torch._C._get_sdp_priority_order,
+    torch._C._get_math_sdp_allow_fp16_bf16_reduction,
+    torch._C._len_torch_function_stack,
+    torch.is_inference_mode_enabled,
+    functools.partial(torch._C._get_fp32_precision_getter, "mkldnn", "matmul"),
+    functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True),
+)
 
 #: Whether Inductor's C++ wrapper checks what its kernels assume, as its Python wrapper does.
 CPP_CHECKS_STRIDES = torch.__version__ >= "2.13"
@@ -37,19 +74,31 @@ hook_tables = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 #: The dictionaries in which a module keeps what `__getattr__` finds.
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 
+#: Gets the tensor of which another is a view.
+GET_BASE: Any = Tensor._base.__get__  # type: ignore[union-attr]
+
+#: The modules whose frames lie between a call of a tensor's method and a mode's handler.
+PASSING_ON = ("torch.overrides", "torch._tensor", "torch.utils._device")
+
 #: Every name under which `.grad` can be reached.
 GRAD_ATTRIBUTES: tuple[Any, ...] = (Tensor.grad, Tensor._grad)
 
 
 @contextlib.contextmanager
-def no_cudnn() -> Iterator[None]:
-    """Unlike `torch.backends.cudnn.flags`, this leaves the other flags alone."""
-    enabled = torch._C._get_cudnn_enabled()
+def no_fused_recurrence() -> Iterator[None]:
+    """Have recurrent layers use plain operators, since a tape can't follow the fused ones.
+
+    cuDNN reaches the weights by their addresses, and oneDNN saves nothing for a backward pass when
+    gradients are off, as they are in a replay.
+    """
+    cudnn, mkldnn = torch._C._get_cudnn_enabled(), torch._C._get_mkldnn_enabled()
     torch._C._set_cudnn_enabled(False)
+    torch._C._set_mkldnn_enabled(mkldnn and not torch.is_grad_enabled())
     try:
         yield
     finally:
-        torch._C._set_cudnn_enabled(enabled)
+        torch._C._set_cudnn_enabled(cudnn)
+        torch._C._set_mkldnn_enabled(mkldnn)
 
 
 def is_dispatch_watched() -> bool:
@@ -60,9 +109,36 @@ def is_transformed(tensor: Tensor) -> bool:
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
-def storage_key(tensor: Tensor) -> int:
-    """Return a number that tensors have in common if they share memory, while it lives."""
-    return tensor.untyped_storage()._cdata
+def guard_global_state() -> Callable[[], bool]:
+    """Return a test that gradients, autocast, determinism and the like are as they are now."""
+    return torch._C._dynamo.guards.GlobalStateGuard().check
+
+
+def precisions() -> list[str]:
+    """Return the precisions in which float32 products are computed, on the devices in use."""
+    backends = ("mkldnn", "cuda") if torch.cuda.is_initialized() else ("mkldnn",)
+    return [torch._C._get_fp32_precision_getter(backend, "matmul") for backend in backends]
+
+
+def foreign_function_modes() -> list[Any]:
+    """Return the torch function modes that are on, but for that of a default device."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return [mode for mode in modes if not isinstance(mode, DeviceContext)]
+
+
+def own_attributes(tensor: Tensor) -> Callable[[str], bool]:
+    """Return a test for the attributes that torch itself keeps on a tensor."""
+    if not isinstance(tensor, FakeTensor):
+        return lambda _: False
+    with tensor.fake_mode:
+        names = set(vars(torch.empty(())))
+    return lambda name: name in names or name.startswith("_")
+
+
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:
+    own = vars(optimizer)
+    tables = (own["_optimizer_step_pre_hooks"], own["_optimizer_step_post_hooks"])
+    return [hook for table in tables for hook in table.values()]
 
 
 def entry_point(operator: Operator) -> Callable[..., Any]:
@@ -122,6 +198,23 @@ def differentiate(
         return torch.autograd.graph._engine_run_backward(
             tuple(roots), made, retain_graph, False, tuple(leaves), True, accumulate_grad=False
         )
+
+
+def is_spent(tensor: Tensor) -> bool:
+    """Tell whether a backward pass from a tensor would raise, as one has freed what it needs."""
+    pending: list[Any] = [tensor.grad_fn]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            try:
+                for name in dir(node):
+                    if name.startswith("_saved_") or name == "saved_tensors":
+                        getattr(node, name)
+            except RuntimeError:
+                return True
+            pending += (following for following, _ in node.next_functions)
+    return False
 
 
 def has_cpp_compiler() -> bool:

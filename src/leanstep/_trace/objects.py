@@ -103,6 +103,7 @@ class Objects:
                 caller = sys._getframe(1).f_globals.get("__name__")
                 if caller != __name__ and origin_of(caller) is not Origin.FOLLOWED:
                     self._watch.names.used.add(name)  # No line that we have seen names it.
+                    self._watch.names.fed.add(name)
                 if name == "calibrated" and isinstance(owner, FakeQuantize):
                     return self._ask(owner, name)
             return object.__getattribute__(owner, name) if stand_in is None else stand_in
@@ -159,7 +160,8 @@ class Objects:
                 watch.items(own.get(member, {}))
         is_member = any(name in own.get(member, ()) for member in internals.MODULE_MEMBERS)
         is_torchs = name.startswith("_") and hasattr(nn.Module, name)
-        watch.attribute(module, name, optional=not is_member and not is_torchs)
+        if not is_torchs or name in own or _is_overridden(type(module), name):
+            watch.attribute(module, name, optional=not is_member)
         watch.follow()
         if name == "zero_grad" and type(module).zero_grad is nn.Module.zero_grad:
             return lambda set_to_none=True: self._gradients.clear(
@@ -203,6 +205,9 @@ class Objects:
             loss = None if closure is None else closure()
         self.check_options()  # The body may put them back afterwards.
         self._recorder.call(Kind.EFFECT, runtime.step, optimizer, **options)
+        with self._unreported():
+            for later in (type(optimizer).step, *internals.step_hooks(optimizer)):
+                self._watch.runs_later(later)
         with unguarded():  # Autograd must refuse a backward pass through the old weights.
             known = [p for p in _parameters(groups) if id(p) in self._gradients.targets]
             torch.autograd.graph.increment_version(known)
@@ -259,6 +264,11 @@ class Objects:
         for group, before in self._groups:
             group.clear()
             group.update(before)
+
+
+def _is_overridden(kind: type, name: str) -> bool:
+    classes = (base for base in kind.__mro__ if origin_of(base.__module__) is Origin.FOLLOWED)
+    return any(name in vars(base) for base in classes)
 
 
 def _parameters(groups: list[dict[str, Any]]) -> list[Tensor]:

@@ -1,9 +1,20 @@
 """The places in Python's state that a body may read, and what it has done to them."""
 
-from collections.abc import Iterator
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from leanstep._trace.conditions import MISSING, Conditions, Contents, Entry, Members, assign
+from leanstep._trace.conditions import (
+    MISSING,
+    Answer,
+    Conditions,
+    Contents,
+    Entry,
+    Members,
+    assign,
+    extent,
+)
 
 
 class Outcome(NamedTuple):
@@ -25,11 +36,13 @@ class Places:
 
     def __init__(self) -> None:
         self._entries: dict[tuple[int, Any], Entry] = {}
-        self._sized: dict[int, tuple[Any, int, str]] = {}
-        self._copies: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
+        self._sized: dict[int, tuple[Any, Any, str]] = {}
+        self._copies: dict[int, tuple[Any, dict[str, Any]]] = {}
         self._members: list[Members] = []
         self._absent: dict[tuple[int, Any], Entry] = {}
         self._settled: set[int] = set()
+        self._caches: list[tuple[Any, str, dict[int, Any]]] = []
+        self._questions: dict[Any, tuple[Callable[[], Any], str]] = {}
 
     def add(self, container: Any, key: Any, name: str, *, optional: bool = False) -> Any:
         """Depend on `container[key]`, or if `optional`, on its absence. Return its value once."""
@@ -43,16 +56,35 @@ class Places:
         return value
 
     def add_length(self, container: Any, name: str) -> None:
-        self._sized.setdefault(id(container), (container, len(container), name))
+        self._sized.setdefault(id(container), (container, extent(container), name))
+
+    def ask(self, question: Callable[[], Any], name: str) -> None:
+        """Depend on what a function returns between calls, if that can be compared."""
+        parts = (getattr(question, part, None) for part in ("func", "args", "keywords"))
+        self._questions[name, repr([*parts])] = question, name
+
+    def note_cache(self, cache: Any, name: str) -> None:
+        self._caches.append((cache, name, _results(cache)))
+
+    def caches(self) -> list[tuple[Any, str]]:
+        return [(cache, name) for cache, name, _ in self._caches]
+
+    def cached(self) -> Iterator[tuple[Any, str, list[Any]]]:
+        """Yield each `lru_cache`, its name, and the results that the body has added to it."""
+        for cache, name, before in self._caches:
+            yield cache, name, [new for key, new in _results(cache).items() if key not in before]
 
     def note_members(self, container: Any, name: str) -> None:
         """Notice what is put in a list, deque, set or dict, without depending on what it holds."""
         self._members.append(Members(container, name))
 
-    def note_writes(self, attributes: dict[str, Any]) -> None:
+    def note_writes(self, attributes: Any) -> None:
         """Notice any assignment to an object, without depending on all its attributes."""
         if id(attributes) not in self._copies:
-            self._copies[id(attributes)] = attributes, dict(attributes)
+            self._copies[id(attributes)] = (
+                attributes,
+                {key: attributes[key] for key in [*attributes]},
+            )
 
     def note_absence(self, container: Any, key: str) -> None:
         """Notice if a key is added, without depending on its absence."""
@@ -67,11 +99,11 @@ class Places:
         """Return the entries that the body has changed or added, with their old values."""
         entries = self._entries | self._absent
         for container, copy in self._copies.values():
-            for key in container.keys() | copy.keys():
-                if container.get(key, MISSING) is not copy.get(key, MISSING):
+            for key in {*container, *copy}:
+                if key not in container or container[key] is not copy.get(key, MISSING):
                     entries[id(container), key] = Entry(container, key, copy.get(key, MISSING), key)
-        for container, length, _ in self._sized.values():
-            for key in list(container)[length:] if isinstance(container, dict) else ():
+        for container, keys, _ in self._sized.values():
+            for key in container.keys() - keys if isinstance(container, dict) else ():
                 entries[id(container), key] = Entry(container, key, MISSING, str(key))
         return [entry for entry in entries.values() if entry.has_changed]
 
@@ -98,7 +130,7 @@ class Places:
                 skipped.add(name)
             else:
                 sized.append(container)
-                if len(container) != length:
+                if extent(container) != length:
                     unrepeatable.add(name)
         entries = {place: entry for place, entry in self._entries.items() if place[0] not in logs}
         assignments = []
@@ -118,5 +150,19 @@ class Places:
             if isinstance(entry.container, Contents) and entry.name in unread:
                 entries.pop(place, None)
                 skipped.add(entry.name)
-        conditions = Conditions(list(entries.values()), sized)
+        conditions = Conditions([*entries.values(), *self._answers()], sized)
         return Outcome(conditions, assignments, skipped, unrepeatable)
+
+    def _answers(self) -> Iterator[Entry]:
+        for question, name in self._questions.values():
+            with contextlib.suppress(Exception):  # It needs arguments, or a device that isn't here.
+                if ((answer := question()) == question()) is not True:
+                    continue  # It is a new object each time, or a tensor.
+                yield Entry(Answer(question), name, answer, name)
+
+
+def _results(cache: Any) -> dict[int, Any]:
+    """Return all that an `lru_cache` holds, by id."""
+    parts = gc.get_referents(cache)
+    held = [value for part in parts if type(part) is dict for value in part.values()]
+    return {id(value): value for value in (*parts, *held)}

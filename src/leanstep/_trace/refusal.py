@@ -13,6 +13,13 @@ def refusal(cause: str, repair: str, kind: type[TraceError] = TraceError) -> Tra
     return kind(f"trace: {cause}. {repair}. No step was taken.")
 
 
+def unfollowed(name: str, what: str) -> TraceError:
+    return refusal(
+        f"the function uses {what} (`{name}`), and a graph would keep what this call got from it",
+        "Use it outside the function, and pass in what comes from it",
+    )
+
+
 def value_read(how: str) -> TraceError:
     return refusal(
         f"the function reads a tensor's value into Python ({how}), and a graph would keep this "

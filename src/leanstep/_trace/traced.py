@@ -26,8 +26,6 @@ _MOST_GRAPHS = 32
 # or a function whose inputs never repeat would spend seconds on every call.
 _COMPILED_AT_ONCE, _CALLS_BEFORE_COMPILING = 8, 100
 
-_AUTOCAST_DEVICES = ("cpu", "cuda")
-
 
 class _Entry(NamedTuple):
     key: Any
@@ -135,21 +133,23 @@ class Traced(Generic[_P, _R]):
         tensors: list[Tensor] = []
         objects: list[Any] = []
         grad_enabled = torch.is_grad_enabled()
-        autocast = internals.is_autocasting() and _autocast_state()
+        autocast = internals.is_autocasting()
         key = (
             arguments.describe(args, tensors, objects),
             kwargs and arguments.describe(kwargs, tensors, objects),
-            grad_enabled,
-            autocast,
-            torch.get_default_dtype(),
             internals.count_function_modes() and torch.get_default_device(),
             len(set(map(id, tensors))) < len(tensors) and _repeats(tensors),
         )
         entries = cache.entries
         if entries and entries[0].key == key and entries[0].graph.misfit(tensors) is None:
-            graph = entries[0].graph
+            graph: Graph | None = entries[0].graph
         else:
-            graph = self._find(key, tensors) or self._capture(key, objects, tensors, args, kwargs)
+            graph = self._find(key, tensors)
+        if graph is None:
+            graph = self._capture(key, objects, tensors, args, kwargs)
+            run = graph.first_run()
+        else:
+            run = graph.program.run
         if self._symbolic and not graph.compiled:
             graph.calls += 1
             if graph.calls == _CALLS_BEFORE_COMPILING:
@@ -157,9 +157,9 @@ class Traced(Generic[_P, _R]):
         set_grad_enabled(False)
         try:
             if not autocast:
-                return graph.program.run(*tensors)
+                return run(*tensors)
             with internals.no_autocast():  # The casts are on the tape.
-                return graph.program.run(*tensors)
+                return run(*tensors)
         except RuntimeError as error:
             if graph.compiled and internals.CPP_CALL_FAILED in str(error):
                 raise RuntimeError(
@@ -206,13 +206,6 @@ class Traced(Generic[_P, _R]):
         return graph
 
 
-def _autocast_state() -> tuple[Any, ...]:
-    return tuple(
-        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-        for device in _AUTOCAST_DEVICES
-    )
-
-
 def _repeats(tensors: list[Tensor]) -> list[int]:
     ids = list(map(id, tensors))
     return list(map(ids.index, ids))
@@ -243,9 +236,9 @@ def trace(function: Callable[..., Any] | None = None, /, *, symbolic: bool = Fal
     The first call captures the function, and later calls skip its Python. Every call takes one
     step, and the weights are those that the undecorated function gives. A new input shape,
     `train()` or `eval()`, a frozen parameter or a changed setting gets a graph of its own; a new
-    learning rate needs none. What a graph can't repeat, such as a branch on a tensor's value,
-    raises `RuntimeError` before any step is taken. What it can't follow, such as the clock or a
-    step counter, is named in a `RuntimeWarning`.
+    learning rate needs none. What a graph can't repeat, such as a branch on a tensor's value or
+    on the clock, raises `RuntimeError` before any step is taken. Later calls skip the function's
+    logging, and a `RuntimeWarning` names each counter or log that they leave alone.
 
     Args:
         function: A function or a method. Its arguments and results may be nested in tuples,
