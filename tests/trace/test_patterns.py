@@ -245,7 +245,11 @@ FOLLOWED |= {  # Containers, and the standard library's objects.
     "a weak dictionary": ("c = weakref.WeakValueDictionary(k=a)", "c['k'].v", SET_A),
     "a thread's variable": ("c = threading.local(); c.v = 1", "c.v", "c.v = 5"),
     "an event": ("e = threading.Event()", "e.is_set()", "e.set()"),
-    "a configuration": ("c = configparser.ConfigParser()", "len(c.sections())", "c.add_section('s')"),
+    "a configuration": (
+        "c = configparser.ConfigParser()",
+        "len(c.sections())",
+        "c.add_section('s')",
+    ),
     "getenv": ("", "int(os.getenv('PATTERN', 1))", "os.environ['PATTERN'] = '5'"),
     "environ": ("e = os.environ", "int(e.get('PATTERN', 1))", "e['PATTERN'] = '5'"),
     "a constant of Python's": ("", "a.v * sys.float_info.radix * (sys.version_info > (3,))", SET_A),
@@ -313,7 +317,11 @@ FOLLOWED |= {  # Tensors, and the state of torch, NumPy and logging.
         "m(x)",
         "patch.setattr(F, 'relu', lambda x, inplace: -x)",
     ),
-    "a layer's method": ("m = nn.ReLU()", "m(x)", "patch.setattr(nn.ReLU, 'forward', lambda *_: 7)"),
+    "a layer's method": (
+        "m = nn.ReLU()",
+        "m(x)",
+        "patch.setattr(nn.ReLU, 'forward', lambda *_: 7)",
+    ),
     "a tensor's method": ("", "x.sin()", "patch.setattr(torch.Tensor, 'sin', lambda _: 7)"),
     "a tensor's operator": ("", "(x - 3)", "patch.setattr(torch.Tensor, '__sub__', lambda *_: 7)"),
     "a function of NumPy's": ("", "float(np.cbrt(8))", "patch.setattr(np, 'cbrt', abs)"),
@@ -369,7 +377,8 @@ REFUSED = {
         MANAGED.format("", "a.u = 3.0"),
     ),
     "`v`, which a callback": (
-        WEIGHT + "def f(_, g):\n a.v = float(g)\n return g\ngm = leanstep.GradManager().attach(w, f)",
+        WEIGHT
+        + "def f(_, g):\n a.v = float(g)\n return g\ngm = leanstep.GradManager().attach(w, f)",
         MANAGED.format("", "x = x * a.v"),
     ),
     "`d`, which a callback or an optimizer's hook": (

@@ -82,7 +82,7 @@ def test_a_cache_that_the_body_fills(most, symbolic):
 def test_a_cache_of_stepped_weights_is_refused_and_left_empty(symbolic):
     weight = nn.Parameter(torch.ones(2))
     opt, first = optim.SGD([weight]), functools.cache(lambda: weight.detach().clone())
-    with pytest.raises(RuntimeError, match="`first` would keep.*Fill the cache"):
+    with pytest.raises(RuntimeError, match=r"`first` would keep.*Fill the cache"):
         leanstep.trace(lambda: opt.step() or first(), symbolic=symbolic)()
     assert first.cache_info().currsize == 0
 

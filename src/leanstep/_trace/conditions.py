@@ -2,7 +2,7 @@
 
 import operator
 import pickle
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from types import CellType
@@ -205,34 +205,40 @@ class Conditions:
         self._entries = entries
         self._extents = [(container, extent(container)) for container in sized]
         self._scope: dict[str, Any] = {}
-        tests = ["True"]
-        for i, (container, size) in enumerate(self._extents):
-            self._scope |= {f"sized{i}": container, f"keys{i}": size}
-            if not size and type(container) in (dict, OrderedDict, list):
-                tests.append(f"not sized{i}")
-            elif isinstance(size, list):
-                tests.append(f"[*sized{i}] == keys{i}")
-            else:
-                tests.append(f"len(sized{i}) == {size}")
+        self._names: dict[int, str] = {}
+        empty = [container for container, size in self._extents if not size]
+        tests = [f"not any({self._name(empty)})"]
+        for container, size in self._extents:
+            if size and isinstance(size, list):
+                tests.append(f"[*{self._name(container)}] == {self._name(size)}")
+            elif size:
+                tests.append(f"len({self._holder(container)}) == {size}")
         tests += map(self._test, range(len(entries)), entries)
         self._hold = eval(f"lambda: {' and '.join(tests)}", self._scope)
+
+    def _name(self, value: Any) -> str:
+        name = self._names.setdefault(id(value), f"held{len(self._names)}")
+        self._scope[name] = value
+        return name
+
+    def _holder(self, container: Any) -> str:
+        return self._name(vars(container.owner) if type(container) is Declared else container)
 
     def _test(self, i: int, entry: Entry) -> str:
         """Return the source of a test, which where it can calls no method of the container's."""
         container, key, value, _ = entry
-        kind, holder = type(container), container
-        place = f"holder{i}[key{i}]"
-        if kind is Declared:
-            holder = vars(container.owner)
-        elif kind is Cell or kind is ClassOf:
-            holder, place = container.owner, kind.source.format(owner=f"holder{i}")
+        kind, key = type(container), repr(key) if type(key) in (str, int) else self._name(key)
+        if kind is Cell or kind is ClassOf:
+            place = kind.source.format(owner=self._name(container.owner))
         elif kind is Attributes and value is not MISSING:
-            holder, place = container.owner, f"holder{i}.{key}"
+            place = f"{self._name(container.owner)}.{entry.key}"
         elif kind is Attributes:
-            holder, place = entry, f"holder{i}.now"
-        self._scope |= {f"holder{i}": holder, f"key{i}": key, f"value{i}": value}
-        if value is MISSING and kind is not Attributes:
-            return f"key{i} not in holder{i}"
+            place = f"{self._name(entry)}.now"
+        elif value is MISSING:
+            return f"{key} not in {self._holder(container)}"
+        else:
+            place = f"{self._holder(container)}[{key}]"
+        self._scope[f"value{i}"] = value
         return f"{place} {'==' if issubclass(kind, Answer) else 'is'} value{i}"
 
     def broken(self) -> str | None:

@@ -82,7 +82,7 @@ def members(value: Any) -> Iterable[Any]:
     if isinstance(value, np.ndarray):
         return value.flat if value.dtype.hasobject else ()
     base = next((kind for kind in COLLECTIONS if isinstance(value, kind)), None)
-    return () if base is None else base.__iter__(value)  # type: ignore[attr-defined]
+    return () if base is None else base.__iter__(value)
 
 
 def referent(reference: Any) -> Any:

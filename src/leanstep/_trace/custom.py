@@ -70,8 +70,8 @@ class Operators(Draws):
             for key, (generator, state) in self.states().items()
             if not torch.equal(state, before[key][1] if key in before else generator.get_state())
         ]
-        copies = _nest.transform((results, _written(func, args, kwargs)), _copy)
-        self._done[len(self._tape.calls)] = _Done(func, *copies, drawn)
+        kept, written = _nest.transform((results, _written(func, args, kwargs)), _copy)
+        self._done[len(self._tape.calls)] = _Done(func, kept, written, drawn)
         return results
 
     def _blank(self, func: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -42,7 +42,11 @@ class Known:
     """The facts that must hold for a graph to fit a call."""
 
     def __init__(
-        self, facts: list[_Fact], names: Collection[str] | None, tensors: Sequence[Tensor], kept: dict[int, Tensor]
+        self,
+        facts: list[_Fact],
+        names: Collection[str] | None,
+        tensors: Sequence[Tensor],
+        kept: dict[int, Tensor],
     ) -> None:
         self._names, self._kept = names, kept
         self._identities = [id(tensor) * (id(tensor) in kept) for tensor in tensors]
@@ -75,7 +79,7 @@ class Facts:
     """Notes each question that a body asks of an argument, or of a tensor that outlives a call."""
 
     def __init__(self, recorder: Recorder, themselves: Sequence[Tensor]) -> None:
-        """The body gets the arguments in `themselves` as they are, and the tape takes them for state."""
+        """The body gets no stand-ins for `themselves`, which the tape then takes for state."""
         self._recorder, self._themselves = recorder, set(map(id, themselves))
         self._tensors: list[Tensor] = []
         self._stand_ins: dict[int, tuple[int, Tensor, dict[str, Any]]] = {}

@@ -3,14 +3,14 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from leanstep._torch import resemblance, unguarded
+from leanstep._torch import overrides_functions, resemblance, unguarded
 from leanstep._trace import internals
 from leanstep._trace.backward import form_of, user_hooks
 from leanstep._trace.capture import Capture, NeedsItself, NeedsValues
@@ -21,7 +21,7 @@ from leanstep._trace.refusal import TraceError, ValueNeeded
 from leanstep._trace.tape import Call, Kind, Layout
 
 _OTHER_ARGUMENT = "an argument's shape, strides, layout or device changed"
-_DEPTH_OF_INIT = 4  # the frames from `Graph.__init__` up to the user's call
+_DEPTH_OF_INIT = 5  # the frames from `Graph.__init__` up to the user's call
 
 
 def _fits(tensor: Tensor, layout: Layout, fixed: bool) -> bool:
@@ -93,7 +93,7 @@ class Graph:
         self._conditions, assignments, _, self.unrepeatable = outcome
         for each in filter(None, (tape, self._first)) if assignments else ():
             each.calls.append(Call(Kind.EFFECT, functools.partial(assign, assignments), ()))
-        self.calls, self.compiled = 0, False
+        self.calls, self.compiled = 1, False
         operators = (call for call in tape.calls if isinstance(call.function, internals.Operator))
         fixed = fixed.union(*(call.inputs for call in operators))
         self._arguments = [slot.layout for slot in tape.arguments if slot.layout]
@@ -116,6 +116,7 @@ class Graph:
         # How the tensors were when they last fitted, which is quicker to test than why they did.
         self._as_last_time: Callable[..., bool] = lambda *_: False
         self._last_hooks: list[Any] = []
+        self._plain_arguments: int | None = None  # their number, if `fits_again` can answer
 
     @functools.cached_property
     def program(self) -> Program:
@@ -146,6 +147,20 @@ class Graph:
                 self._remember(tensors)
             if cause := self._known.broken(tensors):
                 return cause
+        return self._misfit_of_the_rest(tensors)
+
+    def fits_again(self, args: tuple[Any, ...]) -> bool:
+        """Tell quickly whether these are distinct tensors, like those that fitted last time."""
+        return (
+            len(args) == self._plain_arguments
+            and self._as_last_time(*args, *self._state)
+            and self._switches()
+            and [*map(internals.hook_tables, self._targets)] == self._last_hooks
+            and len({*map(id, args)}) == len(args)
+            and not (self._known.broken(args) or self._misfit_of_the_rest(args))
+        )
+
+    def _misfit_of_the_rest(self, tensors: Sequence[Tensor]) -> str | None:
         if self._written:
             storages = [*map(internals.storage_key, (*self._state, *tensors))]
             if self._overlaps_among(storages) != self._overlaps:
@@ -172,6 +187,8 @@ class Graph:
 
     def _remember(self, tensors: list[Tensor]) -> None:
         self._as_last_time = resemblance([*compress(tensors, self._is_fixed), *self._state])
+        is_plain = all(self._is_fixed) and not any(map(overrides_functions, map(type, self._state)))
+        self._plain_arguments = len(tensors) if is_plain else None
         self._last_hooks = [
             tuple(map(copy.copy, internals.hook_tables(target))) for target in self._targets
         ]

@@ -65,6 +65,25 @@ CPP_CHECKS_STRIDES = torch.__version__ >= "2.13"
 #: All that Inductor's C++ wrapper says of an operator's error, beside the call and its place.
 CPP_CALL_FAILED = "API call failed"
 
+_CONVERTING = frozenset(
+    ("unsafe_alloc_void_ptrs_from_tensors", "alloc_tensors_by_stealing_from_void_ptrs")
+)
+_BESIDE_CONVERTING = ("torch", "_C", "_aoti", "clear", "isinstance", "Tensor", "tensor")
+
+# Python's bindings that take the same arguments as an operator, and parse them in half the time.
+_BINDINGS = {
+    **{
+        getattr(torch.ops.aten, name).default: getattr(torch, name)
+        for name in ("t", "mm", "addmm", "bmm", "relu", "sigmoid", "tanh", "cat", "ones_like")
+    },
+    **{
+        getattr(torch.ops.aten, name).Tensor: getattr(torch, name) for name in ("add", "sub", "mul")
+    },
+    torch.ops.aten.view.default: Tensor.view,
+    torch.ops.aten.transpose.int: torch.transpose,
+    torch.ops.aten.sum.dim_IntList: torch.sum,
+}
+
 #: The functions behind `pack_padded_sequence` and `pad_packed_sequence`.
 PACKING = (torch._pack_padded_sequence, torch._pad_packed_sequence)
 
@@ -142,8 +161,8 @@ def step_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:
 
 
 def entry_point(operator: Operator) -> Callable[..., Any]:
-    """Return the operator without its Python wrapper."""
-    return operator._op
+    """Return the quickest function that calls an operator."""
+    return _BINDINGS.get(operator) or operator._op
 
 
 def named_arguments(
@@ -257,10 +276,25 @@ def compile_graph(
         wrapped: Any = compile_fx(module, examples, generate, config_patches=options)
     if not bare or [entry[:2] for entry in generated] != [signature]:
         return wrapped
-    call = generated[0][-1].current_callable
+    return _unwrapped(generated[0][-1].current_callable)
 
-    def compiled(*inputs: Tensor) -> Sequence[Tensor]:
-        return call(list(inputs))
+
+def _unwrapped(call: Any) -> Callable[..., Sequence[Tensor]]:
+    """Call generated code, past the Python around a C++ entry if that only converts tensors."""
+    names = getattr(getattr(call, "__code__", None), "co_names", ())
+    if _CONVERTING.issubset(names) and _CONVERTING.union(_BESIDE_CONVERTING).issuperset(names):
+        aoti: Any = torch._C._aoti
+        (entry,) = (cell.cell_contents for cell in call.__closure__)
+        pack = aoti.unsafe_alloc_void_ptrs_from_tensors
+        unpack = aoti.alloc_tensors_by_stealing_from_void_ptrs
+
+        def compiled(*inputs: Tensor) -> Sequence[Tensor]:
+            return unpack(entry(pack(inputs)))
+
+    else:
+
+        def compiled(*inputs: Tensor) -> Sequence[Tensor]:
+            return call(list(inputs))
 
     return compiled
 

@@ -15,7 +15,14 @@ from torch import Tensor, nn
 from leanstep._trace import arguments, contents
 from leanstep._trace.exposure import Exposure
 from leanstep._trace.names import Names, Reach, names_in
-from leanstep._trace.source import Origin, is_machinery, is_native, is_question, origin_of, package_of
+from leanstep._trace.source import (
+    Origin,
+    is_machinery,
+    is_native,
+    is_question,
+    origin_of,
+    package_of,
+)
 from leanstep._trace.watch import Watch
 
 # What passes every call on, and reads nothing of its arguments.
@@ -69,7 +76,7 @@ class Libraries:
             if isinstance(logger, logging.Logger):
                 self._watch.places.ask(functools.partial(_levels, logger), "a log level")
             return
-        function = frame.f_globals.get(code.co_name)
+        function: Any = frame.f_globals.get(code.co_name)
         is_answer = is_question(code.co_name) or (result is not None and arguments.is_plain(result))
         is_acting = any(part in _ACTING for part in module.split("."))
         if getattr(function, "__code__", None) is not code or is_acting or not is_answer:

@@ -214,7 +214,7 @@ class _Reader(Bytecode):
         return Reach.TEXT if is_given and name != "isinstance" else None
 
     def _note_variables_that_are_only_logged(self) -> None:
-        """Take `start = time()` for a part of the entries that use `start`, if nothing else does."""
+        """Take `start = time()` for a part of a log's entry, if nothing else uses `start`."""
         for store in reversed(range(1, len(self.steps)) if self._logged else ()):
             if self.steps[store].operation == "STORE_FAST":
                 load = ("LOAD_FAST", self.steps[store].value)

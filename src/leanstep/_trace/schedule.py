@@ -10,6 +10,8 @@ from torch import Tag
 from leanstep import _nest
 from leanstep._trace.tape import Call, Kind, Slot, Tape, slots_in
 
+_T = torch.ops.aten.t.default
+
 
 @dataclass(eq=False)
 class Stretch:
@@ -30,7 +32,7 @@ class Stretch:
 
 
 def pruned(tape: Tape) -> Tape:
-    """Drop the detaches that autograd makes, and operators whose results nobody uses."""
+    """Drop autograd's detaches and double transposes, and operators whose results nobody uses."""
     same: dict[Any, Slot] = {}
 
     def resolve(value: Any) -> Any:
@@ -38,7 +40,7 @@ def pruned(tape: Tape) -> Tape:
 
     # If a shape changes in place, a tensor and its alias can be told apart.
     aliases_matter = any(Tag.inplace_view in getattr(c.function, "tags", ()) for c in tape.calls)
-    calls = []
+    calls, transposed, kept_apart = [], dict[Slot, Slot](), {*tape.arguments, *tape.holders}
     for call in tape.calls:
         call = replace(call, args=resolve(call.args), kwargs=resolve(call.kwargs))
         is_alias = call.function is torch.ops.aten.detach.default and not aliases_matter
@@ -46,7 +48,15 @@ def pruned(tape: Tape) -> Tape:
             calls.append(replace(call, kind=Kind.EFFECT))
         elif is_alias and call.args[0].state is None:
             same[call.results] = call.args[0]
+        elif call.function is _T and call.args[0] in transposed and not aliases_matter:
+            same[call.results] = transposed[call.args[0]]
         else:
+            if (
+                call.function is _T
+                and call.args[0].state is None
+                and call.args[0] not in kept_apart
+            ):
+                transposed[call.results] = call.args[0]
             calls.append(call)
     result = resolve(tape.result)
     needed, kept = set(slots_in(result)), []

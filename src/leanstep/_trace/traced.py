@@ -5,7 +5,7 @@ import inspect
 import os
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
@@ -38,6 +38,7 @@ class _Cache:
 
     def __init__(self) -> None:
         self.entries: list[_Entry] = []
+        self.again: Graph | None = None  # the first entry's, if its arguments are only tensors
         self.captures = 0
         self.enabled = os.environ.get("LEANSTEP_TRACE") != "0"
 
@@ -130,33 +131,16 @@ class Traced(Generic[_P, _R]):
         cache = self._cache
         if not cache.enabled or active.capture is not None:
             return self._function(*args, **kwargs)
-        tensors: list[Tensor] = []
-        objects: list[Any] = []
-        grad_enabled = torch.is_grad_enabled()
-        autocast = internals.is_autocasting()
-        key = (
-            arguments.describe(args, tensors, objects),
-            kwargs and arguments.describe(kwargs, tensors, objects),
-            internals.count_function_modes() and torch.get_default_device(),
-            len(set(map(id, tensors))) < len(tensors) and _repeats(tensors),
-        )
-        entries = cache.entries
-        if entries and entries[0].key == key and entries[0].graph.misfit(tensors) is None:
-            graph: Graph | None = entries[0].graph
-        else:
-            graph = self._find(key, tensors)
-        if graph is None:
-            graph = self._capture(key, objects, tensors, args, kwargs)
-            run = graph.first_run()
-        else:
+        graph = cache.again
+        tensors: Sequence[Any] = args
+        if graph is not None and not kwargs and graph.fits_again(args):
             run = graph.program.run
-        if self._symbolic and not graph.compiled:
-            graph.calls += 1
-            if graph.calls == _CALLS_BEFORE_COMPILING:
-                graph.compile()
+        else:
+            graph, run, tensors = self._choose(args, kwargs)
+        grad_enabled = torch.is_grad_enabled()
         set_grad_enabled(False)
         try:
-            if not autocast:
+            if not internals.is_autocasting():
                 return run(*tensors)
             with internals.no_autocast():  # The casts are on the tape.
                 return run(*tensors)
@@ -170,6 +154,28 @@ class Traced(Generic[_P, _R]):
             raise
         finally:
             set_grad_enabled(grad_enabled)
+
+    def _choose(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Graph, Callable[..., Any], list[Tensor]]:
+        """Find or capture a call's graph. Return it, what to run, and what to run that on."""
+        tensors: list[Tensor] = []
+        objects: list[Any] = []
+        device = internals.count_function_modes() and torch.get_default_device()
+        positional = arguments.describe(args, tensors, objects)
+        named = kwargs and arguments.describe(kwargs, tensors, objects)
+        repeats = len(set(map(id, tensors))) < len(tensors) and _repeats(tensors)
+        key, self._cache.again = (positional, named, device, repeats), None
+        if (graph := self._find(key, tensors)) is None:
+            graph = self._capture(key, objects, tensors, args, kwargs)
+            return graph, graph.first_run(), tensors
+        if self._symbolic and not graph.compiled:
+            graph.calls += 1
+            if graph.calls == _CALLS_BEFORE_COMPILING:
+                graph.compile()
+        elif not (named or device or repeats) and all(map(arguments.is_data, args)):
+            self._cache.again = graph
+        return graph, graph.program.run, tensors
 
     def _find(self, key: Any, tensors: list[Tensor]) -> Graph | None:
         entries = self._cache.entries
@@ -194,7 +200,7 @@ class Traced(Generic[_P, _R]):
                 f"{cache.captures} times, this time because {cause}, and capturing is slower than "
                 "not tracing. Pad inputs to a few shapes, and keep changing numbers in tensors.",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
         if graph.reusable:
             # A graph whose body has just broken its own conditions may never be used again.
