@@ -103,6 +103,36 @@ def test_the_mode_sees_what_backward_runs_and_every_read_of_grad():
     assert listener.seen[-1] == internals.GRAD_ATTRIBUTES[0].__get__
 
 
+def test_getters_and_setters_of_switches():
+    unchanged = internals.guard_global_state()
+    with torch.no_grad():
+        assert not unchanged()
+    for getter, setter in internals.KERNEL_SWITCHES:
+        before = getter()
+        setter(not before)
+        flipped = getter()
+        setter(before)
+        assert (flipped, getter()) == (not before, before)
+    before = [getter() for getter in internals.OTHER_SWITCHES]
+    with torch.autograd.graph.saved_tensors_hooks(abs, abs):
+        assert [getter() for getter in internals.OTHER_SWITCHES] != before
+    assert unchanged()
+    assert internals.precisions()[0] == "none"
+    with torch.device("meta"), Listener() as listener:
+        assert internals.foreign_function_modes() == [listener]
+
+
+def test_a_steps_hooks_and_a_spent_graph():
+    opt = torch.optim.SGD([x := torch.ones((), requires_grad=True)])
+    opt.register_step_pre_hook(abs)
+    opt.register_step_post_hook(id)
+    assert internals.step_hooks(opt) == [abs, id]
+    y = x.sin()
+    assert not internals.is_spent(y)
+    y.backward()
+    assert internals.is_spent(y + 1)
+
+
 def test_inductor_has_our_options():
     from torch._inductor import config
 

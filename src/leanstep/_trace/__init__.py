@@ -6,12 +6,18 @@ A traced call goes through these modules, in this order:
     capture     rehearses the body once, leaving no mark, with the help of
       recorder    which writes each operator on a `tape`,
       draws       which keeps operators off the real random generators,
+      custom      which keeps a custom operator from running twice,
       reads       which knows the functions that read values,
+      facts       which notes what else is asked of tensors,
       lookups     which keeps tables out of the operators' reach,
       backward    which does the same for `.grad`,
+      switches    which follows torch's own switches,
       objects     which notices modules and optimizers,
-      lines       which sees each line of Python that runs, and reads its names with `source`,
-      watch       which follows those names to Python's state, or says that it can't, and
+      lines       which sees each line of Python run, and has its `names` from its `bytecode`,
+      watch       which follows those names through `spaces` and `contents`, or refuses,
+      exposure    which adds what C code can read of an object,
+      libraries   which adds what trusted packages (see `source`) can read,
+      callbacks   which does so for Python that only a replay runs, and
       places      which turns that state into the `conditions` under which the tape holds
     schedule    prunes the tape, and finds the stretches that `inductor` can compile
     program     makes a function of it

@@ -1,14 +1,69 @@
 """Python that a replay calls, such as a gradient's callback, which a rehearsal doesn't run."""
 
 import functools
+from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, NoReturn
 
+from torch import Tensor
+
+from leanstep._trace.conditions import MISSING
 from leanstep._trace.names import Names, names_in
+from leanstep._trace.places import Places
+from leanstep._trace.refusal import TraceError, refusal
 from leanstep._trace.source import Origin, origin_of
 
 
-def names_under(callback: Any) -> Names:
+class Callbacks:
+    """Checks that a body and its callbacks see each other's assignments as they would in eager."""
+
+    def __init__(self, places: Places, refuse: Callable[[TraceError], NoReturn]) -> None:
+        self._places, self._refuse = places, refuse
+        self._read: list[tuple[set[str], dict[Any, Any]]] = []  # with the body's changes to them
+        self._names = Names()  # those in the callbacks so far
+        self._read_after: dict[str, bool] = {}  # For each name, whether they assign it, or fill it.
+
+    def add(self, callback: Any) -> Names:
+        """Note what a callback would see now and would set, and return its names."""
+        names = _names_under(callback)
+        self._names.update(names)
+        self._read.append((names.used, self._changes_to(names.used)))
+        return names
+
+    def line_runs(self, names: Names) -> None:
+        for name in (self._names.stored | self._names.filled) & names.fed:
+            self._read_after[name] = name in self._names.stored
+
+    def check(self) -> Iterator[str]:
+        """Yield the names that the body sets for a callback, as only a rehearsal does in time."""
+        for _, _, value, name in self._places.entries() if self._read_after else ():
+            # A replay does see what a callback has written into a tensor.
+            is_seen = not self._read_after.get(name) and issubclass(type(value), Tensor)
+            if name in self._read_after and not is_seen and not callable(value):
+                self._refuse(
+                    refusal(
+                        f"the function reads `{name}`, which a callback or a step hook sets",
+                        "Read it after the call",
+                    )
+                )
+        for names, then in self._read:
+            now = self._changes_to(names)
+            for place in now.keys() | then.keys():
+                if now.get(place, MISSING) is not then.get(place, MISSING):
+                    self._refuse(
+                        refusal(
+                            f"the function sets `{place[2]}` after a callback has read it",
+                            "Set it outside the function",
+                        )
+                    )
+                yield place[2]
+
+    def _changes_to(self, names: set[str]) -> dict[Any, Any]:
+        changes = (entry for entry in self._places.changes() if entry.name in names)
+        return {(id(entry.container), entry.key, entry.name): entry.now for entry in changes}
+
+
+def _names_under(callback: Any) -> Names:
     """Return the names in a callback, and in the functions and methods that it can call."""
     names, pending, visited = Names(), [callback], {}
     classes: set[type] = set()

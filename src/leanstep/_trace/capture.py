@@ -258,6 +258,8 @@ class Capture(TorchFunctionMode):
         if not internals.is_dispatch_watched():  # Our own work, or printing.
             return func(*args, **kwargs)
         self.switches.note()
+        if (line := self._calling_line()) is not None:
+            self._watch_method(getattr(func, "__name__", ""))
         if func in self._handlers:
             return self._handlers[func](*args, **kwargs)
         if how := reads.how_it_reads(func, args, kwargs):
@@ -271,9 +273,9 @@ class Capture(TorchFunctionMode):
             result = func(*args, **kwargs)
         if func not in _CONVERSIONS or result is not args[0]:
             self._fix((args, kwargs))
+        self._facts.given((args, kwargs))
         if isinstance(result, Tensor) and func != internals.GET_BASE:
             return result
-        line = self._calling_line()
         if func is Tensor.__repr__ and line and not line.logs:
             self.recorder.refuse(value_read("by making text of it"))
         with unobserved():
@@ -285,6 +287,16 @@ class Capture(TorchFunctionMode):
         while frame.f_back and frame.f_globals.get("__name__") in internals.PASSING_ON:
             frame = frame.f_back
         return self._lines.line_of(frame)
+
+    def _watch_method(self, name: str) -> None:
+        """Depend on the methods of `Tensor` through which a line may have come to a function."""
+        stem = name.strip("_")
+        stem = {"div": "truediv", "remainder": "mod"}.get(stem, stem)
+        with unobserved():
+            for method in (name, f"__{stem}__", f"__r{stem}__", f"__i{stem}__"):
+                if hasattr(Tensor, method):
+                    self.watch.attribute(Tensor, method, optional=True)
+            self.watch.follow()
 
     def _check_recurrent(self, args: Sequence[Any]) -> None:
         layers, dropout, training = args[4:7]

@@ -118,7 +118,7 @@ class Contents(Answer):
         if isinstance(owner, np.ndarray):
             return owner.shape, owner.dtype, owner.tobytes(), _Identities(members(owner))
         if isinstance(owner, BUFFERS):
-            return bytes(owner)
+            return bytes(self.owner)
         if isinstance(owner, GENERATORS):
             return pickle.dumps(owner)
         return _Identities(members(owner))

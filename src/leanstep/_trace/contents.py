@@ -2,6 +2,7 @@
 
 import array
 import builtins
+import datetime
 import functools
 import io
 import operator
@@ -22,7 +23,7 @@ from leanstep._trace.source import Origin, hides_its_state, is_cython, is_native
 
 ATOMS = frozenset((type(None), bool, int, float, str, bytes, object, CodeType))
 COLLECTIONS = (tuple, frozenset, list, dict, set, deque)
-BUFFERS = (np.ndarray, array.array, bytearray, memoryview)
+BUFFERS = (np.ndarray, np.void, array.array, bytearray, memoryview)
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 CACHED = type(functools.cache(abs))
 
@@ -53,7 +54,9 @@ def why_closed(value: Any) -> str | None:
         is_known = issubclass(value, (BaseException, *_OPEN_BOXES))
         is_closed = is_native(value) and hides_its_state(value) and not is_known
         return "a class written in C" if is_closed else None
-    if kind in GENERATORS or issubclass(kind, (*_OPEN_BOXES, ModuleType, tuple)):
+    if kind in GENERATORS or issubclass(
+        kind, (*_OPEN_BOXES, ModuleType, tuple, datetime.timedelta)
+    ):
         return None
     if issubclass(kind, io.IOBase):
         return "a file"

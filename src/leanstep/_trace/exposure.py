@@ -6,6 +6,7 @@ import inspect
 import logging
 import weakref
 from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from types import FrameType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -54,6 +55,8 @@ class Exposure:
         kind = type(value)
         if issubclass(kind, (weakref.ref, *weakref.ProxyTypes)):
             return [contents.referent(value)]
+        if kind is ContextVar:
+            return [value.get(None)]
         parts = [*contents.members(value)] if issubclass(kind, contents.COLLECTIONS) else []
         if issubclass(kind, SimpleNamespace) or (reach > Reach.TEXT and _has_settings(value)):
             attributes = self._attributes(value, reach)

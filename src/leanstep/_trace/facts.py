@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from leanstep import _nest
 from leanstep._trace import arguments, internals
 from leanstep._trace.conditions import is_same
 from leanstep._trace.recorder import Recorder
@@ -22,6 +23,10 @@ _ON_THE_TAPE = frozenset(
 # These are about a tensor's memory, of which a stand-in or a view can't tell.
 _OF_MEMORY = ("storage_offset", "is_set_to", "is_shared", "is_pinned", "is_inference", "_is_view")
 _HANDLES = ("untyped_storage", "storage", "_base", "_version", "_cdata")
+
+
+def _traits(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.is_nested or tensor.shape, tensor.dtype, tensor.device
 
 
 class _Argument(NamedTuple):
@@ -98,6 +103,12 @@ class Facts:
             self._note("is_conj", Tensor.is_conj, [alias], {})
         return alias
 
+    def given(self, value: Any) -> None:
+        """Note the tensors given to a torch function, which may only look at them, as `to` does."""
+        for tensor in _nest.tensors_in(value):
+            if self._recorder.known(tensor) is None and self._is_from_outside(tensor):
+                self._note("shape", _traits, [tensor], {})
+
     def mistaken(self, kept: dict[int, Tensor]) -> list[Tensor]:
         """Return the arguments among `kept`, if the body has had a stand-in for any of them."""
         found = [tensor for tensor in self._tensors if id(tensor) in kept]
@@ -144,7 +155,7 @@ class Facts:
         return any(s.layout and s.layout.storage == storage for s in (*tape.arguments, *tape.state))
 
     def _note(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> _Fact:
-        key = (name, *(x if type(x) is int else id(x) for x in (*args, *kwargs.values())))
+        key = (func, *(x if type(x) is int else id(x) for x in (*args, *kwargs.values())))
         given = (
             _Argument(self._stand_ins[id(x)][0]) if id(x) in self._stand_ins else x for x in args
         )

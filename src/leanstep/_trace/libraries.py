@@ -87,7 +87,7 @@ class Libraries:
         is_ours = all(map(arguments.is_plain, values.values())) and not code.co_posonlyargcount
         if is_ours and (not names or is_question(code.co_name)):
             question = functools.partial(function, **values)
-            self._watch.places.ask(question, f"{code.co_name}()")
+            self._watch.places.ask(question, code.co_name)
 
     def _is_a_users(self, value: Any) -> bool:
         kind = type(value)

@@ -141,7 +141,7 @@ class Lines:
             self._seen.add(line)
             ours = [name for name in names.variables & _SHADOWED if self._shadow(frame, name)]
             watch.line_runs(names, frame, skipped=ours)
-        watch.check_order(names)
+        watch.callbacks.line_runs(names)
         if not all(self._is_log(path, frame) for path in names.logs if path):
             own = names_in(frame.f_code)
             watch.learn(Names(fed=own.used | own.counted))

@@ -55,7 +55,8 @@ class Names:
         attributes: Those read from any object, or written to it.
         methods: Attributes that are called.
         probed: Attributes whose absence matters, with no `AttributeError` to show that.
-        stored: What is assigned, or has an item assigned or added.
+        stored: What is assigned.
+        filled: What has an item assigned or added.
         used: Names and strings, but for those in `counted`, and `is` if objects are told apart.
         counted: What is only added to, as in `calls += 1` or `log.append(x)`.
         fed: The used names whose values may come to the graph, and don't end in a log.
@@ -73,6 +74,7 @@ class Names:
     methods: set[str] = field(default_factory=set)
     probed: set[str] = field(default_factory=set)
     stored: set[str] = field(default_factory=set)
+    filled: set[str] = field(default_factory=set)
     used: set[str] = field(default_factory=set)
     counted: set[str] = field(default_factory=set)
     fed: set[str] = field(default_factory=set)
@@ -121,7 +123,7 @@ class _Reader(Bytecode):
                 self._note_count(index)
             elif step.operation == "STORE_SUBSCR":
                 container = self.expression(index - 1).start - 1
-                self.lines[step.line].stored.update(self._names_in(self.expression(container))[-1:])
+                self.lines[step.line].filled.update(self._names_in(self.expression(container))[-1:])
         self._note_variables_that_are_only_logged()
         for index in range(len(self.steps)):
             self._note_name(index)
@@ -189,7 +191,7 @@ class _Reader(Bytecode):
             self._mark_as_log(steps)
             if name in _ADDING and not any(i in self.callees for i in receiver):
                 self._counted.update(self._spine(steps.start, at))
-                line.stored.update(self._names_in(receiver)[-1:])
+                line.filled.update(self._names_in(receiver)[-1:])
             first = next((i for i in steps if self.path(i)), at)
             if self._is_harmless(arguments) and first + len(self.path(first)) == at + 1:
                 self._logged.update(steps)
@@ -249,7 +251,9 @@ class _Reader(Bytecode):
             names.fed.add(name)
         if verb != "LOAD":
             names.stored.add(name)
-        if place == "GLOBAL":
+        if place == "CONST" and _FIELD_WITH_A_DOT.search(name):  # It may be given to `format`.
+            names.attributes.update(re.findall(r"\.(\w+)", name))
+        elif place == "GLOBAL":
             names.variables.add(name)
         elif place == "ATTR":
             (names.methods if index in self._called else names.attributes).add(name)

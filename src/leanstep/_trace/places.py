@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from leanstep._trace.conditions import (
@@ -62,6 +62,12 @@ class Places:
         """Depend on what a function returns between calls, if that can be compared."""
         parts = (getattr(question, part, None) for part in ("func", "args", "keywords"))
         self._questions[name, repr([*parts])] = question, name
+
+    def drop_questions(self, names: set[str]) -> None:
+        self._questions = {key: ask for key, ask in self._questions.items() if ask[1] not in names}
+
+    def entries(self) -> Iterable[Entry]:
+        return self._entries.values()
 
     def note_cache(self, cache: Any, name: str) -> None:
         self._caches.append((cache, name, _results(cache)))

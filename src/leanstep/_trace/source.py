@@ -9,7 +9,7 @@ import sys
 _TRUSTED = frozenset(
     (
         *("torch", "numpy", "leanstep", "builtins", "types", "typing", "typing_extensions", "abc"),
-        *("math", "cmath", "numbers", "decimal", "fractions", "statistics", "operator", "enum"),
+        *("math", "cmath", "numbers", "fractions", "statistics", "operator", "enum"),
         *("collections", "itertools", "functools", "heapq", "bisect", "copy", "dataclasses"),
         *("contextlib", "inspect", "re", "string", "json", "argparse", "logging", "warnings"),
         *("reprlib", "textwrap", "pprint", "struct", "unicodedata", "binascii"),

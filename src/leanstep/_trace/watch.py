@@ -19,11 +19,12 @@ from types import (
 )
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from leanstep._trace import contents
-from leanstep._trace.callbacks import names_under
+from leanstep._trace.callbacks import Callbacks
 from leanstep._trace.conditions import (
     MISSING,
     Attributes,
@@ -34,7 +35,7 @@ from leanstep._trace.conditions import (
 )
 from leanstep._trace.names import Names
 from leanstep._trace.places import Outcome, Places
-from leanstep._trace.refusal import TraceError, refusal, unfollowed
+from leanstep._trace.refusal import TraceError, unfollowed
 from leanstep._trace.source import Origin, is_cython, is_native, is_question, origin_of, package_of
 from leanstep._trace.spaces import Spaces
 
@@ -43,9 +44,10 @@ _LONGEST = 256
 
 _PASSES = ("forward", "setup_context", "backward")  # `torch.autograd.Function` calls these
 _FUNCTION_PARTS = ("__code__", "__defaults__", "__kwdefaults__")  # A reloader replaces these.
-# The implicit methods for which a library's class is watched too.
-_OPERATORS = ("__call__", "__pow__", "__rpow__", "__rsub__", "__rtruediv__", "__floordiv__")
-_BACK_DOORS = frozenset(("f_back", "f_globals", "__globals__", "__closure__", "__subclasses__"))
+_BACK_DOORS = frozenset(
+    ("f_back", "f_globals", "__globals__", "__closure__", "__subclasses__", "cache_info")
+)
+_TITLES = frozenset(("__name__", "__qualname__", "__doc__"))  # These are in no `__dict__`.
 _ARGUMENT = "an argument"
 
 
@@ -76,8 +78,7 @@ class Watch:
         self._closed: list[tuple[Any, str]] = []
         self._functions: dict[int, list[FunctionType]] = {}  # by the id of their code
         self._ran: dict[int, CodeType] = {}
-        self._callbacks: list[tuple[set[str], dict[Any, Any]]] = []
-        self._set_by_callbacks: set[str] = set()
+        self.callbacks = Callbacks(self.places, refuse)
 
     # What the body does.
 
@@ -108,16 +109,6 @@ class Watch:
                 self._pending.append((sys.modules.get(name), variable or module))
         self.learn(names)
 
-    def check_order(self, names: Names) -> None:
-        """Refuse a line that reads what a callback, which the rehearsal skips, would have set."""
-        for name in self._set_by_callbacks & names.fed:
-            self.refuse(
-                refusal(
-                    f"the function reads `{name}`, which a callback or an optimizer's hook sets",
-                    "Read it after the call",
-                )
-            )
-
     def asks_for(self, owner: Any, name: str) -> None:
         """Follow an attribute that is read by a string, or that may be absent."""
         if self.has_seen(owner) and not issubclass(type(owner), nn.Module):
@@ -125,11 +116,8 @@ class Watch:
         self.learn(Names(attributes={name}, used={name}, fed={name}))
 
     def runs_later(self, callback: Any) -> None:
-        """Note what a callback would see now, and would set. It runs after the rehearsal."""
-        names = names_under(callback)
-        self.names.used |= names.used
-        self._set_by_callbacks |= names.stored
-        self._callbacks.append((names.used, self._changes_to(names.used)))
+        """Note a function that a replay calls, and the rehearsal doesn't."""
+        self.names.used |= self.callbacks.add(callback).used
 
     # The places that it can reach.
 
@@ -225,13 +213,13 @@ class Watch:
             aliases = self._aliases[id(library)]
             names = set().union(*(self._after.get(alias) or [""] for alias in aliases))
             if "" in names:
-                names |= (self.names.attributes | self.names.methods).intersection(dir(library))
+                names |= self.names.attributes | self.names.methods
             for name in names - searched - {""}:
                 searched.add(name)
                 if name in vars(library) or type(library) is ModuleType:
                     self.item(vars(library), name)
-                elif name != "__name__":  # `torch.backends` computes its flags.
-                    self.item(self.spaces.view(Attributes, library), name, optional=True)
+                elif name != "__name__" and library is not torch.ops:  # It computes its flags.
+                    self.item(self.spaces.view(Attributes, library), name)
         return bool(self._pending)
 
     def _open(self, value: Any, name: str) -> None:
@@ -275,7 +263,7 @@ class Watch:
     def _ask(self, function: Any) -> None:
         is_a_librarys = package_of(function.__module__) in ("torch", "numpy")
         if is_a_librarys and is_question(function.__name__):
-            self.places.ask(function, f"{function.__name__}()")
+            self.places.ask(function, function.__name__)
 
     def _open_cache(self, cache: Any, name: str) -> None:
         """Watch the results that a `functools.lru_cache` holds. It may gain others."""
@@ -305,6 +293,8 @@ class Watch:
 
     def _open_object(self, value: Any) -> None:
         self.object_is_used(value)
+        if any("__array_interface__" in own for own in self.spaces.own(value)):
+            self._closed.append((value, "an address in memory"))
         self.attribute(value, "__wrapped__")
         self._own(value)
 
@@ -324,14 +314,14 @@ class Watch:
         elif isinstance(value, type):  # Python calls these methods without their being named.
             for space in self.spaces.of(value):
                 is_trusted = origin_of(space.owner.__module__) is Origin.TRUSTED
-                if not is_trusted or space.owner is Tensor:  # It may gain such a method.
+                if not is_trusted:  # It may gain such a method.
                     self.places.add_length(space, space.owner.__name__)
                 for key in list(space):
                     method = getattr(space[key], "__func__", space[key])
                     is_implicit = key.startswith("__") or key in _PASSES
                     if is_implicit and type(method) is FunctionType:
                         origin = origin_of(method.__globals__.get("__name__"))
-                        if not is_trusted or origin is Origin.FOLLOWED or key in _OPERATORS:
+                        if not is_trusted or origin is Origin.FOLLOWED or key == "__call__":
                             self.attribute(value, key)
         self._own(value)
 
@@ -361,6 +351,8 @@ class Watch:
         """Return what a replay needs and does, or refuse the step."""
         for cache, name in self.places.caches():  # The body may have added to them.
             self._open_cache(cache, name)
+        for value in list(self.seen()):
+            self._watch_what_no_line_shows(value)
         self.follow()
         self._check_closed(self._with_aliases(self.names.fed | self.exposed))
         made = {id(inner) for code in self._ran.values() for inner in code.co_consts}
@@ -368,32 +360,27 @@ class Watch:
             is_known = key in made or key in self._functions
             if not is_known and set(code.co_freevars) - {"__class__"}:
                 self.refuse(unfollowed(code.co_qualname, "a closure that a library has called"))
+        self.places.drop_questions(self.names.used - self.names.fed)  # Only a log gets those.
         outcome = self.places.outcome(self._with_aliases(self.names.used), self.names.counted)
         for value, _ in self._closed:
             outcome.skipped.update(self._aliases[id(value)] & self.names.counted)
-        for names, then in self._callbacks:
-            # On a replay, assignments come last. Only a rehearsal makes them before a callback.
-            now = self._changes_to(names)
-            outcome.unrepeatable.update(name for _, _, name in now)
-            for place in now.keys() | then.keys():
-                if now.get(place, MISSING) is not then.get(place, MISSING):
-                    self.refuse(
-                        refusal(
-                            f"the function sets `{place[2]}` after a callback has read it",
-                            "Set it outside the function",
-                        )
-                    )
+        outcome.unrepeatable.update(self.callbacks.check())
         return outcome
+
+    def _watch_what_no_line_shows(self, value: Any) -> None:
+        is_code = issubclass(type(value), type | FunctionType)
+        if is_code and origin_of(value.__module__) is Origin.FOLLOWED:
+            for name in _TITLES & self.names.fed:
+                self.item(self.spaces.view(Attributes, value), name)
+        if value is np or issubclass(type(value), np.ndarray | np.generic | np.ufunc):
+            self._ask(np.geterr)
+            self._ask(np.get_printoptions)
 
     def _with_aliases(self, names: set[str]) -> set[str]:
         """Add the other names of each container that has one of these."""
         kinds = contents.COLLECTIONS + contents.BUFFERS
         held = (self._aliases[key] for key, v in self._seen.items() if issubclass(type(v), kinds))
         return names.union(*(aliases for aliases in held if not aliases.isdisjoint(names)))
-
-    def _changes_to(self, names: set[str]) -> dict[Any, Any]:
-        changes = (entry for entry in self.places.changes() if entry.name in names)
-        return {(id(entry.container), entry.key, entry.name): entry.now for entry in changes}
 
 
 def _is_a_captures(value: Any) -> bool:
