@@ -1,234 +1,122 @@
-"""Ordinary Python in a traced body. Each pattern replays rightly, or is named at capture.
-
-A pattern is three pieces of source: a setup, the body of `def body(x)`, and a change that is made
-between calls. A body of one line is an expression, by which `x` is multiplied.
-"""
+"""Ordinary Python in a traced body. Each pattern replays rightly, or is refused."""
 
 import gc
+import logging
+import os
 import sys
 import textwrap
 import time
 import types
 
+import numpy as np
 import pytest
 import torch
 
 import leanstep
+from tests.trace.patterns import CALLBACK, FOLLOWED, LOG, MANAGED, PRELUDE, RECORD, SPACE, WEIGHT
 
-PRELUDE = """
-import argparse, array, collections, configparser, contextlib, contextvars, copy, dataclasses
-import datetime, enum, functools, io, itertools, logging, math, operator, os, pathlib, queue
-import random, threading, time, types, typing, weakref
-from concurrent.futures import ThreadPoolExecutor
-import numpy as np, torch, leanstep
-from torch import nn
-
-class Thing:
-    pass
-
-a, d = Thing(), {"v": 1.0}
-a.v = 1.0
-"""
-SET_A, SET_D = "a.v = 5.0", "d['v'] = 5.0"
-RECORD = "@dataclasses.dataclass\nclass R:\n v: float = 1.0\n gain = 1.0\nr = R()"
-BASE = """
-class Base(nn.Module):
- gain = 1.0
- def forward(self): return a.v
- def other(self): return d['v']
-"""
-CLOSURE = """
-def make(own):
- return lambda *_: own.v
-"""
-WEIGHT = "w = nn.Parameter(torch.ones(()))\nopt = leanstep.optim.SGD([w], lr=0.5)\n"
-GRADIENT = "w.grad = None\n(w * x).backward()\nreturn w.grad.clone()"
-MANAGED = "w.grad = None\n{}\nwith gm: gm.backward(w * x)\n{}\nreturn w.grad.clone()"
-CALLBACK = WEIGHT + "gm = leanstep.GradManager().attach(w, lambda _, g: g * a.v)"
-
-
-def method(name, result="self.v", arguments="*_"):
-    return f"class C:\n v = 1.0\n def {name}(self, {arguments}): return {result}\nc = C()"
-
-
-def child(source):
-    return f"{BASE}class Child(Base):\n def forward(self): return {source}\nm = Child()"
-
-
-FOLLOWED = {
-    "super": (child("super().forward()"), "m()", SET_A),
-    "super, another method": (child("super().other()"), "m()", SET_D),
-    "super, by name": (child("Base.forward(self)"), "m()", SET_A),
-    "super, replaced": (child("super().other()"), "m()", "Base.other = lambda _: 7"),
-    "super, attribute": (child("super().gain"), "m()", "Base.gain = 5.0"),
-    "type(self)": (child("type(self).gain"), "m()", "Base.gain = 5.0"),
-    "an override": (child("self.other()"), "m()", "Child.other = lambda _: 7"),
-    "a module's class": (child("2"), "m()", "m.__class__ = Base"),
-    "an object's class": (method("f"), "c.f()", "c.__class__ = type('D', (), {'f': lambda _: 7})"),
-    "a method set on the object": (method("f"), "c.f()", "c.f = lambda: 7"),
-    "a property": (method("f") + "\nC.p = property(C.f)", "c.p", "c.v = 5.0"),
-    "a cached property": (
-        "class C:\n @functools.cached_property\n def p(self): return a.v\nc = C(); c.p",
-        "c.p",
-        SET_A + "; del c.p",
-    ),
-    "a class method": (method("f") + "\nC.g = classmethod(C.f)", "C.g()", "C.v = 5.0"),
-    "a descriptor": (method("__get__") + "\nThing.p = c", "a.p", "c.v = 5.0"),
-    "__getattr__": (method("__getattr__", "getattr(a, n)", "n") + "; a.w = 1", "c.w", "a.w = 5.0"),
-    "__getitem__": (method("__getitem__"), "c[0]", "c.v = 5.0"),
-    "__abs__": (method("__abs__"), "abs(c)", "c.v = 5.0"),
-    "__eq__": (method("__eq__", "self.v == 1"), "(c == 0)", "c.v = 5.0"),
-    "__str__": (method("__str__", "str(self.v)"), "float(str(c))", "c.v = 5.0"),
-    "a decorated __call__": (
-        method("__call__") + "\nC.__call__ = (lambda f: lambda s: f(s) * a.v)(C.__call__)",
-        "c()",
-        SET_A,
-    ),
-    "slots": ("class S: __slots__ = ('v',)\ns = S(); s.v = 1", "s.v", "s.v = 5"),
-    "a slot that was unset": ("class S: __slots__ = ('v',)\ns = S()", "hasattr(s, 'v')", "s.v = 5"),
-    "a metaclass's method": (
-        "class M(type):\n def f(cls): return a.v\nclass C(metaclass=M): pass",
-        "C.f()",
-        SET_A,
-    ),
-    "an optimizer's attribute": (WEIGHT + "opt.v = 1.0", "opt.v", "opt.v = 5.0"),
-    "an optimizer's defaults": (WEIGHT, "opt.defaults['lr']", "opt.defaults['lr'] = 5.0"),
-    "a learning rate": (WEIGHT, "opt.param_groups[0]['lr']", "opt.param_groups[0]['lr'] = 5.0"),
-    "a tensor's attribute": (WEIGHT + "w.v = 1.0", "w.v", "w.v = 5.0"),
-    "a tensor's new attribute": (WEIGHT, "getattr(w, 'v', 1)", "w.v = 5.0"),
-    "a distribution's tensor": (
-        "p = torch.distributions.Normal(0.0, 1.0, validate_args=False)",
-        "p.log_prob(x)",
-        "p.loc = torch.tensor(5.0)",
-    ),
-    "an object in a set": ("s = {a}", "sum(m.v for m in s)", SET_A),
-    "an object in a frozen set": ("s = frozenset([a])", "sum(m.v for m in s)", SET_A),
-    "an object as a key": ("s = {a: 0}", "sum(m.v for m in s)", SET_A),
-    "an object in an array": ("s = np.array([a])", "s[0].v", SET_A),
-    "an object in a long tuple": ("s = (a,) * 300", "s[-1].v", SET_A),
-    "a named tuple": ("s = collections.namedtuple('N', 'f')(a)", "s.f.v", SET_A),
-    "an enum's attribute": ("E = enum.Enum('E', 'A'); E.A.v = 1", "E.A.v", "E.A.v = 5"),
-    "a mapping proxy": ("p = types.MappingProxyType(d)", "p['v']", SET_D),
-    "a dict's view": ("view = d.values()", "sum(view)", SET_D),
-    "a dict's bound method": ("get = d.get", "get('v')", SET_D),
-    "a key that was absent": ("", "d.get('w', 1)", "d['w'] = 5.0"),
-    "a default dict": ("c = collections.defaultdict(lambda: a.v)", "c.pop(0, c[0])", SET_A),
-    "a counter": ("c = collections.Counter(v=1)", "c['v']", "c.update(v=4)"),
-    "a dict's subclass": ("class D(dict): pass\nc = D(); c.v = 1", "c.v", "c.v = 5"),
-    "a user list": ("c = collections.UserList([1])", "c[0]", "c[0] = 5"),
-    "a namespace": ("c = argparse.Namespace(v=1)", "c.v", "c.v = 5"),
-    "a context variable": ("c = contextvars.ContextVar('c', default=1)", "c.get()", "c.set(5)"),
-    "getattr by a variable": ("name = 'v'", "getattr(a, name)", SET_A),
-    "getattr by a made name": ("a.w0 = 1", "getattr(a, f'w{len(d) - 1}')", "a.w0 = 5"),
-    "hasattr": ("name = 'w'", "hasattr(a, name)", "a.w = 5"),
-    "AttributeError": ("", "try: return x * a.w\nexcept AttributeError: return x", "a.w = 5"),
-    "vars": ("", "sum(vars(a).values())", SET_A),
-    "__dict__": ("", "a.__dict__['v']", SET_A),
-    "a class attribute that the body makes": ("", "Thing.v = 2\nreturn x * a.v", SET_A),
-    "vars, with one more": ("", "sum(vars(a).values())", "a.w = 5"),
-    "vars of a module": ("m = nn.Dropout(0.5)", "vars(m)['p']", "m.p = 0.1"),
-    "asdict": (RECORD, "dataclasses.asdict(r)['v']", "r.v = 5.0"),
-    "replace": (RECORD, "dataclasses.replace(r).v", "r.v = 5.0"),
-    "a dataclass's equality": (RECORD, "(r == R(1.0))", "r.v = 5.0"),
-    "a copy": ("", "copy.copy(a).v", SET_A),
-    "a deep copy": ("", "copy.deepcopy(d)['v']", SET_D),
-    "a weak reference": ("r = weakref.ref(a)", "r().v", SET_A),
-    "reloaded code": ("def f(): return 1", "f()", "f.__code__ = (lambda: 5).__code__"),
-    "a partial": ("f = functools.partial(lambda o: o.v, a)", "f()", SET_A),
-    "a default": ("def f(o=a): return o.v", "f()", SET_A),
-    "a new default": ("def f(v=1): return v", "f()", "f.__defaults__ = (5,)"),
-    "a closure": (CLOSURE + "f = make(a)", "f()", SET_A),
-    "a wrapped closure": (CLOSURE + "f = torch.no_grad()(make(a))", "f()", SET_A),
-    "a generator function": ("def f(): yield a.v", "sum(f())", SET_A),
-    "a context manager": (
-        "@contextlib.contextmanager\ndef f(): yield a.v",
-        "with f() as v:\n return x * v",
-        SET_A,
-    ),
-    "single dispatch": (
-        "f = functools.singledispatch(abs); f.register(int, lambda _: a.v)",
-        "f(1)",
-        SET_A,
-    ),
-    "a cached getter": ("get = functools.cache(lambda: a); get()", "get().v", SET_A),
-    "a getter cached by the body": (
-        "@functools.cache\ndef get(): return types.SimpleNamespace(v=1)",
-        "get().v",
-        "get().v = 5",
-    ),
-    "a cleared cache": (
-        "get = functools.lru_cache(lambda: a.v); get()",
-        "get()",
-        SET_A + "; get.cache_clear()",
-    ),
-    "a global called vars": ("vars = d", "vars['v']", SET_D),
-    "a shadowed builtin": ("", "abs(-2)", "abs = lambda _: 7"),
-    "a Python module's variable": ("m = types.ModuleType('m'); m.v = 1", "m.v", "m.v = 5"),
-    "a module's hook": (
-        CLOSURE + "m = nn.Identity(); m.register_forward_hook(make(a))",
-        "m(x)",
-        SET_A,
-    ),
-    "a tensor's hook": (WEIGHT + "w.register_hook(lambda g: g * a.v)", GRADIENT, SET_A),
-    "a flag for a callback": (CALLBACK, MANAGED.format("a.v = 3.0", ""), SET_A),
-    "a global that the body makes": ("", "global made\nmade = 1\nreturn x", "del made"),
-    "setattr": ("", "setattr(a, 'v', 1.0)\nreturn x", SET_A),
-    "a sum of lengths": ("", "a.v += x.numel()\nreturn x", ""),
-    "a count that is tested": ("", "a.v += 1\nreturn x * (a.v % 2)", ""),
-    "a branch that isn't taken": ("", "if a.v > 9:\n return x * time.time()\nreturn x", SET_A),
-    "pure libraries": ("", "math.sqrt(np.prod([a.v, 4]))", SET_A),
-    "logging and printing": ("log = logging.getLogger()", "log.debug('')\nprint()\nreturn x", ""),
-}
-
-NAMED = {
-    "`__match_args__`": ("", "match a:\n case Thing(v=v): return x * v"),
+REFUSED = {
     "`lock`": ("lock = threading.Lock()", "with lock:\n return x"),
-    "`proxy`": ("proxy = weakref.proxy(a)", "proxy.v"),
-    "WeakValueDictionary": ("c = weakref.WeakValueDictionary(k=a)", "c['k'].v"),
-    "`local`": ("local = threading.local(); local.v = 1", "local.v"),
-    "Event": ("e = threading.Event()", "e.is_set()"),
-    "Queue": ("q = queue.Queue()", "q.qsize()"),
-    "ThreadPoolExecutor": ("p = ThreadPoolExecutor()", "p.submit(int).result()\np.shutdown()"),
-    "ConfigParser": ("c = configparser.ConfigParser()", "len(c.sections())"),
+    "`mutex`": ("q = queue.Queue()", "q.qsize()"),
+    "kept in C": ("p = ThreadPoolExecutor()", "p.submit(int).result()\np.shutdown()"),
     "`time`": ("", "time.time()"),
     "`now`": ("now = time.perf_counter", "now()"),
-    "`datetime`": ("", "datetime.date.today().day"),
-    "`uuid`": ("", "import uuid\nreturn x * uuid.uuid4().version"),
-    "`os`": ("", "int(os.getenv('NO_SUCH_VARIABLE', 1))"),
-    "Environ": ("environ = os.environ", "('NO_SUCH_VARIABLE' in environ)"),
+    "`monotonic`": ("", "from time import monotonic as m\nreturn x * m()"),
+    "`time_ns`": ("s = [time]", "s[0].time_ns()"),
+    "`__defaults__`": ("def f(clock=time.time): return clock()", "f()"),
+    "`perf_counter`": ("", "t = time.perf_counter()\nprint(t)\nreturn x * t"),
+    "`process_time`": ("", "s = []\ns.append(time.process_time())\nreturn x * s[0]"),
+    "`getpid`": ("a.info = lambda v: d.update(v=v)", "a.info(os.getpid())\nreturn x * d['v']"),
+    "`date`": ("", "datetime.date.today().day"),
+    "`urandom`": ("import uuid", "uuid.uuid4().version"),
+    "`stat`": ("", "os.path.exists('none')"),
     "`open`": ("name = os.devnull", "with open(name) as f:\n return x * len(f.read())"),
-    "Path": ("path = pathlib.Path(os.devnull)", "len(path.read_text())"),
-    "`file`": ("file = io.StringIO()", "file.write('step')"),
-    "`torch.save`": ("", "torch.save(1, io.BytesIO())\nreturn x"),
+    "written in C": ("path = pathlib.Path(os.devnull)", "len(path.read_text())"),
+    "`file`": ("file = io.StringIO('1')", "len(file.read())"),
+    "`torch.save`": ("", "torch.save(1, os.devnull)\nreturn x"),
     "`numpy.loadtxt`": ("", "np.loadtxt(['1']).item()"),
     "`torch.initial_seed`": ("", "torch.initial_seed() % 7"),
-    "`random`": ("", "np.random.default_rng().random()"),
+    "`initial_seed`": ("g = torch.Generator()", "g.initial_seed()"),
+    "`get_rng_state`": ("", "torch.get_rng_state().sum()"),
+    "random generator": ("", "np.random.default_rng().random()"),
     "`system`": ("system = random.SystemRandom()", "system.random()"),
-    "`long_list`": ("long_list = [1] * 300", "long_list[0]"),
-    "`vocabulary`": ("vocabulary = dict.fromkeys(range(300), 1)", "vocabulary[0]"),
-    "`weights`": ("weights = np.ones(300)", "float(weights[0])"),
-    "`numbers`": ("numbers = array.array('d', [1])", "numbers[0]"),
-    "`buffer`": ("buffer = bytearray(1)", "buffer[0]"),
-    "`get`": ("get = operator.attrgetter('v')", "get(a)"),
-    "`attrgetter`": ("", "operator.attrgetter('v')(a)"),
-    "`__dict__`": ("s = [a]", "s[0].__dict__['v']"),
+    "100,001 items": ("s = [1] * 100_001", "s[0]"),
     "`globals`": ("", "globals()['a'].v"),
     "`eval`": ("", "eval('a.v')"),
-    "`storage_offset`": ("", "x.storage_offset()"),
-    "closure of `make.<locals>": (
-        CLOSURE + "f = functools.singledispatch(abs); f.register(int, make(a))",
-        "f(1)",
+    "`modules`": ("", "sys.modules['math'].pi"),
+    "`__globals__`": ("def f(): pass", "f.__globals__['d']['v']"),
+    "`untyped_storage`": ("", "x.untyped_storage().nbytes()"),
+    "`_base`": ("", "(x._base is None)"),
+    "view of an argument": ("", "x[None].storage_offset()"),
+    "text of it": ("", "len(str(x))"),
+    "`tag` on an argument": ("", "x.tag = 1\nreturn -x"),
+    "`mark` on an argument tensor or on a result": ("", "y = -x\ny.mark = 1\nreturn y"),
+    "keeps a new tensor in `last`": ("", "a.last = types.SimpleNamespace(y=-x)\nreturn x"),
+    "`v` after a callback": (CALLBACK, MANAGED.format("", "a.v = 3.0")),
+    "`u` after a callback": (
+        WEIGHT + "a.u = 1\ndef f(): return a.u\n"
+        "gm = leanstep.GradManager().attach(w, lambda _, g: g * f())",
+        MANAGED.format("", "a.u = 3.0"),
     ),
-    "logs in `v`": ("", "a.v += 1\nreturn x"),
-    "logs in `steps`": ("steps = 0", "global steps\nsteps += 1\nreturn x"),
-    "logs in `d`": ("", "d['v'] += 1\nreturn x"),
-    "logs in `calls`": ("class C: calls = 0", "C.calls += 1\nreturn x"),
-    "logs in `seen`": ("m = nn.Identity(); m.seen = 0", "m.seen += 1\nreturn m(x)"),
-    "logs in `sizes`": ("sizes = []", "sizes.append(x.numel())\nreturn x"),
-    "logs in `recent`": ("recent = collections.deque([1], 1)", "recent.append(1)\nreturn x"),
-    "`v` .*callback": (CALLBACK, MANAGED.format("", "a.v = 3.0")),
+    "`v`, which a callback": (
+        WEIGHT
+        + "def f(_, g):\n a.v = float(g)\n return g\ngm = leanstep.GradManager().attach(w, f)",
+        MANAGED.format("", "x = x * a.v"),
+    ),
+    "`d`, which a callback or a step hook": (
+        WEIGHT + "def f(*_): d['v'] = 2\nopt.register_step_post_hook(f)",
+        "opt.step()\nreturn x * d['v']",
+    ),
     "switch": ("", "torch.set_grad_enabled(False)\nreturn x"),
 }
+
+LOGS = {
+    "`v`": ("", "a.v += 1\nreturn x"),
+    "`steps`": ("steps = 0", "global steps\nsteps += 1\nreturn x"),
+    "`d`": ("", "d['v'] += 1\nreturn x"),
+    "`calls`": ("class C: calls = 0", "C.calls += 1\nreturn x"),
+    "`seen`": ("m = nn.Identity(); m.seen = 0", "m.seen += 1\nreturn m(x)"),
+    "`sizes`": ("sizes = []", "sizes.append(x.numel())\nreturn x"),
+    "`long`": ("long = [0] * 300", "long.append(x.numel())\nreturn x"),
+    "`recent`": ("recent = collections.deque([1], 1)", "recent.append(1)\nreturn x"),
+    "`times`": ("times = []", "t = time.time()\ntimes.append(time.time() - t)\nreturn x"),
+    "`file`": ("file = io.StringIO()", "file.write(f'{time.time()}')\nreturn x"),
+    "`open`": ("", "with open(os.devnull, 'a') as f:\n f.write('step')\nreturn x"),
+}
+
+# Bodies for which a new attribute of `a` or `n` must not cost a graph.
+UNREAD = {
+    "printing the time": (
+        LOG,
+        "t = time.time()\ny = -x\nprint(t, str(y), file=sys.stderr)\nreturn y",
+    ),
+    "logging the time": (LOG, "t = time.time()\nlog.info('%s', time.time() - t)\nreturn x"),
+    "formatting a neighbour": (SPACE, "float('{}'.format(n.v)) * float(f'{a.v}') * (n.v == 1)"),
+    "an object that is handed on": (SPACE + "\ndef f(o): return o.v", "f(n) * f(a)"),
+    "a decorated method": (
+        "@torch.no_grad()\ndef f(o): return o.v\n@contextlib.contextmanager\ndef g(o): yield",
+        "with g(a):\n return x * f(a)",
+    ),
+    "a callback that writes into tensors": (
+        WEIGHT
+        + "t = torch.zeros(1)\ndef f(_, grad):\n t[0] = grad[...] = 2\n a.norm = 1\n return grad\n"
+        "gm = leanstep.GradManager().attach(w, f)",
+        MANAGED.format("", "x = t.norm()"),
+    ),
+    "a class in isinstance": ("", "isinstance(a, datetime.date)"),
+    "a library's namesake": ("a.time = a.modules = 1", "a.time * a.modules * len(sys.platform)"),
+}
+
+
+def reset():
+    os.environ.pop("PATTERN", None)
+    logging.getLogger("pattern").setLevel(0)
+    np.seterr(over="warn", under="ignore")
+    torch.use_deterministic_algorithms(False)
+    torch.set_anomaly_enabled(False)
+    torch.set_warn_always(False)
+    torch.backends.cuda.matmul.allow_fp16_accumulation = False
+    torch.backends.cuda.enable_flash_sdp(True)
 
 
 def build(setup, body):
@@ -250,19 +138,43 @@ def test_it_replays_rightly_and_without_a_warning(name):
     def run(decorate):
         scope = build(setup, body)
         function, seen = decorate(scope["body"]), []
-        for source in ("", "", change, ""):
-            exec(source, scope)
-            seen.append((float(function(torch.ones(()))), scope["a"].v, "made" in scope))
+        with pytest.MonkeyPatch.context() as scope["patch"]:
+            try:
+                for source in ("", "", change, ""):
+                    exec(source, scope)
+                    seen.append((float(function(torch.ones(()))), scope["a"].v, "made" in scope))
+            finally:
+                reset()
         return seen
 
     assert run(leanstep.trace) == run(lambda function: function)
 
 
-@pytest.mark.parametrize("name", NAMED)
-def test_it_is_named_at_capture(name):
-    with pytest.warns(RuntimeWarning, match=f"trace: .*{name}") as caught:
-        leanstep.trace(build(*NAMED[name])["body"])(torch.ones(()))
-    assert {warning.filename for warning in caught} == {__file__}
+@pytest.mark.parametrize("name", REFUSED)
+def test_it_is_refused(name):
+    with pytest.raises(RuntimeError, match=f"trace: .*{name}.*No step was taken"):
+        leanstep.trace(build(*REFUSED[name])["body"])(torch.ones(()))
+    assert torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize("name", LOGS)
+def test_a_log_is_named_and_then_skipped(name):
+    function = leanstep.trace(build(*LOGS[name])["body"])
+    with pytest.warns(RuntimeWarning, match=f"trace: .*logs in {name}") as caught:
+        function(torch.ones(()))
+    function(torch.ones(()))
+    assert ([warning.filename for warning in caught], function.captures) == ([__file__], 1)
+
+
+@pytest.mark.parametrize("name", UNREAD)
+def test_it_needs_one_graph(name):
+    setup, body = UNREAD[name]
+    scope = build(f"{SPACE}\n{setup}", body)
+    function = leanstep.trace(scope["body"])
+    for scope["a"].unread in range(3):
+        scope["n"].unread = scope["a"].unread
+        function(torch.ones(()))
+    assert function.captures == 1
 
 
 def test_a_warning_that_is_an_error_takes_no_step():
@@ -278,13 +190,6 @@ def test_what_a_dataclass_among_the_arguments_inherits():
     function(torch.ones(()), scope["r"])
     scope["R"].gain = 5.0
     assert function(torch.ones(()), scope["r"]) == 5
-
-
-def test_an_attribute_of_a_tensor_that_is_passed_in():
-    x = torch.ones(())
-    x.gain = 5.0
-    with pytest.warns(RuntimeWarning, match="`gain`"):
-        leanstep.trace(lambda x: x * getattr(x, "gain", 1))(x)
 
 
 def test_an_installed_package_is_followed_too(monkeypatch):
@@ -303,8 +208,11 @@ def test_a_capture_puts_back_the_debugger_and_the_builtins():
     names = set(scope)
     leanstep.trace(scope["body"])(torch.ones(()))
     assert (sys.gettrace(), set(scope)) == (before, names)
-    with pytest.warns(RuntimeWarning, match="debugger"):
-        leanstep.trace(build("from sys import settrace", "settrace(None)\nreturn x")["body"])(1)
+    debugger = {"__name__": "torch.debugger", "sys": sys}  # Only trusted code can take the hook.
+    exec("def set_trace(): sys.settrace(None)", debugger)
+    debugger = types.SimpleNamespace(set_trace=debugger["set_trace"])
+    with pytest.raises(RuntimeError, match="debugger"):
+        leanstep.trace(lambda: debugger.set_trace())()
     assert sys.gettrace() is before
 
 

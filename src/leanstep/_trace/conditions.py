@@ -2,8 +2,8 @@
 
 import operator
 import pickle
-from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from types import CellType
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from leanstep._trace.arguments import PLAIN
+from leanstep._trace.contents import BUFFERS, GENERATORS, members
 
 MISSING = object()
 _ABSENT = (LookupError, ValueError, AttributeError)
@@ -85,23 +86,42 @@ class Declared(Attributes):
         return len(vars(self.owner))
 
 
-class Contents:
-    """The value of a set, deque, array or random generator, as a read-only container."""
+class PerThread(Declared):
+    """What a `threading.local` has for the thread that asks, as a container."""
 
-    def __init__(self, owner: Any) -> None:
-        self._owner = owner
-        self._held = tuple(owner) if isinstance(owner, deque) else ()  # to keep their ids
+
+class Answer:
+    """What a function returns, as a read-only container, which is compared by equality."""
+
+    def __init__(self, owner: Callable[[], Any]) -> None:
+        self.owner = owner
 
     def __getitem__(self, _: str) -> Any:
-        owner = self._owner
-        if isinstance(owner, deque):
-            return np.array(list(map(id, owner))).tobytes()
-        if isinstance(owner, set):
-            return frozenset(owner)
-        return owner.tobytes() if isinstance(owner, np.ndarray) else pickle.dumps(owner)
+        return self.owner()
 
     def __setitem__(self, _: str, value: Any) -> None:
         pass
+
+
+class _Identities(tuple[Any, ...]):
+    def __eq__(self, other: Any) -> bool:
+        return len(self) == len(other) and all(map(operator.is_, self, other))
+
+
+class Contents(Answer):
+    """All that a collection, an array or a random generator holds."""
+
+    owner: Any
+
+    def __getitem__(self, _: str) -> Any:
+        owner = self.owner
+        if isinstance(owner, np.ndarray):
+            return owner.shape, owner.dtype, owner.tobytes(), _Identities(members(owner))
+        if isinstance(owner, BUFFERS):
+            return bytes(self.owner)
+        if isinstance(owner, GENERATORS):
+            return pickle.dumps(owner)
+        return _Identities(members(owner))
 
 
 class Members:
@@ -151,10 +171,20 @@ class Entry(NamedTuple):
 
     @property
     def has_changed(self) -> bool:
-        now, then = self.now, self.value
-        return now is not then and not (
-            isinstance(then, PLAIN) and type(now) is type(then) and now == then
-        )
+        if isinstance(self.container, Answer):
+            return not self.now == self.value  # noqa: SIM201 (`_Identities` has only `==`)
+        return not is_same(self.now, self.value)
+
+
+def is_same(now: Any, then: Any) -> bool:
+    if now is then or type(now) is not type(then) or not issubclass(type(then), PLAIN):
+        return now is then
+    return repr(now) == repr(then) if isinstance(now, float) else bool(now == then)  # for -0.0
+
+
+def extent(container: Any) -> Any:
+    """Return a dict's keys, in their order, or another container's length."""
+    return [*container] if isinstance(container, dict) else len(container)
 
 
 def assign(entries: list[Entry]) -> None:
@@ -166,40 +196,50 @@ def assign(entries: list[Entry]) -> None:
 
 
 class Conditions:
-    """Entries that must keep their values or stay absent, and containers their lengths.
+    """Entries that must keep their values or stay absent, and containers their extents.
 
     Every call tests them, so they are written out as one expression.
     """
 
     def __init__(self, entries: list[Entry], sized: list[Any]) -> None:
         self._entries = entries
-        self._lengths = [(container, len(container)) for container in sized]
+        self._extents = [(container, extent(container)) for container in sized]
         self._scope: dict[str, Any] = {}
-        tests = ["True"]
-        for i, (container, length) in enumerate(self._lengths):
-            self._scope[f"sized{i}"] = container
-            is_empty = not length and type(container) in (dict, OrderedDict, list)
-            tests.append(f"not sized{i}" if is_empty else f"len(sized{i}) == {length}")
+        self._names: dict[int, str] = {}
+        empty = [container for container, size in self._extents if not size]
+        tests = [f"not any({self._name(empty)})"]
+        for container, size in self._extents:
+            if size and isinstance(size, list):
+                tests.append(f"[*{self._name(container)}] == {self._name(size)}")
+            elif size:
+                tests.append(f"len({self._holder(container)}) == {size}")
         tests += map(self._test, range(len(entries)), entries)
         self._hold = eval(f"lambda: {' and '.join(tests)}", self._scope)
+
+    def _name(self, value: Any) -> str:
+        name = self._names.setdefault(id(value), f"held{len(self._names)}")
+        self._scope[name] = value
+        return name
+
+    def _holder(self, container: Any) -> str:
+        return self._name(vars(container.owner) if type(container) is Declared else container)
 
     def _test(self, i: int, entry: Entry) -> str:
         """Return the source of a test, which where it can calls no method of the container's."""
         container, key, value, _ = entry
-        kind, holder = type(container), container
-        place = f"holder{i}[key{i}]"
-        if kind is Declared:
-            holder = vars(container.owner)
-        elif kind is Cell or kind is ClassOf:
-            holder, place = container.owner, kind.source.format(owner=f"holder{i}")
+        kind, key = type(container), repr(key) if type(key) in (str, int) else self._name(key)
+        if kind is Cell or kind is ClassOf:
+            place = kind.source.format(owner=self._name(container.owner))
         elif kind is Attributes and value is not MISSING:
-            holder, place = container.owner, f"holder{i}.{key}"
+            place = f"{self._name(container.owner)}.{entry.key}"
         elif kind is Attributes:
-            holder, place = entry, f"holder{i}.now"
-        self._scope |= {f"holder{i}": holder, f"key{i}": key, f"value{i}": value}
-        if value is MISSING and kind is not Attributes:
-            return f"key{i} not in holder{i}"
-        return f"{place} {'==' if kind is Contents else 'is'} value{i}"
+            place = f"{self._name(entry)}.now"
+        elif value is MISSING:
+            return f"{key} not in {self._holder(container)}"
+        else:
+            place = f"{self._holder(container)}[{key}]"
+        self._scope[f"value{i}"] = value
+        return f"{place} {'==' if issubclass(kind, Answer) else 'is'} value{i}"
 
     def broken(self) -> str | None:
         """Name something that has changed, if anything has."""
@@ -208,7 +248,7 @@ class Conditions:
                 return None
         except _ABSENT:
             pass
-        if any(len(container) != length for container, length in self._lengths):
+        if any(extent(container) != size for container, size in self._extents):
             return "a list, a dict or a module's members"
         for entry in self._entries:
             if entry.has_changed:

@@ -5,7 +5,7 @@ import inspect
 import os
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
@@ -26,8 +26,6 @@ _MOST_GRAPHS = 32
 # or a function whose inputs never repeat would spend seconds on every call.
 _COMPILED_AT_ONCE, _CALLS_BEFORE_COMPILING = 8, 100
 
-_AUTOCAST_DEVICES = ("cpu", "cuda")
-
 
 class _Entry(NamedTuple):
     key: Any
@@ -40,6 +38,7 @@ class _Cache:
 
     def __init__(self) -> None:
         self.entries: list[_Entry] = []
+        self.again: Graph | None = None  # the first entry's, if its arguments are only tensors
         self.captures = 0
         self.enabled = os.environ.get("LEANSTEP_TRACE") != "0"
 
@@ -132,34 +131,19 @@ class Traced(Generic[_P, _R]):
         cache = self._cache
         if not cache.enabled or active.capture is not None:
             return self._function(*args, **kwargs)
-        tensors: list[Tensor] = []
-        objects: list[Any] = []
-        grad_enabled = torch.is_grad_enabled()
-        autocast = internals.is_autocasting() and _autocast_state()
-        key = (
-            arguments.describe(args, tensors, objects),
-            kwargs and arguments.describe(kwargs, tensors, objects),
-            grad_enabled,
-            autocast,
-            torch.get_default_dtype(),
-            internals.count_function_modes() and torch.get_default_device(),
-            len(set(map(id, tensors))) < len(tensors) and _repeats(tensors),
-        )
-        entries = cache.entries
-        if entries and entries[0].key == key and entries[0].graph.misfit(tensors) is None:
-            graph = entries[0].graph
+        graph = cache.again
+        tensors: Sequence[Any] = args
+        if graph is not None and not kwargs and graph.fits_again(args):
+            run = graph.program.run
         else:
-            graph = self._find(key, tensors) or self._capture(key, objects, tensors, args, kwargs)
-        if self._symbolic and not graph.compiled:
-            graph.calls += 1
-            if graph.calls == _CALLS_BEFORE_COMPILING:
-                graph.compile()
+            graph, run, tensors = self._choose(args, kwargs)
+        grad_enabled = torch.is_grad_enabled()
         set_grad_enabled(False)
         try:
-            if not autocast:
-                return graph.program.run(*tensors)
+            if not internals.is_autocasting():
+                return run(*tensors)
             with internals.no_autocast():  # The casts are on the tape.
-                return graph.program.run(*tensors)
+                return run(*tensors)
         except RuntimeError as error:
             if graph.compiled and internals.CPP_CALL_FAILED in str(error):
                 raise RuntimeError(
@@ -170,6 +154,28 @@ class Traced(Generic[_P, _R]):
             raise
         finally:
             set_grad_enabled(grad_enabled)
+
+    def _choose(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Graph, Callable[..., Any], list[Tensor]]:
+        """Find or capture a call's graph. Return it, what to run, and what to run that on."""
+        tensors: list[Tensor] = []
+        objects: list[Any] = []
+        device = internals.count_function_modes() and torch.get_default_device()
+        positional = arguments.describe(args, tensors, objects)
+        named = kwargs and arguments.describe(kwargs, tensors, objects)
+        repeats = len(set(map(id, tensors))) < len(tensors) and _repeats(tensors)
+        key, self._cache.again = (positional, named, device, repeats), None
+        if (graph := self._find(key, tensors)) is None:
+            graph = self._capture(key, objects, tensors, args, kwargs)
+            return graph, graph.first_run(), tensors
+        if self._symbolic and not graph.compiled:
+            graph.calls += 1
+            if graph.calls == _CALLS_BEFORE_COMPILING:
+                graph.compile()
+        elif not (named or device or repeats) and all(map(arguments.is_data, args)):
+            self._cache.again = graph
+        return graph, graph.program.run, tensors
 
     def _find(self, key: Any, tensors: list[Tensor]) -> Graph | None:
         entries = self._cache.entries
@@ -194,7 +200,7 @@ class Traced(Generic[_P, _R]):
                 f"{cache.captures} times, this time because {cause}, and capturing is slower than "
                 "not tracing. Pad inputs to a few shapes, and keep changing numbers in tensors.",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
         if graph.reusable:
             # A graph whose body has just broken its own conditions may never be used again.
@@ -204,13 +210,6 @@ class Traced(Generic[_P, _R]):
             entries.insert(0, _Entry(key, graph, objects))
             del entries[_MOST_GRAPHS:]
         return graph
-
-
-def _autocast_state() -> tuple[Any, ...]:
-    return tuple(
-        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-        for device in _AUTOCAST_DEVICES
-    )
 
 
 def _repeats(tensors: list[Tensor]) -> list[int]:
@@ -243,9 +242,9 @@ def trace(function: Callable[..., Any] | None = None, /, *, symbolic: bool = Fal
     The first call captures the function, and later calls skip its Python. Every call takes one
     step, and the weights are those that the undecorated function gives. A new input shape,
     `train()` or `eval()`, a frozen parameter or a changed setting gets a graph of its own; a new
-    learning rate needs none. What a graph can't repeat, such as a branch on a tensor's value,
-    raises `RuntimeError` before any step is taken. What it can't follow, such as the clock or a
-    step counter, is named in a `RuntimeWarning`.
+    learning rate needs none. What a graph can't repeat, such as a branch on a tensor's value or
+    on the clock, raises `RuntimeError` before any step is taken. Later calls skip the function's
+    logging, and a `RuntimeWarning` names each counter or log that they leave alone.
 
     Args:
         function: A function or a method. Its arguments and results may be nested in tuples,
