@@ -19,7 +19,7 @@ class Loud(torch.Tensor):
 
 def test_overrides_can_be_switched_off_and_on():
     tensor = torch.ones(2).as_subclass(Loud)
-    with _torch.unguarded():
+    with _torch.without_overrides():
         assert tensor.dim() == 1
         with _torch.with_overrides():
             assert tensor.dim() == "intercepted"

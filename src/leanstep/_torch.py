@@ -40,7 +40,7 @@ _indices, _values = _private("torch.Tensor._indices"), _private("torch.Tensor._v
 _foreach_norm = _private("torch._foreach_norm")
 
 #: A context in which tensor subclasses' `__torch_function__` is skipped.
-unguarded = _private("torch._C.DisableTorchFunctionSubclass")
+without_overrides = _private("torch._C.DisableTorchFunctionSubclass")
 
 #: A context that undoes that one.
 with_overrides = _private("torch._C._EnableTorchFunction")

@@ -71,6 +71,8 @@ def test_whole_reads_are_current_and_leave_steps_cheap(name, backend):
     assert isinstance(result, type(expected))
     assert isinstance(result, nn.Parameter) == isinstance(expected, nn.Parameter)
     del result
+    for module, _ in twins.sides:
+        module.double()
     assert twins.train().rows_behind() > 15
 
 
@@ -144,6 +146,7 @@ def test_swapping_a_table_takes_its_missed_steps_along():
     torch.utils.swap_tensors(twins.ours.weight, ours)
     torch.utils.swap_tensors(twins.dense.weight, theirs)
     assert_close(ours, theirs)
+    del ours
     twins.train(4).check()
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from leanstep import _torch
 from leanstep._trace import inductor, internals
 
 aten = torch.ops.aten
@@ -85,7 +86,7 @@ def test_hooks_and_members():
     module.bias.register_post_accumulate_grad_hook(id)
     assert all(any(internals.hook_tables(param)) for param in module.parameters())
     assert internals.gradient_hooks(module.weight) == [abs]
-    assert internals.accumulation_hooks(module.bias) == [id]
+    assert _torch.accumulation_hooks(module.bias) == [id]
     assert [len(vars(module)[name]) for name in internals.MODULE_MEMBERS] == [2, 0, 0]
     with nn.modules.module.register_module_forward_hook(print):
         assert sum(map(len, internals.global_module_hooks())) == 1

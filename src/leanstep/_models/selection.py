@@ -91,7 +91,8 @@ def reasons_to_stay_dense(model: nn.Module) -> dict[_Lookup, str]:
 
 
 def _is_plain(param: Tensor) -> bool:
-    return type(param) in (nn.Parameter, Weight) and param.layout is torch.strided
+    kind = param._plain_class if isinstance(param, Weight) else type(param)
+    return kind is nn.Parameter and param.layout is torch.strided
 
 
 def _own_reason(table: _Lookup) -> str:

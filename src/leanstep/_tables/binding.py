@@ -65,6 +65,7 @@ class Binding:
         self._values = list(state.values())
         plain = [v for v in self._values if isinstance(v, Tensor) and not isinstance(v, Weight)]
         self._plain, self._addresses = plain, list(map(Tensor.data_ptr, plain))
+        self._types = list(map(type, plain))
         self._parts = [_layout_of(local(t)) for t in self.tensors if is_dtensor(param)]
         self._layout = None if isinstance(param, Weight) else _layout_of(param)
 
@@ -105,7 +106,7 @@ class Binding:
             and setup == self.setup
             and len(state) == len(self._values)
             and all(map(is_, state.values(), self._values))
-            and Weight not in map(type, self._plain)
+            and [*map(type, self._plain)] == self._types
             and [*map(Tensor.data_ptr, self._plain)] == self._addresses
         )
 

@@ -328,8 +328,8 @@ def _wrap_after_accumulation(param: Tensor) -> None:
         param.grad = gradient_for(param, rows_of_sparse(grad))
 
 
-def is_our_hook(hook: Any) -> bool:
-    return hook is _wrap_after_accumulation
+def users_accumulation_hooks(param: Tensor) -> list[Any]:
+    return [h for h in _torch.accumulation_hooks(param) if h is not _wrap_after_accumulation]
 
 
 def wrap_sparse_gradients(param: Tensor) -> None:
@@ -347,7 +347,7 @@ def _wraps(param: Tensor) -> bool:
 
 def stop_wrapping_sparse_gradients(param: Tensor) -> None:
     hooks = getattr(param, _torch.HOOK_TABLES[1]) or {}
-    for key in [key for key, hook in hooks.items() if is_our_hook(hook)]:
+    for key in [key for key, hook in hooks.items() if hook is _wrap_after_accumulation]:
         del hooks[key]
 
 

@@ -53,7 +53,7 @@ def _gradient(ctx: Any, param: Tensor, ids: Tensor, values: Tensor, *, copy: boo
         return as_sparse(*rows.joined(), shape)
     grad = gradient.gradient_for(param, rows)
     # A dynamic table may have grown since autograd noted its shape. See `nn/_pending.py`.
-    grows = type(param) is Weight and param._table.index is not None
+    grows = isinstance(param, Weight) and param._table.index is not None
     if grows and (expected := _torch.expected_shape(ctx)) != shape:
         grad._reshape(Geometry.of(grad)._replace(shape=expected), grad.device)
     return grad

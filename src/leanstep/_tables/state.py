@@ -23,7 +23,7 @@ from leanstep._shards import is_shard
 from leanstep._tables.encoded import Encoded
 from leanstep._tables.weight import Weight, storage_for
 from leanstep._tables.wrapper import memory_of
-from leanstep._torch import is_ordinary, unguarded
+from leanstep._torch import is_ordinary, without_overrides
 
 STEP, SEED = "step", "rounding_seed"
 
@@ -56,7 +56,7 @@ class PerParameter(Tensor):
         indexing = func in (Tensor.__getitem__, Tensor.__setitem__) and type(args[0]) is cls
         if indexing and isinstance(args[1], Tensor | slice | list):
             return args[0]
-        with unguarded():
+        with without_overrides():
             return func(*args, **kwargs or {})
 
     def __reduce_ex__(self, protocol: Any) -> Any:

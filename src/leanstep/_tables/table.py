@@ -41,7 +41,7 @@ class State:
         seed: That of its stochastic rounding, as a 0-d int64.
         fresh: For each column, what a row holds before it is first trained, if rows come and go.
         on_growth: Called when the columns have got longer.
-        is_in_use: Tells whether an optimizer still has it.
+        is_in_use: Returns the binding of the optimizer that still has it, or None.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class State:
         self.encodings, self.columns, self.seed = list(encodings), dict(columns or {}), seed
         self.fresh: list[Tensor] = []
         self.on_growth: Callable[[], None] = lambda: None
-        self.is_in_use: Callable[[], object] = lambda: False
+        self.is_in_use: Callable[[], object] = lambda: None
 
 
 class Table(Member):

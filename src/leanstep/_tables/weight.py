@@ -87,7 +87,7 @@ class Weight(Wrapper):
         return self
 
     def _alias(self, geometry: Geometry) -> "Weight":  # type: ignore[override]
-        return Weight.of(self._table, self._column, geometry)
+        return _weight_class(Parameter).of(self._table, self._column, geometry)
 
     def _capacity(self) -> int:
         return self._column.tensor.untyped_storage().nbytes()
@@ -233,11 +233,20 @@ class Weight(Wrapper):
         return f"a table of shape {tuple(self.shape)}" if is_symbol else super().__repr__()
 
 
+class _RelatedToParameters(type(Tensor)):  # type: ignore[misc]
+    """`torch.testing.assert_close` compares two tensors only if one is of the other's class."""
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return type(value) is Parameter or super().__instancecheck__(value)
+
+
 @functools.cache
 def _weight_class(plain: type[Tensor]) -> type[Weight]:
-    if plain in (Tensor, Parameter):
-        return Weight
-    return type(f"{plain.__name__}Weight", (Weight, plain), {"_plain_class": plain})
+    """Return the class of the weights that stand for tensors of a `plain` class."""
+    if plain is Tensor:
+        return _weight_class(Parameter)
+    bases = (Weight,) if plain is Parameter else (Weight, plain)
+    return _RelatedToParameters("Weight", bases, {"_plain_class": plain, "__module__": __name__})
 
 
 def _user_attributes(weight: Weight) -> dict[str, Any]:

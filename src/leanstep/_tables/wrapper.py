@@ -5,7 +5,6 @@ about runs on the real memory, once that is up to date. Python's ways to the raw
 the methods below, and C++ that goes around both finds no address, and raises.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -70,7 +69,6 @@ class Geometry(NamedTuple):
 def _on_memory(name: str) -> Callable[..., Any]:
     """Make a method that needs the memory itself, and may keep it or write to it."""
 
-    @functools.wraps(getattr(Tensor, name))
     def method(self: "Wrapper", *args: Any, **kwargs: Any) -> Any:
         memory = self._lend(f"Tensor.{name}").requires_grad_(self.requires_grad)
         result = getattr(memory, name)(*args, **kwargs)
@@ -82,7 +80,6 @@ def _on_memory(name: str) -> Callable[..., Any]:
 def _on_template(name: str) -> Callable[..., Any]:
     """Make a method that needs only the dtype and the device."""
 
-    @functools.wraps(getattr(Tensor, name))
     def method(self: "Wrapper", *args: Any, **kwargs: Any) -> Any:
         return getattr(torch.empty(0, dtype=self.dtype, device=self.device), name)(*args, **kwargs)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from leanstep._tables.gradient import is_our_hook
+from leanstep._tables.gradient import users_accumulation_hooks
 from leanstep._trace import internals, runtime
 from leanstep._trace.recorder import Recorder
 from leanstep._trace.refusal import refusal
@@ -27,11 +27,6 @@ def form_of(tensor: Tensor) -> Form:
     with internals.no_torch_function():
         grad = tensor.grad
     return Form.NONE if grad is None else Form.SPARSE if runtime.lists_rows(grad) else Form.DENSE
-
-
-def user_hooks(tensor: Tensor) -> list[Any]:
-    """Return the hooks that see a tensor's gradient before it is accumulated."""
-    return internals.gradient_hooks(tensor)
 
 
 def _leaves_under(roots: Sequence[Tensor]) -> list[Tensor]:
@@ -78,7 +73,9 @@ class Gradients:
         recorder = self._recorder
         chosen = _leaves_under(roots) if leaves is None else leaves
         targets = list({id(leaf): leaf for leaf in chosen}.values())
-        self._watch.follow(*(hook for target in targets for hook in user_hooks(target)))
+        self._watch.follow(
+            *(hook for target in targets for hook in internals.gradient_hooks(target))
+        )
         self._taken, self._deferred = recorder.storages_so_far(), []
         try:
             grads = internals.differentiate(
@@ -115,7 +112,7 @@ class Gradients:
 
     def _note(self, target: Tensor, dense: Tensor | None) -> None:
         key = id(target)
-        if not all(map(is_our_hook, internals.accumulation_hooks(target))):
+        if users_accumulation_hooks(target):
             self._recorder.refuse(
                 refusal(
                     f"a tensor of shape {tuple(target.shape)} has a post-accumulate-grad hook",
@@ -149,7 +146,7 @@ class Gradients:
                     "Use backward, and change the gradient in a GradManager callback",
                 )
             )
-        if user_hooks(table):
+        if internals.gradient_hooks(table):
             self._recorder.refuse(
                 refusal(
                     f"a table of shape {tuple(table.shape)} has a hook on its sparse gradient",

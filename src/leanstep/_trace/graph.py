@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep._torch import overrides_functions, resemblance, unguarded
+from leanstep._tables.gradient import users_accumulation_hooks
+from leanstep._torch import overrides_functions, resemblance, without_overrides
 from leanstep._trace import internals
-from leanstep._trace.backward import form_of, user_hooks
+from leanstep._trace.backward import form_of
 from leanstep._trace.capture import Capture, NeedsItself, NeedsValues
 from leanstep._trace.conditions import assign
 from leanstep._trace.places import Outcome
@@ -111,7 +112,7 @@ class Graph:
             i for i in range(len(self._state)) if storages[i] in written and not values
         ]
         self._overlaps = self._overlaps_among(storages)
-        with unguarded():
+        with without_overrides():
             self._traits, self._hooks = self._describe_state(), self._describe_hooks()
         # How the tensors were when they last fitted, which is quicker to test than why they did.
         self._as_last_time: Callable[..., bool] = lambda *_: False
@@ -137,7 +138,7 @@ class Graph:
         for i in self._of_any_length:
             if not _fits(tensors[i], self._arguments[i], fixed=False):
                 return _OTHER_ARGUMENT
-        with unguarded():
+        with without_overrides():
             if not (
                 self._as_last_time(*compress(tensors, self._is_fixed), *self._state)
                 and list(map(internals.hook_tables, self._targets)) == self._last_hooks
@@ -197,4 +198,4 @@ class Graph:
         return [(t.requires_grad, t.dtype, t.device, t.shape, t.stride()) for t in self._state]
 
     def _describe_hooks(self) -> list[Any]:
-        return [(user_hooks(t), internals.accumulation_hooks(t)) for t in self._targets]
+        return [(internals.gradient_hooks(t), users_accumulation_hooks(t)) for t in self._targets]

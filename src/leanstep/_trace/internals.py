@@ -17,6 +17,8 @@ from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["FakeTensor", "FakeTensorMode", "Operator", "TorchDispatchMode"]
+from leanstep._tables.weight import Weight
+from leanstep._torch import storage_of
 
 #: A context in which neither modes nor subclasses see torch functions.
 no_torch_function = torch._C.DisableTorchFunction
@@ -24,8 +26,6 @@ no_autocast = torch._C._DisableAutocast
 is_autocasting = torch._C._is_any_autocast_enabled
 count_function_modes = torch._C._len_torch_function_stack
 
-#: Gives a number that tensors have in common if they share memory, while it lives.
-storage_key: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 
 #: A getter and a setter for each switch that an operator looks at when it runs.
 KERNEL_SWITCHES: tuple[tuple[Callable[[], Any], Callable[[Any], None]], ...] = (
@@ -194,8 +194,9 @@ def gradient_hooks(tensor: Tensor) -> list[Any]:
     return list((tensor._backward_hooks or {}).values())
 
 
-def accumulation_hooks(tensor: Tensor) -> list[Any]:
-    return list((tensor._post_accumulate_grad_hooks or {}).values())
+def storage_key(tensor: Tensor) -> int:
+    """Return a number that tensors have in common if they share memory, while it lives."""
+    return storage_of(tensor._column.tensor if isinstance(tensor, Weight) else tensor)
 
 
 def global_module_hooks() -> list[dict[int, Any]]:

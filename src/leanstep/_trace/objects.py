@@ -17,7 +17,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from leanstep._torch import unguarded
+from leanstep._torch import without_overrides
 from leanstep._trace import internals, runtime
 from leanstep._trace.backward import Gradients
 from leanstep._trace.lines import unobserved
@@ -208,7 +208,7 @@ class Objects:
         with self._unreported():
             for later in (type(optimizer).step, *internals.step_hooks(optimizer)):
                 self._watch.runs_later(later)
-        with unguarded():  # Autograd must refuse a backward pass through the old weights.
+        with without_overrides():  # Autograd must refuse a backward pass through the old weights.
             known = [p for p in _parameters(groups) if id(p) in self._gradients.targets]
             torch.autograd.graph.increment_version(known)
         return loss

@@ -115,9 +115,7 @@ class Recorder(internals.TorchDispatchMode):
 
     def storage(self, tensor: Tensor) -> int:
         with internals.no_torch_function():
-            key = internals.storage_key(
-                tensor._column.tensor if isinstance(tensor, Weight) else tensor
-            )
+            key = internals.storage_key(tensor)
         return self._storages.get(key, key)
 
     def storages_so_far(self) -> set[int]:

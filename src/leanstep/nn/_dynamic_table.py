@@ -9,12 +9,13 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from leanstep._options import NON_NEGATIVE, number
 from leanstep._tables.index import is_left_out
 from leanstep._tables.lock import LOCK
-from leanstep._tables.lookup import look_up, needs_grad
+from leanstep._tables.lookup import needs_grad
 from leanstep._tables.weight import Weight, own, table_of
 from leanstep._torch import eager, is_recording
 from leanstep.nn import _dynamic_state
@@ -191,7 +192,7 @@ class DynamicTable(nn.Module):
         """Return the current weights of some rows, on the host."""
         weight, pending = self.weight, self._index.pending
         pending.renew_node(weight)
-        return pending.watch(look_up(weight, weight._table, rows, self._padding(rows)), rows)
+        return pending.watch(F.embedding(rows, weight, self._padding(rows), sparse=True), rows)
 
     # Checkpoints. They hold ids, never row numbers.
 

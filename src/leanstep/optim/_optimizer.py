@@ -20,7 +20,7 @@ from leanstep._tables.binding import Binding, TableBinding
 from leanstep._tables.lock import LOCK
 from leanstep._tables.planner import Planner
 from leanstep._tables.weight import Weight, index_of
-from leanstep._torch import eager, is_ordinary, optimizer_step, set_grad_enabled, unguarded
+from leanstep._torch import eager, is_ordinary, optimizer_step, set_grad_enabled, without_overrides
 from leanstep.optim import _sparse_operators, _state_dict
 
 
@@ -133,7 +133,7 @@ class Optimizer(torch.optim.Optimizer):
         has no state by stepping it, which would move the step count.
         """
         known = modules.sparse_modules() if self._modules is None else self._modules
-        with Uninterrupted(LOCK), unguarded():
+        with Uninterrupted(LOCK), without_overrides():
             for index, param, h in self._parameters(first_group, first_index):
                 _take_charge(param, known.get(id(param)))
                 wanted = param.requires_grad or (frozen_too and param.is_floating_point())
@@ -149,7 +149,7 @@ class Optimizer(torch.optim.Optimizer):
         """Bind each of some parameters that has state, whether or not it has been stepped."""
         for index, param, h in self._parameters():
             if param in only and self.state.get(param):
-                with Uninterrupted(LOCK), unguarded():
+                with Uninterrupted(LOCK), without_overrides():
                     binding = self._planner.bind(h, param, index, self.state[param])
                 yield binding
 
@@ -162,7 +162,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _apply_state_bits(self) -> None:
         """Convert state to its group's width now. Otherwise the next step would."""
-        with Uninterrupted(LOCK), unguarded():
+        with Uninterrupted(LOCK), without_overrides():
             for index, param, h in self._parameters():
                 state = self.state.get(param)
                 if state and not entries.has_its_width(self._rule, h, param, state):
@@ -238,7 +238,7 @@ class Optimizer(torch.optim.Optimizer):
                 loss = closure()
         refuse_capture(type(self).__name__)
         grad_enabled = torch.is_grad_enabled()
-        with Uninterrupted(LOCK), unguarded():
+        with Uninterrupted(LOCK), without_overrides():
             try:
                 set_grad_enabled(False)
                 self._planner.plan(self.param_groups, self.state, self._read).run()
@@ -333,6 +333,8 @@ class Optimizer(torch.optim.Optimizer):
             self.state.update(loaded.state)
             self._iteration.fill_(loaded.iteration)
             self._make_state()
+            for _ in self._attached(loaded.state):  # Tables then let go of the state they had.
+                pass
 
         with (
             Uninterrupted(LOCK),
