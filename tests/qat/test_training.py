@@ -107,14 +107,15 @@ def test_channels_last():
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("where", ["inside", "inside from the start", "around"])
-def test_checkpointing_changes_neither_gradients_nor_ranges(reentrant, where):
+@pytest.mark.parametrize("per_channel", [True, False])
+def test_checkpointing_changes_neither_gradients_nor_ranges(reentrant, where, per_channel):
     results = []
     for checkpointing in (False, True):
         torch.manual_seed(0)
         model, x = Checkpointed(), images().requires_grad_()
         if checkpointing and where == "inside from the start":
             model.reentrant = reentrant
-        qat.prepare(model, (x,), qat.qconfig(5, 5))
+        qat.prepare(model, (x,), qat.qconfig(5, 5, per_channel=per_channel))
         if checkpointing and where == "inside":
             model.reentrant = reentrant
         loss = 0
@@ -128,6 +129,15 @@ def test_checkpointing_changes_neither_gradients_nor_ranges(reentrant, where):
         ranges = {name: buffer for name, buffer in model.named_buffers() if "observer" in name}
         results.append((x.grad, [p.grad for p in model.parameters()], ranges))
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_a_fused_module_changes_no_gradient(reentrant):
+    plain = qat.ConvBn2d(3, 4, 1, qconfig=qat.qconfig(5, 5, per_channel=False))
+    twin, x = copy.deepcopy(plain), images().requires_grad_()
+    for run in (plain, lambda x: checkpoint(twin, x, use_reentrant=reentrant)):
+        sum(run(gain * x).sin().sum() for gain in (1, 3)).backward()
+    torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (plain, twin)))
 
 
 def test_norms_may_be_converted_to_sync_afterwards():

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ._grid import UNBOUNDED, Bounds, Grid, cover, snap
 from ._observers import MovingAverageObserver, Observer
+from ._replay import as_first_read
 from ._state import Quantizer
 from ._torch import in_backward, is_exporting
 
@@ -131,7 +132,8 @@ class FakeQuantize(Quantizer):
         return self._apply_to(x, UNBOUNDED, inplace=False)
 
     def _grid(self) -> Grid:
-        grid = cover(self.observer.low, self.observer.high, self.bits, self.symmetric)
+        low, high = as_first_read(self, self.observer.low, self.observer.high)
+        grid = cover(low, high, self.bits, self.symmetric)
         if self.log_gain is None:
             return grid
         return grid._replace(scale=grid.scale * self.log_gain.exp())

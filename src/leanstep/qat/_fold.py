@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ._fake_quant import FakeQuantize
 from ._grid import MIN_SCALE, along_rows
+from ._replay import as_first_read
 from ._torch import BatchNorm
 
 # Half of int32's range for the bias, and half for the sum of products.
@@ -86,7 +87,8 @@ def bias_rounding(
 
 def _gain(norm: BatchNorm) -> Tensor:
     assert norm.running_var is not None
-    variance = norm.running_var.to(torch.promote_types(norm.running_var.dtype, torch.float32))
+    (variance,) = as_first_read(norm, norm.running_var)
+    variance = variance.to(torch.promote_types(variance.dtype, torch.float32))
     gain = torch.rsqrt(variance + norm.eps)
     return gain if norm.weight is None else gain * norm.weight.detach()
 

@@ -1,43 +1,11 @@
-"""A model's ranges taken together: kept for a checkpoint's second pass, and shared among ranks."""
-
-from collections.abc import Iterator
-from contextlib import contextmanager
+"""Sharing a model's ranges among ranks."""
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from ._fake_quant import FakeQuantize
-from ._observers import Observer
 from ._plan import Plan
 from ._torch import synchronising_group
-
-
-def _quantizers(plan: Plan) -> list[FakeQuantize]:
-    return [q for q in plan.quantizers.values() if isinstance(q, FakeQuantize)]
-
-
-class Ranges:
-    """The ranges that one forward pass used. Another pass or rank may move them before backward."""
-
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._kept: dict[Observer, tuple[Tensor, Tensor]] = {}
-
-    def record(self) -> None:
-        observers = (quantize.observer for quantize in _quantizers(self._plan))
-        self._kept = {o: (o.low.clone(), o.high.clone()) for o in observers}
-
-    @contextmanager
-    def restored(self) -> Iterator[None]:
-        current = {o: (o.low, o.high) for o in self._kept}
-        try:
-            for observer, kept in self._kept.items():
-                observer.low, observer.high = kept
-            yield
-        finally:
-            for observer, ends in current.items():
-                observer.low, observer.high = ends
 
 
 @torch.no_grad()
@@ -48,7 +16,7 @@ def share_ranges(plan: Plan) -> None:
     """
     if (group := synchronising_group()) is None:
         return
-    quantizers = _quantizers(plan)
+    quantizers = [q for q in plan.quantizers.values() if isinstance(q, FakeQuantize)]
     if not any(q.training and q.observer_enabled for q in quantizers):
         return
     observers = [quantize.observer for quantize in quantizers]

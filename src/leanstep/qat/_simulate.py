@@ -1,6 +1,7 @@
 """The forward pass of a prepared model."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from types import CodeType, MethodType
 from typing import Any
@@ -15,11 +16,12 @@ from ._fused import running_statistics
 from ._grid import UNBOUNDED, from_groups, to_groups
 from ._ops import Call, Kind
 from ._plan import Key, Plan, Site
-from ._ranges import Ranges, share_ranges
+from ._ranges import share_ranges
+from ._replay import replays
 from ._session import ModuleCall, Position, Session, active_session
 from ._state import NormSwitch
 from ._tables import round_as_layer, rounded_bags
-from ._torch import BatchNorm, checkpointed_functions, in_backward
+from ._torch import BatchNorm, in_backward
 
 
 class Forward:
@@ -62,8 +64,6 @@ class Forward:
         adopt_norms(self.plan, self.module)
         with (session := Simulation(self.plan)).running():
             output = session.visit(self.name, self.module, forward)
-        if session.ranges is not None:
-            session.ranges.record()
         if self.module.training and not in_backward():
             share_ranges(self.plan)
         return output
@@ -108,21 +108,18 @@ def _switch_of(module: nn.Module) -> NormSwitch | None:
 class Simulation(Session):
     """Applies the plan's fake quantizers."""
 
-    def __init__(
-        self, plan: Plan, position: Position | None = None, ranges: Ranges | None = None
-    ) -> None:
+    def __init__(self, plan: Plan, position: Position | None = None) -> None:
         super().__init__(plan, position)
-        self.ranges = ranges  # Only a pass with checkpoints keeps them.
         self._bias_errors: dict[str, Tensor] = {}
         self._last_norm: Key | None = None
 
     def before_step(self) -> None:
         """Have any checkpoint that has just begun recompute from this same position."""
-        frames = (Forward._run.__code__, _Replay.__call__.__code__)
-        for owner, attribute in checkpointed_functions(1, until=frames):
-            function = getattr(owner, attribute)
-            if not isinstance(function, _Replay):
-                setattr(owner, attribute, _Replay(function, self))
+        if not self.position.stack:  # Any checkpoint is around the model, not inside it.
+            return
+        for replay in replays(Forward._run.__code__):
+            if replay.resume is None:
+                replay.resume = partial(_resume, self.plan, self.position.copy())
 
     def visit(self, name: str, module: nn.Module, forward: ModuleCall) -> Any:
         if not isinstance(module, nn.SyncBatchNorm):
@@ -204,6 +201,26 @@ class Simulation(Session):
         return rounding(call.run(), call.input)
 
 
+def _resume(plan: Plan, position: Position) -> AbstractContextManager[None]:
+    return Simulation(plan, position.copy()).running()
+
+
+class Reading(Simulation):
+    """Simulates a pass that must leave the model as it is."""
+
+    def handle(self, call: Call, kind: Kind, key: Key | None) -> Any:
+        return super().handle(renormalised(call) if kind is Kind.LOOKUP else call, kind, key)
+
+
+def renormalised(call: Call) -> Call:
+    """Apply a lookup's `max_norm` to a copy of the whole table, and drop the option."""
+    given = call.arguments()
+    if given["max_norm"] is None:
+        return call
+    table = given["weight"].detach().renorm(given["norm_type"], 0, given["max_norm"])
+    return call.put(1, "weight", table).put(3, "max_norm", None)
+
+
 def _shift_bias(call: Call, index: int, error: Tensor | None) -> Call:
     if error is None:
         return call
@@ -212,18 +229,3 @@ def _shift_bias(call: Call, index: int, error: Tensor | None) -> Call:
         like = call.get(1, "running_mean" if call.func is F.batch_norm else "weight")
         return call.put(index, "bias", error.to(like.dtype))
     return call.put(index, "bias", bias + error.to(bias.dtype))
-
-
-class _Replay:
-    """A checkpointed function, run again from the same position and with the same ranges."""
-
-    def __init__(self, function: Callable[..., Any], first: Simulation) -> None:
-        self.function, self.plan, self.position = function, first.plan, first.position.copy()
-        self.ranges = first.ranges = first.ranges or Ranges(first.plan)
-
-    def __call__(self, *args: Any) -> Any:
-        with self.ranges.restored():
-            if not self.position.stack:  # The checkpoint is around the model, not inside it.
-                return self.function(*args)
-            with Simulation(self.plan, self.position.copy(), self.ranges).running():
-                return self.function(*args)

@@ -85,16 +85,13 @@ def synchronising_group() -> Any:
     return ddp.process_group
 
 
-def checkpointed_functions(depth: int, until: Container[CodeType]) -> Iterator[tuple[object, str]]:
+def checkpointed_functions(until: Container[CodeType]) -> Iterator[tuple[object, str]]:
     """Yield, as (object, attribute), the function that each enclosing checkpoint will run again.
 
     `torch.utils.checkpoint` restores autocast and the random state for its second pass, but has
-    no way to register more. The search starts `depth` calls above the caller, and ends at the
-    first frame whose code is in `until`.
+    no way to register more. The search ends at the first frame whose code is in `until`.
     """
     frame = inspect.currentframe()
-    for _ in range(depth + 1):
-        frame = frame and frame.f_back
     while frame is not None and frame.f_code not in until:
         if frame.f_code is _REENTRANT:
             yield frame.f_locals["ctx"], "run_function"
