@@ -117,8 +117,8 @@ def _examples(caller: str, batches: Iterable[Any]) -> list[Example]:
     for batch in batches:
         inputs = (batch,) if isinstance(batch, Tensor) else batch
         inputs = tuple(inputs) if isinstance(inputs, list) else inputs
-        # A loader may fill the same tensors again for its next batch.
-        examples.append(as_example(caller, inputs, "a batch").map(lambda x: x.detach().clone()))
+        # A loader may fill the same objects again for its next batch.
+        examples.append(as_example(caller, inputs, "a batch").copy(caller))
     examples = [
         each for each in examples if any(x.numel() for x in tensors(each)) or not tensors(each)
     ]

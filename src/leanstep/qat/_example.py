@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ._nested import map_tensors, tensors
+from ._objects import copy_objects
 from ._observers import Observer
 from ._session import Session, evaluating
 
@@ -20,6 +21,10 @@ class Example(NamedTuple):
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Example":
         return map_tensors(function, self)
+
+    def copy(self, caller: str) -> "Example":
+        """Return arguments that a model may write to."""
+        return copy_objects(caller, self).map(lambda x: x.detach().clone())
 
     def with_tensors(self, values: Any) -> "Example":
         """Return the example with copies of these in place of its tensors, in order."""
@@ -63,8 +68,8 @@ def serving(model: nn.Module) -> Iterator[None]:
 def run(
     caller: str, model: nn.Module, example: Example, session: Session, name: str = "example_inputs"
 ) -> Any:
-    """Run the model once under a session, on copies of the example's tensors."""
-    copies = example.map(lambda x: x.detach().clone())
+    """Run the model once under a session, on a copy of the example."""
+    copies = example.copy(caller)
     session.take_inputs(tensors(copies))
     try:
         with session.running():

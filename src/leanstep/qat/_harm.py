@@ -9,7 +9,7 @@ from ._example import Example, run
 from ._fake_quant import FakeQuantize
 from ._nested import tensors
 from ._plan import Plan
-from ._simulate import Simulation
+from ._simulate import Reading
 from ._state import Quantizer, overriding
 
 
@@ -55,7 +55,7 @@ class Trials:
             overriding(idle, fake_quant_enabled=False),
         ):
             return [
-                tensors(run(self.caller, self.model, batch, Simulation(self.plan), "a batch"))
+                tensors(run(self.caller, self.model, batch, Reading(self.plan), "a batch"))
                 for batch in self.batches
             ]
 

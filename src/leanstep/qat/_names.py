@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from ._example import Example
-from ._nested import leaves, named_tensors, tensors
+from ._nested import leaves, named_tensors
+from ._objects import hides_tensors
 
 
 def name_inputs(model: nn.Module, example: Example) -> dict[str, Tensor]:
@@ -15,9 +16,7 @@ def name_inputs(model: nn.Module, example: Example) -> dict[str, Tensor]:
     arguments = inspect.signature(model.forward).bind_partial(*example.args).arguments
     arguments |= example.kwargs
     for path, leaf in leaves(arguments):
-        if isinstance(leaf, Tensor) or callable(leaf):
-            continue
-        if tensors(getattr(leaf, "__dict__", None)):
+        if not callable(leaf) and hides_tensors(leaf):
             raise TypeError(
                 f"export_onnx: the argument {path} is a {type(leaf).__name__}, whose tensors would "
                 "become constants of the file. Pass tensors alone or in tuples, lists, dicts or "
