@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ._fake_quant import DynamicFakeQuantize, FakeQuantize
 from ._ops import Kind
@@ -164,9 +165,46 @@ class Plan:
         """Return the quantizers that aren't left in float, by name."""
         return {name: q for name, q in self.quantizers.items() if not q._in_float}
 
-    def before_loading(self, _: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Have a checkpoint of version 0.1 compute what it did: leave in float what it lacks."""
+    def before_loading(
+        self, model: nn.Module, state: dict[str, Any], prefix: str, *rest: Any
+    ) -> None:
+        """Deal with a checkpoint that lacks quantizers.
+
+        One of version 0.1 is to compute what it did, so what it lacks is left in float. A float one
+        has other weights, which the ranges so far would clip.
+        """
         lacking = {name for name in self.quantizers if f"{prefix}{name}._extra_state" not in state}
-        if lacking <= self.additions and len(lacking) < len(self.quantizers):
+        if len(lacking) == len(self.quantizers):
+            if self._replaces_weights(model, state, prefix):
+                self._forget_ranges()
+        elif lacking <= self.additions:
             for name in lacking:
                 self.quantizers[name]._in_float = "the checkpoint has no quantizer for it"
+
+    def _replaces_weights(self, model: nn.Module, state: dict[str, Any], prefix: str) -> bool:
+        """Tell whether this is a whole other float model, not a part or a shard of a checkpoint."""
+        static = [q for q in self.quantizers.values() if isinstance(q, FakeQuantize)]
+        if any(q.observer.low.is_meta for q in static) or not any(q.calibrated for q in static):
+            return False
+        steps = {id(q.log_gain) for q in static}
+        saved: dict[nn.Parameter, Any] = {}
+        for name, weight in model.named_parameters(remove_duplicate=False):
+            if id(weight) not in steps and saved.get(weight) is None:  # A tie may be saved once.
+                saved[weight] = state.get(prefix + name)
+        if not all(isinstance(values, Tensor) for values in saved.values()):
+            return False
+        return not all(_holds(weight.detach(), values) for weight, values in saved.items())
+
+    def _forget_ranges(self) -> None:
+        for quantize in self.quantizers.values():
+            if isinstance(quantize, FakeQuantize) and quantize.observer_enabled:
+                for buffer in quantize.observer.buffers():
+                    buffer.zero_()
+                quantize._has_range = False
+
+
+def _holds(weight: Tensor, values: Tensor) -> bool:
+    """Tell whether loading would leave a weight as it is, as it does one of another shape."""
+    if weight.shape != values.shape or values.is_meta:
+        return True
+    return torch.equal(weight, values.to(weight.device, weight.dtype))
