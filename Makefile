@@ -42,8 +42,9 @@ $(VENV)/.examples: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 	$(INSTALL) -e ".[examples]"
 	@touch $@
 
-$(VENV)/.dev: pyproject.toml $(CONSTRAINTS) requirements/dev.txt | $(BIN)/python
+$(VENV)/.dev: pyproject.toml $(CONSTRAINTS) requirements/dev.txt requirements/dev-no-deps.txt | $(BIN)/python
 	$(INSTALL) -e ".[examples,onnx,testing]" -r requirements/dev.txt
+	$(INSTALL) --no-deps -r requirements/dev-no-deps.txt
 	@touch $@
 
 # The peers would pull in another build of torch. They are published for Linux only.
