@@ -11,6 +11,7 @@ from torch import nn
 
 from leanstep import qat
 
+from .files import run
 from .models import Residual, assert_same_state, distance, images, snapshot
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -100,6 +101,36 @@ def test_export_from_the_device(device, tmp_path, quick_export):
     feed = {"x": inputs[0].cpu().numpy(), "tags": inputs[1].cpu().numpy()}
     (result,) = onnxruntime.InferenceSession(report.path).run(None, feed)
     assert distance(result, model(*inputs).cpu()) < 0.02
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_export_after_accelerates_mixed_precision(dtype, file, quick_export):
+    accelerate = pytest.importorskip("accelerate")
+    plain, x = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 2)), torch.randn(64, 8)
+    model = qat.prepare(copy.deepcopy(plain), (x,)).to(dtype)
+    accelerate.state.AcceleratorState._reset_state(True)
+    try:
+        model = accelerate.Accelerator(mixed_precision="bf16", cpu=True).prepare(model)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(True)
+    model(x)
+    wrapper = model.forward
+    qat.export_onnx(model, (x,), file)
+    assert model.forward is wrapper
+    assert distance(run(file, x)[0], plain(x)) < 0.03
+
+
+def test_export_of_a_model_that_turns_autocast_on_itself(file, quick_export):
+    class Mixed(nn.Sequential):
+        def forward(self, x):
+            with torch.autocast("cpu", torch.bfloat16):
+                y = super().forward(x)
+                return y @ y.new_ones(2, 3)
+
+    plain, x = Mixed(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 2)), torch.randn(64, 8)
+    model = qat.calibrate(qat.prepare(copy.deepcopy(plain), (x,)), [x])
+    assert qat.export_onnx(model, (x,), file).integer_ops == {"QGemm": 2}
+    assert distance(run(file, x)[0], plain(x).float()) < 0.03
 
 
 @with_each_config

@@ -175,9 +175,11 @@ def test_average_pools_divide_as_torch_does(file):
 
     x = images() + 1
     model = calibrated(Pools(), x)
-    assert qat.export_onnx(model, (x,), file).integer_ops["QLinearAveragePool"] == 1
-    for result, expected in zip(run(file, x), model(x), strict=True):
-        assert distance(result, expected) < 0.005
+    report = qat.export_onnx(model, (x,), file, dynamic_shapes={"x": {2: "height", 3: "width"}})
+    assert report.integer_ops["QLinearAveragePool"] == 1
+    for given in (x, x[:, :, :7, :5]):
+        for result, expected in zip(run(file, given), model(given), strict=True):
+            assert distance(result, expected) < 0.005
 
 
 def test_numpys_keywords_and_an_empty_operand(file):
@@ -325,9 +327,26 @@ def test_a_table_with_rows_behind_is_exported_up_to_date(file):
     torch.testing.assert_close(run(file, ids)[0], table(ids))
 
 
-def test_a_large_error_is_reported_and_warned_of(file, monkeypatch):
+def test_a_file_that_is_not_the_simulation_is_refused(file, monkeypatch):
     x, honest = torch.randn(2, 3), onnxruntime.InferenceSession.run
     monkeypatch.setattr(onnxruntime.InferenceSession, "run", lambda *a: [1.5 * honest(*a)[0]])
-    with pytest.warns(UserWarning, match="50% away from the simulation"):
-        report = qat.export_onnx(calibrated(nn.Linear(3, 2), x, config=qat.qconfig(7)), (x,), file)
-    assert report.error == pytest.approx(0.5, abs=1e-4)
+    with pytest.raises(ValueError, match=r"50% away from the simulation.*an operator is wrong"):
+        qat.export_onnx(calibrated(nn.Linear(3, 2), x, config=qat.qconfig(7)), (x,), file)
+    assert not list(file.parent.iterdir())
+
+
+def test_a_norm_that_no_longer_follows_its_layer_is_refused(file):
+    x = images()
+    model = calibrated(nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4)), x)
+    model[0].register_forward_hook(lambda _, __, y: y + 0.01)
+    with pytest.raises(ValueError, match="folded the batch norm 1 into"):
+        qat.export_onnx(model, (x,), file)
+
+
+@pytest.mark.parametrize("group_size", [None, 32])
+def test_an_outlier_does_not_spoil_a_layer_that_takes_floats(group_size, file):
+    plain, x = nn.Linear(80, 8), torch.randn(8, 80)
+    x[:, ::16], plain.weight.data[:, ::16] = 1000, 0
+    config = qat.qconfig(activations=None, group_size=group_size)
+    qat.export_onnx(calibrated(copy.deepcopy(plain), x, config=config), (x,), file)
+    assert distance(run(file, x)[0], plain(x)) < 0.02

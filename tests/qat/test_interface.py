@@ -3,7 +3,6 @@
 import copy
 from collections import UserDict
 
-import onnx
 import onnxruntime
 import pytest
 import torch
@@ -12,7 +11,6 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
 from leanstep import qat
-from leanstep.qat import _write
 
 from .files import run
 from .models import (
@@ -88,15 +86,34 @@ def test_an_axis_that_the_model_cannot_have(kind, shapes, message, file):
     assert [each.read_text() for each in file.parent.iterdir()] == ["older"]
 
 
-def test_large_weights_go_beside_the_file(file, monkeypatch):
-    monkeypatch.setattr(_write, "_LARGEST_INLINE_WEIGHTS", 1000)
-    model = calibrated(nn.Linear(200, 200), x := torch.randn(4, 200))
-    report = qat.export_onnx(model, (x,), file)
-    sizes = {each.name: each.stat().st_size for each in file.parent.iterdir()}
-    assert sizes.keys() == {"model.onnx", "model.onnx.data"}
-    assert sizes["model.onnx"] < 40_000 < sum(sizes.values()) == report.size
-    onnx.checker.check_model(file)
-    assert distance(run(file, x)[0], model(x)) < 0.002
+class Switching(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * (-1 if self.other_branch(*x.shape[:2]) else 1)
+
+
+@pytest.mark.parametrize(
+    ("other_branch", "message"),
+    [
+        (lambda count, length: length > 300, "axis 1 of x has a size of 301"),
+        (lambda count, length: length == 1, "axis 1 of x has a size of 1,"),
+        (lambda count, length: count * length > 100, "has a size of"),
+    ],
+)
+def test_a_branch_on_a_distant_size_is_refused(other_branch, message, file):
+    model, x = Switching(4, 2), torch.randn(3, 5, 4)
+    model.other_branch = other_branch
+    with pytest.raises(ValueError, match=message):
+        qat.export_onnx(calibrated(model, x), (x,), file, dynamic_shapes={"x": {1: "length"}})
+
+
+def test_a_branch_that_is_too_distant_to_try_fails_in_the_file(file):
+    model, x = Switching(4, 2), torch.randn(3, 5000, 4)
+    model.other_branch = lambda count, length: length > 4096
+    example = x[:, :50]
+    qat.export_onnx(calibrated(model, example), (example,), file, dynamic_shapes={"x": {1: "n"}})
+    assert distance(run(file, x[:, :4096])[0], model(x[:, :4096])) < 0.005
+    with pytest.raises(Exception, match="an_input_is_longer_than_this_file_takes"):
+        run(file, x[:, :4097])
 
 
 @pytest.mark.parametrize(
@@ -142,6 +159,32 @@ def test_an_average_of_the_float_entries_is_quantized(file):
             ours.lerp_(theirs, 1.0)
     assert torch.equal(average(x), model.eval()(x))
     assert qat.export_onnx(average, (x,), file).integer_ops == {"QGemm": 1}
+
+
+def test_an_average_whose_ranges_are_still_near_zero_is_refused(file):
+    model = qat.prepare(nn.Linear(4, 4), (x := torch.randn(8, 4),))
+    average = copy.deepcopy(model).eval()
+    model(x)
+    for ours, theirs in zip(average.buffers(), model.buffers(), strict=True):
+        if ours.is_floating_point():
+            ours.lerp_(theirs, 0.2)
+    with pytest.raises(ValueError, match=r"range of weight_fake_quant clips.*qat\.calibrate"):
+        qat.export_onnx(average, (x,), file)
+
+
+def test_another_float_models_weights_are_not_clipped_by_the_old_ranges(file):
+    plain, x = nn.Linear(4, 4), torch.randn(8, 4)
+    model = calibrated(copy.deepcopy(plain), x)
+    state = snapshot(model)
+    model.load_state_dict(plain.state_dict())
+    model.load_state_dict({"bias": plain.bias + 1}, strict=False)  # As a shard is loaded.
+    assert_same_state(model, state | {"bias": plain.bias + 1})
+    plain.weight.data *= 10
+    model.load_state_dict(plain.state_dict())
+    assert torch.equal(model(x), plain(x))
+    with pytest.raises(RuntimeError, match="never calibrated"):
+        qat.export_onnx(model, (x,), file)
+    assert 0 < distance(qat.calibrate(model, [x])(x), plain(x)) < 0.02
 
 
 @pytest.mark.parametrize("norm", [parametrizations.weight_norm, parametrizations.spectral_norm])

@@ -11,7 +11,7 @@ from torch import nn
 from leanstep import qat
 from leanstep.qat import _advice, _export, _runtime
 
-from .files import run, stored
+from .files import in_openvino, kernel_precisions, run, stored
 from .models import Net, calibrated, distance, images, randomise_norms, summary
 
 
@@ -81,8 +81,9 @@ def test_targets(target, file, quick_export):
     assert torch.equal(model(x), expected)
     assert report.error == pytest.approx(distance(run(file, x)[0], expected), abs=2e-3)
     assert distance(run(file, x, fuse=False)[0], expected) < 0.02
+    largest = 63 if target in ("avx2", "openvino") else 127
     for weight in stored(file, "integers"):
-        assert (weight.dtype.name, abs(weight).max()) == ("int8", 63 if target == "avx2" else 127)
+        assert (weight.dtype.name, abs(weight).max()) == ("int8", largest)
     graph = onnx.load(file).graph
     values = {value.name: onnx.numpy_helper.to_array(value) for value in graph.initializer}
     if target in ("avx2", "arm"):
@@ -94,17 +95,41 @@ def test_targets(target, file, quick_export):
         assert {(zero.dtype.name, zero.any()) for zero in zeros} == {("int8", False)}
 
 
+@pytest.mark.parametrize("target", [None, "openvino"])
+@pytest.mark.parametrize("middle", [None, qat.qconfig(activations=None)])
+def test_no_runtime_makes_a_kernel_of_a_layer_that_takes_floats(middle, target, file, quick_export):
+    """It would have 8-bit signed weights, which saturate on a CPU that the target is for."""
+
+    class Forked(nn.ModuleList):
+        def forward(self, x):
+            x = self[0](x).relu()
+            return self[2](self[1](x)).relu() + self[3](x).relu()
+
+    model, x = Forked(nn.Conv2d(3, 3, 1) for _ in range(4)), images()
+    calibrated(model, x, config=qat.qconfig(overrides={"1": middle}))
+    report = qat.export_onnx(model, (x,), file, target=target)
+    if target is None:
+        assert report.integer_ops["QLinearConv"] == 3
+    else:
+        assert sorted(kernel_precisions(file)) == ["f32", "u8", "u8", "u8"]
+
+
+def test_the_report_is_measured_in_openvino(file, quick_export, monkeypatch):
+    request = pytest.importorskip("openvino").InferRequest
+    honest = request.infer
+    monkeypatch.setattr(request, "infer", lambda *given: [1.05 * honest(*given)[0]])
+    model = calibrated(nn.Linear(3, 2), x := torch.randn(8, 3), config=qat.qconfig(7))
+    report = qat.export_onnx(model, (x,), file, target="openvino")
+    assert report.error == pytest.approx(0.05, abs=1e-3)
+
+
 @pytest.mark.parametrize("activation_bits", [8, 5])
 def test_openvino_runs_its_target_in_integers(activation_bits, file, quick_export):
-    openvino = pytest.importorskip("openvino")
     config = qat.qconfig(7, activation_bits)
     model = calibrated(randomise_norms(Net()), x := images(16), config=config)
     qat.export_onnx(model, (x,), file, target="openvino")
-    compiled = openvino.Core().compile_model(file, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    assert distance(compiled(x.numpy())[0], model(x)) < 0.02
-    layers = [op.get_rt_info() for op in compiled.get_runtime_model().get_ops()]
-    kernels = [i for i in layers if i["layerType"].astype(str) in ("Convolution", "FullyConnected")]
-    assert [info["runtimePrecision"].astype(str) for info in kernels] == ["u8"] * 4
+    assert distance(in_openvino(file)(x), model(x)) < 0.02
+    assert kernel_precisions(file) == ["u8"] * 4
 
 
 @pytest.mark.parametrize(

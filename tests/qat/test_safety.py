@@ -108,12 +108,12 @@ def test_unlike_features_are_not_rounded_by_the_layer_that_takes_them(activation
     assert 0 < distance(model(*inputs), plain(*inputs)) < 0.01
 
 
-def test_ranges_that_part_later_are_warned_of_and_calibrate_mends_them(file, quick_export):
+def test_ranges_that_part_later_are_refused_and_calibrate_mends_them(file, quick_export):
     plain, x = Detector(refine=True), images()
     model = qat.prepare(Detector(size=1, refine=True), (x,))
     model.load_state_dict(plain.state_dict())
     model(x)
-    with pytest.warns(UserWarning, match=r"add joins unlike ranges.*qat\.calibrate"):
+    with pytest.raises(ValueError, match=r"add joins unlike ranges.*qat\.calibrate"):
         qat.export_onnx(model, (x,), file)
     assert (qat.calibrate(model, [x]).eval()(x) - plain(x)).abs().max() < 0.05
 

@@ -1,53 +1,80 @@
-"""What to tell the user when a file is inaccurate or slow. A cause is tested before it is named."""
+"""Refusing a file that is wrong, and explaining one that is inaccurate or slow.
+
+A cause is tested before it is named.
+"""
 
 import platform
 from collections.abc import Callable
 
-from ._harm import Trials
+from torch import Tensor
+
+from ._harm import Trials, relative_error
 from ._plan import Plan, in_use
 from ._report import ExportReport
 from ._runtime import saturates
 from ._summary import share_of_multiply_adds
-from ._survey import Findings
 from ._targets import WIDEST_SAFE_SIGNED, Target
 
 LARGE_ERROR = 0.1
+_MOSTLY = 0.5
 _SLOW = 0.95
 _WORTH_TIMING = 1e-3  # Seconds. Below this, the time is mostly the runtime's own.
 
 
-def on_error(
-    report: ExportReport, kernel_error: float, plan: Plan, target: Target, name: str | None
-) -> str:
-    """Explain a file that isn't its simulation. `kernel_error` is what is not due to the target."""
-    if report.error <= LARGE_ERROR:
-        return ""
-    if kernel_error < report.error / 2:
+def check_error(
+    error: float, kernel_error: float, noise: float, plan: Plan, target: Target, name: str | None
+) -> None:
+    """Refuse a file that is further from the simulation than roundings can explain.
+
+    `kernel_error` is what is not due to the target's grids, and `noise` is the distance from the
+    simulation to the float model, which all the roundings together make.
+    """
+    if error <= max(LARGE_ERROR, 2 * noise) or _saturates_here(plan, target):
+        return
+    cause = _rounded_anew(name)
+    if kernel_error >= error / 2:
         cause = (
-            f"target={name!r} needs other grids than the model has, so it was rounded anew. "
-            "Prepare it with the settings that docs/quantization-export.md gives for this target"
+            f"the model's own roundings move them by only {noise:.1%}, so an operator is wrong in "
+            "the file or in the runtime. Export parts of the model to find it, and leave it in "
+            "float or write it otherwise"
         )
-    elif (
-        target.signed_weights
-        and not target.narrow_weights
-        and _has_wide_weights(plan)
-        and saturates()
-    ):
+    raise ValueError(f"export_onnx: {_away(error)}; {cause}. Nothing was written.")
+
+
+def on_error(
+    error: float, kernel_error: float, plan: Plan, target: Target, name: str | None
+) -> str:
+    """Explain a file that `check_error` has passed, though it is far from the simulation."""
+    if error <= LARGE_ERROR:
+        return ""
+    if kernel_error < error / 2:
+        cause = _rounded_anew(name)
+    elif _saturates_here(plan, target):
         cause = (
             'signed weights saturate on this CPU, which lacks VNNI. Pass target="avx2" to run the '
             "file here, or check it on the hardware that it is for"
-        )
-    elif "MatMulNBits" in report.integer_ops:
-        cause = (
-            "its MatMulNBits kernel rounds inputs to 8 bits in blocks, which outliers can spoil. "
-            'Set the session\'s "session.qdq_matmulnbits_accuracy_level" to "1" to keep them float'
         )
     else:
         cause = (
             "the model may be random in eval(), or amplify single roundings, as one with coarse "
             "ranges or a deep untrained one does. Score the file on held-out data before using it"
         )
-    return f"ONNX Runtime's outputs are {report.error:.0%} away from the simulation's; {cause}."
+    return f"{_away(error)}; {cause}."
+
+
+def _away(error: float) -> str:
+    return f"the runtime's outputs are {error:.0%} away from the simulation's"
+
+
+def _rounded_anew(name: str | None) -> str:
+    return (
+        f"target={name!r} needs other grids than the model has, so it was rounded anew. "
+        "Prepare it with the settings that docs/quantization-export.md gives for this target"
+    )
+
+
+def _saturates_here(plan: Plan, target: Target) -> bool:
+    return target.needs_vnni and _has_wide_weights(plan) and saturates()
 
 
 def on_float_error(
@@ -68,15 +95,28 @@ def on_float_error(
     )
 
 
-def on_ranges(findings: Findings) -> str:
-    """Point out a small tensor that is wiped out, which an error over a whole output hides."""
-    for quantize, reason in findings.unlike_ranges().items():
-        if in_use(quantize):
-            return (
-                f"{reason}, under one scale, so the smaller is mostly lost. Call "
-                "qat.calibrate(model, batches), which leaves such tensors in float."
+def check_ranges(reason: str, outputs: dict[str, Tensor], spared: list[Tensor]) -> None:
+    """Refuse a model that loses part of an output where unlike ranges share a scale.
+
+    `spared` are the outputs without those quantizers. An error over a whole output would hide the
+    loss, so each channel is measured too, whether channels come second or last.
+    """
+    for (name, rounded), exact in zip(outputs.items(), spared, strict=True):
+        if not exact.is_floating_point() or not exact.numel():
+            continue
+        whole, lost = relative_error([[rounded]], [[exact]]), 0.0
+        for axis in {1, exact.dim() - 1} if exact.dim() > 1 else ():
+            moved, values = (
+                x.nan_to_num(0, 0, 0).movedim(axis, 0).flatten(1) for x in (rounded - exact, exact)
             )
-    return ""
+            spread = values.std(1, correction=0)  # A channel's bias says nothing of the inputs.
+            lost = max(lost, float((moved.std(1, correction=0) / spread).nan_to_num(0, 0).max()))
+        if whole > LARGE_ERROR or lost > _MOSTLY:
+            raise ValueError(
+                f"export_onnx: {reason}, under one scale, which loses part of {name}. "
+                "Call qat.calibrate(model, batches) with observers "
+                "enabled, which leaves such tensors in float. Nothing was written."
+            )
 
 
 def on_speed(

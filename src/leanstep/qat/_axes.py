@@ -1,9 +1,8 @@
 """Which axes of a file's inputs are dynamic: asking the exporter, and checking what it gave."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 Axes = dict[str, dict[int, str]]
@@ -82,40 +81,3 @@ def name_symbols(program: Any, feed: Feed, axes: Axes) -> None:
     for given, end in zip(feed, program.model.graph.inputs, strict=True):
         named = axes.get(given, {})  # The model may have made two names one.
         end.shape = type(end.shape)([named.get(axis, size) for axis, size in enumerate(end.shape)])
-
-
-def resized(feed: Feed, places: list[tuple[str, int]], size: int) -> Feed:
-    """Cut these axes of these inputs to a size, or extend them by repeating their last entries."""
-    other = dict(feed)
-    for given, axis in places:
-        index = torch.arange(size).clamp(max=feed[given].shape[axis] - 1)
-        other[given] = other[given].index_select(axis, index)
-    return other
-
-
-def variations(
-    feed: Feed, axes: Axes, simulate: Callable[[Feed], list[Tensor]]
-) -> Iterator[tuple[ValueError, Feed, list[Tensor]]]:
-    """For each named axis, yield inputs of another size with the model's results on them.
-
-    The error is the one to raise if the file disagrees. A model may take only some sizes, as
-    multiples of a stride, and only with several axes changing together, as square images do.
-    """
-    places: dict[str, list[tuple[str, int]]] = {}
-    for given, named in axes.items():
-        for axis, name in named.items():
-            places.setdefault(name, []).append((given, axis))
-    sizes = {name: feed[given].shape[axis] for name, ((given, axis), *_) in places.items()}
-    for name, size in sizes.items():
-        alike = [place for other in sizes if sizes[other] == size for place in places[other]]
-        others = [other for other in (size + 1, size - 1, 2 * size, size // 2) if 0 < other != size]
-        for where, other in ((where, other) for where in (places[name], alike) for other in others):
-            try:
-                expected = simulate(inputs := resized(feed, where, other))
-            except ValueError:
-                continue
-            why = f"at a size of {other} the file doesn't compute what the model does"
-            yield cannot_vary(*places[name][0], name, size, why), inputs, expected
-            break
-        else:
-            raise cannot_vary(*places[name][0], name, size)

@@ -4,14 +4,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ._fake_quant import FakeQuantize
 from ._fold import to_integers
-from ._grid import UNBOUNDED, Bounds, from_groups, to_groups
+from ._grid import UNBOUNDED, Bounds, along_rows, from_groups, to_groups
 from ._names import free_name
+from ._nested import tensors
 from ._ops import Call, Kind
 from ._plan import Key, Site, in_use
 from ._session import ModuleCall
+from ._simulate import renormalised
 from ._survey import Findings, Survey
 from ._tables import is_keyed, pack
 from ._targets import WIDEST_SAFE_SIGNED, Target
@@ -67,8 +70,12 @@ class Collector(Survey):
         super().__init__(findings)
         self.constants, self.target = Constants(), target
         self.path: list[Key] = []
+        self.clipped: dict[str, float] = {}  # By its quantizer's name, a share of each weight.
         self._names = {quantize: name for name, quantize in self.plan.quantizers.items()}
         self._tied = {site.tied for site in self.plan.sites.values()}
+        # The results of layers that a norm folds into, with that norm, and the norms at fault.
+        self._folded = WeakIdKeyDictionary()
+        self._misused: list[str] = []
 
     def visit(self, name: str, module: nn.Module, forward: ModuleCall) -> Any:
         if is_keyed(module) and module not in self.constants.groups:
@@ -91,16 +98,24 @@ class Collector(Survey):
 
     def handle(self, call: Call, kind: Kind, key: Key | None) -> Any:
         if kind is Kind.LOOKUP:
-            call = _renormalised(call)
-        if has_own_divisor(call, kind):
-            extent = call.input.shape[-1 if call.name == "avg_pool1d" else -2 :]
-            factors = call.put(0, "input", call.input.new_ones(1, *extent)).run()
-            if (factors != 1).any():
-                self.constants.put(key, "pool", factors=factors)
-        if key is not None and (site := self.plan.sites.get(key)) is not None:
+            call = renormalised(call)
+        site = None if key is None else self.plan.sites.get(key)
+        if key is not None and site is not None:
             self.path.append(key)
             self._add_site(call.as_linear() if kind is Kind.MATMUL else call, kind, key, site)
-        return super().handle(call, kind, key)
+        result = super().handle(call, kind, key)
+        if kind is not Kind.NORM and (tensors(result) or call.name == "__setitem__"):
+            self._misused += self._norms_of((call.args, call.kwargs))
+        if site is not None and site.norm is not None and in_use(site.weight):
+            self._folded[result] = site.norm
+        return result
+
+    def unfoldable(self, outputs: object) -> str | None:
+        """Return a norm that is no longer the only user of the layer that it folds into."""
+        return next(iter(self._misused + self._norms_of(outputs)), None)
+
+    def _norms_of(self, values: object) -> list[str]:
+        return [self._folded[x] for x in tensors(values) if x in self._folded]
 
     def _add_site(self, call: Call, kind: Kind, key: Key, site: Site) -> None:
         for quantize in filter(in_use, site.operands.values()):
@@ -138,6 +153,10 @@ class Collector(Survey):
     ) -> None:
         """Store a weight with its output channels first, unless its kernel wants another layout."""
         values, bias = call.by_output_channel(kind, call.get(1, "weight")), call.get(2, "bias")
+        if quantize.per_channel or site.norm is None:
+            self.clipped[self._names[quantize]] = _clipped(
+                quantize, to_groups(values, site.group_size)
+            )
         input_scale = None if site.source is None else site.source.scale
         if site.group_size is None:
             weight, scale, bias = to_integers(
@@ -173,22 +192,10 @@ class Collector(Survey):
             self.constants.nibbles.add(self.constants.groups[key]["integers"])
 
 
-def _renormalised(call: Call) -> Call:
-    """Apply a lookup's `max_norm` to a copy of the whole table, and drop the option."""
-    given = call.arguments()
-    if given["max_norm"] is None:
-        return call
-    table = given["weight"].detach().renorm(given["norm_type"], 0, given["max_norm"])
-    return call.put(1, "weight", table).put(3, "max_norm", None)
-
-
-def has_own_divisor(call: Call, kind: Kind) -> bool:
-    """Tell whether an average pool divides in a way that would be lost on the way to the kernel.
-
-    ONNX has no `divisor_override`. And where `ceil_mode` lets a window overhang the padding, ONNX
-    Runtime counts the overhang and torch doesn't.
-    """
-    if kind is not Kind.POOL or not call.name.startswith("avg_pool"):
-        return False
-    overhangs = call.get(4, "ceil_mode") and call.get(5, "count_include_pad", True)
-    return bool(overhangs or call.get(6, "divisor_override"))
+def _clipped(quantize: FakeQuantize, weight: Tensor) -> float:
+    """Return the share of a weight that lies outside a range that is meant to span it."""
+    observer = quantize.observer
+    if not (quantize.observer_enabled and observer._spans_latest and quantize.log_gain is None):
+        return 0.0
+    reach = along_rows(observer.high.maximum(-observer.low), weight)
+    return float((weight.abs() - reach).clamp(min=0).norm() / weight.norm())

@@ -1,34 +1,36 @@
-"""Writing a prepared model as an ONNX file, and checking that file in ONNX Runtime."""
+"""Writing a prepared model as an ONNX file, and checking that file in its runtime."""
 
-import copy
 import importlib.util
 import itertools
 import os
+import shutil
 import tempfile
 import warnings
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from . import _advice, _runtime
-from ._axes import Axes, Feed, check_axes, variations
+from . import _advice, _runtime, _sizes
+from ._axes import Axes, Feed, check_axes
 from ._collect import Collector
 from ._example import Example, Inputs, as_example, run, serving
+from ._float32 import WithoutAutocast, on_cpu_in_float32, to_cpu_float32
 from ._harm import Trials, relative_error, without_ranges
 from ._lower import Lowered
-from ._names import name_inputs, name_outputs
+from ._names import free_name, name_inputs, name_outputs
 from ._nested import named_tensors, tensors
-from ._plan import Plan
+from ._plan import Plan, in_use
+from ._probe import Probe
+from ._publish import publish, weights_name
 from ._report import ExportReport
-from ._simulate import Simulation, plan_of
+from ._simulate import Reading, plan_of
 from ._state import overriding
 from ._survey import Findings
+from ._tables import is_keyed, is_sharded
 from ._targets import Target, find_target, regridded
-from ._write import parts_of, publish, write
+from ._write import Layout, trace, write
 
 
 def export_onnx(
@@ -44,16 +46,18 @@ def export_onnx(
 
     The file holds the model in `eval()`. Its inputs are named after the parameters of `forward`,
     and its outputs "output", "output_0" and so on, or after the keys of a dict. It appears at
-    `path` only once ONNX Runtime has run it, and has timed it against a float file of the same
-    model. If it is inaccurate or slow, a warning says why. The model is not changed. This needs
-    the `onnx` extra.
+    `path` only once it has been run, also at other sizes and on ids from the whole range, and
+    timed against a float file of the same model. A file that isn't the model is refused. If
+    quantization costs much accuracy or speed, a warning says why. Neither the model nor the example
+    is changed. This needs the `onnx` extra.
 
     Args:
         model: A prepared model that has been trained or calibrated.
         example_inputs: The arguments of one call, as a tuple or as a mapping of keywords, taking
             the same branches as those given to `prepare`. The report is measured on them, so use
             real data.
-        path: The file to write. Weights of over 2 GiB go beside it, in `<path>.data`.
+        path: The file to write. Weights of over 2 GiB go beside it, in `<path>.data`, or in
+            `<path>.<token>.data` if there is an older file to replace.
         signed_weights: Store 8-bit weights as int8, as every `target` does.
         target: What will run the file: "avx2", "vnni" or "arm" for ONNX Runtime on such a CPU,
             "openvino" or "tensorrt". The default is right on every CPU, but slower.
@@ -74,107 +78,153 @@ def export_onnx(
     settings = find_target(target, signed_weights, plan)
     _check_ready(plan)
     _check_environment(path)
+    _check_tables(model)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".leanstep-") as folder:
-        with torch.inference_mode(False), _on_cpu(), torch.autocast("cpu", enabled=False):
-            model = _as_cpu_float32(model)
+        with torch.inference_mode(False), on_cpu_in_float32(model) as model:
             blank = without_ranges("export_onnx", plan_of("export_onnx", model))
             with serving(model), overriding(blank, _in_float="it has no range"):
-                export = _Export(model, example.map(_to_cpu_float32), settings, Path(folder))
-                report, complaints = export.run(path, dynamic_shapes, target)
+                export = _Export(model, example.map(to_cpu_float32), settings, path, Path(folder))
+                report, complaints = export.run(dynamic_shapes, target)
         for complaint in complaints:
             warnings.warn(f"export_onnx: {complaint}", stacklevel=2)
-        publish(export.draft(path), path)
+        publish(export.draft, path)
     return report
 
 
 class _Export:
-    """The making and the checking of one file, in a folder of its own."""
+    """The making and the checking of one file, in a folder of its own.
 
-    def __init__(self, model: nn.Module, example: Example, target: Target, folder: Path) -> None:
-        self.model, self.example, self.target, self.folder = model, example, target, folder
-        self.plan = plan_of("export_onnx", model)
+    Attributes:
+        draft: Where the file waits, with nothing beside it but its weights.
+    """
 
-    @cached_property
-    def feed(self) -> Feed:
-        return name_inputs(self.model, self.example)
+    def __init__(
+        self, model: nn.Module, example: Example, target: Target, path: Path, folder: Path
+    ) -> None:
+        self.model, self.example, self.target = model, example, target
+        self.path, self.folder, self.draft = path, folder, folder / "draft" / path.name
+        self.plan, self._fused = plan_of("export_onnx", model), folder / "fused.onnx"
+        self.feed = name_inputs(model, example)
 
-    def draft(self, path: Path) -> Path:
-        """Return where the file waits. It has its final name, by which it finds its weights."""
-        (self.folder / "draft").mkdir(exist_ok=True)
-        return self.folder / "draft" / path.name
-
-    def run(
-        self, path: Path, dynamic_shapes: object, name: str | None
-    ) -> tuple[ExportReport, list[str]]:
+    def run(self, dynamic_shapes: object, name: str | None) -> tuple[ExportReport, list[str]]:
         """Write the draft. Return its report, and what to warn of."""
-        draft, fused, findings = self.draft(path), self.folder / "fused.onnx", Findings(self.plan)
+        axes, findings = check_axes(dynamic_shapes, self.feed), Findings(self.plan)
         with overriding(self.plan.quantizers.values(), _in_float="it is the float model"):
             in_float, floats = self._lower(findings)
-        axes = check_axes(dynamic_shapes, self.feed)
-        with regridded(self.plan, self.target) as changed:
-            lowered, expected = self._lower(Findings(self.plan))
-            write(lowered, self.feed, axes, list(expected), draft)
-            runner, results = _runtime.check_file(draft, fused, self.feed)
-            kernel_error = _runtime.distance(results, expected)
-            self._check_other_sizes(runner, axes, kernel_error)
-        del runner, lowered
-        if changed:
-            expected = dict(zip(expected, self._simulate(self.feed), strict=True))
-        seconds, float_seconds = self._time(draft, in_float, axes, list(expected))
+        expected = dict(zip(floats, self._simulate(self.feed), strict=True))
+        self._check_ranges(findings, expected)
+        noise = relative_error([list(expected.values())], [list(floats.values())])
+        results, kernel_error = self._write(axes, noise)
+        if kernel_error > _advice.LARGE_ERROR and "MatMulNBits" in self._operators()[0]:
+            self.target = self.target._replace(float_products=True)  # Outliers spoil that kernel.
+            results, kernel_error = self._write(axes, noise)
+        error = relative_error([results], [list(expected.values())])
+        _advice.check_error(error, kernel_error, noise, self.plan, self.target, name)
+        seconds, float_seconds = self._time(in_float, axes, list(expected))
         report = ExportReport(
-            path,
-            sum(part.stat().st_size for part in parts_of(draft)),
-            *_runtime.count_operators(fused),
+            self.path,
+            sum(part.stat().st_size for part in self.draft.parent.iterdir()),
+            *self._operators(),
             error=_runtime.distance(results, expected),
             float_error=relative_error([results], [list(floats.values())]),
             speedup=float_seconds / seconds,
         )
-        simulated_error = relative_error([list(expected.values())], [list(floats.values())])
-        complaints = [
-            _advice.on_error(report, kernel_error, self.plan, self.target, name),
-            _advice.on_float_error(report, simulated_error, self._trials),
-            _advice.on_ranges(findings),
-            _advice.on_speed(report, float_seconds, self.plan, self.target, name),
-        ]
+        with WithoutAutocast():
+            complaints = [
+                _advice.on_error(report.error, kernel_error, self.plan, self.target, name),
+                _advice.on_float_error(report, noise, self._trials),
+                _advice.on_speed(report, float_seconds, self.plan, self.target, name),
+            ]
         return report, [complaint for complaint in complaints if complaint]
+
+    def _write(self, axes: Axes, noise: float) -> tuple[list[Tensor], float]:
+        """Write the draft, and check it. Return its results, and their error on its own grids."""
+        shutil.rmtree(self.draft.parent, ignore_errors=True)
+        self.draft.parent.mkdir()
+        with regridded(self.plan, self.target):
+            lowered, expected = self._lower(Findings(self.plan))
+            program = trace(lowered, self.feed, axes)
+            assumed = _sizes.find_assumptions(program.exported_program, self.feed, axes)
+            probe = Probe(program, self.feed)
+            layout = Layout([*self.feed, *expected], assumed.limits, weights_name(self.path))
+            write(program.model, lowered, layout, self.draft)
+            self._check_ids(probe, lowered)
+            del program, probe, lowered
+            first, own = _runtime.load(self.draft, self.target, self.feed, self._fused)
+            results = own(self.feed)
+            error = _runtime.distance(results, expected)
+            names = {name for named in axes.values() for name in named.values()}
+            declared = {  # The exporter may have found that other axes must match the named ones.
+                given.name: {axis: name for axis, name in enumerate(given.shape) if name in names}
+                for given in first.session.get_inputs()
+            }
+            if "batch" not in names:
+                _sizes.check_another_batch(first, self.feed)
+            tolerance = _advice.LARGE_ERROR + 2 * error
+            _sizes.check_named_axes(own, self.feed, declared, self._simulate, tolerance)
+            # On a single sample, one rounding that falls the other way can be as large as them all.
+            _sizes.check_assumptions(own, self.feed, assumed, self._simulate, tolerance + noise)
+        return results, error
+
+    def _check_ids(self, probe: Probe, lowered: Lowered) -> None:
+        if probe.model is None:
+            return
+        count, file = len(probe.model.graph.outputs), self.folder / "probe.onnx"
+        names = [free_name(f"probe_{i}", self.feed) for i in range(count)]
+        write(probe.model, lowered, Layout([*self.feed, *names], {}, "probe.data"), file)
+        for runner in dict.fromkeys(_runtime.load(file, self.target, self.feed)):
+            probe.check(runner, self.target.int32)
+
+    def _check_ranges(self, findings: Findings, expected: dict[str, Tensor]) -> None:
+        unlike = {q: reason for q, reason in findings.unlike_ranges().items() if in_use(q)}
+        if unlike:
+            with overriding(unlike, _in_float="to see what it loses"):
+                spared = self._simulate(self.feed)
+            _advice.check_ranges(next(iter(unlike.values())), expected, spared)
 
     def _lower(self, findings: Findings) -> tuple[Lowered, dict[str, Tensor]]:
         """Return the model ready for the exporter, and its outputs by name."""
         collector = Collector(findings, self.target)
-        outputs = run("export_onnx", self.model, self.example, collector)
+        with WithoutAutocast():
+            outputs = run("export_onnx", self.model, self.example, collector)
         _check_example(collector, outputs)
         lowered = Lowered(self.model, self.plan, collector.constants, self.target, self.example)
         return lowered, name_outputs(outputs, taken=self.feed)
 
     def _simulate(self, feed: Feed) -> list[Tensor]:
         example = self.example.with_tensors(feed.values())
-        return tensors(run("export_onnx", self.model, example, Simulation(self.plan)))
+        session = Reading if feed is self.feed else _sizes.Resized
+        with WithoutAutocast():
+            return tensors(run("export_onnx", self.model, example, session(self.plan)))
 
     def _trials(self) -> Trials:
         return Trials("export_onnx", self.model, self.plan, [self.example])
 
-    def _check_other_sizes(self, runner: _runtime.Runner, axes: Axes, error: float) -> None:
-        names = {name for named in axes.values() for name in named.values()}
-        declared = {  # The exporter may have found that other axes must match the named ones.
-            given.name: {axis: name for axis, name in enumerate(given.shape) if name in names}
-            for given in runner.session.get_inputs()
-        }
-        if "batch" not in names:
-            _runtime.check_another_batch(runner, self.feed)
-        for failure, feed, expected in variations(self.feed, declared, self._simulate):
-            try:
-                results = runner(feed)
-            except Exception as cause:
-                raise failure from cause
-            if relative_error([results], [expected]) > _advice.LARGE_ERROR + 2 * error:
-                raise failure
+    def _operators(self) -> tuple[dict[str, int], dict[str, int]]:
+        return _runtime.count_operators(self._fused)
 
-    def _time(self, draft: Path, in_float: Lowered, axes: Axes, outputs: list[str]) -> list[float]:
+    def _time(self, in_float: Lowered, axes: Axes, outputs: list[str]) -> list[float]:
         """Return the seconds that the draft takes, and that the same model takes in float."""
-        float_file = self.folder / "float.onnx"
+        file, layout = self.folder / "float.onnx", Layout([*self.feed, *outputs], {}, "float.data")
         with overriding(self.plan.quantizers.values(), _in_float="it is the float model"):
-            write(in_float, self.feed, axes, outputs, float_file)
-        return _runtime.race([draft, float_file], self.feed)
+            write(trace(in_float, self.feed, axes).model, in_float, layout, file)
+        return _runtime.race([self.draft, file], self.feed)
+
+
+def _check_tables(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if is_sharded(module):
+            raise TypeError(
+                f"export_onnx: {name or 'the model'} is a {type(module).__name__}, of which this "
+                "rank has only some rows. Load a checkpoint into a prepared model with a plain "
+                "table, and export that. Nothing was written."
+            )
+        if is_keyed(module) and not type(module).forward.__module__.startswith("leanstep."):
+            raise TypeError(
+                f"export_onnx: {type(module).__name__} overrides a dynamic table's forward, which "
+                "the file replaces with a search. Do that work in a module that holds the table. "
+                "Nothing was written."
+            )
 
 
 def _check_ready(plan: Plan) -> None:
@@ -203,6 +253,19 @@ def _check_example(collector: Collector, outputs: object) -> None:
             "export_onnx: the example takes another path through the model than the one that "
             "prepare saw, and a file holds one path. Pass inputs that take the same branches."
         )
+    if norm := collector.unfoldable(outputs):
+        raise ValueError(
+            f"export_onnx: prepare folded the batch norm {norm} into the layer before it, but "
+            "something else now uses that layer's result. Add layers and hooks before prepare. "
+            "Nothing was written."
+        )
+    for name, share in collector.clipped.items():
+        if share > _advice.LARGE_ERROR:
+            raise ValueError(
+                f"export_onnx: the range of {name} clips {share:.0%} of its weight, which has "
+                "changed since, or is a moving average that began with no range. Call "
+                "qat.calibrate(model, batches). Nothing was written."
+            )
     if not tensors(outputs):
         raise TypeError(
             f"export_onnx: the model returned a {type(outputs).__name__} with no tensor to be "
@@ -215,30 +278,3 @@ def _check_example(collector: Collector, outputs: object) -> None:
                 f"export_onnx: {name} holds NaN. Check the example, the weights and the batch "
                 "norms' running statistics."
             )
-
-
-def _on_cpu() -> AbstractContextManager[object]:
-    """Make the CPU the default device. Doing so needlessly would slow every traced call."""
-    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
-
-
-def _to_cpu_float32(x: Tensor) -> Tensor:
-    return x.detach().to("cpu", torch.float32 if x.is_floating_point() else x.dtype)
-
-
-def _as_cpu_float32(model: nn.Module) -> nn.Module:
-    """Return the model, or a copy that is converted as it is made and so takes no GPU memory."""
-    state = [*model.parameters(), *model.buffers()]
-    if all(x.is_cpu and (x.dtype == torch.float32 or not x.is_floating_point()) for x in state):
-        return model
-    attributes = [value for module in model.modules() for value in vars(module).values()]
-    copies: dict[int, object] = {}
-    for value in state + attributes:
-        if isinstance(value, nn.Parameter):
-            copies[id(value)] = nn.Parameter(_to_cpu_float32(value), requires_grad=False)
-        elif isinstance(value, Tensor):
-            copies[id(value)] = _to_cpu_float32(value)
-    for module in model.modules():
-        if isinstance(module, nn.SyncBatchNorm):  # Its group can't be copied.
-            copies[id(module.process_group)] = module.process_group
-    return copy.deepcopy(model, copies).cpu()  # A keyed table must be told where results go.

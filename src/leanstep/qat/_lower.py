@@ -1,5 +1,6 @@
 """The forward pass that the ONNX exporter traces: Q/DQ operators in place of fake quantizers."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -7,13 +8,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ._collect import Constants, has_own_divisor
+from ._collect import Constants
 from ._example import Example
 from ._fake_quant import FakeQuantize
-from ._lower_layers import dequantize, dynamic_product, op, scaled, weight_only_product, with_weight
+from ._float32 import WithoutAutocast
+from ._lower_integers import from_the_front, run_exactly
+from ._lower_layers import (
+    dequantize,
+    dynamic_product,
+    float_product,
+    op,
+    scaled,
+    weight_only_product,
+    with_weight,
+)
+from ._lower_pools import average
 from ._lower_recurrent import recur
 from ._lower_tables import find_rows, float_rows, keyed_arguments, look_up, tied_rows
 from ._nested import tensors
+from ._objects import copy_objects
 from ._ops import Call, Kind, is_global_pool
 from ._plan import Key, Plan, Site, in_use
 from ._session import ModuleCall, Session
@@ -30,12 +43,13 @@ class Lowered(nn.Module):
     ) -> None:
         super().__init__()
         self.model, self.q = model, constants
-        self._plan, self._target, self._with_tensors = plan, target, example.with_tensors
+        self.target, self._plan = target, plan
+        self._copy_objects = partial(copy_objects, "export_onnx", example)
         self.training = False
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        args, kwargs = self._with_tensors(inputs)
-        with _Lowering(self._plan, self.q, self._target).running():
+        args, kwargs = self._copy_objects().with_tensors(inputs)
+        with WithoutAutocast(), _Lowering(self._plan, self.q, self.target).running():
             return tuple(tensors(self.model(*args, **kwargs)))
 
 
@@ -69,12 +83,12 @@ class _Lowering(Session):
         if kind is Kind.MOVE:
             return self._move(call)
         site = None if key is None else self.plan.sites.get(key)
+        if kind is Kind.LOOKUP:
+            return self._look_up(call, site or Site())
         if key is None or site is None:
-            output = recur(call) if kind is Kind.RECURRENT else self._run(call, kind, key)
+            output = self._run(call, kind)
             self._grids.pop(id(output), None)  # It may have been changed in place.
             return output
-        if kind is Kind.LOOKUP:
-            return self._look_up(call, site)
         if kind is Kind.RECURRENT:
             return self._recur(call, site)
         if kind is Kind.MATMUL:
@@ -106,7 +120,7 @@ class _Lowering(Session):
         if in_use(site.weight):
             self._folded.add(site.norm)
             return self._layer(call, kind, key, site)
-        return self._run(call, kind, key)
+        return self._run(call, kind)
 
     def _layer(self, call: Call, kind: Kind, key: Key, site: Site) -> Tensor:
         parts, transposed = self.constants.of(key), key in self.constants.transposed
@@ -116,12 +130,12 @@ class _Lowering(Session):
         matrix = parts["integers"] if transposed else parts["integers"].T
         if in_use(site.dynamic):
             output = dynamic_product(call.input, matrix, parts["scale"], parts["zero"])
-        elif site.inputs and not self.target.symmetric:
-            # Its input was left in float on purpose, and MatMulNBits would round it after all.
-            output = call.input @ scaled(matrix, parts["scale"], axis=1)
         else:
+            # MatMulNBits would round an input that was left in float on purpose.
+            exact = (site.inputs or self.target.float_products) and not self.target.symmetric
+            product = float_product if exact else weight_only_product
             scale = parts["scale"] if transposed or site.group_size is None else parts["scale"].T
-            output = weight_only_product(call.input, matrix, scale, site.group_size)
+            output = product(call.input, matrix, scale, site.group_size)
         return output + parts["bias"] if "bias" in parts else output
 
     def _recur(self, call: Call, site: Site) -> Any:
@@ -135,25 +149,22 @@ class _Lowering(Session):
 
     def _look_up(self, call: Call, site: Site) -> Tensor:
         given = call.arguments()
+        count, width = given["weight"].shape
+        gather: Callable[[Tensor], Tensor]
         if table := in_use(site.table):
-            rows, width = Rows(**self.constants.of(table)), given["weight"].shape[1]
-            return look_up(given, lambda ids: unpack(rows, ids, width, table.bits))
-        if site.tied is not None and in_use((layer := self.plan.sites[site.tied]).weight):
-            return look_up(
-                given, partial(tied_rows, self.constants.of(site.tied), layer.group_size)
-            )
-        return look_up(given, partial(float_rows, given))
+            gather = partial(unpack, Rows(**self.constants.of(table)), width=width, bits=table.bits)
+        elif site.tied is not None and in_use((layer := self.plan.sites[site.tied]).weight):
+            gather = partial(tied_rows, self.constants.of(site.tied), layer.group_size)
+        else:
+            gather = partial(float_rows, given)
+        return look_up(given, lambda ids: gather(from_the_front(ids, count)))
 
-    def _run(self, call: Call, kind: Kind, key: Key | None) -> Any:
-        if not has_own_divisor(call, kind):
-            return call.run()
-        # Average what each window really covers, and scale that by what the pool makes of ones.
-        call = call.put(5, "count_include_pad", False)
-        if call.name == "avg_pool2d":
-            call = call.put(6, "divisor_override", None)
-        if key not in self.constants.groups:
-            return call.run()
-        return call.run() * self.constants.of(key)["factors"]
+    def _run(self, call: Call, kind: Kind) -> Any:
+        if kind is Kind.RECURRENT:
+            return recur(call)
+        if kind is Kind.POOL and call.name.startswith("avg_pool"):
+            return average(call)
+        return run_exactly(call) if self._placing else call.run()
 
     def _on_grid(self, x: Tensor, quantize: FakeQuantize) -> Tensor:
         self._grids[id(x)] = x, version(x), quantize

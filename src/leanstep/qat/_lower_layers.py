@@ -65,3 +65,11 @@ def weight_only_product(x: Tensor, matrix: Tensor, scale: Tensor, group_size: in
     """Return `x @ matrix` in the form that ONNX Runtime fuses into MatMulNBits."""
     attrs = {"axis": 1} if group_size is None else {"axis": 0, "block_size": group_size}
     return x @ dequantize(matrix, scale, **attrs)
+
+
+def float_product(x: Tensor, matrix: Tensor, scale: Tensor, group_size: int | None) -> Tensor:
+    """Return `x @ matrix` in a form that runs as a float kernel."""
+    if group_size is None:
+        return x @ scaled(matrix, scale, axis=1)
+    scales = scale.unsqueeze(1).expand(-1, group_size, -1).flatten(0, 1)
+    return x @ (matrix.float() * scales[: len(matrix)])

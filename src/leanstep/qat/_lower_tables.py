@@ -87,7 +87,12 @@ def look_up(given: dict[str, Any], gather: Callable[[Tensor], Tensor]) -> Tensor
 
 def _reduce_bags(rows: Tensor, counts: Tensor, offsets: Tensor, mode: str) -> tuple[Tensor, Tensor]:
     """Reduce bags of any length with a scatter, where torch's exporter writes a slow Loop."""
-    starts = offsets.new_zeros(rows.shape[0] + 1).scatter_add(0, offsets, torch.ones_like(offsets))
+    # Offsets start at 0 and never fall. Any that doesn't goes past the end, where it is refused.
+    before = torch.cat([offsets.new_zeros(1), offsets])[:-1]
+    first = torch.arange(offsets.shape[0]) == 0
+    sound = (offsets >= before) & (offsets <= rows.shape[0]) & ~(first & (offsets != 0))
+    places = offsets.where(sound, rows.shape[0] + 1)
+    starts = offsets.new_zeros(rows.shape[0] + 1).scatter_add(0, places, torch.ones_like(offsets))
     bags = (starts.cumsum(0)[:-1] - 1).unsqueeze(1)
 
     def scatter(values: Tensor, start: float, reduction: str) -> Tensor:

@@ -9,7 +9,10 @@ from typing import final
 @final
 @dataclass(frozen=True)
 class ExportReport:
-    """What `export_onnx` wrote, and what ONNX Runtime's CPU provider made of it here.
+    """What `export_onnx` wrote, and what it does here.
+
+    The errors are measured in the target's own runtime if that is OpenVINO and is installed. All
+    else is measured in ONNX Runtime's CPU provider.
 
     Attributes:
         path: The file.

@@ -1,15 +1,21 @@
-"""Running an exported file in ONNX Runtime: what it computes, with which kernels, how fast."""
+"""Running an exported file: what it computes, with which kernels, how fast."""
 
+import importlib.util
 import math
 import time
+from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import ClassVar, final
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ._axes import FIXED_BATCH, Feed
+from ._axes import Feed
+from ._targets import Target
 
 # Kernels whose inputs or outputs may be floats, though they multiply integers.
 _INTEGER_KERNELS = (
@@ -27,8 +33,21 @@ _TIMED_SECONDS = 0.2
 _TIMED_RUNS = range(3, 100)
 
 
-class Runner:
-    """A file in ONNX Runtime's CPU provider, on as many threads as torch has."""
+class Runner(ABC):
+    """A file, loaded by a runtime."""
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def __call__(self, feed: Feed) -> list[Tensor]:
+        """Return the file's outputs."""
+
+
+@final
+class OnnxRuntime(Runner):
+    """ONNX Runtime's CPU provider, on as many threads as torch has."""
+
+    name = "ONNX Runtime"
 
     def __init__(self, file: Path | bytes, fused: Path | None = None) -> None:
         """With `fused`, stop at the fusions that all CPUs share, and save the graph there."""
@@ -54,35 +73,53 @@ class Runner:
         return [torch.from_numpy(result) for result in self.session.run(None, arrays, self._quiet)]
 
 
-def check_file(file: Path, fused: Path, feed: Feed) -> tuple[Runner, list[Tensor]]:
-    """Check that a file is valid and runs. Return its runner, and its results on the example."""
-    import onnx
+@final
+class OpenVino(Runner):
+    """OpenVINO's CPU device, with floats in 32 bits."""
 
+    name = "OpenVINO"
+
+    def __init__(self, file: Path) -> None:
+        core = importlib.import_module("openvino").Core()
+        core.set_property({"ENABLE_MMAP": False})  # Windows can't move a file that is mapped.
+        threads = max(2, torch.get_num_threads())  # On one, it swallows errors.
+        options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+        self._model = core.compile_model(core.read_model(file), "CPU", options)
+
+    def __call__(self, feed: Feed) -> list[Tensor]:
+        names = {name for given in self._model.inputs for name in given.names}
+        arrays = {name: x.contiguous().numpy() for name, x in feed.items() if name in names}
+        results = self._model.create_infer_request().infer(arrays)
+        return [torch.from_numpy(results[i]) for i in range(len(self._model.outputs))]
+
+
+@contextmanager
+def _running(runtime: type[Runner]) -> Iterator[None]:
     try:
-        onnx.checker.check_model(file)
-        runner = Runner(file, fused)
-        return runner, runner(feed)
+        yield
     except Exception as error:
         raise RuntimeError(
-            f"export_onnx: ONNX Runtime could not run the file: {error}\nNothing was written."
+            f"export_onnx: {runtime.name} could not run the file: {error}\nNothing was written."
         ) from error
 
 
-def check_another_batch(runner: Runner, feed: Feed) -> None:
-    """Run a larger batch: the exporter can call a size dynamic that a reshape has fixed."""
-    batched = [given.name for given in runner.session.get_inputs() if given.shape[:1] == ["batch"]]
-    if not batched:
-        return
-    failure = RuntimeError(FIXED_BATCH.format(len(feed[batched[0]])))
-    try:
-        results = runner(feed | {name: torch.cat([feed[name], feed[name][:1]]) for name in batched})
-    except Exception as error:
-        raise failure from error
-    # An output that outgrows its declared size shows that the example's batch became a constant.
-    for output, result in zip(runner.session.get_outputs(), results, strict=True):
-        sizes = zip(output.shape, result.shape, strict=False)
-        if any(isinstance(declared, int) and declared != size for declared, size in sizes):
-            raise failure
+def load(
+    file: Path, target: Target, feed: Feed, fused: Path | None = None
+) -> tuple[OnnxRuntime, Runner]:
+    """Check that a file is valid and runs, and return two runners of it.
+
+    The second is the target's own runtime if that is installed, and otherwise the first again.
+    """
+    import onnx
+
+    with _running(OnnxRuntime):
+        onnx.checker.check_model(file)
+        (first := OnnxRuntime(file, fused))(feed)
+    if target.runtime != OpenVino.name or importlib.util.find_spec("openvino") is None:
+        return first, first
+    with _running(OpenVino):
+        (own := OpenVino(file))(feed)
+    return first, own
 
 
 def distance(results: list[Tensor], expected: dict[str, Tensor]) -> float:
@@ -92,7 +129,7 @@ def distance(results: list[Tensor], expected: dict[str, Tensor]) -> float:
         finite = wanted.isfinite()
         if result.shape != wanted.shape or not torch.equal(result.isfinite(), finite):
             raise RuntimeError(
-                f"export_onnx: in ONNX Runtime, {name} has shape {list(result.shape)} with "
+                f"export_onnx: in the file, {name} has shape {list(result.shape)} with "
                 f"{int(result.isfinite().sum())} finite values; in the model, {list(wanted.shape)} "
                 f"with {int(finite.sum())}. Nothing was written."
             )
@@ -103,7 +140,7 @@ def distance(results: list[Tensor], expected: dict[str, Tensor]) -> float:
 
 def race(files: list[Path], feed: Feed) -> list[float]:
     """Return each file's least time on the example, in seconds. They take turns."""
-    runners, least = [Runner(file) for file in files], [math.inf] * len(files)
+    runners, least = [OnnxRuntime(file) for file in files], [math.inf] * len(files)
     deadline = time.perf_counter() + _TIMED_SECONDS
     for count in range(1, _TIMED_RUNS.stop):
         for i, runner in enumerate(runners):
@@ -127,15 +164,17 @@ def saturates() -> bool:
         [numpy_helper.from_array(np.full((64, 16), 127, np.int8), "w")],
     )
     probe = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
-    (sums,) = Runner(probe.SerializeToString())({"x": torch.full((4, 64), 255, dtype=torch.uint8)})
+    feed = {"x": torch.full((4, 64), 255, dtype=torch.uint8)}
+    (sums,) = OnnxRuntime(probe.SerializeToString())(feed)
     return bool((sums != 64 * 255 * 127).any())
 
 
 def count_operators(fused: Path) -> tuple[dict[str, int], dict[str, int]]:
     """Sort the fused graph's operators by the type of the data that they work on."""
-    from onnx import TensorProto, load
+    import onnx
+    from onnx import TensorProto
 
-    graph = load(fused, load_external_data=False).graph
+    graph = onnx.load(fused, load_external_data=False).graph
     types = {v.name: v.type.tensor_type.elem_type for v in (*graph.input, *graph.value_info)}
     types |= {v.name: v.type.tensor_type.elem_type for v in graph.output}
     types |= {v.name: v.data_type for v in graph.initializer}

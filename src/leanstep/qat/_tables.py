@@ -116,4 +116,10 @@ def is_keyed(module: nn.Module) -> bool:
     A sharded one holds only some of the rows, so it stays in float.
     """
     keyed = all(hasattr(type(module), name) for name in ("ids", "remove", "prefetch"))
-    return keyed and not getattr(module, "_is_sharded", False)
+    return keyed and not is_sharded(module)
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Recognise `leanstep.distributed`'s sharded tables, by their public names."""
+    ours = (kind for kind in type(module).__mro__ if kind.__module__.startswith("leanstep."))
+    return any(kind.__name__.startswith("Sharded") for kind in ours)

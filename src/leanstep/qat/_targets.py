@@ -10,6 +10,11 @@ from ._state import overriding
 # Pairs of products are summed in int16 on x86 without VNNI: 2 * 255 * 63 fits, 2 * 255 * 127 not.
 WIDEST_SAFE_SIGNED = 7
 
+ONLY_INT32 = (
+    "OpenVINO computes int64 as int32, so larger ids would read other rows. Pass int32 ids in the "
+    "example if they fit, hash them before the model, or export for ONNX Runtime"
+)
+
 
 class Target(NamedTuple):
     """How to write a file.
@@ -18,14 +23,33 @@ class Target(NamedTuple):
         signed_weights: Store 8-bit weights as int8, not as uint8 with a zero point of 128.
         narrow_weights: Round 8-bit weights to 7 bits where they multiply integers.
         symmetric: Write only int8 with a zero point of 0.
-        onnx_runtime: Use the forms that ONNX Runtime fuses: int32 biases, and clips of integers.
-            Other runtimes want nothing between a Q and its DQ, and quantize a bias themselves.
+        float_products: Keep a runtime from rounding the input of a layer that takes floats.
+        runtime: The name of what runs the file.
     """
 
     signed_weights: bool = True
     narrow_weights: bool = False
     symmetric: bool = False
-    onnx_runtime: bool = True
+    float_products: bool = False
+    runtime: str = "ONNX Runtime"
+
+    @property
+    def onnx_runtime(self) -> bool:
+        """Use the forms that ONNX Runtime fuses: int32 biases, and clips of integers.
+
+        Other runtimes want nothing between a Q and its DQ, and quantize a bias themselves.
+        """
+        return self.runtime == "ONNX Runtime"
+
+    @property
+    def int32(self) -> bool:
+        """Whether the runtime computes int64 as int32."""
+        return self.runtime == "OpenVINO"
+
+    @property
+    def needs_vnni(self) -> bool:
+        """Whether 8-bit weights would saturate on x86 without VNNI."""
+        return self.signed_weights and not self.narrow_weights
 
 
 _TARGETS = {
@@ -33,8 +57,8 @@ _TARGETS = {
     "avx2": Target(narrow_weights=True),
     "vnni": Target(),
     "arm": Target(),
-    "openvino": Target(onnx_runtime=False),
-    "tensorrt": Target(symmetric=True, onnx_runtime=False),
+    "openvino": Target(narrow_weights=True, runtime="OpenVINO"),
+    "tensorrt": Target(symmetric=True, runtime="TensorRT"),
 }
 
 
@@ -55,8 +79,8 @@ def find_target(name: object, signed_weights: bool, plan: Plan) -> Target:
 
 
 @contextmanager
-def regridded(plan: Plan, target: Target) -> Iterator[bool]:
-    """Put the quantizers on grids that the target has, and tell whether any had to change."""
+def regridded(plan: Plan, target: Target) -> Iterator[None]:
+    """Put the quantizers on grids that the target has."""
     narrowed, centred, tables = set(), set(), set()
     for site in plan.sites.values():
         weight, integer_input = in_use(site.weight), site.source or in_use(site.dynamic)
@@ -72,4 +96,4 @@ def regridded(plan: Plan, target: Target) -> Iterator[bool]:
         overriding(centred, symmetric=True),
         overriding(tables, _in_float="the target has no such table"),
     ):
-        yield bool(narrowed or centred or tables)
+        yield

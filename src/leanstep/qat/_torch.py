@@ -19,6 +19,7 @@ __all__ = [
     "checkpointed_functions",
     "in_backward",
     "is_plain_memory",
+    "size_assumptions",
     "synchronising_group",
     "version",
 ]
@@ -100,6 +101,24 @@ def checkpointed_functions(until: Container[CodeType]) -> Iterator[tuple[object,
             if region is not None:
                 yield region, "recompute_fn"
         frame = frame.f_back
+
+
+def size_assumptions(program: torch.export.ExportedProgram) -> tuple[list[list[Any]], list[Any]]:
+    """Return a program's input shapes, and the conditions on their sizes, as SymPy expressions."""
+    nodes = {node.name: node for node in program.graph.nodes}
+    shapes = [nodes[str(name)].meta["val"].shape for name in program.graph_signature.user_inputs]
+    sizes: Any = [size for shape in shapes for size in shape if isinstance(size, torch.SymInt)]
+    symbolic = [[x.node.expr if isinstance(x, torch.SymInt) else x for x in s] for s in shapes]
+    if not sizes:
+        return symbolic, []
+    env = sizes[0].node.shape_env
+    asserts = [each for group in env.deferred_runtime_asserts.values() for each in group]
+    conditions = [env.replace(each.expr) for each in (*env.guards, *asserts)]
+    for size, bounds in program.range_constraints.items():
+        conditions.append(size >= bounds.lower)
+        if bounds.upper < 2**63:
+            conditions.append(size <= bounds.upper)
+    return symbolic, conditions
 
 
 def is_exporting() -> bool:

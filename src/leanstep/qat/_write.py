@@ -2,12 +2,12 @@
 
 import itertools
 import logging
-import os
+import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,24 +18,51 @@ from ._names import rename_ends
 
 # Protocol Buffers' limit is 2 GiB, and the graph needs some of that.
 _LARGEST_INLINE_WEIGHTS = 2**31 - 2**26
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+# A runtime looks for a DequantizeLinear through these.
+_MOVES = ("MaxPool", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Identity")
 
 
-def write(lowered: Lowered, feed: Feed, axes: Axes, output_names: list[str], file: Path) -> None:
-    """Write the file, with its weights in `<file>.data` if they are too large to be in it."""
-    from onnxscript import ir
-
+def trace(lowered: Lowered, feed: Feed, axes: Axes) -> Any:
+    """Return the exporter's program. Its graph's values still have the names of torch's nodes."""
     batched = [x.dim() > 0 for x in feed.values()]
     try:
-        program = _program(lowered, feed, axes, batched)
+        return _program(lowered, feed, axes, batched)
     except RuntimeError:
         # Beside a larger batch, a size of 1 may be one that broadcasts, as a shared mask's does.
         larger = [x.dim() > 0 and len(x) > 1 for x in feed.values()]
         if larger == batched or not any(larger):
             raise
-        program = _program(lowered, feed, axes, larger)
-    graph = program.model.graph
+        return _program(lowered, feed, axes, larger)
+
+
+class Layout(NamedTuple):
+    """What a file has besides its operators.
+
+    Attributes:
+        names: Those of its inputs, and then of its outputs.
+        limits: For an input and an axis, the size from which the file fails.
+        weights: The name of the file beside it, for weights that are too large to be in it.
+    """
+
+    names: list[str]
+    limits: Mapping[tuple[str, int], int]
+    weights: str
+
+
+def write(model: Any, lowered: Lowered, layout: Layout, file: Path) -> None:
+    """Optimize an exported model, in place, and save it."""
+    from onnxscript import ir, optimizer
+
+    from ._guards import add_guards
+
+    optimizer.optimize_ir(model, should_fold=_may_fold)
+    graph = model.graph
     _pack_nibbles(graph, {f"q.{name}" for name in lowered.q.nibbles})
-    rename_ends(graph, [*feed, *output_names])
+    if not lowered.target.symmetric:
+        _keep_float_layers(graph)
+    rename_ends(graph, layout.names)
+    add_guards(graph, lowered.target, layout.limits)
     for node in graph.all_nodes():
         node.metadata_props.clear()  # Stack traces: bulky, and full of the author's paths.
     for value in itertools.chain(graph.inputs, graph.outputs, graph.initializers.values()):
@@ -43,27 +70,12 @@ def write(lowered: Lowered, feed: Feed, axes: Axes, output_names: list[str], fil
     graph.metadata_props.clear()
     _forget_inner_shapes(graph)
     size = sum(v.const_value.nbytes for v in graph.initializers.values() if v.const_value)
-    data = f"{file.name}.data" if size > _LARGEST_INLINE_WEIGHTS else None
-    ir.save(program.model, file, format="protobuf", external_data=data)
-
-
-def parts_of(file: Path) -> list[Path]:
-    """Return what `write` wrote, in the order in which to move it into place."""
-    return [part for part in (file.with_name(f"{file.name}.data"), file) if part.exists()]
-
-
-def publish(draft: Path, path: Path) -> None:
-    for part in parts_of(draft):
-        with part.open("rb+") as file:
-            os.fsync(file.fileno())
-    for part in parts_of(draft):
-        part.replace(path.with_name(part.name))
+    data = layout.weights if size > _LARGEST_INLINE_WEIGHTS else None
+    ir.save(model, file, format="protobuf", external_data=data)
 
 
 def _program(lowered: Lowered, feed: Feed, axes: Axes, batched: list[bool]) -> Any:
     """Export with the named axes dynamic, and the first of each input that is `batched`."""
-    from onnxscript import optimizer
-
     dynamic = tuple(
         dict.fromkeys([*[0] * first, *axes.get(given, ())], torch.export.Dim.AUTO) or None
         for given, first in zip(feed, batched, strict=True)
@@ -86,7 +98,6 @@ def _program(lowered: Lowered, feed: Feed, axes: Axes, batched: list[bool]) -> A
             "branch on a tensor's values, nor an operator that ONNX lacks. Nothing was written."
         ) from error
     assert program is not None
-    optimizer.optimize_ir(program.model, should_fold=_may_fold)
     name_symbols(program, feed, axes)
     return program
 
@@ -96,6 +107,29 @@ def _may_fold(node: Any) -> bool | None:
     stored = (x.name for x in node.inputs if x is not None and x.is_initializer())
     noisy = node.op_type == "Split"  # It can't fold one, and logs a warning for each that it tries.
     return False if noisy or any(name.startswith("q.") for name in stored) else None
+
+
+def _keep_float_layers(graph: Any) -> None:
+    """Put a copy between a dequantized tensor and a layer that is to take it in float.
+
+    Otherwise ONNX Runtime and OpenVINO make an integer kernel of that layer, even by rounding a
+    float weight. That isn't what was simulated, and its int8 weights saturate without VNNI.
+    """
+    from onnxscript import ir
+
+    for node in list(graph):
+        if node.op_type in _LAYERS and _on_grid(node.inputs[0]) and not _on_grid(node.inputs[1]):
+            least = ir.node("Constant", [], {"value_float": -math.inf})
+            copy = ir.node("Max", [node.inputs[0], least.outputs[0]])  # They see through Identity.
+            graph.insert_before(node, [least, copy])
+            node.replace_input_with(0, copy.outputs[0])
+
+
+def _on_grid(value: Any) -> bool:
+    """Tell whether a value is an operand for an integer kernel: only those have a zero point."""
+    while (node := value.producer()) is not None and node.op_type in _MOVES:
+        value = node.inputs[0]
+    return node is not None and node.op_type == "DequantizeLinear" and len(node.inputs) == 3
 
 
 def _forget_inner_shapes(graph: Any) -> None:
