@@ -327,3 +327,30 @@ def test_the_example_leaves_no_mark():
     model.register_buffer("calls", torch.tensor(0))
     qat.prepare(model, (x,))
     assert (model.calls, x.max()) == (0, 1)
+
+
+class Noisy(nn.Conv2d):
+    """Training makes an extra add before the residual one, or makes that one in another arm."""
+
+    extra = other_arm = False
+
+    def forward(self, x):
+        y = super().forward(x)
+        if self.training and self.extra:
+            self.penalty = 0.001 * y + 0.001 * x
+        if self.training and self.other_arm:
+            return x + F.dropout(y, 0.0)
+        return x + y
+
+
+@pytest.mark.parametrize("branch", ["extra", "other_arm"])
+def test_a_branch_that_only_training_takes_moves_no_quantizer(branch):
+    plain, x = Noisy(3, 3, 1), images()
+    model = copy.deepcopy(plain)
+    setattr(model, branch, True)
+    for each in (plain, model):
+        qat.prepare(each, (x,))
+        for _ in range(10):  # Python rewrites the bytecode of a function that it calls often.
+            each(x)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    assert torch.equal(model(x), plain(x))

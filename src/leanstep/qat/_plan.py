@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ._branches import Line
 from ._fake_quant import DynamicFakeQuantize, FakeQuantize
 from ._ops import Kind
 from ._state import Quantizer
@@ -129,6 +130,7 @@ class Plan:
         sites: What happens at each place where anything does.
         path: The places with sites that the example passed, in order.
         calls: How often the example called each module.
+        lines: After each anchor, the lines from which it called each kind of bare operation.
         norms: The batch norms, by name.
         norm_keys: The place of the folded norm in each (module, call).
         quantizers: The quantizers, by their names in the model.
@@ -143,6 +145,7 @@ class Plan:
     sites: dict[Key, Site] = field(default_factory=dict)
     path: list[Key] = field(default_factory=list)
     calls: dict[str, int] = field(default_factory=dict)
+    lines: dict[tuple[Anchor, Kind], list[Line]] = field(default_factory=dict)
     norms: dict[str, BatchNorm] = field(default_factory=dict)
     norm_keys: dict[tuple[str, int], Key] = field(default_factory=dict)
     quantizers: dict[str, Quantizer] = field(default_factory=dict)

@@ -17,9 +17,13 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.overrides import TorchFunctionMode
 
+from ._branches import calling_frame, match
 from ._ops import Call, Kind, classify
 from ._plan import Anchor, Key, Plan
 from ._torch import attention_with
+
+# The operations that have quantizers but no module of their own.
+_BARE = (Kind.RELU, Kind.ADD, Kind.CAT, Kind.POOL)
 
 
 @dataclass
@@ -69,7 +73,7 @@ class Session(TorchFunctionMode, ABC):
 
     @abstractmethod
     def handle(self, call: Call, kind: Kind, key: Key | None) -> Any:
-        """Return the result of a call. Calls of the kinds MOVE and OTHER have no key."""
+        """Return the result of a call. Extra calls, and the kinds MOVE and OTHER, have no key."""
 
     def take_inputs(self, inputs: list[Tensor]) -> None:
         """Called with the tensors of an example, before the model runs on it."""
@@ -99,9 +103,16 @@ class Session(TorchFunctionMode, ABC):
         if kind in (Kind.MOVE, Kind.OTHER):
             return self.handle(call, kind, None)
         self.before_step()
-        nth = self.position.counts.get(kind, 0)
+        done = self.position.counts.get(kind, 0)
+        nth = self.place(kind, done) if kind in _BARE else done
+        if nth is None:
+            return self.handle(call, kind, None)
         self.position.counts[kind] = nth + 1
         return self.handle(call, kind, Key(self.position.anchor, kind, nth))
+
+    def place(self, kind: Kind, done: int) -> int | None:
+        """Return which of the example's bare operations since the anchor this is, if any."""
+        return match(calling_frame(), self.plan.lines.get((self.position.anchor, kind), []), done)
 
     @contextmanager
     def _places(self, placing: bool) -> Iterator[None]:

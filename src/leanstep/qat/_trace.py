@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ._branches import calling_frame, line_of
 from ._example import Example, run, serving
 from ._nested import tensors
 from ._ops import Call, Kind, multiply_adds
@@ -115,6 +116,11 @@ class _Tracer(Session):
 
     def number(self, name: str, call: int) -> int:
         return call
+
+    def place(self, kind: Kind, done: int) -> int:
+        lines = self.plan.lines.setdefault((self.position.anchor, kind), [])
+        lines.append(line_of(calling_frame()))
+        return done
 
     def handle(self, call: Call, kind: Kind, key: Key | None) -> Any:
         spelt, kind = (call.as_linear(), Kind.LINEAR) if kind is Kind.MATMUL else (call, kind)
