@@ -56,3 +56,8 @@ def leaves(value: Any) -> list[Any]:
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
     return (leaf for leaf in leaves(value) if isinstance(leaf, Tensor))
+
+
+def map_tensors(kind: type, change: Callable[[Any], Any], value: Any) -> Any:
+    """Like `transform`, for the leaves of one class."""
+    return transform(value, lambda leaf: change(leaf) if isinstance(leaf, kind) else leaf)

@@ -72,9 +72,6 @@ current_backward: Callable[[], int] = _private("torch._C._current_graph_task_id"
 #: Multiplies each of a list of tensors by a 0-d one, in place and in one launch.
 scale_all: Callable[[list[Tensor], Tensor], None] = _private("torch._foreach_mul_")
 
-#: Applies a function to each instance of a class in nested containers.
-map_tensors = _private("torch.utils._pytree.tree_map_only")
-
 #: Returns this rank's part of a DTensor. The public `to_local` goes through autograd.
 local_part: Callable[[Tensor], Tensor] = operator.attrgetter("_local_tensor")
 
@@ -152,7 +149,12 @@ def is_observed() -> bool:
 
 def is_compiling() -> bool:
     """Tell whether the compiler or the exporter is at work. Torch's flag misses some of it."""
-    return torch.compiler.is_compiling() or is_exporting() or _compile_context() is not None
+    return torch.compiler.is_compiling() or is_exporting() or is_in_dynamo()
+
+
+def is_in_dynamo() -> bool:
+    """Tell whether Dynamo, or its back end, is compiling a function on this thread."""
+    return _compile_context() is not None
 
 
 def is_exporting() -> bool:
@@ -236,6 +238,9 @@ NO_SIZE = 1 - 2**63
 
 #: Makes C++ that asks for a tensor's address raise.
 forbid_address: Callable[[Tensor], None] = _private("torch._C._set_throw_on_mutable_data_ptr")
+
+#: Gives the first tensor the storage of the second, and changes nothing else.
+share_storage: Callable[[Tensor, Tensor], None] = _private("torch._functionalize_unsafe_set")
 
 #: Exchanges all that C++ knows of two tensors. Their classes and attributes stay.
 swap_contents: Callable[[Tensor, Tensor], None] = _private("torch._C._swap_tensor_impl")

@@ -179,9 +179,9 @@ def step_with_another_optimizer(run):
 
 
 BY_ROWS = [assign, through_a_row, reset_a_moment, renormalize, through_a_kept_alias]
-BY_ROWS += [through_a_row_of_data]
+BY_ROWS += [through_a_row_of_data, through_data]
 READS = [read_everything, evaluate_and_train, flush]
-WHOLE = [scale, through_data, through_numpy, replace_the_memory, load_weights, load_state]
+WHOLE = [scale, through_numpy, replace_the_memory, load_weights, load_state]
 WHOLE += [step_densely, step_with_another_optimizer]
 
 

@@ -20,7 +20,8 @@ def train(cls):
         opt.zero_grad()
         head(table(torch.tensor(ids))).square().mean().backward()
         opt.step()
-    return table.weight[1].detach(), table.weight.detach(), head.weight.detach(), torch.rand(1)
+    weight = table.weight.detach()
+    return weight[1].clone(), weight.clone(), head.weight.detach(), torch.rand(1)
 
 
 @pytest.fixture

@@ -128,10 +128,10 @@ def test_a_popular_id_is_added_as_a_tree(repeats, levels, launches):
 
 
 def test_clipping_sums_duplicates_first(launches):
-    param = nn.Parameter(torch.zeros(4))
+    param = nn.Parameter(torch.zeros(8))
     leanstep.gather(param, torch.tensor([2, 0, 2, 0, 2, 0, 2])).sum().backward()
     assert optim.clip_grad_norm_([param], 1.0) == 5
-    assert_close(param.grad.to_dense(), torch.tensor([0.6, 0.0, 0.8, 0.0]), 1e-6)
+    assert_close(param.grad.to_dense(), torch.tensor([0.6, 0.0, 0.8] + [0.0] * 5), 1e-6)
     assert launches == ["sum"]
 
 

@@ -99,7 +99,9 @@ def faults_of(op, make):
     for function, arguments in calls(op):
         leaves, spec = tree_flatten(arguments)
         for place in [i for i, leaf in enumerate(leaves) if can_be_a_table(leaf)][:4]:
-            sides = [tree_map_only(torch.Tensor, lambda t: t.detach().clone(), leaves) for _ in "ab"]
+            sides = [
+                tree_map_only(torch.Tensor, lambda t: t.detach().clone(), leaves) for _ in "ab"
+            ]
             sides[0][place], sides[1][place] = make(leaves[place].detach().contiguous())
             try:
                 wanted = outcome(function, sides[1], spec)

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from leanstep import _torch
+from leanstep._nest import map_tensors
 from leanstep._tables.lock import LOCK
 from leanstep._tables.rows_named import wrapped
 from leanstep._tables.storage import Column
@@ -130,7 +131,7 @@ class Symbol(NamedTuple):
             own = context_of(view, context.capacity, is_whole)._replace(kind=context.kind)
             return _stand_in(self.key, Geometry.of(view), own)
 
-        return _torch.map_tensors(Tensor, wrap, views)
+        return map_tensors(Tensor, wrap, views)
 
 
 def _stand_in(key: Tensor, geometry: Geometry, context: Context) -> Tensor:
@@ -168,7 +169,7 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     is_lookup = func in _LOOKUPS and table is not None and table.context.is_whole
     if is_lookup and (result := _LOOKUPS[func](func, table, given)) is not None:
         return result
-    args, kwargs = _torch.map_tensors(Wrapper, lambda x: x._symbol.copy(), (args, kwargs))
+    args, kwargs = map_tensors(Wrapper, lambda x: x._symbol.copy(), (args, kwargs))
     return func(*args, **kwargs)
 
 

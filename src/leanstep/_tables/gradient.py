@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
 from leanstep import _backends, _shards, _torch
+from leanstep._nest import map_tensors
 from leanstep._rows import RowGradient, as_sparse
 from leanstep._tables import gradient_shortcuts
 from leanstep._tables.gradient_rows import GradientRows
 from leanstep._tables.rows_named import rows_named
-from leanstep._tables.wrapper import Geometry, Wrapper, call_with, memory_of
+from leanstep._tables.wrapper import EARLY_KERNELS, Geometry, Wrapper, call_with, memory_of
 
 aten = torch.ops.aten
 
@@ -169,6 +170,14 @@ def _detach(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 Gradient._shortcuts[aten.detach.default] = _detach
 
 
+def _euclidean_norm(tensor: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
+    """`torch.norm` sends a sparse tensor to a deprecated operator, which would warn."""
+    return torch.linalg.vector_norm(tensor, 2, dim or None, keepdim)
+
+
+EARLY_KERNELS.impl("frobenius_norm.dim", _euclidean_norm, _torch.WRAPPER_KEY)
+
+
 def _on_listed_rows(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     shortcut = gradient_shortcuts.shortcut_for(func)
     if (named := rows_named(func, args, kwargs)) is not None and named[0] is args[0]:
@@ -214,7 +223,7 @@ def _on_dense(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Run an operator on dense values: those of the rows that a view covers, or else of all."""
     may_keep = func.is_view or torch.Tag.inplace_view in func.tags or func.namespace != "aten"
     views: list[Gradient] = []
-    _torch.map_tensors(Gradient, views.append, (args, kwargs))
+    map_tensors(Gradient, views.append, (args, kwargs))
     borrowed: list[GradientRows] = []
     blocks: list[tuple[GradientRows, Tensor, Tensor]] = []
 

@@ -51,6 +51,7 @@ class GradientRows:
     def copy(self) -> Self:
         other = self.like(self.parts[0])
         other.parts, other.fill = self.shared_parts(), self.fill
+        other.are_distinct = self.are_distinct
         return other
 
     def shared_parts(self) -> list[RowGradient]:
@@ -71,7 +72,7 @@ class GradientRows:
     def plus(self, parts: Sequence[RowGradient]) -> Self:
         """Return a gradient with more rows, which nobody will write to."""
         total = self.copy()
-        total.parts += parts
+        total.parts, total.are_distinct = [*total.parts, *parts], False
         return total
 
     def add(self, parts: Sequence[RowGradient]) -> None:

@@ -132,7 +132,7 @@ def _reduction(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     dimensions = len(rows.shape)
     listed = [] if dim is None else [dim] if isinstance(dim, int) else dim
     is_total = sorted(d + dimensions * (d < 0) for d in listed) == list(range(dimensions))
-    if given.pop("keepdim", False) or (dim is not None and not is_total):
+    if given.pop("keepdim", False) or (listed and not is_total):
         return NotImplemented
     values = rows.distinct().values.reshape(-1)
     absent, filler = rows.shape.numel() - len(values), rows.blank(1).reshape(-1)[:1]
@@ -205,6 +205,7 @@ _SHORTCUTS: dict[Any, Shortcut] = {
     **dict.fromkeys(
         (
             *(aten.linalg_vector_norm.default, aten.norm.Scalar, aten.norm.ScalarOpt_dtype),
+            *(aten.norm.ScalarOpt_dim, aten.norm.ScalarOpt_dim_dtype),
             *(aten.sum.default, aten.mean.default, aten.count_nonzero.default),
             *(aten.max.default, aten.min.default, aten.all.default, aten.any.default),
             *(aten.amax.default, aten.amin.default),

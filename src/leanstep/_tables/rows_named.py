@@ -20,7 +20,7 @@ def _along_rows(given: dict[str, Any]) -> Any:
 
 
 def _first_index(given: dict[str, Any]) -> Any:
-    index = given["indices"][0] if given["indices"] else None
+    index: Any = given["indices"][0] if given["indices"] else None
     is_mask = type(index) is Tensor and index.dtype is torch.bool and index.dim() > 0
     return index.nonzero()[:, 0] if is_mask else index
 

@@ -243,7 +243,8 @@ def _fits(encoded: Encoded, param: Tensor, state: Mapping[str, Any]) -> bool:
 
 
 def _allocate(encoded: Encoded, param: Tensor) -> list[Tensor]:
-    storage, tensors = storage_for(param), []
+    storage = storage_for(param)
+    tensors: list[Tensor] = []
     specs = zip(encoded.names, encoded.shapes(param), encoded.dtypes(param), strict=True)
     for name, shape, dtype in specs:
         if encoded.slot.kind is Kind.ELEMENT and not tensors and not _is_row_major(param):

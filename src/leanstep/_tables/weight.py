@@ -22,8 +22,8 @@ from leanstep._tables.table import State, Table
 from leanstep._tables.wrapper import Geometry, Wrapper, call_with, memory_of
 from leanstep._torch import (
     IS_PARAMETER,
-    is_compiling,
     is_exporting,
+    is_in_dynamo,
     is_ordinary,
     never_compiled,
     overrides_functions,
@@ -50,17 +50,17 @@ _VACANT: weakref.WeakValueDictionary[int, Table] = weakref.WeakValueDictionary()
 class _WhileCompiling:
     """The mark by which torch tells a class that Dynamo can trace, shown to Dynamo alone.
 
-    `Module.to` would replace such a parameter, even with nothing to change. And `torch.export`
-    must put plain tensors in its program, so it finds a plain parameter once it has asked.
+    `Module.to` would replace such a parameter, even with nothing to change. A strict export
+    must not put our operators in its program, so it finds a plain parameter once it has asked.
     """
 
     def __get__(self, weight: "Weight | None", _: type) -> Any:
         if weight is None or compiled.symbol_of(weight) is not None:
             return compiled.unflatten
-        if is_exporting():
-            make_plain(weight)
-        elif is_compiling():
-            if weight.requires_grad:  # A compiled graph gives torch's own sparse gradients.
+        if is_in_dynamo():
+            if is_exporting():
+                make_plain(weight)
+            elif weight.requires_grad:  # A compiled graph gives torch's own sparse gradients.
                 gradient.wrap_sparse_gradients(weight)
             return compiled.unflatten
         raise AttributeError("__tensor_unflatten__")
@@ -86,7 +86,7 @@ class Weight(Wrapper):
         self._table, self._column = table, column
         return self
 
-    def _alias(self, geometry: Geometry) -> "Weight":  # type: ignore[override]
+    def _alias(self, geometry: Geometry) -> "Weight":
         return _weight_class(Parameter).of(self._table, self._column, geometry)
 
     def _capacity(self) -> int:
@@ -131,10 +131,7 @@ class Weight(Wrapper):
             return NotImplemented
         if compiled.has_symbol(args, kwargs):
             return compiled.dispatch(func, args, kwargs or {})
-        result = super().__torch_dispatch__(func, types, args, kwargs)
-        if func is aten.detach.default and args[0]._exposed:
-            result._expose(None)  # The same C++ may be making it, as `torch.jit.freeze` does.
-        return result
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
     @classmethod
     def _run(cls, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -224,16 +221,16 @@ class Weight(Wrapper):
         symbol = compiled.symbol_of(self)
         return compiled.key_of(self._table, self._column) if symbol is None else symbol.key
 
-    def untyped_storage(self) -> Any:  # type: ignore[override]
+    def untyped_storage(self) -> Any:
         is_symbol = compiled.symbol_of(self) is not None
         return Tensor.untyped_storage(self) if is_symbol else super().untyped_storage()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         is_symbol = compiled.symbol_of(self) is not None
         return f"a table of shape {tuple(self.shape)}" if is_symbol else super().__repr__()
 
 
-class _RelatedToParameters(type(Tensor)):  # type: ignore[misc]
+class _RelatedToParameters(type(Parameter)):  # type: ignore[misc]
     """`torch.testing.assert_close` compares two tensors only if one is of the other's class."""
 
     def __instancecheck__(cls, value: object) -> bool:

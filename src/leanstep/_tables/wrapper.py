@@ -5,6 +5,7 @@ about runs on the real memory, once that is up to date. Python's ways to the raw
 the methods below, and C++ that goes around both finds no address, and raises.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -12,7 +13,8 @@ import torch
 from torch import Tensor
 
 from leanstep import _torch
-from leanstep._torch import map_tensors, past_wrapper_key
+from leanstep._nest import map_tensors
+from leanstep._torch import past_wrapper_key
 
 aten = torch.ops.aten
 
@@ -189,11 +191,17 @@ class Wrapper(Tensor):
     def _view(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with _torch.untraced():
             views = func(self._skeleton(), *args, **kwargs)
-        with torch.inference_mode(self.is_inference()):
-            return map_tensors(Tensor, lambda view: self._alias(Geometry.of(view)), views)
 
-    @property  # type: ignore[misc]
-    def data(self) -> Tensor:  # type: ignore[override]
+        def wrap(view: Tensor) -> Tensor:
+            alias = self._alias(Geometry.of(view))
+            _torch.share_storage(alias, self)  # C++ tells aliases by that, empty though it is.
+            return alias
+
+        with torch.inference_mode(self.is_inference()):
+            return map_tensors(Tensor, wrap, views)
+
+    @property
+    def data(self) -> Tensor:
         return _DATA.__get__(self)
 
     @data.setter
@@ -208,11 +216,11 @@ class Wrapper(Tensor):
     def _make_template(self) -> Tensor:
         return torch.empty(0, dtype=self.dtype, device=self.device)
 
-    numpy, data_ptr, const_data_ptr = map(_on_memory, ("numpy", "data_ptr", "const_data_ptr"))  # type: ignore[assignment]
-    __dlpack__, apply_, map_, map2_ = map(_on_memory, ("__dlpack__", "apply_", "map_", "map2_"))  # type: ignore[assignment]
-    new, new_tensor = map(_on_template, ("new", "new_tensor"))  # type: ignore[assignment]
+    numpy, data_ptr, const_data_ptr = map(_on_memory, ("numpy", "data_ptr", "const_data_ptr"))
+    __dlpack__, apply_, map_, map2_ = map(_on_memory, ("__dlpack__", "apply_", "map_", "map2_"))
+    new, new_tensor = map(_on_template, ("new", "new_tensor"))
 
-    def untyped_storage(self) -> Any:  # type: ignore[override]
+    def untyped_storage(self) -> Any:
         if _torch.is_compiling():  # The compiler is only describing its inputs.
             return self._empty_storage()
         return self._lend("Tensor.untyped_storage").untyped_storage()
@@ -230,7 +238,7 @@ class Wrapper(Tensor):
             return aten.alias.default(self)
         return _Plain.apply(self).as_subclass(cls)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(_Plain.apply(self) if self.grad_fn else self._as_plain("repr"))
 
     def __format__(self, spec: str) -> str:
@@ -303,9 +311,21 @@ def _before_set_data(target: Tensor, source: Tensor) -> bool:
         return aten._has_compatible_shallow_copy_type.default(target, source)
 
 
+@_torch.never_compiled
+def _with_copies(func: Any, *args: Any, **kwargs: Any) -> Any:
+    args, inputs = map_tensors(Wrapper, Wrapper._copy, (args, kwargs | {"out": None}))
+    with past_wrapper_key():
+        return func(*args, **inputs | {"out": kwargs["out"]})
+
+
 _everything_else = torch.library.Library("_", "IMPL")
 _everything_else.fallback(torch.library.fallthrough_kernel, _torch.WRAPPER_KEY)
 
 #: Holds the kernels that see a wrapper before autograd does.
 EARLY_KERNELS = torch.library.Library("aten", "IMPL")
 EARLY_KERNELS.impl("_has_compatible_shallow_copy_type", _before_set_data, _torch.WRAPPER_KEY)
+
+# Given a tensor of any subclass, torch's own leave `out` unwritten.
+for _name in ("atol_rtol_tensor_out", "atol_rtol_float_out", "out", "out_tol_tensor"):
+    _rank = getattr(aten.linalg_matrix_rank, _name)
+    EARLY_KERNELS.impl(_rank, functools.partial(_with_copies, _rank), _torch.WRAPPER_KEY)

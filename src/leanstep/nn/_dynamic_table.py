@@ -16,7 +16,7 @@ from leanstep._options import NON_NEGATIVE, number
 from leanstep._tables.index import is_left_out
 from leanstep._tables.lock import LOCK
 from leanstep._tables.lookup import needs_grad
-from leanstep._tables.weight import Weight, own, table_of
+from leanstep._tables.weight import own, table_of
 from leanstep._torch import eager, is_recording
 from leanstep.nn import _dynamic_state
 from leanstep.nn._hashed_index import HashedIndex
@@ -39,7 +39,7 @@ class DynamicTable(nn.Module):
     """
 
     _is_sharded = False
-    weight: Weight
+    weight: Any  # a `Weight`, and so a parameter
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class DynamicTable(nn.Module):
         dtype = self._checked_dtype(dtype or torch.get_default_dtype())
         limits, path = self._own_part(None if directory is None else Path(directory))
         self._index = HashedIndex(limits, std, seed, storage := GrowingStorage(path))
-        self.weight = nn.Parameter(storage.zeros("weight", (1, self.embedding_dim), dtype))  # type: ignore[assignment]
+        self.weight = nn.Parameter(storage.zeros("weight", (1, self.embedding_dim), dtype))
         self._adopt_weight()
 
     def _own_part(self, directory: Path | None) -> tuple[Limits, Path | None]:

@@ -19,6 +19,7 @@ from leanstep._tables import state as entries
 from leanstep._tables.binding import Binding, TableBinding
 from leanstep._tables.lock import LOCK
 from leanstep._tables.planner import Planner
+from leanstep._tables.table import Table
 from leanstep._tables.weight import Weight, index_of
 from leanstep._torch import eager, is_ordinary, optimizer_step, set_grad_enabled, without_overrides
 from leanstep.optim import _sparse_operators, _state_dict
@@ -256,10 +257,12 @@ class Optimizer(torch.optim.Optimizer):
 
         No read needs this. It only chooses when the time for that is spent.
         """
-        for group in self.param_groups:
-            for param in group["params"]:
-                if isinstance(param, Weight):
-                    param._table.flush()
+        for table in self._tables():
+            table.flush()
+
+    def _tables(self) -> list[Table]:
+        params = (param for group in self.param_groups for param in group["params"])
+        return [param._table for param in params if isinstance(param, Weight)]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Set every parameter's `.grad` to None, or else to zero, as in torch."""
@@ -317,6 +320,8 @@ class Optimizer(torch.optim.Optimizer):
         # Doing this in hooks keeps users' own hooks on the outside, where they see everything.
         def divert(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
             nonlocal loaded
+            for table in self._tables():  # An earlier optimizer's state may be taking up room.
+                table.let_go_of_state()
             loaded = _state_dict.parse(
                 f"{type(self).__name__}.load_state_dict",
                 saved,
@@ -326,7 +331,6 @@ class Optimizer(torch.optim.Optimizer):
                 self._step_format,
                 self._complete,
             )
-            self.flush()
             return loaded.rest
 
         def install(_: Any) -> None:
