@@ -76,6 +76,8 @@ class Table(Member):
         sweeps: How many it has had that the user didn't ask for, by cause.
         version: Counts the times that one of its tensors was given other memory.
         is_quiet: Whether it is too small for a step of every row to be worth a warning.
+        on_write: If its rows are not simply those of one table, this is shown each operator that
+            writes to its weights. It returns the result, or `NotImplemented` to let it run.
         has_rows: Whether our kernels can look rows up in it.
     """
 
@@ -87,6 +89,7 @@ class Table(Member):
         self.row_shape = tuple(weights.shape[1:])
         self.has_rows = weights.dim() > 0 and self.dtype in (*_READABLE, *_COMPLEX)
         self.lent, self.version, self.is_quiet = True, 0, False
+        self.on_write: Callable[[Any, Sequence[Any], dict[str, Any]], Any] | None = None
         self.changes: Changes | None = None
         self.costs: Costs | None = None
         self.sweeps: collections.Counter[str] = collections.Counter()

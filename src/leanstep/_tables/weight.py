@@ -30,6 +30,7 @@ from leanstep._torch import (
     storage_of,
     untraced,
     untraced_by_jit,
+    written_arguments,
 )
 
 aten = torch.ops.aten
@@ -135,6 +136,10 @@ class Weight(Wrapper):
 
     @classmethod
     def _run(cls, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if (on_write := _hook_for(func, args)) is not None:
+            with LOCK:
+                if (result := on_write(func, args, kwargs)) is not NotImplemented:
+                    return result
         cause, used = str(func.overloadpacket), []
         indexed, ids = rows_named(func, args, kwargs) or (None, None)
 
@@ -168,6 +173,7 @@ class Weight(Wrapper):
             old.version += 1
             is_parameter = self._column is old.weights and IS_PARAMETER in vars(self)
             table = Table(real, old.storage, old.index) if is_parameter else Table(real)
+            table.on_write = old.on_write if is_parameter else None
             self._move_to(table, table.weights)
 
     def _move_to(self, table: Table, column: Column) -> None:
@@ -244,6 +250,17 @@ def _weight_class(plain: type[Tensor]) -> type[Weight]:
         return _weight_class(Parameter)
     bases = (Weight,) if plain is Parameter else (Weight, plain)
     return _RelatedToParameters("Weight", bases, {"_plain_class": plain, "__module__": __name__})
+
+
+def _hook_for(func: Any, args: Sequence[Any]) -> Any:
+    """Return the `on_write` of a table whose weights an in-place operator is to write."""
+    if not args or not written_arguments(func):
+        return None
+    for target in args[0] if isinstance(args[0], list) else args[:1]:
+        is_weights = isinstance(target, Weight) and target._column is target._table.weights
+        if is_weights and target._table.on_write is not None:
+            return target._table.on_write
+    return None
 
 
 def _user_attributes(weight: Weight) -> dict[str, Any]:
