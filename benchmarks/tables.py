@@ -58,6 +58,7 @@ class Trainer:
     ) -> None:
         weights = torch.empty(rows, width, dtype=dtype).uniform_(-1, 1)
         self.table = nn.Embedding.from_pretrained(weights, freeze=False, sparse=sparse)
+        del weights  # While it is held, it has to be kept current, at dense cost.
         self.optimizer = make(self.table.parameters())
         self._upstream = torch.empty(0)
         # A dense step costs the same however many rows it touches, so one will do.

@@ -4,6 +4,7 @@ import logging
 
 import pytest
 import torch
+from llvmlite import binding
 from torch import nn
 
 from leanstep import _jit, _torch, optim
@@ -40,11 +41,11 @@ def test_without_openmp_kernels_run_on_one_thread_and_say_so_once(monkeypatch, c
 
 
 def test_kinds_of_processor_have_different_names_in_the_cache(monkeypatch):
-    names = {_jit._source_digest()}
+    names = {_jit._cache_name()}
     monkeypatch.setattr(_jit, "host_features", lambda: "+sse2")
-    names.add(_jit._source_digest())
-    monkeypatch.setattr(_jit.binding, "get_host_cpu_name", lambda: "another")
-    assert len(names | {_jit._source_digest()}) == 3
+    names.add(_jit._cache_name())
+    monkeypatch.setattr(binding, "get_host_cpu_name", lambda: "another")
+    assert len(names | {_jit._cache_name()}) == 3
 
 
 def test_a_missing_private_name_gives_one_clear_message():
@@ -52,7 +53,7 @@ def test_a_missing_private_name_gives_one_clear_message():
 import torch
 del torch._C._storage_Use_Count
 try:
-    import leanstep
+    import leanstep.optim
 except ImportError as error:
     print(error)
 """

@@ -118,6 +118,10 @@ def test_an_install_with_nowhere_to_cache_works_and_one_with_a_cache_uses_it(tmp
     assert python(STEP).startswith("-2.0 1 ")
 
 
+def test_numba_is_not_imported_until_a_kernel_is_needed():
+    assert python("import sys, leanstep; print('numba' in sys.modules)") == "False"
+
+
 def test_importing_leanstep_imports_no_extra():
     code = """
 import sys, torch

@@ -14,7 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 import leanstep
 from leanstep import optim, testing
 from tests.optimizers import Config
-from tests.tables.test_aliases import GUARDED, UNGUARDED
+from tests.tables.test_aliases import RAW, VIEWS
 from tests.tables.test_reads import EDITS, ROW_READS, WHOLE_READS
 from tests.test_signals import at_line, handling
 from tests.twins import ADAMW, Twins
@@ -32,7 +32,7 @@ CONFIGS = st.sampled_from(
 )
 
 
-ALIASES = GUARDED | {"NumPy": UNGUARDED["NumPy"]}
+ALIASES = VIEWS | {"NumPy": RAW["NumPy"]}
 
 
 def assert_close(actual, expected):

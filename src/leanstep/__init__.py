@@ -3,15 +3,15 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from leanstep import optim
-from leanstep._tables.flush import flush
-from leanstep._tables.lookup import gather
+from leanstep import _registry  # noqa: F401
 from leanstep._warnings import DenseCostWarning
 
 if TYPE_CHECKING:
-    from leanstep import distributed, nn, ops, qat, testing
+    from leanstep import distributed, nn, ops, optim, qat, testing
     from leanstep._checkpoint import load, save
     from leanstep._models import sparsify, summary
+    from leanstep._tables.flush import flush
+    from leanstep._tables.lookup import gather
     from leanstep._trace import GradManager, trace
 
 __version__ = "0.1.0"
@@ -34,14 +34,20 @@ __all__ = [
 ]
 
 
+_MODULE_OF = {
+    **dict.fromkeys(("GradManager", "trace"), "_trace"),
+    **dict.fromkeys(("load", "save"), "_checkpoint"),
+    **dict.fromkeys(("sparsify", "summary"), "_models"),
+    "flush": "_tables.flush",
+    "gather": "_tables.lookup",
+}
+
+
 def __getattr__(name: str) -> Any:
-    """Import the parts that not everyone needs on first use."""
-    if name in ("GradManager", "trace"):
-        return getattr(importlib.import_module(f"{__name__}._trace"), name)
-    if name in ("load", "save"):
-        return getattr(importlib.import_module(f"{__name__}._checkpoint"), name)
-    if name in ("sparsify", "summary"):
-        return getattr(importlib.import_module(f"{__name__}._models"), name)
+    """Import each part on its first use."""
+    if name in _MODULE_OF:
+        module = importlib.import_module(f"{__name__}.{_MODULE_OF[name]}")
+        return globals().setdefault(name, getattr(module, name))
     if name in __all__:
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

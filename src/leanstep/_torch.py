@@ -66,6 +66,12 @@ tensor_users: Callable[[Tensor], int] = _private("torch.Tensor._use_count")
 #: Tells whether a tensor is all zeros, and has no memory.
 is_implicit_zero: Callable[[Tensor], bool] = _private("torch.Tensor._is_zerotensor")
 
+#: Returns a tensor's address, and unlike `data_ptr` leaves a lazy copy lazy.
+read_only_address: Callable[[Tensor], int] = _private("torch.Tensor.const_data_ptr")
+
+#: Returns a copy that gets memory of its own only once it, or the original, is written.
+lazy_copy: Callable[[Tensor], Tensor] = _private("torch._lazy_clone")
+
 #: Returns a number that names the backward pass that this thread is in.
 current_backward: Callable[[], int] = _private("torch._C._current_graph_task_id")
 
@@ -90,7 +96,7 @@ def owns_its_memory(tensor: Tensor) -> bool:
     Torch copies lazily only the first kind. Asking for the address afterwards undoes the sharing.
     """
     try:
-        torch._lazy_clone(tensor.detach())
+        lazy_copy(tensor.detach())
     except RuntimeError:
         return False
     return bool(tensor.data_ptr())

@@ -68,6 +68,10 @@ def test_a_collections_ragged_bags_in_the_file(file):
     torch.testing.assert_close(
         run(file, batch["user"], batch["item"], *batch["tags"]), [tables(batch)]
     )
+    ids, _, *weights = batch["tags"]
+    for offsets in ([1, 1, 4, 4, 9], [0, 4, 2, 4, 9], [0, 0, 4, 4, 12]):
+        with pytest.raises(Exception, match="invalid index"):
+            run(file, batch["user"], batch["item"], ids, torch.tensor(offsets), *weights)
 
 
 @given(

@@ -56,6 +56,10 @@ CHEAP = {
     "mask rows": lambda g: g.__setitem__(torch.arange(20) == 7, 0.0),
     "fill rows": lambda g: g.index_fill_(0, IDS[:1], 0).norm(),
     "add to rows": lambda g: g.index_add_(0, IDS + 1, g.new_ones(4, 4)).norm(),
+    "changed copies": lambda g: (
+        g.index_fill(0, IDS[:1], 0).index_add(0, IDS + 1, g.new_ones(4, 4)).norm(),
+        g.index_put((IDS[:1],), g.new_ones(4)).index_copy(0, IDS[:1] + 1, g.new_ones(1, 4)).norm(),
+    ),
     "foreach": lambda g: (torch._foreach_mul_([g], 2.0), torch._foreach_norm([g]))[1],
     "replace": lambda g: setattr(g, "data", g.data * 3),
     "a copy is its own": lambda g: (g.clone().mul_(2).norm(), copy.deepcopy(g).zero_().norm()),
@@ -87,6 +91,37 @@ def test_any_use_gives_the_dense_result_and_the_dense_step(name, sparse):
         module.AdamW(table.parameters(), lr=0.1).step()
         results.append([result, table.weight.grad.to_dense().clone(), table.weight])
     assert_close(*results)
+
+
+@pytest.mark.parametrize("name", [None, *CHEAP, *DEAR])
+def test_any_use_of_the_gradient_of_bags(name):
+    results, bags = [], torch.tensor([[3, 7, 3], [11, 7, 2]])
+    for module, sparse in ((optim, True), (torch.optim, False)):
+        torch.manual_seed(0)
+        table = nn.EmbeddingBag(20, 4, sparse=sparse, dtype=torch.float64)
+        opt = module.AdamW(table.parameters(), lr=0.1)
+        for _ in range(3):
+            opt.zero_grad()
+            table(bags).square().sum().backward()
+            result = name and (CHEAP | DEAR)[name](table.weight.grad)
+            opt.step()
+        results.append([result if name != "saved" else None, table.weight])
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("module", [nn.Embedding, nn.EmbeddingBag])
+@pytest.mark.parametrize("way", ["torch", "NumPy", "shared"])
+def test_a_big_upstream_gradient_may_be_filled_again(module, way):
+    table = leanstep.sparsify(module(5000, 64))
+    ids = torch.arange(1024).view(-1, 2) if module is nn.EmbeddingBag else torch.arange(1024)
+    upstream = torch.ones(len(ids), 64)
+    buffer = upstream.numpy() if way == "NumPy" else upstream
+    rows = table(ids)
+    rows.backward(upstream.share_memory_() if way == "shared" else upstream)
+    buffer[:] = 7
+    assert table.weight.grad.sum() == (len(ids) * 64) and (upstream == 7).all()
+    table.weight.grad.mul_(2)
+    assert (upstream == 7).all()
 
 
 @pytest.mark.parametrize("sparse", [False, True], ids=["sparsified", "sparse=True"])
@@ -241,6 +276,14 @@ def test_a_gradient_can_be_differentiated(module):
         grad.square().sum().backward()
         results.append([grad, table.weight.grad])
     assert_close(*results)
+
+
+def test_a_gradient_that_a_hook_keeps_is_stored_as_a_copy_of_its_rows():
+    table, kept = leanstep.sparsify(nn.Embedding(20, 4)), []
+    table.weight.register_hook(kept.append)
+    table(IDS).sum().backward()
+    assert is_listed(table.weight.grad.mul_(2))
+    assert (kept[0].sum(), table.weight.grad.sum()) == (16, 32)
 
 
 def test_gradients_can_be_batched():

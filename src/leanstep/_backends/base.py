@@ -209,6 +209,25 @@ class Bags(NamedTuple):
     weights: Tensor | None = None  # one for each id, in the working dtype
 
 
+class BagRows(NamedTuple):
+    """The gradient of the ids in some bags, before each has a copy of its bag's row."""
+
+    values: Tensor  # a row for each bag
+    bags: Tensor  # for each id, as int64
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.values.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
+
+    def spread(self) -> Tensor:
+        """Return a row for each id."""
+        return self.values.index_select(0, self.bags)
+
+
 class OffsetsError(ValueError):
     """The offsets of some bags don't start at 0, or go backwards, or beyond the ids."""
 
@@ -224,7 +243,8 @@ class Backend(Protocol):
     """Loops over tables. A back end knows no optimizer's maths: it plays tapes.
 
     Tables that come in one call have one device and one layout. On the CPU, and in dense steps,
-    their widths may differ. Gradients come real, and on the table's device and in its dtype.
+    their widths may differ. Gradients come real, and on the table's device and in its dtype. The
+    CPU back end also takes `BagRows` for the values of listed rows.
     A row's tensors and its stamp change together, whenever an exception may strike. Results don't
     depend on the thread count.
     """
@@ -266,7 +286,8 @@ class Backend(Protocol):
     def read_rows(self, table: Columns, backlog: Backlog | None, ids: Tensor, out: Tensor) -> None:
         """Put the current weights of the ids into contiguous `out`, writing nothing else.
 
-        Raise `IndexError` for an id that is out of range. The backlog is not a `Replay`'s.
+        The ids are `plain` int64. Raise `IndexError` for one that is out of range. The backlog is
+        not a `Replay`'s.
         """
 
     def pool_rows(

@@ -15,6 +15,7 @@ from leanstep._history.layout import (
     LONGEST_PANEL,
     SPAN,
     STEP,
+    WORK,
     Header,
 )
 from leanstep._jit import Kernel, helper, struct, view
@@ -23,7 +24,7 @@ from leanstep._rules.rule import Idle, Span
 #: A row's *coefficients* are its `Span`, the number of terms in its drift, and the terms.
 TERMS = SPAN + 1
 
-#: The floats for each age in `History.recent`. Where the terms don't fit, only their number counts.
+#: The floats that `History.tabulate` keeps for an age. Of terms that don't fit it keeps the count.
 RECENT_WIDTH = 16
 _MOST_RECENT = 2048
 
@@ -31,12 +32,12 @@ _Query, _QUERY = struct("header stamps count out width needed")
 
 
 @helper
-def write_coefficients(header: Any, stamp: int, out: Any) -> int:
+def write_coefficients(header: Any, stamp: int, address: int, room: int) -> int:
     """Describe the steps since `stamp`. Return the floats needed, which may be more than fit."""
-    span = spans.since(header, stamp)
+    span, out = spans.since(header, stamp), view(address, TERMS, np.float64)
     for i in range(SPAN):
         out[i] = 0.0 if abs(span[i]) < header.tiny else span[i]
-    count = panels.since(header, stamp, out[TERMS:])
+    count = panels.since(header, stamp, view(address + 8 * TERMS, room - TERMS, np.float64))
     out[SPAN] = count
     return TERMS + 2 * count
 
@@ -44,10 +45,9 @@ def write_coefficients(header: Any, stamp: int, out: Any) -> int:
 @Kernel
 def _advance(address: int) -> None:
     header = view(address, 1, HEADER)[0]
-    step = view(header.step, STEP, np.float64)
-    panels.extend(header, step)
-    spans.extend(header, step)
-    header.now = (header.now + 1) % header.size
+    panels.extend(header, view(header.step, STEP, np.float64))
+    spans.extend(header)
+    header.now, header.ages = (header.now + 1) & (header.size - 1), 0
 
 
 @Kernel
@@ -57,8 +57,8 @@ def _describe(address: int) -> None:
     stamps = view(query.stamps, query.count, np.int64)  # Without them: the latest, newest first.
     for i in range(query.count):
         stamp = stamps[i] if query.stamps else (header.now - 1 - i) & (header.size - 1)
-        out = view(query.out + 8 * i * query.width, query.width, np.float64)
-        query.needed = max(query.needed, write_coefficients(header, stamp, out))
+        needed = write_coefficients(header, stamp, query.out + 8 * i * query.width, query.width)
+        query.needed = max(query.needed, needed)
 
 
 class History:
@@ -78,18 +78,20 @@ class History:
         self._blocks = np.zeros((size // BLOCK, SPAN))
         self._drafts = np.zeros(LONGEST_PANEL, DRAFT)
         self._step = (ctypes.c_double * STEP)()
+        self._recent = np.empty((min(size // 2, _MOST_RECENT), RECENT_WIDTH))
+        self._work = np.empty(WORK)
         self._header = Header(
             size=size,
             entries=self._entries.ctypes.data,
             blocks=self._blocks.ctypes.data,
             drafts=self._drafts.ctypes.data,
+            recent=self._recent.ctypes.data,
+            work=self._work.ctypes.data,
             step=ctypes.addressof(self._step),
             tolerance=1e-13 if double else 1e-7,
             # State that has decayed further would soon be denormal, and slow.
             tiny=1e-99 if double else 1e-30,
         )
-        self._recent = np.empty((min(size // 2, _MOST_RECENT), RECENT_WIDTH))
-        self._recent_address = self._recent.ctypes.data
         self.address = ctypes.addressof(self._header)
         self.restart()
         _ = _advance.address, _describe.address  # Compile now, not halfway through a step.
@@ -117,7 +119,7 @@ class History:
 
     def restart(self) -> None:
         """Forget every step, and return to stamp 0."""
-        self.steps = self._described = self._asked = self._asked_before = 0
+        self.steps = self._asked = self._header.ages = 0
         self._drafts["open"] = 0
         self._entries["span"][0] = Span()
         self._header.now = self._header.cautious = self._header.growing = 0
@@ -131,23 +133,21 @@ class History:
         if _revives_momentum(idle):
             self._header.cautious = 1
         self._step[:] = [*idle.span, *(idle.drift or (0.0, 0.0, 0.0))]
-        self._described, self._asked, self._asked_before = 0, 0, self._asked
-        _advance(self._header)
+        _advance.call(self.address)
         self.steps += 1
+        if asked := self._asked:  # Lookups need as many as the step, however small each one is.
+            self.tabulate(asked)
+            self._asked = 0
 
-    def recent(self, ages: int) -> tuple[int, int]:
-        """Tabulate the coefficients of ages 1 to about `ages`, for a batch in which many recur.
+    def tabulate(self, ages: int) -> None:
+        """Work out the coefficients of ages 1 to about `ages`, for a batch in which many recur.
 
-        Returns the table's address and its length. It holds until the next step. A step asks for
-        its whole cohort's rows, so the lookups after it get as long a table, however small each is.
+        The table lies at the header's `recent`, and holds until the next step.
         """
-        self._asked = max(self._asked, ages)
-        ages = min(max(ages, self._asked_before), self.steps, len(self._recent))
-        address = self._recent_address
-        if ages > self._described:
-            _describe(_Query(self.address, 0, ages, address, RECENT_WIDTH))
-            self._described = ages
-        return address, self._described
+        header, self._asked = self._header, max(self._asked, ages)
+        if (ages := min(ages, self.steps, len(self._recent))) > header.ages:
+            _describe(_Query(self.address, 0, ages, header.recent, RECENT_WIDTH))
+            header.ages = ages
 
     def coefficients(self, stamps: NDArray[np.int64]) -> NDArray[np.float64]:
         """Return a row of coefficients per stamp, padded with terms that add nothing."""

@@ -20,8 +20,8 @@ LONGEST_PANEL = 512
 
 Header, HEADER = struct(
     # `size` is a power of two, and `now` a position. No panel but the newest `growing` is open.
-    # The last four are addresses.
-    "size now cautious growing entries blocks drafts step",
+    # The coefficients of the first `ages` ages are tabulated. The last six are addresses.
+    "size now cautious growing ages recent entries blocks drafts step work",
     # The relative error allowed in the drift, and the factor below which state counts as gone.
     "tolerance tiny",
 )
@@ -42,6 +42,9 @@ ENTRY = np.dtype(
 DRAFT = np.dtype(
     [("open", np.int64), ("origin", np.float64), ("moments", np.float64, 2 * NODES + 1)]
 )
+
+#: The shape of the scratch space in which a quadrature is worked out.
+WORK = (NODES + 5, 2 * NODES + 1)
 
 #: The step being recorded: a `Span`, then a `Drift`, whose `eps` is 0 if there is none.
 STEP = SPAN + 3

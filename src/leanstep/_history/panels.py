@@ -14,7 +14,7 @@ from typing import Any
 
 from leanstep._history import quadrature, spans
 from leanstep._history.layout import DRAFT, ENTRY, LONGEST_PANEL, NODES, SPAN
-from leanstep._jit import helper, view
+from leanstep._jit import helper, int64, view
 
 # How far `log b` may move within a panel. It keeps the moments well conditioned.
 _WIDEST = 2.0
@@ -33,14 +33,14 @@ def extend(header: Any, step: Any) -> None:
     """Add the step that leads from `header.now` to the next position."""
     entries = view(header.entries, header.size, ENTRY)
     drafts = view(header.drafts, LONGEST_PANEL, DRAFT)
-    work = quadrature.workspace()
-    following = (header.now + 1) % header.size
+    following = (header.now + 1) & (header.size - 1)
 
     newest, draft = entries[header.now], drafts[header.now % LONGEST_PANEL]
     newest.momentum = newest.root = 1.0
     newest.end, newest.count = following, 0
     draft.open = step[SPAN + 2] > 0
-    draft.moments[:] = 0.0
+    for j in range(2 * NODES + 1):
+        draft.moments[j] = 0.0
     if not draft.open:
         newest.momentum = 0.0
         header.growing += 1
@@ -50,14 +50,14 @@ def extend(header: Any, step: Any) -> None:
         at = (header.now - age) & (header.size - 1)
         entry, draft = entries[at], drafts[at % LONGEST_PANEL]
         if draft.open:
-            draft.open = _grow(entry, draft, step, header.tolerance, work)
+            draft.open = _grow(entry, draft, step, header.tolerance, header.work)
             if draft.open:
                 entry.end, header.growing = following, age + 1
                 draft.open = not _has_died(header, entry.momentum, entry.root)
 
 
 @helper
-def _grow(entry: Any, draft: Any, step: Any, tolerance: float, work: Any) -> bool:
+def _grow(entry: Any, draft: Any, step: Any, tolerance: float, work: int) -> bool:
     """Add a step to a panel, or return False and leave the entry as it was."""
     shrink, gain, eps = step[0], step[SPAN], step[SPAN + 2]
     momentum, root = entry.momentum * step[3], max(entry.root * step[SPAN + 1], 1e-100)
@@ -78,9 +78,10 @@ def _grow(entry: Any, draft: Any, step: Any, tolerance: float, work: Any) -> boo
         count = quadrature.solve(moments, tolerance, work)
         if count == 0:
             return False
+    nodes, shares = quadrature.row_of(work, 0), quadrature.row_of(work, 1)
     for k in range(count):
-        entry.b[k] = draft.origin * math.exp(work[0, k])
-        entry.a[k] = moments[0] * work[1, k] * entry.b[k]
+        entry.b[k] = draft.origin * math.exp(nodes[k])
+        entry.a[k] = moments[0] * shares[k] * entry.b[k]
     entry.count, entry.momentum, entry.root = count, momentum, root
     return True
 
@@ -92,7 +93,7 @@ def since(header: Any, stamp: int, terms: Any) -> int:
     count, momentum, root = 0, 1.0, 1.0
     while stamp != header.now and not _has_died(header, momentum, root):
         entry = entries[stamp]
-        stamp = entry.end
+        stamp = int64(entry.end)
         scale = momentum * spans.since(header, stamp)[0]
         for k in range(entry.count):
             if 2 * count < len(terms):

@@ -5,32 +5,33 @@ from typing import Any
 
 import numpy as np
 
-from leanstep._history.layout import NODES
-from leanstep._jit import helper
+from leanstep._history.layout import NODES, WORK
+from leanstep._jit import helper, view
 
 
 @helper
-def workspace() -> Any:
-    """Make the scratch space for `solve`."""
-    return np.empty((NODES + 5, 2 * NODES + 1))
+def row_of(work: int, number: int) -> Any:
+    """Return one row of the scratch space at an address."""
+    return view(work + 8 * number * WORK[1], WORK[1], np.float64)
 
 
 @helper
-def solve(moments: Any, tolerance: float, work: Any) -> int:
+def solve(moments: Any, tolerance: float, work: int) -> int:
     """Find the fewest nodes that integrate any logistic curve to a relative `tolerance`.
 
-    Returns their number, or 0 if `NODES` are too few. The nodes are left in `work[0]`, and
-    their shares of the measure's mass in `work[1]`.
+    Returns their number, or 0 if `NODES` are too few. The nodes are left in row 0 of `work`,
+    and their shares of the measure's mass in row 1.
     """
-    alpha, shares, beta = work[0], work[1], work[2]
+    alpha, shares, beta = row_of(work, 0), row_of(work, 1), row_of(work, 2)
     # Chebyshev's algorithm gives the recurrence of the orthogonal polynomials. Round k fills a row
     # with the integrals of each u^j times the k-th of them, so row[k] is its squared norm.
     scale = 1 / moments[0]
+    previous, row = row_of(work, 3), row_of(work, 4)
     for j in range(2 * NODES + 1):
-        work[3, j], work[4, j] = 0.0, moments[j] * scale
-    alpha[0], beta[0] = work[4, 1], 0.0
+        previous[j], row[j] = 0.0, moments[j] * scale
+    alpha[0], beta[0] = row[1], 0.0
     for k in range(1, NODES + 1):
-        older, previous, row = work[k + 2], work[k + 3], work[k + 4]
+        older, previous, row = previous, row, row_of(work, k + 4)
         for j in range(k, 2 * NODES + 1 - k):
             row[j] = previous[j + 1] - alpha[k - 1] * previous[j] - beta[k - 1] * older[j]
         # With k nodes the error is that norm times f's Taylor coefficient of order 2k, and a

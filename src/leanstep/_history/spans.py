@@ -13,6 +13,9 @@ import numpy as np
 from leanstep._history.layout import BLOCK, ENTRY, SPAN
 from leanstep._jit import helper, view
 
+# An entry begins with its span.
+_ENTRY_SIZE, _BLOCK_SIZE = ENTRY.itemsize, 8 * SPAN
+
 _IDENTITY = (1.0, 0.0, 0.0, 1.0, 1.0, 1.0)
 
 
@@ -30,36 +33,39 @@ def _then(a: Any, b: Any) -> Any:
 
 
 @helper
-def _store(target: Any, span: Any) -> None:
+def _load(address: int) -> Any:
+    span = view(address, SPAN, np.float64)
+    return span[0], span[1], span[2], span[3], span[4], span[5]
+
+
+@helper
+def _store(address: int, span: Any) -> None:
+    target = view(address, SPAN, np.float64)
     for i in range(SPAN):
         # Flushed long before a product of three could turn denormal, and slow.
         target[i] = 0.0 if abs(span[i]) < 1e-100 else span[i]
 
 
 @helper
-def _block(header: Any, number: int) -> Any:
-    return view(header.blocks + number * SPAN * 8, SPAN, np.float64)
-
-
-@helper
-def extend(header: Any, step: Any) -> None:
+def extend(header: Any) -> None:
     """Add the step that leads from `header.now` to the next position."""
-    entries = view(header.entries, header.size, ENTRY)
-    start = header.now - header.now % BLOCK
-    for at in range(start, header.now + 1):
-        _store(entries[at].span, _then(entries[at].span, step))
+    start = header.now & -BLOCK
+    first, step = header.entries + start * _ENTRY_SIZE, _load(header.step)
+    for entry in range(first, header.entries + (header.now + 1) * _ENTRY_SIZE, _ENTRY_SIZE):
+        _store(entry, _then(_load(entry), step))
     if header.now == start + BLOCK - 1:
         for number in range(header.size // BLOCK):
-            _store(_block(header, number), _then(_block(header, number), entries[start].span))
-        _store(_block(header, start // BLOCK), _IDENTITY)
-    _store(entries[(header.now + 1) % header.size].span, _IDENTITY)
+            block = header.blocks + number * _BLOCK_SIZE
+            _store(block, _then(_load(block), _load(first)))
+        _store(header.blocks + start // BLOCK * _BLOCK_SIZE, _IDENTITY)
+    _store(header.entries + ((header.now + 1) & (header.size - 1)) * _ENTRY_SIZE, _IDENTITY)
 
 
 @helper
 def since(header: Any, stamp: int) -> Any:
     """Return the span from `stamp` until now."""
-    entries = view(header.entries, header.size, ENTRY)
-    start = header.now & -BLOCK
+    start, span = header.now & -BLOCK, _load(header.entries + stamp * _ENTRY_SIZE)
     if stamp & -BLOCK == start:
-        return _then(entries[stamp].span, _IDENTITY)
-    return _then(_then(entries[stamp].span, _block(header, stamp // BLOCK)), entries[start].span)
+        return span
+    span = _then(span, _load(header.blocks + stamp // BLOCK * _BLOCK_SIZE))
+    return _then(span, _load(header.entries + start * _ENTRY_SIZE))

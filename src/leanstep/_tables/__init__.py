@@ -1,1 +1,3 @@
-"""Parameters with their state, the steps that their rows have missed, and the guard on reads."""
+"""Tables, the tensors that stand for them, and the planning of a step."""
+
+from leanstep._tables import lookup  # noqa: F401  (It registers the kernels for torch's lookups.)

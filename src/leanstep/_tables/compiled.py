@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from leanstep import _torch
+from leanstep._backends.base import plain
 from leanstep._nest import map_tensors
 from leanstep._tables.lock import LOCK
 from leanstep._tables.rows_named import wrapped
@@ -70,7 +71,7 @@ def unflatten(
 def _rows(key: Tensor, ids: Tensor, like: Tensor) -> Tensor:
     table, column = _find(key)
     if column is table.weights and table.has_rows:
-        return table.read(ids)
+        return table.read(plain(ids.long()))
     with LOCK:
         table.settle(ids)
         return column.tensor[ids]

@@ -11,6 +11,7 @@ from torch.utils.hooks import unserializable_hook
 
 from leanstep import _backends, _shards, _torch
 from leanstep._nest import map_tensors
+from leanstep._registry import SPARSIFIED
 from leanstep._rows import RowGradient, as_sparse
 from leanstep._tables import gradient_shortcuts
 from leanstep._tables.gradient_rows import GradientRows
@@ -19,9 +20,7 @@ from leanstep._tables.wrapper import EARLY_KERNELS, Geometry, Wrapper, call_with
 
 aten = torch.ops.aten
 
-#: Marks a module or a parameter that was dense until `sparsify`. Its gradient must still seem so.
-_SPARSIFIED = "_leanstep_sparsified"
-_MARKS = (_SPARSIFIED, _shards.ATTRIBUTE)
+_MARKS = (SPARSIFIED, _shards.ATTRIBUTE)
 
 
 def _sparse_only(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -47,12 +46,11 @@ class Gradient(Wrapper):
 
     @staticmethod
     def of(rows: GradientRows) -> "Gradient":
-        like = rows.parts[0].values
         self = _torch.make_wrapper(
             Gradient,
             rows.shape,
-            dtype=like.dtype,
-            device=like.device,
+            dtype=rows.dtype,
+            device=rows.device,
             storage_size=_torch.NO_SIZE,
             _extra_dispatch_keys=_torch.WRAPPER_KEYS,
         )
@@ -61,7 +59,7 @@ class Gradient(Wrapper):
         return self
 
     def _whole(self) -> Geometry:
-        shape, dtype = self._rows.shape, self._rows.parts[0].values.dtype
+        shape, dtype = self._rows.shape, self._rows.dtype
         return Geometry.of(torch.empty(shape, dtype=dtype, device="meta"))
 
     def _alias(self, geometry: Geometry) -> "Gradient":
@@ -70,7 +68,7 @@ class Gradient(Wrapper):
         return alias
 
     def _capacity(self) -> int:
-        return self._rows.shape.numel() * self._rows.parts[0].values.itemsize
+        return self._rows.shape.numel() * self._rows.dtype.itemsize
 
     def _lend(self, cause: str | None) -> Tensor:
         rows = self._rows
@@ -100,7 +98,7 @@ class Gradient(Wrapper):
     def _has_every_element(self) -> bool:
         """Tell whether this is the whole gradient in another shape, as `view(-1)` is."""
         alike = self.numel() == self._rows.shape.numel() and self.is_contiguous()
-        return alike and self.dtype is self._rows.parts[0].values.dtype
+        return alike and self.dtype is self._rows.dtype
 
     @classmethod
     def _run(cls, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -168,6 +166,48 @@ def _detach(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 Gradient._shortcuts[aten.detach.default] = _detach
+
+
+def _on_a_copy(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Serve an operator that changes some rows by its in-place form, which costs only those."""
+    first, *rest = args
+    if type(first) is not Gradient or not first._is_whole:
+        return NotImplemented
+    in_place = getattr(aten, f"{func.overloadpacket.__name__}_")
+    return getattr(in_place, func.__name__.partition(".")[2])(first.clone(), *rest, **kwargs)
+
+
+for _operator in (
+    *(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor, aten.index_put.default),
+    *(aten.index_add.default, aten.index_copy.default),
+):
+    Gradient._shortcuts[_operator] = _on_a_copy
+
+
+def _new_empty_strided(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """With `copy_`, this is how autograd stores a gradient that a hook, say, still holds."""
+    grad, *geometry = args
+    given = (*map(tuple, geometry), kwargs.get("dtype"), kwargs.get("device"))
+    if not grad._is_whole or given != (grad.shape, grad.stride(), grad.dtype, grad.device):
+        return NotImplemented
+    ids = torch.empty(0, dtype=torch.int64, device=grad.device)
+    return Gradient.of(grad._rows.like(RowGradient(ids, grad._rows.blank(0))))
+
+
+def _copy_(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    target, source = (rows_of(grad) if type(grad) is Gradient else None for grad in args[:2])
+    if target is None or source is None or target is source:
+        return NotImplemented
+    if (target.shape, target.dtype, target.device) != (source.shape, source.dtype, source.device):
+        return NotImplemented
+    target.take(source.shared_parts())
+    return args[0]
+
+
+Gradient._shortcuts |= {
+    aten.new_empty_strided.default: _new_empty_strided,
+    aten.copy_.default: _copy_,
+}
 
 
 def _euclidean_norm(tensor: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
@@ -291,7 +331,7 @@ def rows_of_sparse(sparse: Tensor) -> GradientRows:
 def gradient_for(param: Any, rows: GradientRows) -> Gradient:
     """Return some rows as the gradient of a parameter."""
     attributes = param.__dict__
-    rows.answers_sparse = _SPARSIFIED not in attributes
+    rows.answers_sparse = SPARSIFIED not in attributes
     if _shards.ATTRIBUTE in attributes:
         rows.over_shards = attributes[_shards.ATTRIBUTE]
     return Gradient.of(rows)
@@ -313,11 +353,11 @@ def lengthen(grad: Gradient, shape: torch.Size) -> None:
 
 
 def is_sparsified(table: object) -> bool:
-    return _SPARSIFIED in table.__dict__
+    return SPARSIFIED in table.__dict__
 
 
 def mark_as_sparsified(table: object) -> None:
-    setattr(table, _SPARSIFIED, True)
+    setattr(table, SPARSIFIED, True)
 
 
 # Torch's own lookups, and compiled graphs, give sparse tensors. These hooks make them ours.

@@ -1,14 +1,15 @@
 """The values of a table's gradient: a list of rows, for as long as that is enough."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from leanstep import _backends
-from leanstep._backends.base import Columns
+from leanstep._backends.base import BagRows, Columns
 from leanstep._rows import RowGradient
 from leanstep._rules import stored
 from leanstep._rules.tape import Update
@@ -34,12 +35,24 @@ class GradientRows:
     _counted = _listed = 0  # the first so many parts list so many rows
     _sums: Tensor | None = None  # a row for each of the table's, while a long list accumulates
     _is_summed: Tensor  # which of those are listed
+    _of_bags: RowGradient | None = None  # the one part, until `parts` is asked for
     fill: Tensor | None = None
     dense: Tensor | None = None
     over_shards: Callable[[Tensor], Tensor] | None = None
 
     def __init__(self, shape: torch.Size, part: RowGradient) -> None:
-        self.shape, self.parts = shape, [part]
+        """The part's values may be `BagRows`, which a step can take as they are."""
+        values: Any = part.values
+        self.shape, self.dtype, self.device = shape, values.dtype, values.device
+        if type(values) is BagRows:
+            self._of_bags = part
+        else:
+            self.parts = [part]
+
+    @functools.cached_property
+    def parts(self) -> list[RowGradient]:
+        ids, values = vars(self).pop("_of_bags")
+        return [RowGradient(ids, values.spread())]
 
     def like(self, part: RowGradient, *, distinct: bool = False) -> Self:
         """Return the rows of another gradient of the same table."""
@@ -101,7 +114,7 @@ class GradientRows:
         self._set_parts([RowGradient(ids.new_empty(0), values.new_empty((0, *self.shape[1:])))])
 
     def _set_parts(self, parts: list[RowGradient]) -> None:
-        self.parts, self._counted, self._listed = parts, 0, 0
+        self.parts, self._counted, self._listed, self._of_bags = parts, 0, 0, None
 
     @property
     def width(self) -> int:
@@ -111,6 +124,11 @@ class GradientRows:
         """Take distinct rows in place of all that are listed."""
         self._set_parts([part])
         self.are_distinct, self._sums = True, None
+
+    def take(self, parts: list[RowGradient]) -> None:
+        """Take rows that nobody will write to in place of all that are listed."""
+        self._set_parts(parts)
+        self.are_distinct, self._sums = False, None
 
     def joined(self) -> RowGradient:
         """Return all the listed rows as one part."""
@@ -184,7 +202,7 @@ class GradientRows:
         lazy optimizer does the same, whether or not someone has had a look at the gradient.
         """
         if self.is_list:
-            return self.joined()
+            return self._of_bags or self.joined()
         dense = self.to_dense() if self.dense is None else self.dense
         listed = (dense != 0).reshape(len(dense), self.width).any(1)
         listed[self.joined().ids] = True

@@ -13,14 +13,14 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from leanstep import _torch
-from leanstep._backends.base import Bags, OffsetsError, check_memory, working_dtype
+from leanstep._backends.base import BagRows, Bags, OffsetsError, check_memory, plain, working_dtype
 from leanstep._backends.portable import find_bags
 from leanstep._rows import ID_DTYPES, RowGradient, as_rows, as_sparse, check_ids
 from leanstep._tables import gradient
 from leanstep._tables.gradient_rows import GradientRows
 from leanstep._tables.rows_named import is_ids, wrapped
 from leanstep._tables.table import Table
-from leanstep._tables.weight import Weight, expose, table_of
+from leanstep._tables.weight import Weight, expose
 from leanstep._tables.wrapper import EARLY_KERNELS, Geometry
 from leanstep._torch import is_recording, past_wrapper_key, quick_apply
 
@@ -28,33 +28,44 @@ aten = torch.ops.aten
 
 _SUM, _MEAN, _MAX = range(3)  # the modes of a bag, as torch numbers them
 
+_SMALLEST_COPIED_LAZILY = 2**16  # bytes
+
 
 def needs_grad(param: Tensor) -> bool:
     return param.requires_grad and torch.is_grad_enabled()
 
 
-def _gradient(ctx: Any, param: Tensor, ids: Tensor, values: Tensor, *, copy: bool) -> Tensor:
-    """Return the gradient of a lookup, whose 1-d `ids` are handed over.
+def _kept(values: Tensor) -> Tensor:
+    """Copy a gradient, which the caller may fill again, or autograd give to another table too."""
+    if values.nbytes >= _SMALLEST_COPIED_LAZILY and values.is_cpu and values.is_contiguous():
+        storage = values.untyped_storage()
+        # Memory that can't be resized is NumPy's too, say, and may be written without torch.
+        if storage.resizable() and storage.nbytes() == values.nbytes and not storage.is_shared():
+            return _torch.lazy_copy(values)
+    return values.clone(memory_format=torch.contiguous_format)
 
-    So are the `values`, unless they need a `copy`: the caller may fill them again, and autograd may
-    give the same tensor to another table.
-    """
+
+def _is_ordinary_pass(grad: Tensor) -> bool:
+    """Tell whether nothing is to be differentiated again, batched or traced."""
+    return type(grad) is Tensor and not torch.is_grad_enabled() and _torch.has_storage(grad)
+
+
+def _gradient(ctx: Any, param: Tensor, ids: Tensor, values: Any, *, copy: bool) -> Tensor:
+    """Return the gradient of a lookup. It is handed the 1-d `ids`, and the `values` or a `copy`."""
     shape = param.shape
-    if torch.is_grad_enabled() or type(values) is not Tensor or not _torch.has_storage(values):
+    of_bags = type(values) is BagRows
+    if not of_bags and not _is_ordinary_pass(values):
         return values.new_zeros(shape).index_add(0, ids, values)  # That has a derivative.
-    is_long = values.shape[0] > shape[0]
-    if copy and not is_long:
-        values = values.clone(memory_format=torch.contiguous_format)
-    rows = GradientRows(shape, RowGradient(ids, values))
-    if is_long:
-        rows = GradientRows(shape, rows.distinct())
+    if not of_bags and ids.shape[0] > shape[0]:
+        rows = GradientRows(shape, GradientRows(shape, RowGradient(ids, values)).distinct())
+    else:
+        rows = GradientRows(shape, RowGradient(ids, _kept(values) if copy else values))
     if not param.is_contiguous():  # Autograd would make ours dense, to lie as `param` does.
         gradient.wrap_sparse_gradients(param)
         return as_sparse(*rows.joined(), shape)
     grad = gradient.gradient_for(param, rows)
     # A dynamic table may have grown since autograd noted its shape. See `nn/_pending.py`.
-    grows = isinstance(param, Weight) and param._table.index is not None
-    if grows and (expected := _torch.expected_shape(ctx)) != shape:
+    if ctx.may_grow and (expected := _torch.expected_shape(ctx)) != shape:
         grad._reshape(Geometry.of(grad)._replace(shape=expected), grad.device)
     return grad
 
@@ -66,8 +77,8 @@ class _Lookup(torch.autograd.Function):
     def forward(
         ctx: Any, param: Tensor, table: Table | None, ids: Tensor, padding: int | None
     ) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.lookup = param, ids, padding
+        ctx.materialize_grads, ctx.lookup = False, (param, ids, padding)
+        ctx.may_grow = table is not None and table.index is not None
         if table is not None:
             return table.read(ids)
         rows = param.new_empty((*ids.shape, *param.shape[1:]))
@@ -83,8 +94,8 @@ class _Lookup(torch.autograd.Function):
         param, ids, padding = ctx.lookup
         if type(grad) is not Tensor or grad.is_sparse:
             ids, grad = _through_another_lookup(ids, grad)
-        if ids.dim() != 1:
-            ids, grad = ids.reshape(-1), grad.reshape(ids.numel(), *param.shape[1:])
+        if ids.ndim != 1:
+            ids, grad = ids.view(-1), grad.flatten(0, ids.ndim - 1) if ids.ndim else grad[None]
         if padding is not None:
             kept = (ids != padding).nonzero()[:, 0]
             ids, grad = ids[kept], grad[kept]
@@ -108,8 +119,8 @@ class _Pool(torch.autograd.Function):
     def forward(ctx: Any, param: Tensor, table: Table, ids: Tensor, bags: Bags) -> Tensor:
         sums, places = table.pool(ids, bags)
         ctx.save_for_backward(bags.weights)
-        ctx.set_materialize_grads(False)
-        ctx.lookup = param, ids, places
+        ctx.materialize_grads, ctx.lookup = False, (param, ids, places)
+        ctx.may_grow = table.index is not None
         return sums
 
     @staticmethod
@@ -118,19 +129,30 @@ class _Pool(torch.autograd.Function):
         if grad is None:
             return None, None, None, None
         (param, ids, places), (weights,) = ctx.lookup, ctx.saved_tensors
-        if weights is None:
-            values = grad.to(param.dtype).contiguous().index_select(0, places)
-        else:
+        values: Tensor | BagRows
+        if weights is not None:
             values = (grad.contiguous().index_select(0, places) * weights[:, None]).to(param.dtype)
+        elif _is_ordinary_pass(grad) and len(grad) <= min(len(ids), len(param)):
+            values = BagRows(_kept(grad.to(param.dtype)), places)
+        else:
+            values = grad.to(param.dtype).contiguous().index_select(0, places)
         return _gradient(ctx, param, ids, values, copy=False), None, None, None
 
 
 _look_up, _pool = map(quick_apply, (_Lookup, _Pool))
 
 
+def as_ids(ids: Tensor) -> Tensor:
+    """Return ids as our kernels need them."""
+    check_memory("the ids", ids)
+    return plain(ids.long())
+
+
 def _own_copy(ids: Tensor) -> Tensor:
     """Copy ids, since the caller may fill them with the next batch before the step."""
     check_memory("the ids", ids)
+    if ids.dtype is torch.int64 and ids.is_contiguous():
+        return ids.clone()
     return ids.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
 
 
@@ -138,8 +160,7 @@ def look_up(param: Tensor, table: Table, ids: Tensor, padding: int | None = None
     """Return the current rows of `param`, whose weights are the table's."""
     if needs_grad(param):
         return _look_up(param, table, _own_copy(ids), padding)
-    check_memory("the ids", ids)
-    return table.read(ids)
+    return table.read(as_ids(ids))
 
 
 def pool(param: Tensor, table: Table, ids: Tensor, bags: Bags, *, mean: bool) -> Tensor:
@@ -149,8 +170,7 @@ def pool(param: Tensor, table: Table, ids: Tensor, bags: Bags, *, mean: bool) ->
     if needs_grad(param):
         sums = _pool(param, table, _own_copy(ids), bags)
     else:
-        check_memory("the ids", ids)
-        sums = table.pool(ids, bags)[0]
+        sums = table.pool(as_ids(ids), bags)[0]
     if mean:
         sizes = bags.offsets.diff(append=bags.offsets.new_full((1,), ids.numel()))
         sums = sums / sizes.clamp_(min=1)[:, None]
@@ -207,8 +227,8 @@ _gather_eagerly = _torch.eager(_gather)
 
 def _table_to_read(param: Tensor, ids: Any) -> Table | None:
     """Return the table that has the rows of `param`, if our kernels can read these ids in it."""
-    table = None if is_recording() else table_of(param)
-    if table is None or not table.has_rows or not is_ids(ids) or ids.device != table.device:
+    table = getattr(param, "_readable", None)
+    if table is None or not is_ids(ids) or ids.device != table.device or is_recording():
         return None
     return table
 

@@ -1,4 +1,4 @@
-"""The modules that hold tables. An optimizer is given only parameters, and asks here."""
+"""The modules that hold tables, and what becomes of them once their weights own those."""
 
 import functools
 import operator
@@ -6,12 +6,10 @@ import weakref
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from leanstep._registry import ON_NEW_WEIGHT, TABLE_MODULES
 from leanstep._tables import gradient, weight
 from leanstep._tables.weight import Weight
-
-_MODULES: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
 
 def is_table_module(module: nn.Module) -> bool:
@@ -30,17 +28,29 @@ def table_weights(module: nn.Module) -> list[Tensor]:
 
 def sparse_modules() -> dict[int, nn.Module]:
     """Return the living modules that have `sparse=True`, by the `id` of each of their tables."""
-    modules = [module for module in list(_MODULES.values()) if getattr(module, "sparse", False)]
+    modules = [
+        module for module in list(TABLE_MODULES.values()) if getattr(module, "sparse", False)
+    ]
     return {id(param): module for module in modules for param in table_weights(module)}
 
 
 def own_tables(module: nn.Module) -> None:
     """Have a table module's weights own their tables, where they can."""
-    _MODULES[id(module)] = module
+    TABLE_MODULES[id(module)] = module
     for param in table_weights(module) if gradient.is_sparsified(module) else ():
-        _seem_dense(param)
+        gradient.mark_as_sparsified(param)
     if any([weight.own(param) for param in table_weights(module)]):  # noqa: C419
         vars(module)["__prepare_scriptable__"] = _BeforeScripting(module)
+    for param in table_weights(module) if gradient.is_sparsified(module) else ():
+        _keep_gradient_dense(param)
+
+
+def _keep_gradient_dense(param: Tensor) -> None:
+    if not isinstance(param, Weight):
+        gradient.wrap_sparse_gradients(param)
+
+
+ON_NEW_WEIGHT.append(_keep_gradient_dense)
 
 
 class _BeforeScripting:
@@ -48,7 +58,7 @@ class _BeforeScripting:
 
     def __init__(self, module: nn.Module) -> None:
         self._module = weakref.ref(module)
-        _MODULES[id(module)] = module
+        TABLE_MODULES[id(module)] = module
 
     def __call__(self) -> nn.Module | None:
         module = self._module()
@@ -64,19 +74,3 @@ class _BeforeScripting:
     def __reduce__(self) -> Any:
         """A pickled module has plain weights, and loads where leanstep isn't installed."""
         return functools.partial, (operator.getitem, [self._module()], 0)
-
-
-def _note(module: nn.Module, name: str, param: Any) -> None:
-    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-        _MODULES[id(module)] = module
-        if name == "weight" and param is not None and gradient.is_sparsified(module):
-            _seem_dense(param)
-
-
-def _seem_dense(param: Tensor) -> None:
-    gradient.mark_as_sparsified(param)
-    if not isinstance(param, Weight):
-        gradient.wrap_sparse_gradients(param)
-
-
-register_module_parameter_registration_hook(_note)

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from leanstep import _backends, _dtensors
-from leanstep._backends.base import Columns, Groups, as_real, check_memory
+from leanstep._backends import cpu
+from leanstep._backends.base import BagRows, Columns, Groups, as_real, check_memory
 from leanstep._rows import RowGradient, check_ids
 from leanstep._rules.recorder import record_catch_up, record_update
 from leanstep._rules.rule import Hyper, Idle, L2DecayError, NoClosedFormError, Rule, Slot
@@ -102,6 +103,10 @@ class Step:
         if (found := grad._rows.for_step() if is_ours else self._read(binding, grad)) is None:  # type: ignore[attr-defined]
             return
         ids, values = found if type(found) is RowGradient else (None, found)
+        if type(values) is BagRows and (
+            table.backend is not cpu or values.dtype is not binding.dtype
+        ):
+            values = values.spread()
         if values.dtype is not binding.dtype or not binding.is_plain:
             values = as_real(values.to(binding.dtype).resolve_conj())
         kind = binding.dense_kind if ids is None else binding.sparse_kind

@@ -106,7 +106,9 @@ class Table(Member):
         self.columns = Columns(weights, slots, tuple(e.format for e in state.encodings))
         self.columns.seed_source = None if state.seed is None else int64_at(state.seed)
         self.backend = _backends.select(self.columns, by_row=True)
-        self.shape = weights.shape
+        self.shape, self._template = weights.shape, weights.new_empty(0)
+        # The CPU back end reads in one native call, which no signal handler can come between.
+        self._reads_at_once = self.backend is _backends.cpu and self.dtype in _READABLE
 
     def attach(self, state: State) -> None:
         """Make `state` the one that moves the rows, once they have caught up under the last."""
@@ -138,34 +140,33 @@ class Table(Member):
 
     # Reading
 
-    def _backlog_to_read(self, ids: Tensor) -> Backlog | None:
-        backlog = self.backlog
-        if self.backend is not _backends.cpu:  # That one checks as it takes the addresses.
-            self.columns.check_memory()
-        if backlog is None or backlog.catch_up is not None:
-            return backlog
-        self.settle(ids)  # A replay is too much work to do again in the step.
-        return None
-
-    def _reading(self) -> contextlib.AbstractContextManager[Any]:
-        # The CPU back end reads in one native call, which no signal handler can come between.
-        return LOCK if self.backend is _backends.cpu else Uninterrupted(LOCK)
-
     def read(self, ids: Tensor) -> Tensor:
-        """Return the current weights of some rows, and write nothing."""
-        out = self.weights.tensor.new_empty((*ids.shape, *self.row_shape))
-        real = out if self.dtype in _READABLE else as_real(out)
-        with self._reading():
-            self.backend.read_rows(self.columns, self._backlog_to_read(ids), ids, real)
+        """Return the current weights of some rows, and write nothing. The ids are `plain` int64."""
+        out = self._template.new_empty(ids.shape + self.row_shape)
+        with LOCK:
+            backlog = self.cohort.backlog if self.behind else None  # type: ignore[union-attr]
+            if self._reads_at_once and (backlog is None or backlog.catch_up is not None):
+                self.backend.read_rows(self.columns, backlog, ids, out)
+                return out
+            with Uninterrupted():
+                real = as_real(out) if out.is_complex() else out
+                self.backend.read_rows(self.columns, self._backlog_to_read(ids), ids, real)
         return out
 
     def pool(self, ids: Tensor, bags: Bags) -> tuple[Tensor, Tensor]:
         """Return the sum of each bag's current rows, in the working dtype, and each id's bag."""
         shape = (bags.offsets.numel(), self.columns.width)
-        out = self.weights.tensor.new_zeros(shape, dtype=working_dtype(self.dtype))
-        with self._reading():
+        out = self._template.new_zeros(shape, dtype=working_dtype(self.dtype))
+        with LOCK if self._reads_at_once else Uninterrupted(LOCK):
             backlog = self._backlog_to_read(ids)
             return out, self.backend.pool_rows(self.columns, backlog, ids, bags, out)
+
+    def _backlog_to_read(self, ids: Tensor) -> Backlog | None:
+        self.columns.check_memory()
+        if (backlog := self.backlog) is None or backlog.catch_up is not None:
+            return backlog
+        self.settle(ids)  # A replay is too much work to do again in the step.
+        return None
 
     # Catching up
 

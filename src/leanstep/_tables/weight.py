@@ -35,7 +35,7 @@ from leanstep._torch import (
 
 aten = torch.ops.aten
 
-_OWN_ATTRIBUTES = ("_table", "_column", "_exposed", "_plain_class", IS_PARAMETER)
+_OWN_ATTRIBUTES = ("_table", "_column", "_readable", "_exposed", "_plain_class", IS_PARAMETER)
 
 _HELD = Obstacle(
     "something in C++ holds the parameter itself, such as a TorchScript module, a view that has "
@@ -76,6 +76,8 @@ class Weight(Wrapper):
     _shortcuts: ClassVar = {}
     _table: Table
     _column: Column
+    #: That table, if this is its weights row for row, and our kernels can look rows up in those.
+    _readable: Table | None = None
     _plain_class: type[Tensor] = Parameter
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -85,7 +87,11 @@ class Weight(Wrapper):
     def of(cls, table: Table, column: Column, geometry: Geometry) -> Self:
         self = cls._make(geometry, column.tensor.device)
         self._table, self._column = table, column
+        self._note_whether_readable()
         return self
+
+    def _note_whether_readable(self) -> None:
+        self._readable = table_of(self) if self._table.has_rows else None
 
     def _alias(self, geometry: Geometry) -> "Weight":
         return _weight_class(Parameter).of(self._table, self._column, geometry)
@@ -183,6 +189,7 @@ class Weight(Wrapper):
     def follow_column(self) -> None:
         """Take the geometry that the column has now."""
         self._reshape(self._column.geometry, self._column.tensor.device)
+        self._note_whether_readable()
 
     def _expose(self, cause: str | None, *, as_plain: bool = False) -> None:
         super()._expose(cause, as_plain=as_plain)

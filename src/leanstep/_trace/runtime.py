@@ -6,10 +6,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from leanstep._backends.base import plain
 from leanstep._rows import RowGradient, check_ids
 from leanstep._tables.gradient import Gradient, gradient_for, rows_of
 from leanstep._tables.gradient_rows import GradientRows
-from leanstep._tables.weight import Weight, expose, table_of
+from leanstep._tables.weight import Weight, expose
 from leanstep.optim import Optimizer
 
 Callback = Callable[[Tensor, Tensor], Tensor]
@@ -24,8 +25,8 @@ def current(*tensors: Tensor) -> None:
 
 def rows(table: Tensor, ids: Tensor) -> Tensor:
     """Return `table[ids]`, up to date."""
-    if (owner := table_of(table)) is not None and owner.has_rows:
-        return owner.read(ids)
+    if isinstance(table, Weight) and table._readable is not None:
+        return table._readable.read(plain(ids.long()))
     if not table.is_cpu:  # There a bad id would poison the device.
         check_ids("lookup", ids, len(table))
     try:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 import torch
 from torch import Tensor
 
+from leanstep._backends import cpu
 from leanstep._rows import ID_DTYPES
 from leanstep._torch import is_exporting, is_observed
 
@@ -199,6 +200,9 @@ def _field(name: str, given: Any, like: Tensor, mode: str) -> _Field:
 
 
 def _checked_ids(ids: Tensor, firsts: Tensor, rows: Tensor, numbers: Tensor, label: str) -> Tensor:
+    is_native = type(ids) is Tensor and ids.is_cpu and ids.numel()
+    if is_native and (shifted := cpu.shift_ids(ids, firsts, rows)) is not None:
+        return shifted
     # Where a column is one table's, only its largest id needs comparing.
     if ids.numel() and ((ids.min() < 0) | ((ids.amax(0) if ids.dim() > 1 else ids) >= rows).any()):
         bad = (ids < 0) | (ids >= rows)
@@ -216,12 +220,22 @@ def _exported_ids(ids: Tensor, firsts: Tensor, rows: Tensor) -> Tensor:
     return torch.where((ids >= 0) & (ids < rows), ids + firsts, 2**62)
 
 
+def _have_bad_offsets(offsets: Tensor, counts: Tensor) -> Tensor:
+    """Tell which tables do, given a row of offsets and a number of ids for each."""
+    edges = torch.cat([offsets, counts[:, None]], 1)
+    return (edges[:, 0] != 0) | (edges[:, 1:] < edges[:, :-1]).any(1)
+
+
+def _exported_offsets(offsets: Tensor, firsts: Tensor, counts: Tensor) -> Tensor:
+    """Like `_exported_ids`: for bad offsets, look the table's first id up out of range."""
+    places = _have_bad_offsets(offsets, counts) * 2**62
+    return offsets + firsts[places + torch.arange(len(firsts), device=firsts.device)][:, None]
+
+
 def _checked_offsets(
     offsets: Tensor, firsts: Tensor, counts: Tensor, _: Tensor, label: str
 ) -> Tensor:
-    edges = torch.cat([offsets, counts[:, None]], 1)
-    bad = (edges[:, 0] != 0) | (edges.diff(dim=1) < 0).any(1)
-    if bad.any():
+    if (bad := _have_bad_offsets(offsets, counts)).any():
         number = int(bad.nonzero()[0])
         shown = offsets[number, :10].tolist() + ["..."] * (offsets.shape[1] > 10)
         _refuse(
@@ -254,6 +268,4 @@ def _operator(
 
 _library = torch.library.Library("leanstep", "FRAGMENT")
 _shift_ids = _operator("shift_ids", _checked_ids, _exported_ids)
-_shift_offsets = _operator(
-    "shift_offsets", _checked_offsets, lambda o, first, _: o + first[:, None]
-)
+_shift_offsets = _operator("shift_offsets", _checked_offsets, _exported_offsets)

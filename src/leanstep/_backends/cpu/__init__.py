@@ -5,6 +5,7 @@ import itertools
 import platform
 from array import array
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from leanstep._backends.base import (
     Backlog,
+    BagRows,
     Bags,
     Columns,
     DenseStep,
@@ -32,12 +34,26 @@ from leanstep._rules import stored
 from leanstep._rules.encoding import Format
 from leanstep._rules.rule import Kind
 from leanstep._rules.tape import Tape, Update
+from leanstep._torch import read_only_address
 
 _MOST_IDS = 2**31 - 1  # Positions are hashed as int32.
 _LIST_FIELDS = loops.ID_LIST.itemsize // 8
 
 # A listed row has to be waited for, which costs as much as so many elements.
 _WAIT = 192
+
+# A lookup of fewer elements, counted so, runs at once on the calling thread.
+_WORTH_SHARING = 2**17
+
+# With so many rows in one launch, each age recurs, and its coefficients are worked out just once.
+_WORTH_TABULATING = 1024
+
+_ALL = 2**40  # a chunk that holds every row
+
+# Positions in the launch of a lookup.
+_TASK = {name: position for position, (name, _) in enumerate(loops.RowTask._fields_)}
+_JOB = len(_TASK)
+_COUNT, _IDS, _VALUES, _NOISE = (_JOB + FIELD[n] for n in ("count", "ids", "values", "noise"))
 
 # A replay's buffer, which should fit in the nearest cache, has at most so many elements and rows.
 _REPLAYED_ELEMENTS, _REPLAYED_ROWS = 2048, 256
@@ -59,16 +75,37 @@ def _address(words: "array[int] | array[float]") -> int:
     return words.buffer_info()[0]
 
 
-def _plain_ids(ids: Tensor) -> Tensor:
-    return plain(ids if ids.dtype is torch.int64 else ids.long())
+def _all_plain(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], list[int]]:
+    """Return `plain` versions of tensors that are only to be read, and their addresses."""
+    addresses = list(map(read_only_address, tensors))
+    if (
+        all(addresses)
+        and all(map(Tensor.is_contiguous, tensors))
+        and not any(map(Tensor.is_neg, tensors))
+    ):
+        return tensors, addresses
+    tensors = list(map(plain, tensors))
+    return tensors, list(map(read_only_address, tensors))
+
+
+def _gradients(values: Sequence[Any]) -> tuple[Sequence[Tensor], list[int], list[int]]:
+    """Like `_all_plain`, and also return the address of the bags of each that is `BagRows`."""
+    if BagRows not in map(type, values):
+        return *_all_plain(values), [0] * len(values)
+    bags = [own.bags.data_ptr() if type(own) is BagRows else 0 for own in values]
+    return *_all_plain([own.values if type(own) is BagRows else own for own in values]), bags
+
+
+def _records(*fields: Iterable[int]) -> "array[int]":
+    """Lay records end to end, given each field's value in all of them."""
+    return array("q", list(itertools.chain.from_iterable(zip(*fields, strict=False))))
 
 
 def group(caller: str, ids: Sequence[Tensor], rows: Sequence[int]) -> Groups:
-    ids, lists, starts, total = list(map(_plain_ids, ids)), array("q"), [], 0
-    for own, limit in zip(ids, rows, strict=True):
-        lists.extend((own.data_ptr(), count := own.numel(), limit, total, 0))
-        starts.append(total)
-        total += count
+    ids, addresses = _all_plain(list(map(Tensor.long, ids)))
+    lengths = list(map(Tensor.numel, ids))
+    *starts, total = itertools.accumulate(lengths, initial=0)
+    lists = _records(addresses, lengths, rows, starts, lengths)
     if total > _MOST_IDS:
         raise ValueError(f"{caller}: {total} ids are too many for one step. Use a smaller batch.")
     plan = ids[0].new_empty(3 * total)
@@ -81,14 +118,26 @@ def group(caller: str, ids: Sequence[Tensor], rows: Sequence[int]) -> Groups:
     return Groups(plan, starts, counts, task)
 
 
+def shift_ids(ids: Tensor, firsts: Tensor, rows: Tensor) -> Tensor | None:
+    """Add each table's first row to its ids, or return None if one isn't less than its `rows`.
+
+    The ids are (tables,), (samples, tables) or (samples, tables, bag), and there are some.
+    """
+    (ids, firsts, rows), (source, *limits) = _all_plain([ids.long(), firsts, rows])
+    out, size = ids.new_empty(ids.shape), ids.shape[2] if ids.ndim == 3 else 1
+    samples, tables = len(ids) if ids.ndim > 1 else 1, len(rows)
+    loops.shift(task := loops.ShiftTask(source, out.data_ptr(), samples, tables, size, *limits))
+    return None if task.fault else out
+
+
 def sum_duplicates(groups: Groups, values: Sequence[Tensor]) -> list[Tensor]:
-    jobs, sums, values = array("q"), [], list(map(plain, values))
+    jobs, sums, gradients = array("q"), [], _gradients(values)
     plan, total = groups.plan.plan, groups.plan.total
-    for own, start, count in zip(values, groups.starts, groups.counts, strict=True):
+    for own, at, bags, start, count in zip(*gradients, groups.starts, groups.counts, strict=True):
         sums.append(own.new_empty((count, *own.shape[1:]), dtype=working_dtype(own.dtype)))
         body = bodies.body(stored.SUM, "row", (sums[-1].dtype,), own.dtype, own.shape[1:].numel())
         firsts, links = (plan + 8 * (start + part * total) for part in (1, 2))
-        jobs.extend((body, 0, 0, count, 0, 0, 0, 0, 0, own.data_ptr(), firsts, links, 0, 0))
+        jobs.extend((body, 0, 0, count, 0, 0, 0, 0, 0, at, firsts, links, 0, 0, bags))
         jobs.append(sums[-1].data_ptr())
     _launch(loops.RowTask(new_stamp=-1, limit=-1), jobs, len(values), sum(groups.counts), 64)
     return sums
@@ -200,59 +249,75 @@ def step_rows(
         task.new_stamp, catch_up = backlog.history.following, backlog.catch_up
         if catch_up is None:
             settle_rows(tables, backlog, groups)
-    jobs, values, scalars = array("q"), list(map(plain, values)), array("d", update.scalars)
-    plan, part = groups.plan.plan, 8 * groups.plan.total
+    (_held, *gradients), scalars = _gradients(values), array("d", update.scalars)
+    plan, part, key = groups.plan.plan, 8 * groups.plan.total, (catch_up, update.tape, not backlog)
     each = _scalars_of_each(scalars, update, len(tables))
-    for table, grad, start, count, numbers in zip(
-        tables, values, groups.starts, groups.counts, each, strict=True
+    words: list[int] = []
+    for table, grad, bags, start, count, numbers in zip(
+        tables, *gradients, groups.starts, groups.counts, each, strict=True
     ):
-        ids, stamps = plan + 8 * start, 0 if backlog is None else table.stamps.data_ptr()
-        jobs.extend(_stepping(table.layout, catch_up, update.tape))
-        jobs.extend((count, ids, 0, stamps, numbers, table.noise))
-        jobs.extend((grad.data_ptr(), ids + part, ids + 2 * part, 0, 0, *table.addresses()))
-    _launch(task, jobs, len(tables), sum(groups.counts), tables[0].width + _WAIT, backlog)
+        prepared = {} if table.prepared is None else table.prepared
+        if key not in prepared:
+            stamps = 0 if backlog is None else table.stamps.data_ptr()
+            prepared[key] = _stepping(table.layout, *key[:2]), stamps, table.addresses()
+        (code, stamps, tensors), ids = prepared[key], plan + 8 * start
+        words += (*code, count, ids, 0, stamps, numbers, table.noise)
+        words += (grad, ids + part, ids + 2 * part, 0, 0, bags, *tensors)
+    jobs, cost = array("q", words), tables[0].width + _WAIT
+    _launch(task, jobs, len(tables), sum(groups.counts), cost, backlog)
 
 
-def read_rows(table: Columns, backlog: Backlog | None, ids: Tensor, out: Tensor) -> None:
-    _read(loops.RowTask(), table, backlog, ids, "", (out.data_ptr(), 0, 0, 0, 0))
+def _reader(table: Columns, backlog: Backlog | None, pooling: str) -> tuple[Any, "array[int]"]:
+    """Return the backlog, and a launch that reads the table: a task, and then its one job."""
+    history = 0 if backlog is None else backlog.history.address  # type: ignore[union-attr]
+    addresses = table.addresses()
+    task = loops.RowTask(0, _ALL, 0, 1, 8 * (TENSORS + len(addresses)), history, 0, -1, table.rows)
+    job = [*_reading(table.layout, backlog and backlog.catch_up, pooling), *[0] * (TENSORS - 3)]
+    job[FIELD["stamps"]] = 0 if backlog is None else table.stamps.data_ptr()
+    return backlog, array("q", bytes(task)) + array("q", job + addresses)
+
+
+def read_rows(
+    table: Columns,
+    backlog: Backlog | None,
+    ids: Tensor,
+    out: Tensor,
+    pooling: str = "",
+    fields: Iterable[tuple[int, int]] = (),
+) -> None:
+    """For `pooling`, the further `fields` are positions in the launch, each with its value."""
+    prepared = {} if table.prepared is None else table.prepared
+    if pooling not in prepared or (reader := prepared[pooling])[0] is not backlog:
+        prepared[pooling] = reader = _reader(table, backlog, pooling)
+    launch, count = reader[1][:], ids.numel()
+    launch[_COUNT], launch[_IDS], launch[_VALUES] = count, ids.data_ptr(), out.data_ptr()
+    launch[_NOISE], address = table.noise, launch.buffer_info()[0]
+    launch[_TASK["jobs"]] = address + 8 * _JOB
+    for position, value in fields:
+        launch[position] = value
+    if count * (table.width + _WAIT) < _WORTH_SHARING:
+        loops.over_rows.call(address)
+    else:
+        _share_out(loops.RowTask.from_buffer(launch), count, table.width + _WAIT, backlog)
+    if fault := launch[_TASK["fault"]]:
+        if fault == loops.BAD_OFFSETS:
+            raise OffsetsError
+        raise out_of_range("lookup", int(ids.view(-1)[fault - 1]), table.rows)
 
 
 def pool_rows(
     table: Columns, backlog: Backlog | None, ids: Tensor, bags: Bags, out: Tensor
 ) -> Tensor:
-    offsets = _plain_ids(bags.offsets)
+    offsets, places = plain(bags.offsets.long()), ids.new_empty(ids.numel())
     weights = None if bags.weights is None else plain(bags.weights)
-    places = offsets.new_empty(ids.numel())
-    task = loops.RowTask(offsets=offsets.data_ptr(), bags=offsets.numel())
-    outside = (
-        out.data_ptr(),
-        places.data_ptr(),
-        0,
-        0 if weights is None else weights.data_ptr(),
-        0,
-    )
-    _read(task, table, backlog, ids, "sum" if weights is None else "weighted", outside)
+    fields = [
+        (_TASK["offsets"], offsets.data_ptr()),
+        (_TASK["bags"], offsets.numel()),
+        (_JOB + FIELD["places"], places.data_ptr()),
+        (_JOB + FIELD["weights"], 0 if weights is None else weights.data_ptr()),
+    ]
+    read_rows(table, backlog, ids, out, "sum" if weights is None else "weighted", fields)
     return places
-
-
-def _read(
-    task: loops.RowTask,
-    table: Columns,
-    backlog: Backlog | None,
-    ids: Tensor,
-    pooling: str,
-    outside: Iterable[int],
-) -> None:
-    ids, stamps = _plain_ids(ids), 0 if backlog is None else table.stamps.data_ptr()
-    code, count = _reading(table.layout, backlog and backlog.catch_up, pooling), ids.numel()
-    own = (count, ids.data_ptr(), 0, stamps, 0, table.noise)
-    task.new_stamp, task.limit = -1, table.rows
-    job = array("q", (*code, *own, *outside, *table.addresses()))
-    _launch(task, job, 1, count, table.width + _WAIT, backlog)
-    if task.fault == loops.BAD_OFFSETS:
-        raise OffsetsError
-    if task.fault:
-        raise out_of_range("lookup", int(ids.view(-1)[task.fault - 1]), table.rows)
 
 
 def settle_rows(
@@ -263,7 +328,7 @@ def settle_rows(
     else:
         parts = [(len(part), 0, part.start) for part in rows]
     fields = [
-        (*part, table.stamps.data_ptr(), 0, table.noise, 0, 0, 0, 0, 0, *table.addresses())
+        (*part, table.stamps.data_ptr(), 0, table.noise, *[0] * 6, *table.addresses())
         for table, part in zip(tables, parts, strict=True)
     ]
     if isinstance(backlog.history, Replay):
@@ -286,14 +351,19 @@ def _launch(
     backlog: Backlog | None = None,
 ) -> None:
     """Run `count` row jobs, which have so many `rows` in all, at a `cost` for each."""
-    if backlog is not None and isinstance(history := backlog.history, History):
-        task.history = history.address
-        if jobs[FIELD["ids"]]:
-            task.recent, task.ages = history.recent(rows // 4 if rows >= 1024 else 0)
+    if backlog is not None and isinstance(backlog.history, History):
+        task.history = backlog.history.address
     task.jobs, task.count, task.size = _address(jobs), count, 8 * len(jobs) // count
+    _share_out(task, rows, cost, backlog if jobs[FIELD["ids"]] else None)
+
+
+def _share_out(task: loops.RowTask, rows: int, cost: int, backlog: Backlog | None) -> None:
+    """Run a task on as many threads as it is worth. With a `backlog`, its rows are listed."""
+    if rows >= _WORTH_TABULATING and backlog is not None and isinstance(backlog.history, History):
+        backlog.history.tabulate(rows // 4)
     workers = threads.count_for(rows * cost)
     chunk = min(max(rows // (16 * workers), -(-threads.GRAIN // cost)), 4096)
-    task.chunk = 2**40 if workers == 1 else max(1, chunk * (task.bags or rows) // rows)
+    task.chunk = _ALL if workers == 1 else max(1, chunk * (task.bags or rows) // rows)
     threads.run(loops.over_rows, task, workers)
 
 

@@ -11,14 +11,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import torch
-from llvmlite import binding, ir
-from numba.core.compiler_lock import global_compiler_lock
+from llvmlite import ir
 
 from leanstep._backends.base import working_dtype
 from leanstep._backends.cpu.loops import FIELD, LINE, TENSORS
 from leanstep._backends.cpu.vectors import F64, I64, STORED, Builder, Reg
 from leanstep._history.history import TERMS
-from leanstep._jit import emit_prefetch, host_features
+from leanstep._jit import host_features
+from leanstep._jit.prefetching import emit_prefetch
 from leanstep._rules.rule import Kind
 from leanstep._rules.tape import REDUCTIONS, Tape
 
@@ -98,6 +98,9 @@ def squares(dtype: torch.dtype) -> int:
 
 
 def _compile(write: Callable[[Builder], None]) -> int:
+    from llvmlite import binding  # These are slow to import.
+    from numba.core.compiler_lock import global_compiler_lock
+
     with global_compiler_lock:
         module = ir.Module()
         module.triple = binding.get_process_triple()
@@ -279,12 +282,18 @@ class _Writer:
         """Emit the sum of a row's duplicates, in the order in which the gradient lists them."""
         b = self.b
 
-        def read(place: Reg) -> Reg:
-            return b.read(self.job["values"], self._index(place, column), self.values_dtype, lanes)
+        def read_row(row: Reg) -> Reg:
+            return b.read(self.job["values"], self._index(row, column), self.values_dtype, lanes)
 
         if self.mode != "row":
-            return read(self.place)
-        links = self.job["links"]
+            return read_row(self.place)
+        links, bags = self.job["links"], self.job["bags"]
+        pooled = b.icmp_signed("!=", bags, I64(0))
+
+        def read(place: Reg) -> Reg:
+            bag = b.integer(b.select(pooled, bags, links), place)  # Any memory spares a branch.
+            return read_row(b.select(pooled, bag, place))
+
         with b.loop(b.integer(links, self.place), ">=", I64(0), read(self.place)) as turn:
             turn[:] = b.integer(links, turn[0]), b.fadd(turn[1], read(turn[0]))
         return turn[1]

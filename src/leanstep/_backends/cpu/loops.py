@@ -11,7 +11,18 @@ import numpy as np
 
 from leanstep._history.history import RECENT_WIDTH, TERMS, write_coefficients
 from leanstep._history.layout import ENTRY, HEADER
-from leanstep._jit import Kernel, call, fetch_add, helper, prefetch, struct, view
+from leanstep._jit import (
+    Kernel,
+    allocate,
+    call,
+    fetch_add,
+    free,
+    helper,
+    int64,
+    prefetch,
+    struct,
+    view,
+)
 
 _, JOB = struct(
     # Bodies: for rows that are current, for those that are behind, and one that prefetches.
@@ -20,18 +31,20 @@ _, JOB = struct(
     "count ids start stamps scalars noise "
     # The gradient or the buffer; the rows' places in it, unless those are in order; the next place
     # of each id in a gradient; the ids' weights in their bags; the bytes in a plane of the buffer.
-    "values places links weights plane"
+    "values places links weights plane "
+    # The bag of each place, if the gradient has a row for each bag.
+    "bags"
 )
 FIELD = {name: i for i, name in enumerate(JOB.names or ())}
 TENSORS = len(FIELD)
 _VALUES, _PLANE, _SCALARS, _NOISE = (FIELD[n] for n in ("values", "plane", "scalars", "noise"))
 
 LINE = 64  # bytes in a cache line
-_LEAD = 24  # A row's stamp and first lines are prefetched so many rows ahead,
-_AHEAD = 8  # and the rest of it so many.
+_LEAD = 32  # A row's stamp and first lines are prefetched so many rows ahead,
+_AHEAD = 16  # and the rest of it so many.
 _HASHED_AHEAD = 32
 _RECENT_TERMS = (RECENT_WIDTH - TERMS) // 2
-_ENTRY_SIZE = ENTRY.itemsize
+_ENTRY = ENTRY.itemsize
 
 #: What a row task's `fault` becomes, unless it is 1 plus the position of an id out of range.
 BAD_OFFSETS = -1
@@ -39,12 +52,13 @@ BAD_OFFSETS = -1
 # `taken` comes first in these, since its address is the task's. `size` is a job's bytes.
 DenseTask, _DENSE = struct("taken chunk jobs count size")
 RowTask, _ROWS = struct(
-    "taken chunk jobs count size history min_age new_stamp recent ages limit offsets bags fault"
+    "taken chunk jobs count size history min_age new_stamp limit offsets bags fault"
 )
 ReplayTask, _REPLAY = struct(
     "taken chunk job size min_age now mask width planes plane step scalars stride keys"
 )
 GroupTask, _GROUPING = struct("taken lists count plan total")
+ShiftTask, _SHIFTING = struct("ids out samples tables size firsts rows fault")
 _, ID_LIST = struct("ids count rows start found")
 
 
@@ -71,11 +85,12 @@ def over_elements(address: int) -> None:
 def over_rows(address: int) -> None:
     """Call `fresh` or `behind` as `body(job, row, place, coefficients, position)` on each row.
 
-    `recent` and `ages` are what `History.recent` returned. Ids are checked against `limit`, unless
-    it is negative. With `offsets`, chunks are counted in bags, and an id's place is its bag.
+    Ids are checked against `limit`, unless it is negative. With `offsets`, chunks are counted in
+    bags, and an id's place is its bag.
     """
     task = view(address, 1, _ROWS)[0]
-    scratch = np.empty(TERMS + 32)
+    room = int64(TERMS + 32)
+    scratch = allocate(8 * room)
     number, passed = 0, 0
     first = fetch_add(address, task.chunk)
     while number < task.count:
@@ -92,13 +107,14 @@ def over_rows(address: int) -> None:
             bad = _out_of_range(view(job.ids, last, np.int64), first, last, task.limit)
             if bad >= 0:
                 task.fault = bad + 1
-                return
+                break
         while first < last:
-            first, needed = _some_rows(task, at, first, last, scratch.ctypes.data, len(scratch))
-            if needed > len(scratch):
-                scratch = np.empty(2 * needed)
-            scratch[0] = 0  # Keeps it alive across the call.
+            first, needed = _some_rows(task, at, first, last, scratch, room)
+            if needed > room:
+                free(scratch)
+                scratch, room = allocate(16 * needed), 2 * needed
         first = fetch_add(address, task.chunk)
+    free(scratch)
 
 
 @helper
@@ -126,63 +142,60 @@ def _place_in_bags(task: Any, job: Any, first: int, last: int) -> tuple[int, int
 
 
 @helper
-def _fetch_coefficients(task: Any, header: Any, stamp: int) -> None:
-    """Prefetch what a row's catch-up will look up. The rows streaming past keep evicting it."""
-    age = (header.now - stamp) & (header.size - 1)
-    tabulated = task.recent + 8 * (age - 1) * RECENT_WIDTH
-    start = tabulated if age <= task.ages else header.entries + stamp * _ENTRY_SIZE
-    prefetch(start)
-    prefetch(start + LINE)
-
-
-@helper
 def _some_rows(
     task: Any, at: int, first: int, last: int, scratch: int, room: int
 ) -> tuple[int, int]:
-    """Work through rows until one's coefficients need more room. Return where, and how much.
-
-    The scratch space comes as an address, or Numba would count references to it for every row.
-    """
-    job = view(at, 1, JOB)[0]
+    """Work through rows until one's coefficients need more room. Return where, and how much."""
+    job, header = view(at, 1, JOB)[0], view(task.history, 1, HEADER)[0]
     ids, places = view(job.ids, last, np.int64), view(job.places, last, np.int64)
-    stamps, header = view(job.stamps, 1 << 62, np.int32), view(task.history, 1, HEADER)[0]
+    # The bodies could write anywhere, for all that the compiler knows, so fields are read once.
+    fresh, behind, fetch, start, stamps_at = job.fresh, job.behind, job.fetch, job.start, job.stamps
+    bags, pooled = view(job.bags, 1 << 62, np.int64), job.bags != 0
     listed, placed, aged = job.ids != 0, job.places != 0, task.history != 0
-    coefficients, described = view(np.int64(scratch), room, np.float64), -1
-    recent = view(task.recent, task.ages * RECENT_WIDTH, np.float64)
+    stamps, min_age, new_stamp = view(stamps_at, 1 << 62, np.int32), task.min_age, task.new_stamp
+    now = mask = ages = recent = entries = 0
+    if aged:
+        now, mask, ages = header.now, header.size - 1, header.ages
+        recent, entries = header.recent - 8 * RECENT_WIDTH, header.entries  # Ages start at 1.
+    described = -1
     for i in range(first, min(first + _LEAD, last) if listed else 0):
         row = ids[np.uint64(i)]
-        if job.stamps:
-            prefetch(job.stamps + 4 * row)
-        call(job.fetch, at, ids[np.uint64(first + (i - first) % _AHEAD)], 0, row, 0)
+        prefetch(stamps_at + 4 * row)
+        call(fetch, at, ids[np.uint64(first + (i - first) % _AHEAD)], 0, row, 0)
     for i in range(first, last):
-        row = job.start + i
+        row = start + i
         if listed:
             row, soon = ids[np.uint64(i)], np.uint64(min(i + _AHEAD, last - 1))
             later = ids[np.uint64(min(i + _LEAD, last - 1))]
-            if job.stamps:
-                prefetch(job.stamps + 4 * later)
-            call(job.fetch, at, ids[soon], places[soon] if placed else np.int64(soon), later, 0)
-            if aged:
-                _fetch_coefficients(task, header, stamps[np.uint64(ids[soon])])
+            place = places[soon] if placed else int64(soon)
+            call(fetch, at, ids[soon], bags[np.uint64(place)] if pooled else place, later, 0)
+            if stamps_at:
+                prefetch(stamps_at + 4 * later)
+            if aged:  # The rows streaming past keep evicting what a catch-up will look up.
+                stamp = int64(stamps[np.uint64(ids[soon])])
+                age = (now - stamp) & mask
+                ahead = recent + 8 * RECENT_WIDTH * age if age <= ages else entries + stamp * _ENTRY
+                prefetch(ahead)
+                prefetch(ahead + LINE)
         place = places[np.uint64(i)] if placed else i
-        stamp = stamps[np.uint64(row)] if aged else 0
-        age = (header.now - stamp) & (header.size - 1) if aged else 0
-        if age < task.min_age:
+        stamp = int64(stamps[np.uint64(row)]) if aged else 0
+        age = (now - stamp) & mask
+        if age < min_age:
             continue
-        entry = (age - 1) * RECENT_WIDTH
+        known = recent + 8 * RECENT_WIDTH * age
         if age == 0:
-            call(job.fresh, at, row, place, 0, i)
-        elif age <= task.ages and recent[np.uint64(entry + TERMS - 1)] <= _RECENT_TERMS:
-            call(job.behind, at, row, place, task.recent + 8 * entry, i)
+            call(fresh, at, row, place, 0, i)
+        elif age <= ages and view(known, TERMS, np.float64)[TERMS - 1] <= _RECENT_TERMS:
+            call(behind, at, row, place, known, i)
         else:
             if stamp != described:
                 described = stamp
-                needed = write_coefficients(header, stamp, coefficients)
+                needed = write_coefficients(header, stamp, scratch, room)
                 if needed > room:
                     return i, needed
-            call(job.behind, at, row, place, np.int64(scratch), i)
-        if task.new_stamp >= 0:
-            stamps[np.uint64(row)] = task.new_stamp
+            call(behind, at, row, place, scratch, i)
+        if new_stamp >= 0:
+            stamps[np.uint64(row)] = new_stamp
     return last, 0
 
 
@@ -201,7 +214,7 @@ def replay(address: int) -> None:
     moving, stepping = np.empty(task.size // 8, np.int64), np.zeros(TENSORS + task.planes, np.int64)
     for k in range(len(moving)):
         moving[k] = view(task.job, len(moving), np.int64)[k]
-    moving[_VALUES], moving[_PLANE] = (np.int64(buffer.ctypes.data) + LINE - 1) & -LINE, task.plane
+    moving[_VALUES], moving[_PLANE] = (int64(buffer.ctypes.data) + LINE - 1) & -LINE, task.plane
     for k in range(task.planes):
         stepping[TENSORS + k] = moving[_VALUES] + k * task.plane
     rows, ages = np.empty(task.chunk, np.int64), np.empty(task.chunk, np.int64)
@@ -220,7 +233,7 @@ def replay(address: int) -> None:
                     k -= 1
                 rows[k], ages[k] = row, age
         for k in range(count):
-            call(job.behind, np.int64(moving.ctypes.data), rows[k], k, 0, 0)
+            call(job.behind, int64(moving.ctypes.data), rows[k], k, 0, 0)
         due = 0
         for age in range(ages[0] if count else 0, 0, -1):
             while due < count and ages[due] >= age:
@@ -228,11 +241,27 @@ def replay(address: int) -> None:
             stepping[_SCALARS] = task.scalars - (age - 1) * task.stride
             if task.keys:
                 stepping[_NOISE] = view(task.keys - 8 * (age - 1), 1, np.int64)[0]
-            call(task.step, np.int64(stepping.ctypes.data), 0, due * task.width, 0, 0)
+            call(task.step, int64(stepping.ctypes.data), 0, due * task.width, 0, 0)
         for k in range(count):
-            call(job.fresh, np.int64(moving.ctypes.data), rows[k], k, 0, 0)
+            call(job.fresh, int64(moving.ctypes.data), rows[k], k, 0, 0)
             stamps[rows[k]] = task.now
         buffer[0] = buffer[0]  # Keeps it alive until here.
+
+
+@Kernel
+def shift(address: int) -> None:
+    """Add to ids, shaped (samples, tables, size), their tables' first rows, and check them."""
+    task = view(address, 1, _SHIFTING)[0]
+    tables, size, signs = task.tables, task.size, 0
+    firsts, rows = view(task.firsts, tables, np.int64), view(task.rows, tables, np.int64)
+    for start in range(0, 8 * task.samples * tables * size, 8 * tables * size):
+        ids, out = view(task.ids + start, 0, np.int64), view(task.out + start, 0, np.int64)
+        for k in range(size):
+            for table in range(tables):
+                at, own = np.uint64(table * size + k), np.uint64(table)
+                out[at] = ids[at] + firsts[own]
+                signs |= ids[at] | (rows[own] - 1 - ids[at])
+    task.fault = signs < 0
 
 
 @Kernel
@@ -244,7 +273,7 @@ def group(address: int) -> None:
     becomes -1 minus its position.
     """
     task = view(address, 1, _GROUPING)[0]
-    lists, plan = view(task.lists, task.count, ID_LIST), view(task.plan, 3 * task.total, np.int64)
+    lists = view(task.lists, task.count, ID_LIST)
     while True:
         number = fetch_add(address, 1)
         if number >= task.count:
@@ -253,34 +282,39 @@ def group(address: int) -> None:
         ids = view(own.ids, own.count, np.int64)
         own.found = -1 - _out_of_range(ids, 0, own.count, own.rows)
         if own.found == 0:
-            distinct, firsts = plan[own.start :], plan[task.total + own.start :]
-            own.found = _chain(ids, own.rows, distinct, firsts, plan[2 * task.total + own.start :])
+            own.found = _chain(ids, own.rows, task.plan + 8 * own.start, 8 * task.total)
 
 
 @helper
-def _chain(ids: Any, rows: int, distinct: Any, firsts: Any, links: Any) -> int:
-    count, bits = len(ids), 2
-    while 1 << bits < 3 * min(count, rows):
+def _chain(ids: Any, rows: int, plan: int, part: int) -> int:
+    count, bits = len(ids), int64(2)
+    distinct, firsts = view(plan, count, np.int64), view(plan + part, count, np.int64)
+    links = view(plan + 2 * part, count, np.int64)
+    while 1 << bits < 4 * min(count, rows):
         bits += 1
-    # An open-addressed hash table of positions. Going backwards leaves the chains ascending.
-    heads, mask = np.full(1 << bits, -1, np.int32), (1 << bits) - 1
-    is_first = np.ones(count + 1, np.uint8)
+    # An open-addressed hash table of positions, which count from 1 so that 0 is none. Going
+    # backwards leaves the chains ascending.
+    memory, mask = allocate((4 << bits) + count + 1), (1 << bits) - 1
+    heads, is_later = view(memory, mask, np.int32), view(memory + (4 << bits), count, np.uint8)
     for i in range(count - 1, -1, -1):
         if i >= _HASHED_AHEAD:
-            prefetch(np.int64(heads.ctypes.data) + 4 * _hash(ids[i - _HASHED_AHEAD], bits))
-        slot = _hash(ids[i], bits)
-        while heads[slot] >= 0 and ids[heads[slot]] != ids[i]:
+            prefetch(memory + 4 * _hash(ids[np.uint64(i - _HASHED_AHEAD)], bits))
+        row = ids[np.uint64(i)]
+        slot = _hash(row, bits)
+        head = int64(heads[np.uint64(slot)])
+        while head and ids[np.uint64(head - 1)] != row:
             slot = (slot + 1) & mask
-        links[i] = heads[slot]
-        is_first[heads[slot] + 1] = 0
-        heads[slot] = i
+            head = int64(heads[np.uint64(slot)])
+        links[np.uint64(i)], is_later[np.uint64(head)] = head - 1, 1
+        heads[np.uint64(slot)] = i + 1
     found = 0
     for i in range(count):
-        distinct[found], firsts[found] = ids[i], i
-        found += is_first[i + 1]
+        distinct[np.uint64(found)], firsts[np.uint64(found)] = ids[np.uint64(i)], i
+        found += 1 - int64(is_later[np.uint64(i + 1)])
+    free(memory)
     return found
 
 
 @helper
 def _hash(row: int, bits: int) -> Any:
-    return np.int64(np.uint64(row) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(64 - bits))
+    return int64(np.uint64(row) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(64 - bits))
