@@ -148,7 +148,13 @@ class Gradient(Wrapper):
     def _nnz(self) -> int:
         return len(self._rows.distinct().ids)
 
-    _indices, _values = indices, values
+    _indices = indices
+
+    @_sparse_only
+    def _values(self) -> Tensor:
+        """`GradScaler` looks for infinities in these, and a shard's must speak for all shards."""
+        gather = self._rows.over_shards
+        return self.values() if gather is None else of_dense(self.values(), gather)
 
     def sparse_dim(self) -> int:
         return int(self.is_sparse)
@@ -294,6 +300,14 @@ def gradient_for(param: Any, rows: GradientRows) -> Gradient:
     rows.answers_sparse = _SPARSIFIED not in attributes
     if _shards.ATTRIBUTE in attributes:
         rows.over_shards = attributes[_shards.ATTRIBUTE]
+    return Gradient.of(rows)
+
+
+def of_dense(dense: Tensor, over_shards: Callable[[Tensor], Tensor]) -> Gradient:
+    """Return a shard's gradient that lies in some contiguous memory, and lists every row."""
+    ids = torch.arange(len(dense), device=dense.device)
+    rows = GradientRows(dense.shape, RowGradient(ids, dense.new_zeros(()).expand(dense.shape)))
+    rows.dense, rows.over_shards = dense, over_shards
     return Gradient.of(rows)
 
 
