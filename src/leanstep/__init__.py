@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from leanstep import optim
+from leanstep import _ddp, optim  # noqa: F401
 from leanstep._tables.flush import flush
 from leanstep._tables.lookup import gather
 from leanstep._warnings import DenseCostWarning

@@ -13,7 +13,6 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 
@@ -42,23 +41,7 @@ def watching_traffic():
         yield calls
 
 
-def _gloo_with_one_worker(store, rank, count, timeout):
-    options = dist.ProcessGroupGloo._Options()
-    options._threads, options._timeout = 1, timeout
-    options._devices = [dist.ProcessGroupGloo.create_device(interface=LOOPBACK)]
-    return dist.ProcessGroupGloo(store, rank, count, options)
-
-
-def plain_ddp(model):
-    """Wrap a model with sparse gradients in torch's DDP, on a group with one worker thread.
-
-    With gloo's usual two, sparse all-reduces can corrupt the heap: see docs/distributed.md.
-    """
-    return DistributedDataParallel(model, process_group=dist.new_group(backend="gloo_one_worker"))
-
-
 def _serve(connection):
-    dist.Backend.register_backend("gloo_one_worker", _gloo_with_one_worker, devices=["cpu"])
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     os.environ.pop("LEANSTEP_BACKEND", None)
     torch.set_num_threads(1)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from leanstep import optim
 from leanstep.distributed import (
@@ -56,8 +57,8 @@ def train(model, make_optimizer, rank=0, ranks=1, steps=range(12)):
     ]
 
 
-def train_in_parallel(classes, make_optimizer, options):
-    return train(parallelize(Model(*classes, **options)), make_optimizer, *position())
+def train_in_parallel(classes, make_optimizer, options, wrap=parallelize):
+    return train(wrap(Model(*classes, **options)), make_optimizer, *position())
 
 
 @pytest.mark.parametrize(("count", "make_optimizer"), [(2, optim.AdamW), (3, optim.Storm)])
@@ -70,9 +71,10 @@ def test_shards_equal_one_process(ranks, tmp_path, count, make_optimizer):
             torch.testing.assert_close(fetched, rows, rtol=0, atol=1e-9)
 
 
-def test_replicas_equal_one_process(ranks):
+@pytest.mark.parametrize("wrap", [parallelize, DistributedDataParallel])
+def test_replicas_equal_one_process(ranks, wrap):
     expected = train(Model(*PLAIN, max_rows=18), optim.AdamW)
-    first, *others = ranks(3, train_in_parallel, PLAIN, optim.AdamW, {"max_rows": 18})
+    first, *others = ranks(3, train_in_parallel, PLAIN, optim.AdamW, {"max_rows": 18}, wrap)
     assert len(expected[1][0]) == 18
     torch.testing.assert_close(first, expected, rtol=0, atol=1e-9)
     torch.testing.assert_close(others, [first] * 2, rtol=0, atol=0)
@@ -81,6 +83,18 @@ def test_replicas_equal_one_process(ranks):
 def test_without_a_process_group():
     results = [train(parallelize(Model(*classes)), optim.AdamW) for classes in (SHARDED, PLAIN)]
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def start_from_other_seeds():
+    rank, _ = position()
+    tables = [table_of(cls, seed=7 + rank) for cls in (ShardedDynamicEmbedding, *[PLAIN[0]] * 2)]
+    wrapped = tables[0], parallelize(tables[1]), DistributedDataParallel(tables[2])
+    return [table(IDS).detach() for table in wrapped]
+
+
+def test_all_ranks_use_rank_0s_seed(ranks):
+    rows = table_of(seed=7)(IDS).detach()
+    torch.testing.assert_close(ranks(2, start_from_other_seeds), [[rows] * 3] * 2, rtol=0, atol=0)
 
 
 def check_traffic():
@@ -110,7 +124,7 @@ def check_refusals():
         with pytest.raises(TypeError, match="tensor of integers"):
             call(IDS.double() if rank else IDS)
     with pytest.raises(RuntimeError, match="not making the same lookup"):
-        table_of(ShardedDynamicEmbedding, seed=rank)(IDS)
+        table_of(ShardedDynamicEmbedding, std=1 + rank)(IDS)
     for part in IDS.split(3):
         table(part)
     assert table.num_embeddings == 5 - rank
@@ -119,9 +133,8 @@ def check_refusals():
     replica(IDS[rank])
     with pytest.raises(ValueError, match="checksum"):
         parallelize(replica)
-    wrapped = nn.parallel.DistributedDataParallel(table_of())
-    with pytest.raises(RuntimeError, match="parallelize"):
-        wrapped(IDS)
+    with pytest.raises(ValueError, match="checksum"):
+        DistributedDataParallel(replica)
 
 
 def test_all_ranks_refuse_together(ranks):

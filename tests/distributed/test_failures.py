@@ -1,5 +1,6 @@
 """Trouble on one rank becomes a clear error on every rank, and never a hang."""
 
+import functools
 import os
 import signal
 from datetime import timedelta
@@ -14,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from leanstep.distributed import ShardedEmbedding, ShardedEmbeddingBag, parallelize
 from tests.distributed import models
 from tests.distributed.models import Model
-from tests.distributed.ranks import meet, watching_traffic
+from tests.distributed.ranks import meet
 
 IDS, OFFSETS = torch.tensor([1, 2, 3]), torch.tensor([0, 2])
 
@@ -95,15 +96,44 @@ def skip_a_batch_together():
     table = ShardedEmbedding(10, 2)
     table(IDS)
     for _ in range(2):
-        loss = table(IDS).sum()
-        with watching_traffic() as traffic:
-            loss.backward()
-        assert traffic[0][0] == 2 * len(IDS), "A lookup on its own needs no seal."
+        table(IDS).sum().backward()
     return table.weight.grad.to_dense().sum()
 
 
 def test_all_ranks_may_skip_a_backward_pass(ranks):
     assert sum(ranks(2, skip_a_batch_together)) == 12
+
+
+def skip_a_batch_alone(kind, wrap, then):
+    model = wrap(Model(kind))
+    optimizer = models.ours("AdamW", model)
+    models.train(model, optimizer, range(2))
+    before = models.weights(model)
+    optimizer.zero_grad(set_to_none=False)
+    loss = models.loss_of(model, 3)
+    if dist.get_rank() == 0:
+        go_on = loss.backward
+    elif then == "continue":
+        go_on = functools.partial(models.train, model, optimizer, [5])
+    elif then == "clip":
+        go_on = functools.partial(nn.utils.clip_grad_norm_, model.parameters(), 1.0)
+    else:
+        go_on = optimizer.step
+    with pytest.raises(RuntimeError, match=r"skip(s|ped) a backward pass"):
+        go_on()
+    models.assert_identical(models.weights(model), before)
+
+
+@pytest.mark.parametrize(
+    ("kind", "wrap", "then"),
+    [
+        *(("sharded", parallelize, then) for then in ("continue", "clip", "step")),
+        *((kind, parallelize, "continue") for kind in ("sparse", "dense")),
+        ("sparse", DistributedDataParallel, "continue"),
+    ],
+)
+def test_a_rank_that_skips_its_backward_pass_fails_all(ranks, kind, wrap, then):
+    ranks(3, skip_a_batch_alone, kind, wrap, then)
 
 
 def lose_a_rank(kind, moment):
@@ -143,8 +173,11 @@ def test_a_rank_that_never_calls_times_out(ranks):
 def misuse(early):
     with pytest.raises(RuntimeError, match=r"made as rank 0 of 1.*after init_process_group"):
         early(IDS)
+    table = ShardedEmbedding(10, 2)
+    before = table.full_weight()
     with pytest.raises(RuntimeError, match="takes shards for replicas"):
-        DistributedDataParallel(ShardedEmbedding(10, 2))(IDS)
+        DistributedDataParallel(table)
+    assert table.full_weight().equal(before)
     with pytest.raises(RuntimeError, match="can't be traced"):
         make_fx(ShardedEmbedding(10, 2))(IDS)
 
@@ -160,15 +193,6 @@ def misuse(early):
     tied[1].weight = tied[0].weight
     with pytest.raises(ValueError, match="'1' is tied to a sharded table"):
         parallelize(tied)
-
-    torch.manual_seed(0)
-    table = ShardedEmbedding(100, 2)
-    parallelize(table)
-    nn.init.uniform_(table.weight)
-    with pytest.warns(UserWarning, match="same rows"):
-        parallelize(table)
-    nn.init.zeros_(table.weight)
-    parallelize(table)
 
 
 def test_misuse_is_named(ranks):

@@ -74,8 +74,14 @@ def test_replicas_match_one_process_however_they_are_trained(ranks, kinds, calls
 
 def drift():
     model = parallelize(Model("sparse"))
-    with model.no_sync(), pytest.warns(UserWarning, match="'items.weight'.* not averaged"):
-        train(model.module, models.ours("AdamW", model), range(1))
+    before, optimizer = weights(model), models.ours("AdamW", model)
+    with model.no_sync(), pytest.raises(RuntimeError, match=r"'items\.weight' was not averaged"):
+        train(model.module, optimizer, range(1))
+    with model.no_sync(), pytest.raises(RuntimeError, match="was not averaged"):
+        optimizer.step(lambda: loss_of(model, 0).backward())
+    assert_identical(weights(model), before)
+    optimizer.step(lambda: loss_of(model, 0).backward())
+    optimizer.step()
 
     model = parallelize(Model("dense"))
     optimizer = torch.optim.SGD(model.parameters())
@@ -84,8 +90,10 @@ def drift():
     (model.module.head.bias.grad,) = torch.autograd.grad(
         loss_of(model.module, 0), model.module.head.bias
     )
-    with pytest.warns(UserWarning, match="SGD stepped 'head.bias'"):
+    with pytest.raises(RuntimeError, match=r"SGD\.step: the gradient of 'head\.bias'"):
         optimizer.step()
+    dist.all_reduce(model.module.head.bias.grad)
+    optimizer.step()
 
     model.module.head = nn.Linear(models.WIDTH, 1, dtype=torch.float64)
     with pytest.raises(RuntimeError, match=r"'head\.weight' was added or replaced"):
@@ -95,7 +103,7 @@ def drift():
     return weights(model)
 
 
-def test_what_cannot_be_averaged_is_reported(ranks):
+def test_what_cannot_be_averaged_is_refused(ranks):
     assert_identical(*ranks(2, drift))
 
 

@@ -160,9 +160,11 @@ def test_rows_start_normal_and_distinct_on_ranks_seeded_alike(ranks):
 
 
 def count_traffic():
-    table, bags = ShardedEmbedding(100_000, 8), ShardedEmbeddingBag(100_000, 8)
+    """Gradients this wide don't ride in the message that opens their exchange."""
+    table, wide = ShardedEmbedding(100_000, 8), ShardedEmbedding(100, 800)
+    bags = ShardedEmbeddingBag(500, 800)
     with watching_traffic() as repeated:
-        table(torch.tensor([5, 6, 7]).repeat(1000)).sum().backward()
+        wide(torch.tensor([5, 6, 7]).repeat(1000)).sum().backward()
     with watching_traffic() as skewed, torch.no_grad():
         table((100_000 ** torch.rand(20_000) - 1).long())
     with watching_traffic() as pooled:
@@ -173,8 +175,8 @@ def count_traffic():
 def test_traffic_is_deduplicated_pooled_and_balanced(ranks):
     results = ranks(3, count_traffic)
     for repeated, _, pooled in results:
-        assert repeated[1:] == [(3 * 8, 3 * 8)] * 2
-        assert pooled[1:] == [(15 * 8, 15 * 8)] * 2
+        assert repeated[1::2] == [(3 * 800, 3 * 800)] * 2
+        assert pooled[1::2] == [(15 * 800, 15 * 800)] * 2
     served = [rows for _, rows, _ in results]
     assert max(served) < 1.05 * min(served)
 

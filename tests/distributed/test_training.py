@@ -11,17 +11,17 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.nn.parallel import DistributedDataParallel
 
 import leanstep
 from leanstep.distributed import parallelize
 from tests.distributed import models
 from tests.distributed.models import Model, assert_close, assert_identical, train, weights
-from tests.distributed.ranks import plain_ddp
 
 STEPS = range(14)
 
 SETUPS = {
-    "ddp": (("sparse",), plain_ddp),
+    "ddp": (("sparse",), DistributedDataParallel),
     "replicated": (("sparse",), parallelize),
     "sharded": (("sharded",), parallelize),
     "mixed": (("sparse", "sharded"), parallelize),
@@ -181,10 +181,7 @@ def run_in_half(setup, dtype):
 
 @pytest.mark.parametrize(
     ("setup", "dtype"),
-    [
-        ("ddp", torch.bfloat16),  # Torch can't add sparse float16 tensors on the CPU.
-        *itertools.product(["replicated", "mixed"], [torch.bfloat16, torch.float16]),
-    ],
+    list(itertools.product(["ddp", "replicated", "mixed"], [torch.bfloat16, torch.float16])),
 )
 def test_half_precision_replicas_round_alike_on_ranks_seeded_apart(ranks, setup, dtype):
     (before, after), *others = ranks(3, run_in_half, setup, dtype)

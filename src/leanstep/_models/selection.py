@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from leanstep import _ddp
 from leanstep._tables import gradient, modules
 from leanstep._tables.weight import Weight, overlapping
 from leanstep._warnings import DenseCostWarning
@@ -46,10 +47,10 @@ def sparsify(model: _M) -> _M:
         raise TypeError(f"sparsify: got a {type(model).__name__}. Pass a torch.nn.Module.")
     _sparse_operators.install()
     reasons = reasons_to_stay_dense(model)
-    if any(reason == _WRAPPED and not table.sparse for table, reason in reasons.items()):
+    if _WRAPPED in reasons.values():
         warnings.warn(
             f"sparsify: a table stays dense, because {_WRAPPED}. Call sparsify before wrapping "
-            "the model, and wrap it with leanstep.distributed.parallelize.",
+            "the model.",
             DenseCostWarning,
             stacklevel=2,
         )
@@ -70,6 +71,7 @@ def reasons_to_stay_dense(model: nn.Module) -> dict[_Lookup, str]:
         for param in module.parameters(recurse=False):
             holders[param].append(name)
     wrappers = [m for m in named.values() if isinstance(m, DistributedDataParallel)]
+    wrappers += _ddp.living_wrappers()  # The model may be inside one.
     wrapped = {module for wrapper in wrappers for module in wrapper.modules()}
     own = {m: _own_reason(m) for m in named.values() if isinstance(m, _Lookup)}
     aliased = overlapping([p for p in holders if _is_plain(p)])
@@ -85,7 +87,7 @@ def reasons_to_stay_dense(model: nn.Module) -> dict[_Lookup, str]:
                 return "its parent has a lookup of its own"
         if id(table.weight) in aliased:
             return "it shares memory with another parameter"
-        return _WRAPPED if table in wrapped else ""
+        return _WRAPPED if table in wrapped and not table.sparse else ""
 
     return {table: reason(table) for table in own}
 

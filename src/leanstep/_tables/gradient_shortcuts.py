@@ -151,11 +151,6 @@ def _reduction(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _norm(rows: GradientRows, values: Tensor, absent: int, given: dict[str, Any]) -> Any:
-    if rows.over_shards is not None:
-        raise NotImplementedError(
-            "linalg.vector_norm: this is the gradient of one rank's shard of a table, so its norm "
-            "is not the table's. Use leanstep.optim.clip_grad_norm_, which adds up the shards."
-        )
     order = given.get("ord", given.get("p"))
     order = 2 if order is None else order
     if not rows.is_list:

@@ -4,8 +4,6 @@
 were trainable when it was made. The rest is averaged here, at the end of each backward pass.
 """
 
-import functools
-import warnings
 import weakref
 from typing import Any
 
@@ -13,10 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from leanstep.distributed import _group, _replicas, _torch
+from leanstep.distributed import _group, _replicas, _stepping, _torch
 from leanstep.distributed._sharded import find_shards
+from leanstep.nn._torch import inside_ddp
 
 _HEARD_BY_DDP = "leanstep.heard_by_ddp"
 
@@ -30,16 +28,20 @@ class Averager:
     The parameters' hooks keep it alive, and it refers to the model and its wrapper weakly.
 
     Args:
-        wrapper: What `parallelize` returns.
+        wrapper: What `parallelize` returns, or torch's own DDP.
         reduced: The parameters that DDP averages, if the wrapper is a DDP.
+        is_guest: Whether the wrapper is torch's, whose rule then holds: the model is on its own,
+            except between a call of the wrapper and the next step.
     """
 
     _hooks: list[Any]
 
-    def __init__(self, wrapper: Any, reduced: list[Tensor]) -> None:
+    def __init__(self, wrapper: Any, reduced: list[Tensor], *, is_guest: bool = False) -> None:
         model = wrapper.module
         self._wrapper, self._model = weakref.ref(wrapper), weakref.ref(model)
         self._world = weakref.ref(dist.group.WORLD)
+        self._group = weakref.ref(getattr(wrapper, "process_group", dist.group.WORLD))
+        self._is_guest, self._is_on_duty = is_guest, not is_guest
         self._known = weakref.WeakValueDictionary({id(p): p for p in model.parameters()})
         self._reduced, self._reduced_as = {id(p) for p in reduced}, _describe(reduced)
         self._delayed = {id(param) for param in _torch.delayed_by_ddp(wrapper)}
@@ -48,21 +50,27 @@ class Averager:
         #: Whether DDP waits for a backward pass, and whether the present one has reached it.
         self._ddp_waits = self._ddp_reached = False
         self._queued: int | None = None  # the backward pass at whose end `_finish` will run
-        self._averages, self._averaged_last, self._warned = 0, False, False
+        self._averages, self._averaged_last = 0, False
+        #: The calls since the last average that no backward pass has gone through.
+        self._open_calls: set[object] = set()
+        self._last_call: object = None
         self._averages_at_step: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
         for param in reduced:
             get_gradient_edge(param).node.metadata[_HEARD_BY_DDP] = True  # type: ignore[index]
-        if find_shards(model):
-            # DDP starts each bucket as soon as it is full. On ranks that take different branches,
-            # that is at different points among the lookups' collectives, and NCCL may deadlock.
+        # DDP starts each bucket as soon as it is full. On ranks that take different branches, that
+        # is at different points among the lookups' collectives, and NCCL may deadlock. And a rank
+        # that uses only parameters which DDP doesn't know would never tell it of the unused ones.
+        has_others = any(p.requires_grad and id(p) not in self._reduced for p in model.parameters())
+        may_miss = has_others and getattr(wrapper, "find_unused_parameters", False)
+        if find_shards(model) or may_miss or not reduced:
             self._take_over(wrapper)
         if earlier := _AVERAGERS.get(model):
             for hook in earlier._hooks:
                 hook.remove()
         self._hooks = [self._listen(param) for param in model.parameters() if _can_learn(param)]
         _AVERAGERS[model] = self
-        _watch_optimizers()
+        _stepping.before_every_step(_before_step)
 
     def _listen(self, param: Tensor) -> Any:
         trainable = param.requires_grad  # Torch hooks only trainable ones, but keeps the hook.
@@ -71,20 +79,38 @@ class Averager:
         return hook
 
     def _take_over(self, wrapper: Any) -> None:
-        if self._reduced_as:
-            _torch.stop_reducing(wrapper)
+        _torch.stop_reducing(wrapper)
         self._reduced, self._reduced_as = set(), {}
 
     def before_forward(self, wrapper: Any) -> None:
         """Note a call of the wrapper with gradients on."""
-        if self._reduced_as:
+        if _torch.is_joining(wrapper):
+            raise RuntimeError(
+                "DistributedDataParallel.join: a rank that has run out of batches would not take "
+                "part in the tables' exchanges. Give every rank as many batches, even empty ones."
+            )
+        if not self._reduced_as:
+            _torch.forget_graph(wrapper)
+        else:
             reduced = [p for p in wrapper.module.parameters() if id(p) in self._reduced]
             if _describe(reduced) != self._reduced_as:  # DDP would wait for ever, or miss them.
                 self._take_over(wrapper)
         self._called_to_sync = wrapper.require_backward_grad_sync
         self._ddp_waits |= wrapper.require_backward_grad_sync
+        self._is_on_duty, self._last_call = True, object()
+        if self._called_to_sync:
+            self._open_calls.add(self._last_call)
+
+    def after_forward(self, output: object) -> None:
+        """Arrange to hear of a backward pass through the wrapper's last call."""
+        call, calls = self._last_call, self._open_calls
+        for tensor in _torch.tensors_in(output):
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(lambda _: calls.discard(call))
 
     def _on_gradient(self, param: Tensor) -> None:
+        if not self._is_on_duty:
+            return
         if id(param) in self._reduced:
             # A move to another device and back gives it a new node, to which DDP doesn't listen.
             if _HEARD_BY_DDP in _torch.running_node().metadata:
@@ -113,16 +139,18 @@ class Averager:
         for name, param in replicas.items():
             if param.requires_grad and id(param) not in self._known:
                 raise RuntimeError(
-                    f"parallelize: the parameter {name!r} was added or replaced after parallelize, "
-                    "so it may differ between the ranks. Call parallelize on the model again."
+                    f"The parameter {name!r} was added or replaced after the model was wrapped, so "
+                    "it may differ between the ranks. Wrap the model again, as with parallelize."
                 )
-        if any(param.requires_grad for param in replicas.values()):
+        skipped, self._open_calls = len(self._open_calls), set()
+        if by_ddp or any(param.requires_grad for param in replicas.values()):
             hooked = wrapper if _torch.has_comm_hook(wrapper) and not by_ddp else None
-            _replicas.average(list(replicas.values()), hooked)
+            with _group.using(self._group()):
+                _replicas.average(list(replicas.values()), skipped, hooked)
         self._averages, self._averaged_last = self._averages + 1, True
 
     def _in_its_group(self) -> bool:
-        return _group.has_peers() and self._world() is dist.group.WORLD
+        return _group.has_peers() and self._world() is dist.group.WORLD and bool(self._group())
 
     def _replicas(self, model: nn.Module) -> dict[str, Tensor]:
         left = {id(table.weight) for table in find_shards(model).values()} | self._delayed
@@ -130,24 +158,19 @@ class Averager:
         named = model.named_parameters()
         return {name: p for name, p in named if id(p) not in left and name not in ignored}
 
-    def after_step(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        """Warn, once, if an optimizer has used gradients that no backward pass averaged."""
+    def before_step(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        """Refuse gradients that no backward pass has averaged, unless the ranks' are equal."""
         before = self._averages_at_step.get(optimizer, 0)
         self._averages_at_step[optimizer] = self._averages
-        if (self._averaged_last and before != self._averages) or self._warned:
-            return
-        stepped = {id(param) for group in optimizer.param_groups for param in group["params"]}
-        for name, param in self._replicas(model).items() if self._in_its_group() else ():
-            if id(param) in stepped and param.grad is not None and bool(param.grad.any()):
-                self._warned = True
-                warnings.warn(
-                    f"parallelize: {type(optimizer).__name__} stepped {name!r} with a gradient "
-                    "that was not averaged for this step, so its replicas may drift apart. End "
-                    "each step's backward passes with one outside no_sync(). Gradients that are "
-                    "set by hand or by a traced function are not averaged.",
-                    stacklevel=2,
-                )
-                return
+        if self._is_guest:
+            # Another model's optimizer may step between this one's two passes. And Lightning runs
+            # whole steps inside a call of the wrapper.
+            self._is_on_duty &= self._called_to_sync is not None or inside_ddp()
+        elif not (self._averaged_last and before != self._averages) and self._in_its_group():
+            stepped = {id(param) for group in optimizer.param_groups for param in group["params"]}
+            replicas = {n: p for n, p in self._replicas(model).items() if id(p) in stepped}
+            if any(param.grad is not None for param in replicas.values()):
+                _replicas.require_equal_gradients(f"{type(optimizer).__name__}.step", replicas)
 
 
 def _can_learn(param: Tensor) -> bool:
@@ -159,16 +182,18 @@ def _describe(params: list[Tensor]) -> dict[int, object]:
     return {id(param): (param.requires_grad, param.dtype, param.device) for param in params}
 
 
-@functools.cache
-def _watch_optimizers() -> None:
-    def after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        for model, averager in list(_AVERAGERS.items()):
-            averager.after_step(model, optimizer)
-
-    register_optimizer_step_post_hook(after_step)
+def _before_step(optimizer: torch.optim.Optimizer) -> None:
+    for model, averager in list(_AVERAGERS.items()):
+        averager.before_step(model, optimizer)
 
 
 def before_forward(wrapper: Any) -> None:
     """Tell a model's averager, if it has one, that its wrapper is being called."""
     if torch.is_grad_enabled() and (averager := _AVERAGERS.get(wrapper.module)):
         averager.before_forward(wrapper)
+
+
+def after_forward(wrapper: Any, output: object) -> None:
+    """Tell it what that call has returned."""
+    if torch.is_grad_enabled() and (averager := _AVERAGERS.get(wrapper.module)):
+        averager.after_forward(output)

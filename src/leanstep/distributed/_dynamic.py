@@ -1,26 +1,24 @@
 """Dynamic tables whose ids are dealt to the ranks by hash, and those that every rank holds."""
 
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from leanstep._shards import mark_as_shard
 from leanstep._tables.lock import LOCK
 from leanstep._torch import eager
-from leanstep.distributed import _exchange, _group, _opening
-from leanstep.distributed._layout import Layout, over_ranks
+from leanstep.distributed import _exchange, _group, _opening, _shard_weights
+from leanstep.distributed._layout import Layout
 from leanstep.distributed._routing import Request
 from leanstep.distributed._sharded import OWNER_KEY, Query, Shard, exchange
-from leanstep.distributed._torch import OwnerMark
 from leanstep.nn import _files
 from leanstep.nn._dynamic import DynamicEmbedding, DynamicEmbeddingBag
-from leanstep.nn._dynamic_table import DynamicTable
+from leanstep.nn._dynamic_table import DynamicTable, Sharing
 from leanstep.nn._id_map import Int64s
 from leanstep.nn._loops import scramble
 from leanstep.nn._vocabulary import Limits
@@ -34,8 +32,8 @@ def _owners(hashes: Any, ranks: int) -> Int64s:
 def _trade(caller: str, parts: list[Int64s]) -> list[Int64s]:
     """Send `parts[r]` to each rank `r`, and return what each has sent."""
     words = torch.from_numpy(np.concatenate(parts).view(np.int32))
-    tag, counts = zlib.crc32(caller.encode()) >> 1, [2 * len(part) for part in parts]
-    received = _opening.trade_words(caller, tag, words, counts)
+    tag, counts = _opening.tag_of(caller), [2 * len(part) for part in parts]
+    received = _opening.trade_words(caller, tag, words, counts, is_lookup=True)
     return [part.numpy().copy().view(np.int64) for part in received]
 
 
@@ -49,17 +47,35 @@ def share(caller: str, *arrays: Int64s) -> list[Int64s]:
     return [np.concatenate(column) for column in zip(*pieces, strict=True)]
 
 
-def replicated_tables(model: nn.Module) -> dict[str, DynamicTable]:
-    """Find, by name, the dynamic tables that each rank holds whole."""
-    modules = model.named_modules()
-    return {name: m for name, m in modules if isinstance(m, DynamicTable) and not m._is_sharded}
+class _SharingIn:
+    """`share`, in a process group of the user's. That can't be pickled, so a copy is on its own."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+
+    def __call__(self, caller: str, *arrays: Int64s) -> list[Int64s]:
+        with _group.using(self._group):
+            return share(caller, *arrays)
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
+
+
+def sharing() -> Sharing:
+    """Return `share` for the process group in use."""
+    return share if _group.current() is dist.group.WORLD else _SharingIn(_group.current())
+
+
+def take_first_seed(caller: str, table: DynamicTable) -> None:
+    """Have every rank start its rows from rank 0's seed."""
+    table._index.seed = _group.gather_objects(caller, table._index.seed)[0]
 
 
 def describe_replica(name: str, table: DynamicTable) -> str:
     """State all that must be equal for replicas to give the same rows to the same ids."""
     index = table._index
     return (
-        f"the dynamic table {name!r} with {table._limits}, std={index.std}, seed={index.seed} and "
+        f"the dynamic table {name!r} with {table._limits}, std={index.std} and "
         f"{table.num_embeddings} ids (checksum {index.vocabulary.checksum():08x})"
     )
 
@@ -88,7 +104,10 @@ class ShardedDynamicTable(Shard, DynamicTable):
     def _adopt_weight(self) -> None:
         super()._adopt_weight()
         if _group.has_peers():
-            mark_as_shard(self, over_ranks)
+            _shard_weights.mark(self.weight, self._layout)
+
+    def _meet(self, caller: str) -> None:
+        take_first_seed(caller, self)
 
     def _owner_of(self, ids: Tensor) -> Tensor:
         return torch.from_numpy(_owners(scramble(ids.numpy(force=True)), self._layout.ranks))
@@ -123,11 +142,11 @@ class ShardedDynamicTable(Shard, DynamicTable):
 
     def _facts(self) -> tuple[object, ...]:
         options = self.embedding_dim, self.weight.dtype, self._limits, self._index.std
-        return self._name, *options, self._index.seed, self._is_learning(), self._is_admitting()
+        return self._name, *options, self._is_learning(), self._is_admitting()
 
     def _ask_for(self, ids: Tensor, finish: Callable[[Tensor, Tensor], Tensor]) -> Query:
         """Ask for the distinct ids' rows. `finish` gets each id's place among those, and them."""
-        self._check_place(self._caller())
+        self._layout.check(self._caller())
         flat = self._as_array(ids)
         hashes, places, counts = np.unique(scramble(flat), return_inverse=True, return_counts=True)
         distinct = np.empty(len(hashes), np.int64)
@@ -148,8 +167,7 @@ class ShardedDynamicTable(Shard, DynamicTable):
             return self._read(self._rows_of_array(ids, ids.shape, occurrences))
 
     def get_extra_state(self) -> Tensor:
-        owner = torch.tensor([self._layout.rank, self._layout.ranks], device="cpu")
-        return owner.as_subclass(OwnerMark) if self._layout.ranks > 1 else owner
+        return _shard_weights.owner(self._layout)
 
     def set_extra_state(self, state: Tensor) -> None:
         """Do nothing: `_load_from_state_dict` has checked it before any row was written."""
@@ -165,6 +183,7 @@ class ShardedDynamicTable(Shard, DynamicTable):
             )
         state_dict[prefix + OWNER_KEY] = self.get_extra_state()
         super()._load_from_state_dict(state_dict, prefix, *rest)
+        self._has_met = False  # It may have been saved with this rank's own seed.
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, rank {self._layout.rank} of {self._layout.ranks}"
@@ -193,7 +212,7 @@ class ShardedDynamicEmbedding(ShardedDynamicTable, DynamicEmbedding):
         """Return the rows of some ids, shaped `input.shape + (embedding_dim,)`."""
         if _group.has_peers():
             return exchange(self._caller(), [(self, input)])[0]
-        self._check_place(self._caller())
+        self._layout.check(self._caller())
         return super().forward(input)
 
     def _ask(self, caller: str, ids: Tensor) -> Query:
@@ -221,7 +240,7 @@ class ShardedDynamicEmbeddingBag(ShardedDynamicTable, DynamicEmbeddingBag):
         """Pool each bag: each row of a 2-d `input`, or each run of a 1-d one from its offset on."""
         if _group.has_peers():
             return exchange(self._caller(), [(self, input, offsets, per_sample_weights)])[0]
-        self._check_place(self._caller())
+        self._layout.check(self._caller())
         return super().forward(input, offsets, per_sample_weights)
 
     def _ask(

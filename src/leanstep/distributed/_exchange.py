@@ -10,10 +10,11 @@ from torch.autograd.function import once_differentiable
 from leanstep._torch import sparse_parts
 from leanstep.distributed import _group, _opening
 from leanstep.distributed._routing import Request, sum_by_place
-from leanstep.nn._torch import retains_graph
 
 #: A number for each lookup, and in that for each rank.
 Counts = Sequence[Sequence[int]]
+
+_BACKWARD = _opening.tag_of("backward")
 
 
 class Orders(NamedTuple):
@@ -32,7 +33,7 @@ def send(caller: str, tag: int, requests: Sequence[Request], dtype: torch.dtype)
     parts = [requests[0].words.new_tensor(contents), *(request.words for request in requests)]
     counts = [[length] * ranks, *(request.counts for request in requests)]
     words = _by_rank(parts, counts).to(dtype)
-    received = _opening.trade_words(caller, tag, words, _totals(counts))
+    received = _opening.trade_words(caller, tag, words, _totals(counts), is_lookup=True)
 
     listed = torch.stack([theirs[:length] for theirs in received]).T.tolist()
     lengths, bags = listed[::2], listed[1::2]
@@ -69,38 +70,37 @@ def _by_lookup(message: Tensor, counts: Counts) -> list[Tensor]:
     return [torch.cat(pieces[i :: len(counts)]) for i in range(len(counts))]
 
 
-def _trade_rows(caller: str, rows: Sequence[Tensor], give: Counts, take: Counts) -> list[Tensor]:
-    """Do the all-to-alls of several matrices, of any widths, as one."""
+def _trade_rows(
+    caller: str, rows: Sequence[Tensor], give: Counts, take: Counts, backward_of: int | None = None
+) -> list[Tensor]:
+    """Do the all-to-alls of several matrices, of any widths, as one.
+
+    Gradients say which lookup they are the `backward_of`, since a rank may be anywhere by then.
+    """
     widths = [matrix.shape[1] for matrix in rows]
     give, take = (
         [[n * width for n in counts] for counts, width in zip(side, widths, strict=True)]
         for side in (give, take)
     )
     message = _by_rank([matrix.reshape(-1) for matrix in rows], give)
-    message = _group.all_to_all(caller, message, _totals(give), _totals(take))
+    if backward_of is None:
+        message = _group.all_to_all(caller, message, _totals(give), _totals(take))
+    else:
+        sizes = _totals(give)
+        message, _ = _opening.trade(caller, _BACKWARD, message, sizes, backward_of=backward_of)
     parts = zip(_by_lookup(message, take), widths, strict=True)
     return [part.view(len(part) // width, width) for part, width in parts]
 
 
-def _trade_sealed(
+def _trade_used(
     caller: str, rows: Sequence[Tensor], give: Counts, take: Counts, number: int, used: list[bool]
 ) -> Sequence[Tensor | None]:
-    """Like `_trade_rows`, but raise unless every rank gives the same `number`.
-
-    A matrix that no rank calls `used` comes back as None.
-    """
-    ones, digits = [1] * len(give[0]), [*divmod(number % 2**16, 2**8)]  # Any dtype holds bytes.
-    seal = rows[0].new_tensor([digits + used] * len(ones))
-    sealed, *received = _trade_rows(caller, [seal, *rows], [ones, *give], [ones, *take])
-    seals = sealed.tolist()
-    if any(theirs[:2] != digits for theirs in seals):
-        raise RuntimeError(
-            f"{caller}: the ranks are not running backward through the same lookup. Each rank's "
-            "loss must use the result of every sharded lookup that any rank's does, even an empty "
-            "one: add `0 * result.sum()`, or make the lookups in one look_up()."
-        )
-    users = zip(*(theirs[2:] for theirs in seals), strict=True)
-    return [part if any(ranks) else None for part, ranks in zip(received, users, strict=True)]
+    """Like `_trade_rows` of gradients, but one that no rank calls `used` comes back as None."""
+    ones = [1] * len(give[0])
+    own = rows[0].new_tensor([used] * len(ones))
+    flags, *received = _trade_rows(caller, [own, *rows], [ones, *give], [ones, *take], number)
+    is_used = flags.any(0).tolist()
+    return [part if flag else None for part, flag in zip(received, is_used, strict=True)]
 
 
 def _averaged(grad: Tensor, ranks: int) -> Tensor:
@@ -119,8 +119,8 @@ class Deliver(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, caller: str, served: Counts, fetched: Counts, *rows: Tensor) -> Any:
-        history = _opening.history()
-        ctx.caller, ctx.served, ctx.fetched, ctx.number = caller, served, fetched, history.count
+        ctx.caller, ctx.served, ctx.fetched = caller, served, fetched
+        ctx.number = _opening.history().count
         # Activation checkpointing replays up to the last saved tensor, when the first is read.
         # With one here, every rank replays this exchange, and before its backward one.
         ctx.save_for_backward(rows[0].new_empty(0))
@@ -129,15 +129,13 @@ class Deliver(torch.autograd.Function):
         ctx.mark_non_differentiable(*(a for i, a in enumerate(answers) if i not in ctx.learning))
         ctx.set_materialize_grads(False)
         ctx.shapes = [answer.shape for answer in answers]
-        if ctx.learning:
-            history.pending.add(ctx)
         return tuple(answers)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         learning, (like,) = ctx.learning, ctx.saved_tensors
-        caller, history = f"{ctx.caller} (backward)", _opening.history()
+        caller = f"{ctx.caller} (backward)"
         give, take = ([side[i] for i in learning] for side in (ctx.fetched, ctx.served))
         ranks = len(give[0])
         shares = [
@@ -145,12 +143,10 @@ class Deliver(torch.autograd.Function):
             for i in learning
         ]
         received: Sequence[Tensor | None]
-        if history.alone and len(learning) == 1:  # A seal would say nothing, and cost two copies.
-            received = _trade_rows(caller, shares, give, take)
+        if len(learning) == 1:  # Flags would say nothing, and cost two copies.
+            received = _trade_rows(caller, shares, give, take, ctx.number)
         else:
             used = [grads[i] is not None for i in learning]
-            received = _trade_sealed(caller, shares, give, take, ctx.number, used)
-        if not retains_graph():
-            history.pending.discard(ctx)
+            received = _trade_used(caller, shares, give, take, ctx.number, used)
         found = dict(zip(learning, received, strict=True))
         return None, None, None, *map(found.get, range(len(grads)))

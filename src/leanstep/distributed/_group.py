@@ -1,8 +1,10 @@
-"""Collectives on the default process group: only those that both gloo and NCCL have."""
+"""Collectives that both gloo and NCCL have, on the default process group unless `using` one."""
 
 import builtins
+import contextlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +18,8 @@ _PEER_FAULT = re.compile(r"peer|timed out|timeout|broken pipe|remote process|clo
 
 _STAGED_BYTES = 2**26
 
+_other: ContextVar[Any] = ContextVar("process group", default=None)
+
 
 class LostPeerError(RuntimeError):
     """Another rank has died, or hasn't made the same call in time."""
@@ -25,9 +29,24 @@ def has_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+@contextlib.contextmanager
+def using(group: Any) -> Iterator[None]:
+    """Have this thread's collectives, ranks and peers be those of a process group."""
+    token = _other.set(None if group is dist.group.WORLD else group)
+    try:
+        yield
+    finally:
+        _other.reset(token)
+
+
+def current() -> Any:
+    return _other.get() or dist.group.WORLD
+
+
 def position() -> tuple[int, int]:
     """Return this process's rank and the number of ranks."""
-    return (dist.get_rank(), dist.get_world_size()) if has_group() else (0, 1)
+    group = _other.get()
+    return (dist.get_rank(group), dist.get_world_size(group)) if has_group() else (0, 1)
 
 
 def has_peers() -> bool:
@@ -38,7 +57,7 @@ def has_peers() -> bool:
 def run(caller: str, collective: Callable[..., object], *arguments: Any) -> None:
     """Call a collective, and say what it means if it fails for want of another rank."""
     try:
-        collective(*arguments)
+        collective(*arguments, **({} if _other.get() is None else {"group": current()}))
     except RuntimeError as error:
         if not _PEER_FAULT.search(str(error)):
             raise
@@ -70,7 +89,7 @@ def all_reduce(caller: str, value: Tensor) -> None:
 
 def broadcast(caller: str, value: Tensor) -> None:
     """Replace a tensor by rank 0's."""
-    _in_place(caller, dist.broadcast, value, 0)
+    _in_place(caller, dist.broadcast, value, dist.get_global_rank(current(), 0))
 
 
 def _in_place(caller: str, collective: Callable[..., object], value: Tensor, *rest: Any) -> None:
@@ -87,14 +106,14 @@ def _in_place(caller: str, collective: Callable[..., object], value: Tensor, *re
 
 def device_for(device: torch.device) -> torch.device:
     """Return where to send from. NCCL serves no tensor in host memory."""
-    served = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
+    served = [pair.partition(":")[0] for pair in dist.get_backend_config(_other.get()).split(",")]
     return device if device.type in served else torch.device(served[0])
 
 
 def all_gather(caller: str, value: Tensor) -> Tensor:
     """Stack every rank's tensor, on the device that this rank's is on."""
     sent = value.to(device_for(value.device))
-    stacked = sent.new_empty((dist.get_world_size(), *sent.shape))
+    stacked = sent.new_empty((position()[1], *sent.shape))
     run(caller, dist.all_gather, list(stacked), sent.contiguous())
     return stacked.to(value.device)
 

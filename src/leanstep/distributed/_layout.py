@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from leanstep._backends import memory
-from leanstep.distributed import _group
+from leanstep.distributed import _group, _opening
 
 
 class Layout(NamedTuple):
@@ -96,5 +96,9 @@ class Layout(NamedTuple):
 
 
 def over_ranks(value: Tensor) -> Tensor:
-    """Stack every shard's 0-d tensor, for clipping and for Storm."""
-    return _group.all_gather("summing over a table's shards", value)
+    """Stack every shard's real 0-d tensor, for clipping, `GradScaler` and Storm."""
+    words = value.detach().to("cpu", torch.float64).reshape(1).view(torch.int32).tolist()
+    received = _opening.announce("measuring a sharded table's gradient", "measure", words)
+    return (
+        torch.tensor(received, dtype=torch.int32, device="cpu").view(torch.float64)[:, 0].to(value)
+    )

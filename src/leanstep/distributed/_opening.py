@@ -1,23 +1,26 @@
 """The message that opens an exchange, by which ranks find out whether they can go on.
 
-Its size doesn't depend on the tables or the input. So ranks that disagree, or one whose input is
-bad, are found out before a longer message can be misread or waited for. Requests ride along in it
-if they fit, which saves a collective, and its room follows what earlier exchanges needed.
+Its size doesn't depend on the tables, the input or the kind of exchange. So ranks that disagree,
+one whose input is bad, and one that has skipped a backward pass are found out before a longer
+message can be misread or waited for. Short messages ride along in it, which saves a collective,
+and its room follows what earlier exchanges needed.
 """
 
 import weakref
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from leanstep.distributed import _group
 
-_FIELDS = 4  # What comes before the room: tag, count, and the sender's longest count and pending.
+_FIELDS = 4  # What comes before the room: tag, lookup, count, and the sender's longest message.
 _FAILED = -1  # in place of the tag
 _FIRST_ROOM, _MOST_ROOM = 2**11, 2**16  # in int32s, to all ranks together
+_MOST_PLACES = 2**10
+_NO_LOOKUP = -1
 
 
 @dataclass
@@ -25,35 +28,36 @@ class History:
     """The exchanges that a process group has agreed on.
 
     Attributes:
-        pending: Those through which this rank can still run backward. Ranks agree on all but this.
-        alone: Whether no rank had any pending when the last one began.
+        place: The tag of the last lookup, and how many other exchanges have followed it.
+        rooms: For each such place, the room in the exchange that comes next.
     """
 
     count: int = 0
-    pending: weakref.WeakSet[object] = field(default_factory=weakref.WeakSet)
-    alone: bool = True
-    tag: int = _FAILED  # the last one's
-    rooms: dict[int, int] = field(default_factory=dict)  # for the exchange that follows each tag
+    place: tuple[int, int] = (0, 0)
+    rooms: dict[tuple[int, int], int] = field(default_factory=dict)
 
     def room(self, ranks: int) -> int:
-        return self.rooms.get(self.tag, _FIRST_ROOM // ranks)
+        return self.rooms.get(self.place, _FIRST_ROOM // ranks)
 
-    def record(self, tag: int, longest: int, ranks: int) -> None:
+    def record(self, lookup_tag: int | None, longest: int, ranks: int) -> None:
         room = max(longest + longest // 8, self.room(ranks) * 7 // 8)
-        self.rooms[self.tag] = room if room * ranks <= _MOST_ROOM else 0
-        self.count, self.tag = self.count + 1, tag
+        self.rooms[self.place] = room if room * ranks <= _MOST_ROOM else 0
+        tag, since = self.place
+        self.place = (tag, min(since + 1, _MOST_PLACES)) if lookup_tag is None else (lookup_tag, 0)
+        self.count = (self.count + 1) % 2**31
 
 
 _histories: weakref.WeakKeyDictionary[object, History] = weakref.WeakKeyDictionary()
 
 
 def history() -> History:
-    """Return the default process group's."""
-    return _histories.get(dist.group.WORLD) or _histories.setdefault(dist.group.WORLD, History())
+    """Return that of the process group in use."""
+    group = _group.current()
+    return _histories.get(group) or _histories.setdefault(group, History())
 
 
 def _blank(device: torch.device) -> Tensor:
-    ranks = dist.get_world_size()
+    ranks = _group.position()[1]
     return torch.zeros((ranks, _FIELDS + history().room(ranks)), dtype=torch.int32, device=device)
 
 
@@ -67,35 +71,82 @@ def refuse(caller: str, error: Exception, device: torch.device) -> None:
     _group.raise_together(caller, error)
 
 
-def trade_words(caller: str, tag: int, words: Tensor, counts: list[int]) -> Sequence[Tensor]:
-    """Send the next `counts[r]` words to each rank `r`, and return what each has sent.
+def tag_of(facts: object) -> int:
+    """Return an even 31-bit number that stands for all that the ranks must agree on."""
+    return zlib.crc32(repr(facts).encode()) >> 2 << 1
 
-    The 31-bit `tag` stands for all that the ranks must agree on.
+
+def trade(
+    caller: str,
+    tag: int,
+    words: Tensor,
+    counts: Sequence[int],
+    *,
+    is_lookup: bool = False,
+    backward_of: int = _NO_LOOKUP,
+) -> tuple[Tensor, list[int]]:
+    """Send the next `counts[r]` of some 1-d words to each rank `r`, if all give the same `tag`.
+
+    Returns what the ranks have sent, end to end, and how much each has. `backward_of` is the
+    history's `count` after the lookup whose gradients the words are.
     """
     message, past = _blank(words.device), history()
     ranks, room = len(message), message.shape[1] - _FIELDS
-    longest = max(counts) if words.dtype == message.dtype else _MOST_ROOM + 1
-    fields = [(tag, count, longest, len(past.pending)) for count in counts]
-    message[:, :_FIELDS] = message.new_tensor(fields)
-    if longest <= room:
-        for slot, part in zip(message, words.split(counts), strict=True):
-            slot[_FIELDS : _FIELDS + len(part)] = part
+    longest = min(-(-max(counts) * words.itemsize // message.itemsize), _MOST_ROOM + 1)
+    message[:, :_FIELDS] = message.new_tensor([(tag, backward_of, n, longest) for n in counts])
+    if 0 < longest <= room:
+        parts = words.contiguous().view(torch.uint8).split([n * words.itemsize for n in counts])
+        for slot, part in zip(_rooms(message), parts, strict=True):
+            slot[: len(part)] = part
     message = _trade(caller, message)
 
-    tags, their_counts, their_longest, their_pending = message[:, :_FIELDS].T.tolist()
+    tags, lookups, their_counts, their_longest = message[:, :_FIELDS].T.tolist()
+    _require_agreement(caller, tags, lookups)
+    past.record(tag >> 1 if is_lookup else None, max(their_longest), ranks)
+    if max(their_longest) > room:
+        return _group.all_to_all(caller, words, counts, their_counts), their_counts
+    slots = zip(_rooms(message), their_counts, strict=True)
+    received = torch.cat([slot[: n * words.itemsize] for slot, n in slots])
+    return (received.view(words.dtype) if len(received) else words[:0]), their_counts
+
+
+def _rooms(message: Tensor) -> Tensor:
+    return message.view(torch.uint8)[:, _FIELDS * message.itemsize :]
+
+
+def _require_agreement(caller: str, tags: list[int], lookups: list[int]) -> None:
     if _FAILED in tags:
         _group.raise_together(caller, None)
-    if tags.count(tag) != ranks:
-        other = next(rank for rank, theirs in enumerate(tags) if theirs != tag)
+    rank = _group.position()[0]
+    if len(set(tags)) > 1:
+        other = next(other for other, tag in enumerate(tags) if tag != tags[rank])
         raise RuntimeError(
-            f"{caller}: ranks {dist.get_rank()} and {other} are not making the same lookup. Every "
+            f"{caller}: ranks {rank} and {other} are not making the same lookup, backward pass or "
+            "step. If one rank skips a backward pass, all must: all-reduce the decision. Every "
             "rank must call the same sharded tables, of the same size and dtype, in the same "
-            "order, and either all or none under no_grad(). A rank with nothing to look up passes "
-            "empty ids. look_up() calls a table with hooks apart, so a hook on such a table, or on "
-            "all modules, must be on every rank."
+            "order, and either all or none under no_grad(), and measure their gradients if any "
+            "does. A rank with nothing to look up passes empty ids. look_up() calls a table with "
+            "hooks apart, so a hook on such a table, or on all modules, must be on every rank."
         )
-    past.record(tag, max(their_longest), ranks)
-    past.alone = not any(their_pending)
-    if max(their_longest) <= room:
-        return [message[r, _FIELDS : _FIELDS + n] for r, n in enumerate(their_counts)]
-    return _group.all_to_all(caller, words, counts, their_counts).split(their_counts)
+    if len(set(lookups)) > 1:
+        raise RuntimeError(
+            f"{caller}: the ranks are not running backward through the same lookup. Each rank's "
+            "loss must use the result of every sharded lookup that any rank's does, even an empty "
+            "one: add `0 * result.sum()`, or make the lookups in one look_up()."
+        )
+
+
+def trade_words(
+    caller: str, tag: int, words: Tensor, counts: list[int], *, is_lookup: bool = False
+) -> Sequence[Tensor]:
+    """Like `trade`, but return each rank's words apart."""
+    received, their_counts = trade(caller, tag, words, counts, is_lookup=is_lookup)
+    return received.split(their_counts)
+
+
+def announce(caller: str, subject: object, numbers: Sequence[int]) -> list[list[int]]:
+    """Return each rank's int32 `numbers`, or raise on all unless they have the same `subject`."""
+    ranks = _group.position()[1]
+    words = torch.tensor([*numbers] * ranks, dtype=torch.int32, device="cpu")
+    received = trade_words(caller, tag_of((subject, len(numbers))), words, [len(numbers)] * ranks)
+    return [theirs.tolist() for theirs in received]

@@ -1,22 +1,17 @@
 """Data parallelism for a model with any mix of sharded tables, replicated tables and layers."""
 
 import contextlib
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from leanstep._tables.modules import is_table_module, own_tables
 from leanstep._torch import eager
-from leanstep.distributed import _averager, _dynamic, _group, _torch
-from leanstep.distributed._sharded import Shard, ShardedTable, find_shards
-from leanstep.nn import EmbeddingCollection
+from leanstep.distributed import _averager, _group, _replicated, _torch
+from leanstep.distributed._sharded import Shard, find_shards
 
 _CALLER = "parallelize"
-_ROWS_COMPARED = 4
 
 #: DDP's options that only say when, in the backward pass, it starts to average.
 _TIMING_OPTIONS = (
@@ -46,7 +41,8 @@ class WithDDP(_Wrapper, DistributedDataParallel):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         _before_forward(self)
-        return super().forward(*args, **kwargs)
+        _after_forward(self, output := super().forward(*args, **kwargs))
+        return output
 
 
 class WithoutDDP(_Wrapper):
@@ -59,7 +55,8 @@ class WithoutDDP(_Wrapper):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         _before_forward(self)
-        return self.module(*args, **kwargs)
+        _after_forward(self, output := self.module(*args, **kwargs))
+        return output
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -73,7 +70,7 @@ class WithoutDDP(_Wrapper):
 
 Parallel = DistributedDataParallel | WithoutDDP
 
-_before_forward = eager(_averager.before_forward)
+_before_forward, _after_forward = eager(_averager.before_forward), eager(_averager.after_forward)
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -106,34 +103,16 @@ def parallelize(model: nn.Module, *, sparse: Iterable[Tensor] = (), **options: A
         >>> parallelize(model)(torch.tensor([[1, 2], [98, 99]])).shape
         torch.Size([2, 3])
     """
-    tables, dynamic = find_shards(model), _dynamic.replicated_tables(model)
+    tables = find_shards(model)
     shards = {table.weight for table in tables.values()}
-    for module in filter(is_table_module, model.modules()):
-        if module.sparse:
-            own_tables(module)
     replicated = _group.together(_CALLER, _replicated_tables, model, tables, list(sparse), options)
     # DDP uses both spellings, which differ if a wrapper hides itself, as checkpoint_wrapper does.
     named = dict(nn.Module.named_parameters(model, remove_duplicate=False))
     named.update(model.named_parameters(remove_duplicate=False))
-    facts = [f"the sharded {k}weight {t._layout.rows, t.embedding_dim}" for k, t in tables.items()]
-    facts += [_dynamic.describe_replica(name, table) for name, table in dynamic.items()]
-    facts += [
-        f"the collection {name!r} of {module._shapes}"
-        for name, module in model.named_modules()
-        if isinstance(module, EmbeddingCollection)
-    ]
-    facts += [
-        f"the {'sparse ' * (p in replicated)}parameter {name} {tuple(p.shape)} of {p.dtype}"
-        for name, p in named.items()
-        if p not in shards
-    ]
-    _group.require_same(_CALLER, facts, "Build the same model on every rank.")
+    _replicated.unite(_CALLER, model, replicated, ())
     for prefix, table in tables.items():
         table._name = prefix.removesuffix(".")
-        if isinstance(table, ShardedTable):
-            _warn_of_copies(table)
-    for name, replica in dynamic.items():
-        replica._name, replica._share = name, _dynamic.share
+        table._meet(table._caller())
 
     ours = {name for name, param in named.items() if param in shards or param in replicated}
     left = ours.union(_torch.ignored_by_ddp(model))
@@ -176,40 +155,13 @@ def _replicated_tables(
             "a list of the parameters themselves, as in sparse=[model.bias]."
         )
     for name, module in model.named_modules():
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-            if module.max_norm is not None and _group.has_peers():
-                raise ValueError(
-                    f"{_CALLER}: the table {name!r} has max_norm={module.max_norm}, so each rank "
-                    "would rescale the rows that it looks up, and the replicas would drift apart. "
-                    "Shard that table, or drop max_norm."
-                )
-            if module.sparse:
-                sparse.add(module.weight)
-        elif isinstance(module, EmbeddingCollection):
-            sparse.update(module.weights.values())
+        _replicated.refuse_max_norm(_CALLER, name, module)
         if not isinstance(module, Shard) and shards & set(module.parameters(recurse=False)):
             raise ValueError(
                 f"{_CALLER}: the module {name!r} is tied to a sharded table, of which it would see "
                 "only this rank's rows. Give it a weight of its own, or don't shard that table."
             )
-    sparse |= {table.weight for table in _dynamic.replicated_tables(model).values()}
-    ignored = _torch.ignored_by_ddp(model)
-    sparse -= {param for name, param in model.named_parameters() if name in ignored}
+    names = _torch.ignored_by_ddp(model)
+    ignored = {param for name, param in model.named_parameters() if name in names}
+    sparse = _replicated.find_tables(_CALLER, model, ignored) | (sparse - ignored)
     return dict.fromkeys(p for p in model.parameters() if p in sparse and p not in shards)
-
-
-def _warn_of_copies(table: ShardedTable) -> None:
-    """Notice `nn.init` on ranks that were seeded alike, which gives all shards the same rows."""
-    rows, _, ranks = table._layout
-    if ranks == 1 or rows < 2 * _ROWS_COMPARED * ranks:
-        return
-    with torch.no_grad():  # The first rows are skipped: one of them is often the padding.
-        sample = table.weight[_ROWS_COMPARED : 2 * _ROWS_COMPARED]
-    samples = _group.all_gather(_CALLER, sample)
-    if bool((samples == sample).all()) and not bool((sample == sample[0]).all()):
-        warnings.warn(
-            f"{table._caller()}: every rank's shard starts with the same rows, so each run of "
-            f"{ranks} ids has one vector. Was `weight` filled at random on ranks with one seed? "
-            "Scale the default instead (weight.mul_(std)), or seed each rank differently.",
-            stacklevel=3,
-        )

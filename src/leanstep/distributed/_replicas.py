@@ -5,8 +5,9 @@ and laid end to end, in the order of the ranks: every replica gets the very same
 """
 
 import math
+import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,10 +18,10 @@ from leanstep import _backends
 from leanstep._rows import RowGradient
 from leanstep._tables import gradient
 from leanstep._tables.wrapper import memory_of
-from leanstep.distributed import _group
+from leanstep.distributed import _group, _opening
 from leanstep.distributed._torch import through_comm_hook
 
-_CALLER = "parallelize (backward)"
+_CALLER = "averaging gradients"
 _NONE, _DENSE = -1, -2  # in place of a number of rows
 _ALIGNMENT = 16  # bytes: enough to view any part of a message as any dtype
 _BUCKET_BYTES = 25 * 2**20  # as DDP's
@@ -33,16 +34,25 @@ class _SparseGradient(NamedTuple):
 
 
 @torch.no_grad()
-def average(params: Sequence[Tensor], hooked: nn.Module | None = None) -> None:
+def average(params: Sequence[Tensor], skipped: int, hooked: nn.Module | None = None) -> None:
     """Replace each parameter's gradient by its mean over the ranks.
 
-    A rank that has no gradient counts as zero. If no rank has one, none is made. `hooked` is a DDP
-    whose communication hook is to average the dense gradients.
+    A rank that has no gradient counts as zero. If no rank has one, none is made. `skipped` counts
+    the calls of the model since the last average through which no backward pass has run. `hooked`
+    is a DDP whose communication hook is to average the dense gradients.
     """
     ranks = _group.position()[1]
     own = [_distinct_rows(param.grad, ranks) for param in params]
     header = [len(rows.ids) if isinstance(rows, RowGradient) else rows for rows in own]
-    counts = _group.all_gather(_CALLER, torch.tensor(header, device=params[0].device)).T.tolist()
+    headers = _opening.announce(_CALLER, "average", [skipped, *header])
+    skips, *counts = zip(*headers, strict=True)
+    if min(skips) != max(skips):
+        raise RuntimeError(
+            f"{_CALLER}: rank {skips.index(max(skips))} has skipped a backward pass that rank "
+            f"{skips.index(min(skips))} hasn't, so their gradients belong to different steps. To "
+            "skip a batch, all-reduce the decision. Make any call that is not for training under "
+            "torch.no_grad()."
+        )
 
     dense: dict[int, Tensor] = {}
     sparse: dict[torch.device, list[_SparseGradient]] = defaultdict(list)
@@ -61,6 +71,29 @@ def average(params: Sequence[Tensor], hooked: nn.Module | None = None) -> None:
         _average_dense(bucket, ranks)
     for gradients in sparse.values():
         _average_sparse(gradients)
+
+
+@torch.no_grad()
+def require_equal_gradients(caller: str, params: Mapping[str, Tensor]) -> None:
+    """Raise on every rank unless they all have the same gradients."""
+    digests = _opening.announce(caller, "step", [_digest(p.grad) for p in params.values()])
+    for name, column in zip(params, zip(*digests, strict=True), strict=True):
+        if len(set(column)) > 1:
+            raise RuntimeError(
+                f"{caller}: the gradient of {name!r} was not averaged, and differs between the "
+                "ranks, so its replicas would drift apart. End each step's backward passes with "
+                "one outside no_sync(), and outside any traced function. All-reduce a gradient "
+                "that you set by hand. Nothing was updated."
+            )
+
+
+def _digest(grad: Tensor | None) -> int:
+    if grad is None:
+        return _NONE
+    rows, digest = gradient.rows_of(grad), 0
+    for part in [memory_of(grad, _CALLER).to_dense()] if rows is None else rows.copy().in_order():
+        digest = zlib.crc32(_as_bytes(part.detach().contiguous()).cpu().numpy(), digest)
+    return digest >> 1
 
 
 def _buckets(grads: Iterable[Tensor]) -> Iterator[list[Tensor]]:

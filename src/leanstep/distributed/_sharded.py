@@ -1,6 +1,5 @@
 """What the sharded tables have in common: a shard that knows its place, and fetching rows."""
 
-import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -10,14 +9,11 @@ from torch import Tensor, nn
 
 from leanstep._backends import memory
 from leanstep._rows import ID_DTYPES
-from leanstep._shards import mark_as_shard
 from leanstep._tables.modules import own_tables
 from leanstep._torch import is_recording
-from leanstep.distributed import _exchange, _group, _opening
-from leanstep.distributed._layout import Layout, over_ranks
+from leanstep.distributed import _exchange, _group, _opening, _shard_weights
+from leanstep.distributed._layout import Layout
 from leanstep.distributed._routing import Request
-from leanstep.distributed._torch import OwnerMark
-from leanstep.nn._torch import inside_ddp
 
 #: The key under which torch puts `get_extra_state()` in a state dict.
 OWNER_KEY = "_extra_state"
@@ -49,6 +45,9 @@ class Shard(nn.Module):
     _fits_int32: bool  # whether every word of a request does
     _words_per_row = 1
     _may_refuse = False  # whether `_serve` can raise on one rank alone
+    #: Given a caller, settles what a rank can't know by itself. All ranks call it together.
+    _meet: Callable[..., None]
+    _has_met = False  # whether a lookup has done that
 
     def _caller(self) -> str:
         return f"{type(self).__name__} {self._name!r}" if self._name else type(self).__name__
@@ -63,21 +62,14 @@ class Shard(nn.Module):
                 "Transform the rows that it returns instead. Nothing was changed."
             )
 
-    def _check_place(self, caller: str) -> None:
-        """Refuse a lookup on the wrong rank, or in a shard that DDP has overwritten."""
-        self._layout.check(caller)
-        if self._name is None and _group.has_peers() and inside_ddp():
-            raise RuntimeError(
-                f"{caller}: DistributedDataParallel takes shards for replicas, and has copied "
-                "rank 0's over the others. Use leanstep.distributed.parallelize in its place."
-            )
-
 
 class ShardedTable(Shard):
     """A table of which this rank holds the rows `rank::ranks`, as `weight`.
 
     Its arguments are those of `nn.Embedding`.
     """
+
+    _was_given = False  # whether its rows came from a whole table or a checkpoint
 
     def __init__(
         self,
@@ -130,6 +122,11 @@ class ShardedTable(Shard):
             self.reset_parameters()
         else:
             self.weight.detach().copy_(whole.detach()[layout.rank :: layout.ranks])
+            self._was_given = True
+
+    def _meet(self, caller: str) -> None:
+        if self._layout.ranks > 1:
+            _shard_weights.refuse_copies(caller, self.weight, self._layout, self._was_given)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -160,7 +157,7 @@ class ShardedTable(Shard):
 
     def _check_call(self, caller: str, ids: Tensor) -> None:
         """Check all that any lookup needs, but for the range of the ids."""
-        self._check_place(caller)
+        self._layout.check(caller)
         if not isinstance(ids, Tensor) or ids.dtype not in ID_DTYPES or ids.is_nested:
             found = type(ids).__name__
             if isinstance(ids, Tensor):
@@ -198,10 +195,11 @@ class ShardedTable(Shard):
 
     def _mark(self) -> None:
         weight = self._parameters.get("weight")
-        if weight is not None and _group.has_peers():
-            mark_as_shard(self, over_ranks)
-        if weight is not None and self.sparse:
+        if weight is not None and (self.sparse or self._layout.ranks > 1):
             own_tables(self)
+        if weight is not None and _group.has_peers():
+            _shard_weights.mark(weight, self._layout)
+            _shard_weights.draw_apart(weight, self._layout.rank)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         shape = (self._layout.own_rows, self.embedding_dim)
@@ -226,8 +224,7 @@ class ShardedTable(Shard):
     # A state dict says whose shard it holds, since the shape alone doesn't.
 
     def get_extra_state(self) -> Tensor:
-        owner = torch.tensor([self._layout.rank, self._layout.ranks], device="cpu")
-        return owner.as_subclass(OwnerMark) if self._layout.ranks > 1 else owner
+        return _shard_weights.owner(self._layout)
 
     def set_extra_state(self, state: Tensor) -> None:
         """Do nothing: `_load_from_state_dict` has checked it before the weight was written."""
@@ -248,6 +245,7 @@ class ShardedTable(Shard):
             state_dict[f"{prefix}weight"] = own.clone(memory_format=torch.contiguous_format)
         state_dict[prefix + OWNER_KEY] = self.get_extra_state()
         super()._load_from_state_dict(state_dict, prefix, *rest)
+        self._was_given = True
         self._mark()
 
     def extra_repr(self) -> str:
@@ -277,10 +275,13 @@ def exchange(caller: str, calls: Sequence[Sequence[Any]]) -> list[Tensor]:
     except Exception as error:
         _opening.refuse(caller, error, tables[0].weight.device)
         raise
-    tag = zlib.crc32(repr([table._facts() for table in tables]).encode()) >> 1
+    tag = _opening.tag_of([table._facts() for table in tables]) + all(t._has_met for t in tables)
     narrow = all(table._fits_int32 for table in tables)
     requests = [query.request for query in queries]
     orders = _exchange.send(caller, tag, requests, torch.int32 if narrow else torch.int64)
+    for table in () if all(table._has_met for table in tables) else tables:
+        table._meet(table._caller())
+        table._has_met = True
     served, fetched = (
         [[n // t._words_per_row for n in counts] for t, counts in zip(tables, side, strict=True)]
         for side in ([o.served for o in orders], [request.fetched for request in requests])

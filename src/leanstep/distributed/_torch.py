@@ -4,6 +4,8 @@ A test in tests/distributed fails when a new torch changes one of them.
 """
 
 import contextlib
+import functools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -11,11 +13,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import _has_any_global_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parallel.distributed import _find_tensors
+
+from leanstep._torch import never_compiled
 
 #: What `checkpoint_wrapper` adds to the names of modules, but not to the keys of a state dict.
 CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module."
 
 _IGNORED = "_ddp_params_and_buffers_to_ignore"
+_TAKEN = "_leanstep_taken"  # on a DDP: the names that a `Guest` has had it ignore
 
 
 class OwnerMark(torch.Tensor):
@@ -97,10 +103,95 @@ def delayed_by_ddp(wrapper: nn.Module) -> list[Tensor]:
     return getattr(wrapper, "_delay_all_reduce_params", [])
 
 
-def stop_reducing(ddp: DistributedDataParallel) -> None:
-    """Have DDP no longer touch gradients. It goes on broadcasting buffers."""
-    ddp._remove_autograd_hooks()
-    ddp.find_unused_parameters = ddp.static_graph = False
+def stop_reducing(wrapper: nn.Module) -> None:
+    """Have a DDP no longer touch gradients. It goes on broadcasting buffers."""
+    if isinstance(wrapper, DistributedDataParallel):
+        wrapper._remove_autograd_hooks()
+        forget_graph(wrapper)
+
+
+def forget_graph(wrapper: nn.Module) -> None:
+    """Have a DDP that no longer reduces stop looking for unused parameters."""
+    if isinstance(wrapper, DistributedDataParallel):
+        wrapper.find_unused_parameters = wrapper.static_graph = False
+
+
+def is_joining(wrapper: nn.Module) -> bool:
+    """Tell whether a DDP has been put in a `Join`, for uneven inputs."""
+    return isinstance(wrapper, DistributedDataParallel) and wrapper._join_config.enable
+
+
+def tensors_in(output: object) -> Iterable[Tensor]:
+    """Return the tensors that DDP finds in a model's result."""
+    return _find_tensors(output)
+
+
+class Guest:
+    """Takes some parameters off one DDP whose reducer is yet to be built, and hears of its calls.
+
+    DDP has no hooks for this, so attributes of that one object stand in front of its methods.
+    Copying or pickling it calls `type(guest)(copy)` before the copy builds its own reducer.
+    """
+
+    #: Given the DDP, returns the parameters to take, and those of them that it may broadcast.
+    take: Callable[..., tuple[set[Tensor], set[Tensor]]]
+    #: Given the DDP, once it has a reducer, and the parameters that it has kept.
+    start: Callable[..., None]
+    before_forward: Callable[..., None]  # given the DDP
+    after_forward: Callable[..., None]  # given the DDP and the model's result
+
+    def __init__(self, ddp: Any) -> None:
+        self._ddp: Any = weakref.ref(ddp)
+        vars(ddp).update(
+            _build_params_for_reducer=self._list_parameters,
+            _build_debug_param_to_name_mapping=self._name_parameters,
+            _ddp_init_helper=self._build_reducer,
+            _pre_forward=functools.partial(Guest._pre_forward, self),
+            _post_forward=functools.partial(Guest._post_forward, self),
+        )
+
+    def __reduce__(self) -> Any:
+        return type(self), (self._ddp(),)
+
+    def _list_parameters(self) -> tuple[list[Tensor], list[bool]]:
+        ddp = self._ddp()
+        del ddp._build_params_for_reducer
+        ddp.parameters_to_ignore = set(ddp.parameters_to_ignore) - vars(ddp).pop(_TAKEN, set())
+        taken, broadcast = self.take(ddp)
+        named = dict(nn.Module.named_parameters(ddp.module, remove_duplicate=False))
+        named.update(ddp.module.named_parameters(remove_duplicate=False))
+        names = {name for name, param in named.items() if param in taken}
+        vars(ddp)[_TAKEN] = {dot + name for name in names for dot in ("", ".")}
+        ddp.parameters_to_ignore |= vars(ddp)[_TAKEN]
+        self._kept, are_sparse = ddp._build_params_for_reducer()
+        ddp._module_parameters = [p for p in ddp._module_parameters if p not in taken]
+        # DDP's first broadcast, if it was asked for, comes between this method and the next.
+        ddp.parameters_to_ignore -= {name for name in names if named[name] in broadcast}
+        if self._kept:
+            return self._kept, are_sparse
+        return [torch.zeros(1, device=ddp.device, requires_grad=True)], [False]  # It needs one.
+
+    def _name_parameters(self, params: list[Tensor]) -> dict[int, str]:
+        ddp = self._ddp()
+        del ddp._build_debug_param_to_name_mapping
+        ddp.parameters_to_ignore |= vars(ddp)[_TAKEN]
+        return ddp._build_debug_param_to_name_mapping(params) if self._kept else {0: "placeholder"}
+
+    def _build_reducer(self, *arguments: Any) -> None:
+        ddp = self._ddp()
+        del ddp._ddp_init_helper
+        ddp._ddp_init_helper(*arguments)
+        self.start(ddp, vars(self).pop("_kept"))
+
+    @never_compiled
+    def _pre_forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        self.before_forward(ddp := self._ddp())
+        return type(ddp)._pre_forward(ddp, *args, **kwargs)
+
+    @never_compiled
+    def _post_forward(self, output: Any) -> Any:
+        self.after_forward(ddp := self._ddp(), output)
+        return type(ddp)._post_forward(ddp, output)
 
 
 def has_comm_hook(wrapper: nn.Module | None) -> bool:

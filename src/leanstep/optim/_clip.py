@@ -32,7 +32,7 @@ class _Gradient(NamedTuple):
     rows: GradientRows | None = None  # to which those go back
 
     def to_measure(self, order: float) -> Tensor:
-        """Return a tensor that has the norm of the whole gradient, or of a DTensor's own part."""
+        """Return a tensor that has the norm of the gradient, or of this rank's part of it."""
         param, values, ids, _ = self
         if ids is not None and len(ids) < len(param) and (order < 0 or len(ids) == 0):
             values = values.new_zeros(1)  # for the absent rows, which a negative order notices
@@ -42,8 +42,7 @@ class _Gradient(NamedTuple):
         if values.numel() == 0:
             values = values.new_full((1,), math.inf if order < 0 else 0.0)
         # A norm can overflow float16 where no element does.
-        norm = torch.linalg.vector_norm(values, order, dtype=working_dtype(values.dtype))
-        return norm if spread else over_shards(param, norm)
+        return torch.linalg.vector_norm(values, order, dtype=working_dtype(values.dtype))
 
     def store(self) -> None:
         """Summed rows may exceed the gradient's dtype until they are clipped."""
@@ -51,6 +50,17 @@ class _Gradient(NamedTuple):
             self.rows.replace(
                 RowGradient(self.ids, self.values.to(self.rows.parts[0].values.dtype))
             )
+
+
+def _norms_of_shards(params: list[Tensor], own: dict[Tensor, Tensor]) -> list[Tensor]:
+    """Given this rank's norms, return all ranks' for each table that has a gradient on any."""
+    found = []
+    for param in params:
+        absent = torch.full((), -1.0, dtype=working_dtype(param.dtype), device=param.device)
+        norms = over_shards(param, own.get(param, absent.real))
+        if not (norms < 0).all():
+            found.append(norms.clamp(min=0))
+    return found
 
 
 def _gradients(caller: str, parameters: Tensor | Iterable[Tensor]) -> list[_Gradient]:
@@ -117,7 +127,8 @@ def clip_grad_norm_(
     max_norm = number("clip_grad_norm_", "max_norm", max_norm, _BOUND)
     order = float(norm_type) if isinstance(norm_type, str) else norm_type
     order = number("clip_grad_norm_", "norm_type", order, _ORDER)
-    gradients = _gradients("clip_grad_norm_", parameters)
+    params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    gradients = _gradients("clip_grad_norm_", params)
     measured = [gradient.to_measure(order) for gradient in gradients]
     spread = [i for i, gradient in enumerate(gradients) if _dtensors.is_dtensor(gradient.param)]
     parts = _dtensors.over_parts(
@@ -125,6 +136,10 @@ def clip_grad_norm_(
     )
     for i, norms in zip(spread, parts, strict=True):
         measured[i] = norms
+    if shards := [param for param in params if is_shard(param)]:
+        own = {gradient.param: norm for gradient, norm in zip(gradients, measured, strict=True)}
+        measured = [norm for param, norm in own.items() if not is_shard(param)]
+        measured += _norms_of_shards(shards, own)
     total = torch.nn.utils.get_total_norm(measured, order, error_if_nonfinite, foreach)
     scale = (max_norm / (total + 1e-6)).clamp(max=1.0)
     alike = collections.defaultdict(list)

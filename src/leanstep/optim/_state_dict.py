@@ -3,7 +3,7 @@
 Format 1 is torch's, with two more keys in each parameter group: `leanstep_format` and
 `leanstep_iteration`. They live there because torch.optim and torch.distributed.checkpoint carry
 a group's keys along, and drop any at the top level. State in fewer than 32 bits is saved as the
-optimizer holds it: see `_tables/state.py`.
+optimizer holds it: see `_tables/state.py`. A group with sharded tables also has `leanstep_shard`.
 """
 
 import functools
@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from leanstep import _shards
 from leanstep._options import COUNT, REFUSED, number
 from leanstep._rules.rule import Hyper, Kind, Rule
 from leanstep._tables import state as entries
@@ -21,7 +22,8 @@ from leanstep._tables.weight import index_of
 from leanstep.optim import _keyed_state
 
 FORMAT = 1
-MARKS = _FORMAT_KEY, _ITERATION_KEY = "leanstep_format", "leanstep_iteration"
+_FORMAT_KEY, _ITERATION_KEY = "leanstep_format", "leanstep_iteration"
+MARKS = _FORMAT_KEY, _ITERATION_KEY, _shards.OWNER
 
 #: How torch's optimizer of the same name stores `step`. It may not store it at all.
 StepFormat = Literal["float", "int", "absent"]
@@ -54,7 +56,8 @@ def export(
             if key in state and (index := index_of(param)) is not None:
                 state[key] = _keyed_state.export(index, len(param), state[key])
     marks = {_FORMAT_KEY: FORMAT, _ITERATION_KEY: iteration}
-    return {"state": state, "param_groups": [group | marks for group in packed["param_groups"]]}
+    pairs = zip(packed["param_groups"], groups, strict=True)
+    return {"state": state, "param_groups": [s | marks | _shards.owner_of(g) for s, g in pairs]}
 
 
 class Loaded(NamedTuple):
@@ -97,6 +100,7 @@ def parse(
                 f"{caller}: the state dict has format {version}, and this version of leanstep "
                 f"reads up to {FORMAT}. Upgrade leanstep. Nothing was changed."
             )
+        _shards.check_owner(caller, saved_group.pop(_shards.OWNER, None), group)
         iteration = max(iteration, int(saved_group.pop(_ITERATION_KEY, 0)))
         # These say how torch was to compute, not what.
         saved_group |= {name: False for name in REFUSED if name in saved_group}

@@ -1,0 +1,31 @@
+"""Notices each `DistributedDataParallel` that is being built, since trainers make their own."""
+
+import importlib
+import weakref
+
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from leanstep._tables.modules import is_table_module
+from leanstep._tables.weight import Weight
+
+_WRAPPERS: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+
+
+def living_wrappers() -> list[DistributedDataParallel]:
+    return [wrapper for wrapper in _WRAPPERS if hasattr(wrapper, "module")]
+
+
+def _notice(parent: nn.Module, name: str, model: nn.Module | None) -> None:
+    is_new = isinstance(parent, DistributedDataParallel) and not hasattr(parent, "reducer")
+    if not is_new or name != "module" or model is None:
+        return
+    _WRAPPERS.add(parent)  # type: ignore[arg-type]
+    has_tables = any(is_table_module(module) and module.sparse for module in model.modules())
+    if has_tables or any(isinstance(param, Weight) for param in model.parameters()):
+        # That package is slow to import, and most programs never need it.
+        importlib.import_module("leanstep.distributed._plain_ddp").serve(parent, model)
+
+
+register_module_module_registration_hook(_notice)

@@ -1,0 +1,63 @@
+"""Finds the tables that every rank holds whole, and has the ranks agree on their model."""
+
+from collections.abc import Collection
+
+from torch import Tensor, nn
+
+from leanstep._tables.modules import is_table_module, own_tables, table_weights
+from leanstep.distributed import _dynamic, _group
+from leanstep.distributed._sharded import Shard, find_shards
+from leanstep.nn import EmbeddingCollection
+from leanstep.nn._dynamic_table import DynamicTable
+
+
+def dynamic_tables(model: nn.Module) -> dict[str, DynamicTable]:
+    """Find, by name, the dynamic tables that each rank holds whole."""
+    modules = model.named_modules()
+    return {name: m for name, m in modules if isinstance(m, DynamicTable) and not m._is_sharded}
+
+
+def refuse_max_norm(caller: str, name: str, module: nn.Module) -> None:
+    max_norm = module.max_norm if isinstance(module, nn.Embedding | nn.EmbeddingBag) else None
+    if max_norm is not None and _group.has_peers():
+        raise ValueError(
+            f"{caller}: the table {name!r} has max_norm={max_norm}, so each rank would rescale the "
+            "rows that it looks up, and the replicas would drift apart. Shard that table, or drop "
+            "max_norm."
+        )
+
+
+def find_tables(caller: str, model: nn.Module, ignored: Collection[Tensor]) -> set[Tensor]:
+    """Return the weights of the replicated modules whose gradients are lists of rows."""
+    tables = {table.weight for table in dynamic_tables(model).values()}
+    for name, module in model.named_modules():
+        if is_table_module(module) and module.sparse and not isinstance(module, Shard):
+            if weights := set(table_weights(module)).difference(ignored):
+                refuse_max_norm(caller, name, module)
+                own_tables(module)
+            tables |= weights
+    return tables.difference(ignored)
+
+
+def unite(
+    caller: str, model: nn.Module, tables: Collection[Tensor], ignored: Collection[Tensor]
+) -> None:
+    """Raise on every rank unless their models are alike. Dynamic tables then admit ids together."""
+    shards, dynamic = find_shards(model), dynamic_tables(model)
+    facts = [f"the sharded {k}weight {t._layout.rows, t.embedding_dim}" for k, t in shards.items()]
+    facts += [_dynamic.describe_replica(name, table) for name, table in dynamic.items()]
+    facts += [
+        f"the collection {name!r} of {module._shapes}"
+        for name, module in model.named_modules()
+        if isinstance(module, EmbeddingCollection)
+    ]
+    left_out = {table.weight for table in shards.values()}.union(ignored)
+    facts += [
+        f"the {'sparse ' * (p in tables)}parameter {name} {tuple(p.shape)} of {p.dtype}"
+        for name, p in model.named_parameters(remove_duplicate=False)
+        if p not in left_out
+    ]
+    _group.require_same(caller, facts, "Build the same model on every rank.")
+    for name, table in dynamic.items():
+        _dynamic.take_first_seed(caller, table)
+        table._name, table._share = name, _dynamic.sharing()

@@ -1,0 +1,154 @@
+"""Has torch treat a shard as part of a table: in `nn.init`, clipping, `GradScaler` and steps."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.hooks import unserializable_hook
+
+from leanstep import _shards, optim
+from leanstep._tables import gradient
+from leanstep._tables.gradient import Gradient
+from leanstep._tables.weight import table_of
+from leanstep._torch import accumulation_hooks, named_arguments, never_compiled
+from leanstep.distributed import _group, _stepping
+from leanstep.distributed._layout import Layout, over_ranks
+from leanstep.distributed._torch import OwnerMark
+
+aten = torch.ops.aten
+
+_ROWS_COMPARED, _NARROWEST_COMPARED = 8, 4
+
+
+def owner(layout: Layout) -> Tensor:
+    """Return what a state dict holds to say whose shard it is."""
+    place = torch.tensor([layout.rank, layout.ranks], device="cpu")
+    return place.as_subclass(OwnerMark) if layout.ranks > 1 else place
+
+
+def mark(weight: Tensor, layout: Layout) -> None:
+    """Declare a parameter this rank's shard of a table."""
+    _shards.mark_as_shard(weight, over_ranks, owner(layout))
+    _stepping.before_every_step(_check_state)
+    can_learn = (weight.is_floating_point() or weight.is_complex()) and not weight.is_inference()
+    if can_learn and _wrap_gradient not in accumulation_hooks(weight):
+        learns = weight.requires_grad  # Torch hooks only a tensor that learns, but keeps the hook.
+        weight.requires_grad_().register_post_accumulate_grad_hook(_wrap_gradient)
+        weight.requires_grad_(learns)
+
+
+def _check_state(optimizer: torch.optim.Optimizer) -> None:
+    """Torch's optimizers save and load any key of a group, so one can say whose state they have."""
+    for group in () if isinstance(optimizer, optim.Optimizer) else optimizer.param_groups:
+        _shards.check_owner(f"{type(optimizer).__name__}.step", group.get(_shards.OWNER), group)
+        group.update(_shards.owner_of(group))
+
+
+# Starting values
+
+
+def draw_apart(weight: Tensor, rank: int) -> None:
+    """Have random fills give this shard numbers of its own, even if the ranks were seeded alike."""
+    if (table := table_of(weight)) is not None:
+        table.on_write = functools.partial(_use_own_generator, rank)
+
+
+def _use_own_generator(rank: int, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if torch.Tag.nondeterministic_seeded in func.tags:
+        # One draw, whatever the shard's length, so that generators that were in step stay so.
+        source = kwargs.get("generator")
+        device = "cpu" if source is None else source.device
+        seed = int(torch.randint(2**62, (), generator=source, device=device)) + 0x9E3779B1 * rank
+        kwargs["generator"] = torch.Generator(args[0].device).manual_seed(seed)
+    return NotImplemented
+
+
+@torch.no_grad()
+def refuse_copies(caller: str, weight: Tensor, layout: Layout, was_given: bool) -> None:
+    """Raise on every rank if they have all copied the same random numbers into their shards."""
+    count = 0 if was_given or weight.is_meta else min(_ROWS_COMPARED, layout.rows // layout.ranks)
+    sample = weight[:count].to("cpu", torch.complex128, copy=True).numpy()
+    samples = _group.gather_objects(caller, sample)
+    if min(map(len, samples)) > 1 and _are_copies(samples[0], samples[-1]):
+        raise ValueError(
+            f"{caller}: every rank's shard starts with the same rows, so each run of "
+            f"{layout.ranks} ids has one vector. Fill `weight` in place, as nn.init.normal_ does, "
+            "or make the whole table and pass it to from_pretrained or load_state_dict."
+        )
+
+
+def _are_copies(first: np.ndarray, last: np.ndarray) -> bool:
+    """Tell whether most rows are much nearer to the other shard's than to their own neighbours.
+
+    A constant fill is not, and padding changes one row. `orthogonal_` makes shards of two lengths
+    nearly equal, but in a small sample chance could too, so there only equality counts.
+    """
+    across = np.linalg.norm(first - last, axis=1)
+    along = np.linalg.norm(first - np.roll(first, 1, axis=0), axis=1)
+    is_large = len(first) == _ROWS_COMPARED and first.shape[1] >= _NARROWEST_COMPARED
+    are_near = across < along / 4 if is_large else (across == 0) & (along > 0)
+    return bool(are_near.sum() > len(first) // 2)
+
+
+# Gradients
+
+
+@unserializable_hook
+@never_compiled
+def _wrap_gradient(weight: Tensor) -> None:
+    """A plain tensor would be measured on this rank alone."""
+    grad = weight.grad
+    if grad is None or type(grad) is Gradient or grad.requires_grad:
+        return
+    if (rows := gradient.rows_of(grad)) is not None:
+        weight.grad = gradient.gradient_for(weight, rows)
+    else:
+        dense = grad.clone(memory_format=torch.contiguous_format) if grad.storage_offset() else grad
+        weight.grad = gradient.of_dense(dense.contiguous(), over_ranks)
+
+
+def _is_a_shards(grad: Any) -> bool:
+    return type(grad) is Gradient and grad._rows.over_shards is not None
+
+
+def _norm(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The norm of all of a shard's gradient is that of the table's, as for a `DTensor`."""
+    grad, given = args[0], named_arguments(func, args, kwargs)
+    dim, order = given.get("dim"), given.get("ord", given.get("p"))
+    is_total = not dim or len(dim) == grad.dim()
+    if not (_is_a_shards(grad) and is_total and grad._has_every_element()):
+        return NotImplemented
+    order = 2 if order is None else order
+    if grad.numel():
+        own = Gradient._run(func, args, kwargs)
+    else:
+        stand_in = grad.new_full((1,) * grad.dim(), math.inf if order < 0 else 0)
+        own = func(stand_in, *args[1:], **kwargs)
+    norms = over_ranks(own.reshape(()))
+    return (torch.linalg.vector_norm(norms, order) if order else norms.sum()).reshape(own.shape)
+
+
+def _unscale(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """`GradScaler` must skip a step on every rank if any shard has overflowed."""
+    grads, found, _ = args
+    if not any(map(_is_a_shards, grads)):
+        return NotImplemented
+    Gradient._run(func, args, kwargs)
+    found.copy_(over_ranks(found.reshape(())).max())
+    return None
+
+
+Gradient._shortcuts[aten._amp_foreach_non_finite_check_and_unscale_.default] = _unscale
+Gradient._shortcuts.update(
+    dict.fromkeys(
+        (
+            *(aten.linalg_vector_norm.default, aten.norm.Scalar, aten.norm.ScalarOpt_dtype),
+            *(aten.norm.ScalarOpt_dim, aten.norm.ScalarOpt_dim_dtype),
+        ),
+        _norm,
+    )
+)
