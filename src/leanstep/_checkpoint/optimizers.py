@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep import optim
+from leanstep import _shards, optim
 from leanstep._backends import memory
 from leanstep._checkpoint.contents import ModelContents, is_dense, misfit, require_same_names
 from leanstep._checkpoint.index import Stored
@@ -80,6 +80,8 @@ class OptimizerContents:
             {**group, "params": [names[index] for index in group["params"]]}
             for group in packed["param_groups"]
         ]
+        for group in groups:  # A checkpoint holds whole tables.
+            group.pop(_shards.OWNER, None)
         kind = type(self._optimizer).__name__
         return entries, {"kind": kind, "groups": groups, "state": state, "stored": stored}
 
@@ -101,6 +103,7 @@ class OptimizerContents:
             names = [self._model.names[param] for param in group["params"]]
             require_same_names(f"the optimizer's group {i}", saved["params"], names, repair)
             options = {key: value for key, value in saved.items() if key != "param_names"}
+            options |= _shards.owner_of(group)
             groups.append(options | {"params": [indices[name] for name in names]})
 
         for name in notes["state"]:
