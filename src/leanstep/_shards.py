@@ -1,16 +1,18 @@
 """What optimizers need to know about a table that is spread over ranks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 ATTRIBUTE = "_leanstep_all_gather"
-#: On a shard, and in a saved parameter group that has one: a tensor of its rank, and of how many.
+#: On a shard, and in a saved parameter group that has one: its rank, and of how many.
 OWNER = "leanstep_shard"
 
 
-def mark_as_shard(param: Tensor, all_gather: Callable[[Tensor], Tensor], owner: Tensor) -> None:
+def mark_as_shard(
+    param: Tensor, all_gather: Callable[[Tensor], Tensor], owner: Sequence[int]
+) -> None:
     """Declare a parameter a shard of a table. `all_gather` stacks each shard's 0-d tensor."""
     vars(param).update({ATTRIBUTE: all_gather, OWNER: owner})
 
@@ -24,20 +26,17 @@ def over_shards(param: Tensor, value: Tensor) -> Tensor:
     return getattr(param, ATTRIBUTE)(value) if is_shard(param) else value.reshape(1)
 
 
-def owner_of(group: Mapping[str, Any]) -> dict[str, Tensor]:
+def owner_of(group: Mapping[str, Any]) -> dict[str, Sequence[int]]:
     """Return the entry that says whose shards a parameter group holds, if it holds any."""
     return next(({OWNER: vars(p)[OWNER]} for p in group["params"] if OWNER in vars(p)), {})
 
 
-def check_owner(caller: str, saved: Tensor | None, group: Mapping[str, Any]) -> None:
+def check_owner(caller: str, saved: Sequence[int] | None, group: Mapping[str, Any]) -> None:
     """Refuse state that was `saved` for other shards than a parameter group's."""
-    if saved is None:
-        return
-    own = owner_of(group).get(OWNER)
-    theirs, ours = saved.tolist(), [0, 1] if own is None else own.tolist()
-    if theirs != ours:
+    own = owner_of(group).get(OWNER, (0, 1))
+    if saved is not None and tuple(saved) != own:
         raise ValueError(
-            f"{caller}: the state is that of the shards of rank {theirs[0]} of {theirs[1]}, but "
-            f"this is rank {ours[0]} of {ours[1]}. Save and load each rank's own, or use "
+            f"{caller}: the state is that of the shards of rank {saved[0]} of {saved[1]}, but "
+            f"this is rank {own[0]} of {own[1]}. Save and load each rank's own, or use "
             "leanstep.save and load, which work at any number of ranks. Nothing was changed."
         )

@@ -136,6 +136,24 @@ def test_a_rank_that_skips_its_backward_pass_fails_all(ranks, kind, wrap, then):
     ranks(3, skip_a_batch_alone, kind, wrap, then)
 
 
+def skip_a_step_alone(kind, wrap):
+    model = wrap(Model(kind))
+    optimizer = models.ours("AdamW", model)
+    models.loss_of(model, 0).backward()
+    if dist.get_rank() == 0:
+        optimizer.step()
+    with pytest.raises(RuntimeError, match=r"skip(s|ped) .* step"):
+        models.loss_of(model, 1).backward()
+
+
+@pytest.mark.parametrize(
+    ("kind", "wrap"),
+    [("sharded", parallelize), ("dense", parallelize), ("sparse", DistributedDataParallel)],
+)
+def test_a_rank_that_skips_a_step_fails_all(ranks, kind, wrap):
+    ranks(2, skip_a_step_alone, kind, wrap)
+
+
 def lose_a_rank(kind, moment):
     model = Model(kind)
     model.head.requires_grad_(False)  # So that the error is ours, and not DDP's.

@@ -11,6 +11,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
+import leanstep
 from leanstep.distributed import ShardedEmbedding, _group, load, parallelize, save
 from tests.distributed import models
 from tests.distributed.models import Model, assert_close, assert_identical, loss_of, train, weights
@@ -105,6 +106,39 @@ def drift():
 
 def test_what_cannot_be_averaged_is_refused(ranks):
     assert_identical(*ranks(2, drift))
+
+
+def leave_a_layer_out():
+    model = Model("sparse")
+    model.unused = nn.Linear(1, 1)
+    model = parallelize(model)
+    before = weights(model)
+    with pytest.raises(RuntimeError, match="find_unused_parameters"):
+        train(model, models.ours("AdamW", model), range(1))
+    assert_identical(weights(model), before)
+
+
+def test_no_step_is_taken_while_ddp_waits_for_a_gradient(ranks):
+    ranks(2, leave_a_layer_out)
+
+
+def trace_a_step():
+    model = parallelize(Model("sparse")).module
+    optimizer, before = models.ours("AdamW", model), weights(model)
+
+    @leanstep.trace
+    def step(items, words):
+        optimizer.zero_grad()
+        model(items, words).sum().backward()
+        optimizer.step()
+
+    with pytest.raises(RuntimeError, match="No step was taken"):
+        step(*models.batch(0)[:2])
+    assert_identical(weights(model), before)
+
+
+def test_a_traced_step_is_refused(ranks):
+    ranks(2, trace_a_step)
 
 
 class Nested(Branching):

@@ -51,10 +51,8 @@ class Averager:
         self._ddp_waits = self._ddp_reached = False
         self._queued: int | None = None  # the backward pass at whose end `_finish` will run
         self._averages, self._averaged_last = 0, False
-        #: The calls since the last average that no backward pass has gone through.
-        self._open_calls: set[object] = set()
-        self._last_call: object = None
         self._averages_at_step: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+        self._progress = _replicas.Progress()
 
         for param in reduced:
             get_gradient_edge(param).node.metadata[_HEARD_BY_DDP] = True  # type: ignore[index]
@@ -95,18 +93,22 @@ class Averager:
             reduced = [p for p in wrapper.module.parameters() if id(p) in self._reduced]
             if _describe(reduced) != self._reduced_as:  # DDP would wait for ever, or miss them.
                 self._take_over(wrapper)
-        self._called_to_sync = wrapper.require_backward_grad_sync
-        self._ddp_waits |= wrapper.require_backward_grad_sync
-        self._is_on_duty, self._last_call = True, object()
-        if self._called_to_sync:
-            self._open_calls.add(self._last_call)
+        self._called_to_sync = syncs = bool(wrapper.require_backward_grad_sync)
+        self._ddp_waits |= syncs
+        self._is_on_duty = True
+        self._progress.skipped += syncs  # until a backward pass shows otherwise
 
     def after_forward(self, output: object) -> None:
         """Arrange to hear of a backward pass through the wrapper's last call."""
-        call, calls = self._last_call, self._open_calls
-        for tensor in _torch.tensors_in(output):
+        progress, is_counted = self._progress, bool(self._called_to_sync)
+
+        def reached(_: object) -> None:
+            nonlocal is_counted
+            progress.skipped, is_counted = progress.skipped - is_counted, False
+
+        for tensor in _torch.tensors_in(output) if is_counted else ():
             if tensor.grad_fn is not None:
-                tensor.grad_fn.register_prehook(lambda _: calls.discard(call))
+                tensor.grad_fn.register_prehook(reached)
 
     def _on_gradient(self, param: Tensor) -> None:
         if not self._is_on_duty:
@@ -142,11 +144,11 @@ class Averager:
                     f"The parameter {name!r} was added or replaced after the model was wrapped, so "
                     "it may differ between the ranks. Wrap the model again, as with parallelize."
                 )
-        skipped, self._open_calls = len(self._open_calls), set()
+        progress, self._progress = self._progress, _replicas.Progress()
         if by_ddp or any(param.requires_grad for param in replicas.values()):
             hooked = wrapper if _torch.has_comm_hook(wrapper) and not by_ddp else None
             with _group.using(self._group()):
-                _replicas.average(list(replicas.values()), skipped, hooked)
+                _replicas.average(list(replicas.values()), progress, hooked)
         self._averages, self._averaged_last = self._averages + 1, True
 
     def _in_its_group(self) -> bool:
@@ -160,17 +162,24 @@ class Averager:
 
     def before_step(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         """Refuse gradients that no backward pass has averaged, unless the ranks' are equal."""
+        groups = optimizer.param_groups
+        if not any(id(param) in self._known for group in groups for param in group["params"]):
+            return
         before = self._averages_at_step.get(optimizer, 0)
         self._averages_at_step[optimizer] = self._averages
         if self._is_guest:
-            # Another model's optimizer may step between this one's two passes. And Lightning runs
-            # whole steps inside a call of the wrapper.
+            self._progress.has_stepped |= self._is_on_duty
+            # A step may come between a call and its backward pass, or in Lightning, inside a call.
             self._is_on_duty &= self._called_to_sync is not None or inside_ddp()
-        elif not (self._averaged_last and before != self._averages) and self._in_its_group():
-            stepped = {id(param) for group in optimizer.param_groups for param in group["params"]}
+            return
+        if self._averaged_last and before != self._averages:
+            _torch.require_reduced(self._wrapper())
+        elif self._in_its_group():
+            stepped = {id(param) for group in groups for param in group["params"]}
             replicas = {n: p for n, p in self._replicas(model).items() if id(p) in stepped}
             if any(param.grad is not None for param in replicas.values()):
                 _replicas.require_equal_gradients(f"{type(optimizer).__name__}.step", replicas)
+        self._progress.has_stepped = True
 
 
 def _can_learn(param: Tensor) -> bool:

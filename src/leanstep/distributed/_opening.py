@@ -28,7 +28,7 @@ class History:
     """The exchanges that a process group has agreed on.
 
     Attributes:
-        place: The tag of the last lookup, and how many other exchanges have followed it.
+        place: The last lookup's tag without its flags, and how many exchanges have followed it.
         rooms: For each such place, the room in the exchange that comes next.
     """
 
@@ -71,9 +71,9 @@ def refuse(caller: str, error: Exception, device: torch.device) -> None:
     _group.raise_together(caller, error)
 
 
-def tag_of(facts: object) -> int:
-    """Return an even 31-bit number that stands for all that the ranks must agree on."""
-    return zlib.crc32(repr(facts).encode()) >> 2 << 1
+def tag_of(facts: object, flags: tuple[bool, bool] = (False, False)) -> int:
+    """Return a 31-bit number for all that the ranks must agree on, with its `flags` lowest."""
+    return zlib.crc32(repr(facts).encode()) >> 3 << 2 | flags[0] << 1 | flags[1]
 
 
 def trade(
@@ -102,7 +102,7 @@ def trade(
 
     tags, lookups, their_counts, their_longest = message[:, :_FIELDS].T.tolist()
     _require_agreement(caller, tags, lookups)
-    past.record(tag >> 1 if is_lookup else None, max(their_longest), ranks)
+    past.record(tag >> 2 if is_lookup else None, max(their_longest), ranks)
     if max(their_longest) > room:
         return _group.all_to_all(caller, words, counts, their_counts), their_counts
     slots = zip(_rooms(message), their_counts, strict=True)
@@ -122,7 +122,7 @@ def _require_agreement(caller: str, tags: list[int], lookups: list[int]) -> None
         other = next(other for other, tag in enumerate(tags) if tag != tags[rank])
         raise RuntimeError(
             f"{caller}: ranks {rank} and {other} are not making the same lookup, backward pass or "
-            "step. If one rank skips a backward pass, all must: all-reduce the decision. Every "
+            "step. If one rank skips a backward pass or a step, all must: all-reduce that. Every "
             "rank must call the same sharded tables, of the same size and dtype, in the same "
             "order, and either all or none under no_grad(), and measure their gradients if any "
             "does. A rank with nothing to look up passes empty ids. look_up() calls a table with "

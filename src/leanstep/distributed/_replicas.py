@@ -8,6 +8,7 @@ import math
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -27,6 +28,19 @@ _ALIGNMENT = 16  # bytes: enough to view any part of a message as any dtype
 _BUCKET_BYTES = 25 * 2**20  # as DDP's
 
 
+@dataclass
+class Progress:
+    """What a rank has done since the last average.
+
+    Attributes:
+        skipped: The calls of the model through which no backward pass has run.
+        has_stepped: Whether an optimizer has stepped the model.
+    """
+
+    skipped: int = 0
+    has_stepped: bool = False
+
+
 class _SparseGradient(NamedTuple):
     table: Tensor
     own: RowGradient | int  # this rank's share of the mean, if it has one
@@ -34,25 +48,20 @@ class _SparseGradient(NamedTuple):
 
 
 @torch.no_grad()
-def average(params: Sequence[Tensor], skipped: int, hooked: nn.Module | None = None) -> None:
+def average(params: Sequence[Tensor], progress: Progress, hooked: nn.Module | None = None) -> None:
     """Replace each parameter's gradient by its mean over the ranks.
 
-    A rank that has no gradient counts as zero. If no rank has one, none is made. `skipped` counts
-    the calls of the model since the last average through which no backward pass has run. `hooked`
-    is a DDP whose communication hook is to average the dense gradients.
+    A rank that has no gradient counts as zero. If no rank has one, none is made. `hooked` is a DDP
+    whose communication hook is to average the dense gradients.
     """
     ranks = _group.position()[1]
     own = [_distinct_rows(param.grad, ranks) for param in params]
     header = [len(rows.ids) if isinstance(rows, RowGradient) else rows for rows in own]
-    headers = _opening.announce(_CALLER, "average", [skipped, *header])
-    skips, *counts = zip(*headers, strict=True)
-    if min(skips) != max(skips):
-        raise RuntimeError(
-            f"{_CALLER}: rank {skips.index(max(skips))} has skipped a backward pass that rank "
-            f"{skips.index(min(skips))} hasn't, so their gradients belong to different steps. To "
-            "skip a batch, all-reduce the decision. Make any call that is not for training under "
-            "torch.no_grad()."
-        )
+    headers = _opening.announce(
+        _CALLER, "average", [progress.skipped, progress.has_stepped, *header]
+    )
+    skips, steps, *counts = zip(*headers, strict=True)
+    _require_one_step(skips, steps)
 
     dense: dict[int, Tensor] = {}
     sparse: dict[torch.device, list[_SparseGradient]] = defaultdict(list)
@@ -73,6 +82,22 @@ def average(params: Sequence[Tensor], skipped: int, hooked: nn.Module | None = N
         _average_sparse(gradients)
 
 
+def _require_one_step(skips: Sequence[int], steps: Sequence[int]) -> None:
+    if min(skips) != max(skips):
+        raise RuntimeError(
+            f"{_CALLER}: rank {skips.index(max(skips))} has skipped a backward pass that rank "
+            f"{skips.index(min(skips))} hasn't, so their gradients belong to different steps. To "
+            "skip a batch, all-reduce the decision. Make any call that is not for training under "
+            "torch.no_grad()."
+        )
+    if min(steps) != max(steps):
+        raise RuntimeError(
+            f"{_CALLER}: rank {steps.index(0)} has skipped an optimizer's step that rank "
+            f"{steps.index(1)} took, so their weights differ. Restart from the last checkpoint. To "
+            "skip a step, all-reduce the decision."
+        )
+
+
 @torch.no_grad()
 def require_equal_gradients(caller: str, params: Mapping[str, Tensor]) -> None:
     """Raise on every rank unless they all have the same gradients."""
@@ -82,8 +107,8 @@ def require_equal_gradients(caller: str, params: Mapping[str, Tensor]) -> None:
             raise RuntimeError(
                 f"{caller}: the gradient of {name!r} was not averaged, and differs between the "
                 "ranks, so its replicas would drift apart. End each step's backward passes with "
-                "one outside no_sync(), and outside any traced function. All-reduce a gradient "
-                "that you set by hand. Nothing was updated."
+                "one outside no_sync(), and all-reduce a gradient that you set by hand. "
+                "Nothing was updated."
             )
 
 
@@ -92,7 +117,7 @@ def _digest(grad: Tensor | None) -> int:
         return _NONE
     rows, digest = gradient.rows_of(grad), 0
     for part in [memory_of(grad, _CALLER).to_dense()] if rows is None else rows.copy().in_order():
-        digest = zlib.crc32(_as_bytes(part.detach().contiguous()).cpu().numpy(), digest)
+        digest = zlib.crc32(_as_bytes(part.detach().contiguous()).cpu().numpy().data, digest)
     return digest >> 1
 
 

@@ -17,10 +17,11 @@ from leanstep._tables.weight import table_of
 from leanstep._torch import accumulation_hooks, named_arguments, never_compiled
 from leanstep.distributed import _group, _stepping
 from leanstep.distributed._layout import Layout, over_ranks
-from leanstep.distributed._torch import OwnerMark
+from leanstep.distributed._torch import OwnerMark, OwnerPair
 
 aten = torch.ops.aten
 
+_STEPPED = "_leanstep_stepped"
 _ROWS_COMPARED, _NARROWEST_COMPARED = 8, 4
 
 
@@ -32,8 +33,8 @@ def owner(layout: Layout) -> Tensor:
 
 def mark(weight: Tensor, layout: Layout) -> None:
     """Declare a parameter this rank's shard of a table."""
-    _shards.mark_as_shard(weight, over_ranks, owner(layout))
-    _stepping.before_every_step(_check_state)
+    _shards.mark_as_shard(weight, over_ranks, OwnerPair((layout.rank, layout.ranks)))
+    _stepping.before_every_step(_before_step)
     can_learn = (weight.is_floating_point() or weight.is_complex()) and not weight.is_inference()
     if can_learn and _wrap_gradient not in accumulation_hooks(weight):
         learns = weight.requires_grad  # Torch hooks only a tensor that learns, but keeps the hook.
@@ -41,11 +42,19 @@ def mark(weight: Tensor, layout: Layout) -> None:
         weight.requires_grad_(learns)
 
 
-def _check_state(optimizer: torch.optim.Optimizer) -> None:
-    """Torch's optimizers save and load any key of a group, so one can say whose state they have."""
+def _before_step(optimizer: torch.optim.Optimizer) -> None:
+    # Torch's optimizers save and load any key of a group, so one can say whose state they have.
     for group in () if isinstance(optimizer, optim.Optimizer) else optimizer.param_groups:
         _shards.check_owner(f"{type(optimizer).__name__}.step", group.get(_shards.OWNER), group)
         group.update(_shards.owner_of(group))
+    for group in optimizer.param_groups:
+        for shard in filter(_shards.is_shard, group["params"]):
+            vars(shard)[_STEPPED] = True
+
+
+def was_stepped(weight: Tensor) -> bool:
+    """Tell whether an optimizer has stepped a shard since this was last asked."""
+    return vars(weight).pop(_STEPPED, False)
 
 
 # Starting values

@@ -275,11 +275,13 @@ def exchange(caller: str, calls: Sequence[Sequence[Any]]) -> list[Tensor]:
     except Exception as error:
         _opening.refuse(caller, error, tables[0].weight.device)
         raise
-    tag = _opening.tag_of([table._facts() for table in tables]) + all(t._has_met for t in tables)
+    have_met = all(table._has_met for table in tables)
+    stepped = any([_shard_weights.was_stepped(table.weight) for table in tables])  # noqa: C419
+    tag = _opening.tag_of([table._facts() for table in tables], (have_met, stepped))
     narrow = all(table._fits_int32 for table in tables)
     requests = [query.request for query in queries]
     orders = _exchange.send(caller, tag, requests, torch.int32 if narrow else torch.int64)
-    for table in () if all(table._has_met for table in tables) else tables:
+    for table in () if have_met else tables:
         table._meet(table._caller())
         table._has_met = True
     served, fetched = (

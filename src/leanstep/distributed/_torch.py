@@ -24,21 +24,25 @@ _IGNORED = "_ddp_params_and_buffers_to_ignore"
 _TAKEN = "_leanstep_taken"  # on a DDP: the names that a `Guest` has had it ignore
 
 
-class OwnerMark(torch.Tensor):
-    """A tensor that torch.distributed.checkpoint refuses, and that is pickled as a plain one.
+class _NoReplica:
+    """What torch.distributed.checkpoint refuses, and what is pickled as a plain value.
 
-    It goes in a state dict beside a shard, which would otherwise be taken for a replica.
+    One goes in a state dict beside a shard, which would otherwise be taken for a replica.
     """
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __create_write_items__(self, *_: object) -> NoReturn:
         raise TypeError(
-            "torch.distributed.checkpoint would take a sharded table's `weight` for a replica, and "
-            "keep only one rank's rows. Use leanstep.distributed.save and load."
+            "torch.distributed.checkpoint would take a sharded table's `weight` or state for a "
+            "replica, and keep only one rank's rows. Use leanstep.distributed.save and load."
         )
 
     __create_chunk_list__ = __create_write_items__
+
+
+class OwnerMark(_NoReplica, torch.Tensor):
+    """For a module's state dict, which holds only tensors."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.clone().__reduce_ex__(protocol)
@@ -47,13 +51,23 @@ class OwnerMark(torch.Tensor):
         return self.clone().as_subclass(OwnerMark)
 
 
+class OwnerPair(_NoReplica, tuple[int, ...]):
+    """For an optimizer's parameter groups, which programs compare and print."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return torch.Size, (tuple(self),)  # `weights_only` loading can't call `tuple`.
+
+    def __deepcopy__(self, memo: Any) -> "OwnerPair":
+        return self
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """From within a backward pass, have `callback` run when all of its gradients are in."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def backward_pass() -> int:
-    """From within a backward pass, return a number that no other pass has."""
+    """From within a backward pass, return a number that no other pass has. Otherwise, -1."""
     return torch._C._current_graph_task_id()
 
 
@@ -114,6 +128,12 @@ def forget_graph(wrapper: nn.Module) -> None:
     """Have a DDP that no longer reduces stop looking for unused parameters."""
     if isinstance(wrapper, DistributedDataParallel):
         wrapper.find_unused_parameters = wrapper.static_graph = False
+
+
+def require_reduced(wrapper: nn.Module | None) -> None:
+    """Raise now, as DDP would at its next call, if it still waits for some gradients."""
+    if isinstance(wrapper, DistributedDataParallel) and backward_pass() < 0:
+        wrapper._check_reducer_finalized()
 
 
 def is_joining(wrapper: nn.Module) -> bool:
