@@ -97,7 +97,7 @@ def refusal(cell):
         return TypeError, "state_bits", cell._replace(bits=32)
     if traced and cell.kind in ("dynamic", "on disk", "sharded"):
         return RuntimeError, "Embedding: .* be traced", cell._replace(trace="eager")
-    if cell.clipping == "torch's norm" and (traced or cell.kind == "sharded"):
+    if cell.clipping == "torch's norm" and traced:
         return RuntimeError, "leanstep.optim.clip_grad_norm_", cell._replace(clipping="norm")
     return None
 
