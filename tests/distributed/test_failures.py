@@ -137,7 +137,9 @@ def test_a_rank_that_skips_its_backward_pass_fails_all(ranks, kind, wrap, then):
 
 
 def skip_a_step_alone(kind, wrap):
-    model = wrap(Model(kind))
+    model = Model(kind)
+    model.head.requires_grad_(kind != "sharded")  # Shards alone must notice too.
+    model = wrap(model)
     optimizer = models.ours("AdamW", model)
     models.loss_of(model, 0).backward()
     if dist.get_rank() == 0:

@@ -75,6 +75,36 @@ def test_a_shard_may_have_no_gradient(ranks):
     ranks(2, clip_with_a_gradient_on_one_rank)
 
 
+def clip_by_hand():
+    model = parallelize(Model("sharded"))
+    before, optimizer = weights(model), models.ours("SGD", model)
+    models.loss_of(model, 0).backward()
+    norm = sum(param.grad.square().sum() for param in model.parameters()).sqrt()
+    for param in model.parameters():
+        param.grad.data.div_(norm)
+    with pytest.raises(RuntimeError, match="clipped by a sum over one rank's shard"):
+        optimizer.step()
+    models.assert_identical(weights(model), before)
+
+
+def test_clipping_by_one_shards_sum_is_refused(ranks):
+    ranks(2, clip_by_hand)
+
+
+def step_a_big_dense_shard():
+    table = parallelize(ShardedEmbedding(40_000, 16, sparse=False))
+    optimizer = leanstep.optim.AdamW(table.parameters())
+    for _ in range(2):
+        optimizer.zero_grad(set_to_none=False)
+        table(torch.tensor([1, 2])).sum().backward()
+        optimizer.step()
+    assert not table.module.weight.grad.is_sparse
+
+
+def test_a_shard_that_is_dense_on_purpose_gets_no_warning(ranks):
+    ranks(2, step_a_big_dense_shard)
+
+
 FILLS = [
     nn.init.normal_,
     nn.init.uniform_,

@@ -200,15 +200,3 @@ def sharded_after_the_optimizer_was_made():
 
 def test_a_sparse_table_and_an_optimizer_survive_sharding(ranks):
     ranks(2, sharded_after_the_optimizer_was_made)
-
-
-def torchs_norm_of_a_shard():
-    table = leanstep.distributed.ShardedEmbedding(10, 2, sparse=True)
-    optim.SGD(table.parameters())
-    table(torch.tensor([1, 2])).sum().backward()
-    with pytest.raises(NotImplementedError, match=r"leanstep\.optim\.clip_grad_norm_"):
-        nn.utils.clip_grad_norm_(table.parameters(), 1.0)
-
-
-def test_torchs_clipping_refuses_one_ranks_shard_of_a_table(ranks):
-    ranks(2, torchs_norm_of_a_shard)

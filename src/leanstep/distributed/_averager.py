@@ -61,7 +61,8 @@ class Averager:
         # that uses only parameters which DDP doesn't know would never tell it of the unused ones.
         has_others = any(p.requires_grad and id(p) not in self._reduced for p in model.parameters())
         may_miss = has_others and getattr(wrapper, "find_unused_parameters", False)
-        if find_shards(model) or may_miss or not reduced:
+        self._has_shards = bool(find_shards(model))
+        if self._has_shards or may_miss or not reduced:
             self._take_over(wrapper)
         if earlier := _AVERAGERS.get(model):
             for hook in earlier._hooks:
@@ -172,13 +173,17 @@ class Averager:
             # A step may come between a call and its backward pass, or in Lightning, inside a call.
             self._is_on_duty &= self._called_to_sync is not None or inside_ddp()
             return
-        if self._averaged_last and before != self._averages:
+        is_averaged = self._averaged_last and before != self._averages
+        if is_averaged:
             _torch.require_reduced(self._wrapper())
-        elif self._in_its_group():
+        if (self._has_shards or not is_averaged) and self._in_its_group():
             stepped = {id(param) for group in groups for param in group["params"]}
             replicas = {n: p for n, p in self._replicas(model).items() if id(p) in stepped}
+            check = _replicas.require_equal_gradients
+            if is_averaged:  # But the user may have clipped them by a measure of one shard.
+                check = _replicas.require_equal_scaling
             if any(param.grad is not None for param in replicas.values()):
-                _replicas.require_equal_gradients(f"{type(optimizer).__name__}.step", replicas)
+                check(f"{type(optimizer).__name__}.step", replicas)
         self._progress.has_stepped = True
 
 

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from leanstep import _backends
+from leanstep._backends.base import working_dtype
 from leanstep._rows import RowGradient
 from leanstep._tables import gradient
 from leanstep._tables.wrapper import memory_of
@@ -25,6 +26,7 @@ from leanstep.distributed._torch import through_comm_hook
 _CALLER = "averaging gradients"
 _NONE, _DENSE = -1, -2  # in place of a number of rows
 _ALIGNMENT = 16  # bytes: enough to view any part of a message as any dtype
+_ROUNDING = 1e-4  # the share by which two sums of the same squares may differ
 _BUCKET_BYTES = 25 * 2**20  # as DDP's
 
 
@@ -109,6 +111,26 @@ def require_equal_gradients(caller: str, params: Mapping[str, Tensor]) -> None:
                 "ranks, so its replicas would drift apart. End each step's backward passes with "
                 "one outside no_sync(), and all-reduce a gradient that you set by hand. "
                 "Nothing was updated."
+            )
+
+
+@torch.no_grad()
+def require_equal_scaling(caller: str, params: Mapping[str, Tensor]) -> None:
+    """Raise on every rank if they have scaled averaged gradients by different factors.
+
+    Processors of different kinds round a norm differently, so this allows for that.
+    """
+    grads = {name: param.grad for name, param in params.items() if param.grad is not None}
+    norms = [torch.linalg.vector_norm(g, dtype=working_dtype(g.dtype)) for g in grads.values()]
+    own = torch.stack([norm.to(norms[0].device, torch.float32) for norm in norms])
+    words = _opening.announce(caller, "scaling", own.view(torch.int32).tolist())
+    everyone = torch.tensor(words, dtype=torch.int32, device="cpu").view(torch.float32)
+    for (name, grad), column in zip(grads.items(), everyone.T.tolist(), strict=True):
+        if max(column) > min(column) * (1 + max(_ROUNDING, 2 * torch.finfo(grad.dtype).eps)):
+            raise RuntimeError(
+                f"{caller}: the gradient of {name!r} has the norms {column} on the ranks, so its "
+                "replicas would drift apart. Was it clipped by a sum over one rank's shard? Use "
+                "leanstep.optim.clip_grad_norm_, which covers all shards. Nothing was updated."
             )
 
 
