@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from leanstep import _registry  # noqa: F401
+from leanstep import _ddp, _registry  # noqa: F401
 from leanstep._warnings import DenseCostWarning
 
 if TYPE_CHECKING:

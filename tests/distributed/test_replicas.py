@@ -11,6 +11,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
+import leanstep
 from leanstep.distributed import ShardedEmbedding, _group, load, parallelize, save
 from tests.distributed import models
 from tests.distributed.models import Model, assert_close, assert_identical, loss_of, train, weights
@@ -74,8 +75,14 @@ def test_replicas_match_one_process_however_they_are_trained(ranks, kinds, calls
 
 def drift():
     model = parallelize(Model("sparse"))
-    with model.no_sync(), pytest.warns(UserWarning, match="'items.weight'.* not averaged"):
-        train(model.module, models.ours("AdamW", model), range(1))
+    before, optimizer = weights(model), models.ours("AdamW", model)
+    with model.no_sync(), pytest.raises(RuntimeError, match=r"'items\.weight' was not averaged"):
+        train(model.module, optimizer, range(1))
+    with model.no_sync(), pytest.raises(RuntimeError, match="was not averaged"):
+        optimizer.step(lambda: loss_of(model, 0).backward())
+    assert_identical(weights(model), before)
+    optimizer.step(lambda: loss_of(model, 0).backward())
+    optimizer.step()
 
     model = parallelize(Model("dense"))
     optimizer = torch.optim.SGD(model.parameters())
@@ -84,8 +91,10 @@ def drift():
     (model.module.head.bias.grad,) = torch.autograd.grad(
         loss_of(model.module, 0), model.module.head.bias
     )
-    with pytest.warns(UserWarning, match="SGD stepped 'head.bias'"):
+    with pytest.raises(RuntimeError, match=r"SGD\.step: the gradient of 'head\.bias'"):
         optimizer.step()
+    dist.all_reduce(model.module.head.bias.grad)
+    optimizer.step()
 
     model.module.head = nn.Linear(models.WIDTH, 1, dtype=torch.float64)
     with pytest.raises(RuntimeError, match=r"'head\.weight' was added or replaced"):
@@ -95,8 +104,41 @@ def drift():
     return weights(model)
 
 
-def test_what_cannot_be_averaged_is_reported(ranks):
+def test_what_cannot_be_averaged_is_refused(ranks):
     assert_identical(*ranks(2, drift))
+
+
+def leave_a_layer_out():
+    model = Model("sparse")
+    model.unused = nn.Linear(1, 1)
+    model = parallelize(model)
+    before = weights(model)
+    with pytest.raises(RuntimeError, match="find_unused_parameters"):
+        train(model, models.ours("AdamW", model), range(1))
+    assert_identical(weights(model), before)
+
+
+def test_no_step_is_taken_while_ddp_waits_for_a_gradient(ranks):
+    ranks(2, leave_a_layer_out)
+
+
+def trace_a_step():
+    model = parallelize(Model("sparse")).module
+    optimizer, before = models.ours("AdamW", model), weights(model)
+
+    @leanstep.trace
+    def step(items, words):
+        optimizer.zero_grad()
+        model(items, words).sum().backward()
+        optimizer.step()
+
+    with pytest.raises(RuntimeError, match="No step was taken"):
+        step(*models.batch(0)[:2])
+    assert_identical(weights(model), before)
+
+
+def test_a_traced_step_is_refused(ranks):
+    ranks(2, trace_a_step)
 
 
 class Nested(Branching):

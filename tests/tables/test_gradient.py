@@ -119,7 +119,8 @@ def test_a_big_upstream_gradient_may_be_filled_again(module, way):
     rows = table(ids)
     rows.backward(upstream.share_memory_() if way == "shared" else upstream)
     buffer[:] = 7
-    assert table.weight.grad.sum() == (len(ids) * 64) and (upstream == 7).all()
+    assert table.weight.grad.sum() == (len(ids) * 64)
+    assert (upstream == 7).all()
     table.weight.grad.mul_(2)
     assert (upstream == 7).all()
 

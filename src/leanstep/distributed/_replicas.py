@@ -5,8 +5,10 @@ and laid end to end, in the order of the ranks: every replica gets the very same
 """
 
 import math
+import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -14,16 +16,31 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from leanstep import _backends
+from leanstep._backends.base import working_dtype
 from leanstep._rows import RowGradient
 from leanstep._tables import gradient
 from leanstep._tables.wrapper import memory_of
-from leanstep.distributed import _group
+from leanstep.distributed import _group, _opening
 from leanstep.distributed._torch import through_comm_hook
 
-_CALLER = "parallelize (backward)"
+_CALLER = "averaging gradients"
 _NONE, _DENSE = -1, -2  # in place of a number of rows
 _ALIGNMENT = 16  # bytes: enough to view any part of a message as any dtype
+_ROUNDING = 1e-4  # the share by which two sums of the same squares may differ
 _BUCKET_BYTES = 25 * 2**20  # as DDP's
+
+
+@dataclass
+class Progress:
+    """What a rank has done since the last average.
+
+    Attributes:
+        skipped: The calls of the model through which no backward pass has run.
+        has_stepped: Whether an optimizer has stepped the model.
+    """
+
+    skipped: int = 0
+    has_stepped: bool = False
 
 
 class _SparseGradient(NamedTuple):
@@ -33,7 +50,7 @@ class _SparseGradient(NamedTuple):
 
 
 @torch.no_grad()
-def average(params: Sequence[Tensor], hooked: nn.Module | None = None) -> None:
+def average(params: Sequence[Tensor], progress: Progress, hooked: nn.Module | None = None) -> None:
     """Replace each parameter's gradient by its mean over the ranks.
 
     A rank that has no gradient counts as zero. If no rank has one, none is made. `hooked` is a DDP
@@ -42,7 +59,11 @@ def average(params: Sequence[Tensor], hooked: nn.Module | None = None) -> None:
     ranks = _group.position()[1]
     own = [_distinct_rows(param.grad, ranks) for param in params]
     header = [len(rows.ids) if isinstance(rows, RowGradient) else rows for rows in own]
-    counts = _group.all_gather(_CALLER, torch.tensor(header, device=params[0].device)).T.tolist()
+    headers = _opening.announce(
+        _CALLER, "average", [progress.skipped, progress.has_stepped, *header]
+    )
+    skips, steps, *counts = zip(*headers, strict=True)
+    _require_one_step(skips, steps)
 
     dense: dict[int, Tensor] = {}
     sparse: dict[torch.device, list[_SparseGradient]] = defaultdict(list)
@@ -61,6 +82,65 @@ def average(params: Sequence[Tensor], hooked: nn.Module | None = None) -> None:
         _average_dense(bucket, ranks)
     for gradients in sparse.values():
         _average_sparse(gradients)
+
+
+def _require_one_step(skips: Sequence[int], steps: Sequence[int]) -> None:
+    if min(skips) != max(skips):
+        raise RuntimeError(
+            f"{_CALLER}: rank {skips.index(max(skips))} has skipped a backward pass that rank "
+            f"{skips.index(min(skips))} hasn't, so their gradients belong to different steps. To "
+            "skip a batch, all-reduce the decision. Make any call that is not for training under "
+            "torch.no_grad()."
+        )
+    if min(steps) != max(steps):
+        raise RuntimeError(
+            f"{_CALLER}: rank {steps.index(0)} has skipped an optimizer's step that rank "
+            f"{steps.index(1)} took, so their weights differ. Restart from the last checkpoint. To "
+            "skip a step, all-reduce the decision."
+        )
+
+
+@torch.no_grad()
+def require_equal_gradients(caller: str, params: Mapping[str, Tensor]) -> None:
+    """Raise on every rank unless they all have the same gradients."""
+    digests = _opening.announce(caller, "step", [_digest(p.grad) for p in params.values()])
+    for name, column in zip(params, zip(*digests, strict=True), strict=True):
+        if len(set(column)) > 1:
+            raise RuntimeError(
+                f"{caller}: the gradient of {name!r} was not averaged, and differs between the "
+                "ranks, so its replicas would drift apart. End each step's backward passes with "
+                "one outside no_sync(), and all-reduce a gradient that you set by hand. "
+                "Nothing was updated."
+            )
+
+
+@torch.no_grad()
+def require_equal_scaling(caller: str, params: Mapping[str, Tensor]) -> None:
+    """Raise on every rank if they have scaled averaged gradients by different factors.
+
+    Processors of different kinds round a norm differently, so this allows for that.
+    """
+    grads = {name: param.grad for name, param in params.items() if param.grad is not None}
+    norms = [torch.linalg.vector_norm(g, dtype=working_dtype(g.dtype)) for g in grads.values()]
+    own = torch.stack([norm.to(norms[0].device, torch.float32) for norm in norms])
+    words = _opening.announce(caller, "scaling", own.view(torch.int32).tolist())
+    everyone = torch.tensor(words, dtype=torch.int32, device="cpu").view(torch.float32)
+    for (name, grad), column in zip(grads.items(), everyone.T.tolist(), strict=True):
+        if max(column) > min(column) * (1 + max(_ROUNDING, 2 * torch.finfo(grad.dtype).eps)):
+            raise RuntimeError(
+                f"{caller}: the gradient of {name!r} has the norms {column} on the ranks, so its "
+                "replicas would drift apart. Was it clipped by a sum over one rank's shard? Use "
+                "leanstep.optim.clip_grad_norm_, which covers all shards. Nothing was updated."
+            )
+
+
+def _digest(grad: Tensor | None) -> int:
+    if grad is None:
+        return _NONE
+    rows, digest = gradient.rows_of(grad), 0
+    for part in [memory_of(grad, _CALLER).to_dense()] if rows is None else rows.copy().in_order():
+        digest = zlib.crc32(_as_bytes(part.detach().contiguous()).cpu().numpy().data, digest)
+    return digest >> 1
 
 
 def _buckets(grads: Iterable[Tensor]) -> Iterator[list[Tensor]]:
