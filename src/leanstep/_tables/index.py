@@ -8,7 +8,7 @@ must be saved by id: `leanstep.nn` has that one.
 import contextlib
 import contextvars
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -35,6 +35,9 @@ class Index:
     def place_state(self, entry: dict[str, Any], ids: Tensor, saved: dict[str, Tensor]) -> None:
         """Copy saved rows of state to where their ids lie in an optimizer's `entry`."""
         raise NotImplementedError
+
+    def check_use(self, operator: Any, args: Sequence[Any]) -> None:
+        """Raise if an operator on the weights or their state would take rows' numbers for ids."""
 
 
 @contextlib.contextmanager

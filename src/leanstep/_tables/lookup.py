@@ -323,6 +323,8 @@ def _index(param: Tensor, indices: list[Tensor | None]) -> Tensor | None:
 def _intercept(operator: Any, kernel: Callable[..., Any]) -> None:
     @_torch.never_compiled
     def serve(*args: Any) -> Any:
+        if isinstance(args[0], Weight) and (index := args[0]._table.index) is not None:
+            index.check_use(operator, args)
         if (result := kernel(*args)) is not None:
             return result
         if isinstance(param := args[0], Weight):

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -52,6 +53,9 @@ class Storage:
         """Tell whether a tensor lies in a mapping that this storage has made."""
         return False
 
+    def check_process(self) -> None:
+        """Raise if the memory is shared with the process from which this one was forked."""
+
 
 #: The storage of every table that doesn't grow.
 FIXED = Storage()
@@ -75,6 +79,9 @@ class Column:
     def __init__(self, tensor: Tensor, storage: Storage) -> None:
         self._earlier: list[Tensor] = []  # shorter versions that someone may still hold
         self._move_in(tensor, is_ours=storage.holds(tensor))
+
+    def __deepcopy__(self, memo: Any) -> None:
+        """See `Table.__deepcopy__`."""
 
     def _move_in(self, tensor: Tensor, *, is_ours: bool) -> None:
         with torch.inference_mode(False):

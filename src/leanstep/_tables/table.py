@@ -99,6 +99,9 @@ class Table(Member):
         self.promotion: Iterator[bool] | None = memory.promotion(self.weights.tensor)
         self._find_columns()
 
+    def __deepcopy__(self, memo: Any) -> None:
+        """Torch's `async_save` copies a weight's attributes to a plain tensor, which needs none."""
+
     def _find_columns(self) -> None:
         state = self.state
         self._active = [self.weights, *state.columns.values()]
@@ -139,6 +142,7 @@ class Table(Member):
     # Reading
 
     def _backlog_to_read(self, ids: Tensor) -> Backlog | None:
+        self.storage.check_process()
         backlog = self.backlog
         if self.backend is not _backends.cpu:  # That one checks as it takes the addresses.
             self.columns.check_memory()

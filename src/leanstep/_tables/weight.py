@@ -95,6 +95,7 @@ class Weight(Wrapper):
 
     def _real(self) -> Tensor:
         """Return the memory as it is, with whatever rows are behind."""
+        self._table.storage.check_process()
         with untraced(), torch.inference_mode(self.is_inference()):
             return Geometry.of(self).over(self._column.tensor.untyped_storage())
 
@@ -145,6 +146,8 @@ class Weight(Wrapper):
 
         def current(weight: Weight, is_written: bool) -> Tensor:
             table, column = weight._table, weight._column
+            if table.index is not None:
+                table.index.check_use(func, args)
             if table.moves(column):
                 used.append((table, column))
                 is_indexed = weight is indexed and weight._keeps_rows()
@@ -198,6 +201,13 @@ class Weight(Wrapper):
             plain.__class__ = self._plain_class
         vars(plain).update(_user_attributes(self))
         return plain
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        with LOCK:
+            plain = self._as_plain("pickle or torch.save")
+            if self._table.index is not None:  # `torch.save` writes later, when ids may have moved.
+                plain.data = self._copy()
+        return plain.__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         with LOCK:
