@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -23,9 +24,12 @@ from leanstep.nn._dynamic_table import DynamicTable
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
+#: `Path` makes one slash of a URL's two. A single letter before the colon is a drive.
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(::[A-Za-z0-9+.-]+)*:[/\\]")
+
 
 def check_arguments(caller: str, path: object, model: object, optimizer: object) -> None:
-    """Raise `TypeError` for the slips that `torch.save`'s habits lead to."""
+    """Refuse a URL, and the slips that `torch.save`'s habits lead to."""
     if not isinstance(path, str | os.PathLike):
         name, found, repair = "path", path, "The path comes first, and then the model"
     elif not isinstance(model, nn.Module):
@@ -33,6 +37,11 @@ def check_arguments(caller: str, path: object, model: object, optimizer: object)
     elif optimizer is not None and not hasattr(optimizer, "param_groups"):
         name, found = "optimizer", optimizer
         repair = "Pass the one that trains the tables, and keep others' state dicts in `extra`"
+    elif _URL.match(text := os.fsdecode(path)):
+        raise ValueError(
+            f"{caller}: {text!r} is a URL, and a checkpoint is a directory on a file system. Use a "
+            "local or mounted path, and copy it between saves. Nothing was changed."
+        )
     else:
         return
     raise TypeError(f"{caller}: {name} has the type {type(found).__name__}. {repair}.")
@@ -73,6 +82,10 @@ class ModelContents:
         with left_out():
             self._state = self.module.state_dict(keep_vars=True)
         dynamic = self._modules_by_key(DynamicTable, "weight")
+        for module in dynamic.values():
+            module._index.storage.check_process()
+            if caller == "save":
+                module._check_loaded()
         # Hooks may rename keys, as checkpoint_wrapper's do, so parameters are known by identity.
         params = {k: v for k, v in self._state.items() if isinstance(v, nn.Parameter)}
         params |= {key: module.weight for key, module in dynamic.items()}

@@ -16,6 +16,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from leanstep._checkpoint import claim
 from leanstep.nn._files import is_working_space
 
 FORMAT = 2
@@ -35,6 +36,7 @@ _UNSUPPORTED = {
     errno.ENOSYS,
     errno.ENOTSUP,
     errno.EOPNOTSUPP,
+    524,  # Linux's ENOTSUPP, which some cluster file systems let out
 }
 
 
@@ -135,8 +137,12 @@ def writing(path: Path) -> Iterator[Manifest | None]:
         if not path.exists():
             path.mkdir(parents=True, exist_ok=True)
             stack.callback(_remove_if_empty, path)
+            _sync(path.parent)
+        is_locked = False
         if os.name == "posix":
-            stack.enter_context(_locked(stack.enter_context(_opened(path))))
+            is_locked = stack.enter_context(_locked(stack.enter_context(_opened(path))))
+        if not is_locked:  # Another save would take this one's part for leftovers, and remove it.
+            stack.enter_context(claim.claimed(path))
         try:
             manifest = tidy(path)  # A job that keeps dying during its saves would fill the disk.
         except ValueError as error:
@@ -226,18 +232,20 @@ def _where_supported() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _locked(descriptor: int, *, shared: bool = False, wait: bool = True) -> Iterator[None]:
-    """Hold a lock that the system releases if the process is killed."""
+def _locked(descriptor: int, *, shared: bool = False, wait: bool = True) -> Iterator[bool]:
+    """Hold a lock that the system releases if the process is killed. Tell whether it has any."""
     if sys.platform == "win32":
-        yield
+        yield False
         return
     import fcntl
 
     kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+    is_locked = False
     with _where_supported():
         fcntl.flock(descriptor, kind if wait else kind | fcntl.LOCK_NB)
+        is_locked = True
     try:
-        yield
+        yield is_locked
     finally:
         with _where_supported():  # Closing isn't enough, if a forked child has the descriptor too.
             fcntl.flock(descriptor, fcntl.LOCK_UN)
