@@ -49,7 +49,7 @@ def zipf(rows):
 
 
 def filled(rows, **options):
-    table = DynamicEmbedding(WIDTH, **options)
+    table = DynamicEmbedding(WIDTH, seed=0, **options)
     step = stepper(table)
     for start in range(0, rows, IDS):
         step(torch.arange(start, min(start + IDS, rows)))

@@ -112,8 +112,8 @@ class Model(nn.Module):
             "plain": lambda: nn.Embedding(ROWS, WIDTH, sparse=True),
             "bag": lambda: nn.EmbeddingBag(ROWS, WIDTH, mode="sum", sparse=True),
             "collection": lambda: EmbeddingCollection(shapes),
-            "dynamic": lambda: DynamicEmbedding(WIDTH, dtype=dtype),
-            "on disk": lambda: DynamicEmbedding(WIDTH, dtype=dtype, directory=folder),
+            "dynamic": lambda: DynamicEmbedding(WIDTH, seed=0, dtype=dtype),
+            "on disk": lambda: DynamicEmbedding(WIDTH, seed=0, dtype=dtype, directory=folder),
             "sharded": lambda: distributed.ShardedEmbedding(ROWS, WIDTH),
         }[kind]().to(dtype)
 

@@ -109,14 +109,17 @@ def test_changing_the_width_makes_no_float32_table(old, new):
 @pytest.mark.parametrize(("old", "new"), [(32, 16), (16, 8), (8, 32)])
 def test_a_dynamic_table_changes_its_width(old, new, directory, tmp_path):
     def fit(widths, name):
-        tables = DynamicEmbedding(16, directory=tmp_path / name if directory else None)
+        tables = DynamicEmbedding(16, seed=0, directory=tmp_path / name if directory else None)
         opt = ADAMW(tables.parameters(), state_bits=widths[0])
         for step, width in enumerate(widths):
             opt.param_groups[0]["state_bits"] = width
             opt.zero_grad()
             tables(torch.arange(step, 9 + 400 * step)).square().sum().backward()
             opt.step()
-        return tables(torch.arange(9)).detach() - DynamicEmbedding(16)(torch.arange(9)).detach()
+        return (
+            tables(torch.arange(9)).detach()
+            - DynamicEmbedding(16, seed=0)(torch.arange(9)).detach()
+        )
 
     assert distance(fit([old, old, new, new], "changed"), fit([32] * 4, "plain")) < 2**-4
 
