@@ -1,7 +1,7 @@
 """A program written against a release keeps working.
 
 tests/data/public-api.jsonl has a line for each signature that has been released. Add to it, and
-never take from it.
+never take from it. A line that no longer holds on purpose is named in `BREAKS`.
 """
 
 import inspect
@@ -14,6 +14,15 @@ import leanstep
 
 RELEASED = Path(__file__).parent / "data" / "public-api.jsonl"
 Parameter = inspect.Parameter
+
+#: Deliberate breaks: for each name, the released argument and what has taken its place.
+BREAKS = {
+    # With one default seed, all tables started equal ids with equal rows.
+    "leanstep.nn.DynamicEmbedding": {"seed=0": "seed=None"},
+    "leanstep.nn.DynamicEmbeddingBag": {"seed=0": "seed=None"},
+    "leanstep.distributed.ShardedDynamicEmbedding": {"seed=0": "seed=None"},
+    "leanstep.distributed.ShardedDynamicEmbeddingBag": {"seed=0": "seed=None"},
+}
 
 
 def public_things(module=leanstep):
@@ -64,11 +73,20 @@ def released():
     return [json.loads(line) for line in RELEASED.read_text().splitlines()]
 
 
+def after_breaks(name, words):
+    return [BREAKS.get(name, {}).get(word, word) for word in words]
+
+
+def test_each_named_break_is_of_something_released():
+    had = {(name, word) for name, words in released() for word in words}
+    assert {(name, word) for name, words in BREAKS.items() for word in words} <= had
+
+
 def test_no_released_name_or_argument_has_gone():
     broken = [
         (name, words)
         for name, words in released()
-        if not still_serves(words, describe(pkgutil.resolve_name(name)))
+        if not still_serves(after_breaks(name, words), describe(pkgutil.resolve_name(name)))
     ]
     assert not broken
 

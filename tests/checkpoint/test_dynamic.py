@@ -23,7 +23,7 @@ class Stream(Run):
     def __init__(self, cls=DynamicEmbedding, name="AdamW", *, bits=None, **options):
         dtype = torch.float32 if bits else torch.float64
         model = Model(rows=1, dtype=dtype)
-        model.table = cls(WIDTH, dtype=dtype, **options)
+        model.table = cls(WIDTH, dtype=dtype, seed=0, **options)
         width = {"state_bits": bits} if bits else {}
         super().__init__("sparse", name, model=model, options=models.OPTIONS[name] | width)
 
@@ -46,8 +46,8 @@ def contents(model):
 
 def by_id(model):
     state = model.table.state_dict()
-    order, waiting = state["ids"].argsort(), state["waiting"]
-    by_row = {key: state[key][order] for key in ("weight", "ids", "last_used")}
+    order, waiting = state["row_ids"].argsort(), state["waiting"]
+    by_row = {key: state[key][order] for key in ("rows", "row_ids", "last_used")}
     return by_row, waiting[waiting[:, 0].argsort()], state["clock"]
 
 

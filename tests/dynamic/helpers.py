@@ -20,7 +20,7 @@ IDS = torch.cat(
 
 
 def table_of(cls=DynamicEmbedding, **options):
-    return cls(WIDTH, **{"dtype": torch.float64} | options)
+    return cls(WIDTH, **{"dtype": torch.float64, "seed": 0} | options)
 
 
 def starts(ids, **options):

@@ -48,7 +48,7 @@ def test_a_run_resumes_exactly(order, used):
     first = trained(*fresh())
     first[0].remove(IDS[:3])
     saved = stored(*first)
-    assert len(saved["table"]["weight"]) == first[0].num_embeddings
+    assert len(saved["table"]["rows"]) == first[0].num_embeddings
     assert len(saved["optimizer"]["state"][0]["exp_avg"]) == first[0].num_embeddings
     second = trained(*fresh(), steps=30 * used, start=10)
     for name in order:
@@ -67,7 +67,7 @@ def test_narrow_state_resumes_exactly(bits):
 
 
 def test_the_saved_sample_loads():
-    saved, (table, optimizer) = torch.load(SAVED, weights_only=True), fresh()
+    saved, (table, optimizer) = torch.load(SAVED, weights_only=True), fresh(seed=None)
     table.load_state_dict(saved["table"])
     optimizer.load_state_dict(saved["optimizer"])
     expected = trained(*trained(*fresh()), start=20)[0]
@@ -106,14 +106,15 @@ def test_pretrained_rows():
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda s: s.pop("ids"), "needs both"),
-        (lambda s: s.update(ids=s["ids"].float()), "int64"),
-        (lambda s: s.update(weight=s["weight"][:, :2]), "shape"),
+        (lambda s: s.update(weight=s.pop("rows")), "needs both"),
+        (lambda s: s.update(row_ids=s["row_ids"].float()), "int64"),
+        (lambda s: s.update(rows=s["rows"][:, :2]), "shape"),
         (lambda s: s.update(last_used=s["last_used"][1:]), "shape"),
         (lambda s: s.update(waiting=s["waiting"].flatten()), "shape"),
-        (lambda s: s["ids"][:2].fill_(5), "listed twice"),
+        (lambda s: s["row_ids"][:2].fill_(5), "listed twice"),
         (lambda s: s["waiting"][:, 1].fill_(-5), "count of -5"),
         (lambda s: s["last_used"].zero_(), "times of last use"),
+        (lambda s: s["start"].fill_(7), "no distribution"),
         (lambda s: s["clock"].fill_(3), "times of last use"),
     ],
 )
@@ -198,9 +199,9 @@ def test_bad_options(options):
 @pytest.mark.parametrize("device", ["meta", *["cuda"] * torch.cuda.is_available()])
 def test_the_table_stays_on_the_host(device):
     with torch.device(device):
-        made_there = DynamicEmbedding(WIDTH)
+        made_there = DynamicEmbedding(WIDTH, seed=0)
         assert made_there(IDS).device.type == device
-    table = nn.Sequential(DynamicEmbedding(WIDTH)).to(device).half()[0]
+    table = nn.Sequential(DynamicEmbedding(WIDTH, seed=0)).to(device).half()[0]
     rows = table(IDS)
     assert (rows.device.type, rows.dtype) == (device, torch.float16)
     assert table.weight.is_cpu
@@ -229,14 +230,27 @@ def test_a_replaced_or_shared_weight_is_refused():
         table(IDS)
 
 
-def test_another_library_s_optimizer_is_reported():
+def test_torch_s_sgd_trains_it_and_counts_steps():
     table = table_of(max_idle=1)
     optimizer = torch.optim.SGD(table.parameters(), lr=0.1)
-    step(table, optimizer, [1])
-    with pytest.warns(UserWarning, match="leanstep.optim"):
-        step(table, optimizer, [2])
-    step(table, optimizer, [3])
+    for id in (1, 2, 3):
+        step(table, optimizer, [id])
     assert table.ids().tolist() == [2, 3]
+    start = starts(torch.tensor([3])).requires_grad_()
+    loss_of(start).backward()
+    torch.testing.assert_close(read(table, [3]), start - 0.1 * start.grad)
+
+
+@pytest.mark.parametrize("name", ["SGD", "AdamW", "Adagrad", "SparseAdam"])
+def test_an_optimizer_whose_state_can_t_follow_is_refused(name):
+    table, other = table_of(), nn.Parameter(torch.ones(()))
+    options = {"momentum": 0.9} if name == "SGD" else {}
+    optimizer = getattr(torch.optim, name)([other, table.weight], **options)
+    (table(IDS) * other).sum().backward()
+    with pytest.raises(RuntimeError, match=r"leanstep\.optim. Nothing was updated"):
+        optimizer.step()
+    assert other == 1
+    assert read(table, IDS).equal(starts(IDS))
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo's own, at any graph break

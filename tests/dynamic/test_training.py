@@ -68,7 +68,7 @@ def test_threads_change_nothing():
     for count in (1, 3):
         torch.set_num_threads(count)
         try:
-            table = DynamicEmbedding(32, max_rows=4000)
+            table = DynamicEmbedding(32, seed=0, max_rows=4000)
             optimizer = ADAMW(table.parameters())
             for batch in ids:
                 step(table, optimizer, batch)
@@ -274,7 +274,7 @@ def test_a_start_depends_on_the_seed_and_the_id_alone():
     [(torch.bfloat16, 32), (torch.float16, 32), (torch.float32, 16), (torch.float32, 8)],
 )
 def test_narrow_weights_and_state(dtype, bits):
-    tables = [DynamicEmbedding(16, dtype=kind, **LIMITS) for kind in (dtype, torch.float32)]
+    tables = [DynamicEmbedding(16, seed=0, dtype=kind, **LIMITS) for kind in (dtype, torch.float32)]
     optimizers = [
         ADAMW(t.parameters(), state_bits=n) for t, n in zip(tables, (bits, 32), strict=True)
     ]
@@ -283,7 +283,7 @@ def test_narrow_weights_and_state(dtype, bits):
             step(table, optimizer, IDS[places])
     narrow, wide = (read(table, tables[1].ids()) for table in tables)
     assert narrow.dtype == dtype
-    moved = wide - DynamicEmbedding(16)(tables[1].ids())
+    moved = wide - DynamicEmbedding(16, seed=0)(tables[1].ids())
     assert (narrow - wide).norm() < 0.08 * moved.norm()
     state = optimizers[0].state[tables[0].weight]
     assert min(value.itemsize for value in state.values()) == bits // 8

@@ -179,6 +179,8 @@ class _Loading:
         for incoming, loaded in followed:
             if loaded is not None:
                 incoming.follow(loaded)
+        for key, module in contents.dynamic.items():
+            module._index.restore_start(self._notes.get("starts", {}).get(key))
         contents.finish(self._notes["model"], {t.param for t, table in followed if table})
         return self._notes["extra"]
 

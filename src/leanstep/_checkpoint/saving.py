@@ -124,6 +124,7 @@ class _Saving:
         self._incremental = incremental
         self._tables = outgoing.find_tables(contents, optimizer, incremental=incremental)
         self._notes = {"model": contents.notes, "optimizer": None, "extra": extra}
+        self._notes["starts"] = {k: t._index.saved_start() for k, t in contents.dynamic.items()}
         state: dict[str, Entry] = {}
         if optimizer is not None:
             state, self._notes["optimizer"] = self._export(optimizer)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from leanstep._tables.modules import own_tables
 from leanstep.nn._batches import Batch, Ids, Stack, split_batch
+from leanstep.nn._loaders import Inbox, is_vacancy
 
 
 class EmbeddingCollection(torch.nn.Module):
@@ -73,6 +74,7 @@ class EmbeddingCollection(torch.nn.Module):
             weights = torch.empty(sum(stack.rows), width, device=device, dtype=dtype)
             self.weights[str(width)] = torch.nn.Parameter(weights)
         self.reset_parameters()
+        self._open_inbox()
         own_tables(self)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
@@ -82,7 +84,19 @@ class EmbeddingCollection(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._open_inbox()
         own_tables(self)
+
+    def _open_inbox(self) -> None:
+        """Let Accelerate, which knows only parameters and buffers, deliver the extra state."""
+        vars(self)["_buffers"] = Inbox(self, ("_extra_state",))
+
+    def _dtype_of(self, name: str) -> torch.dtype:
+        return torch.float32
+
+    def _receive(self, name: str, value: Tensor) -> None:
+        if not is_vacancy(value):
+            self.set_extra_state(value)
 
     @classmethod
     def from_modules(
@@ -155,7 +169,8 @@ class EmbeddingCollection(torch.nn.Module):
         return torch.tensor(bits, dtype=torch.float32, device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
-        if state.is_meta:
+        # Torch's `set_model_state_dict` passes a stand-in if this entry is in another file.
+        if type(state).__name__ == "_EXTRA_STATE" or state.is_meta:
             return
         if (state > state.max() / 2).tolist() != self.get_extra_state().tolist():
             raise ValueError(

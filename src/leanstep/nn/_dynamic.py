@@ -24,8 +24,9 @@ class DynamicEmbedding(DynamicTable):
         max_rows: The most ids that may have a row. The least recently trained make room.
         min_count: An id is admitted when it has occurred so many times.
         max_idle: An id loses its row when so many steps have not trained it.
-        std: A row starts from N(0, std^2).
-        seed: A row's start depends on this and on its id, and on nothing else.
+        std: A row starts from N(0, std^2), unless `nn.init` says otherwise.
+        seed: A row's start depends on this and on its id, and on nothing else. By default it is
+            drawn from torch's generator, and loading a saved table brings that table's.
         directory: Keep the rows and their optimizer state in memory-mapped files here. It must be
             new or empty. The files are working space, and are deleted with the table.
         device: Where results go. The table itself stays in host memory.
@@ -61,8 +62,9 @@ class DynamicEmbeddingBag(DynamicTable):
         max_rows: The most ids that may have a row. The least recently trained make room.
         min_count: An id is admitted when it has occurred so many times.
         max_idle: An id loses its row when so many steps have not trained it.
-        std: A row starts from N(0, std^2).
-        seed: A row's start depends on this and on its id, and on nothing else.
+        std: A row starts from N(0, std^2), unless `nn.init` says otherwise.
+        seed: A row's start depends on this and on its id, and on nothing else. By default it is
+            drawn from torch's generator, and loading a saved table brings that table's.
         directory: Keep the rows and their optimizer state in memory-mapped files here.
         device: Where results go. The table itself stays in host memory.
         dtype: The dtype of the rows.
@@ -85,7 +87,7 @@ class DynamicEmbeddingBag(DynamicTable):
         min_count: int = 1,
         max_idle: int | None = None,
         std: float = 1.0,
-        seed: int = 0,
+        seed: int | None = None,
         directory: str | os.PathLike[str] | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -121,7 +123,6 @@ class DynamicEmbeddingBag(DynamicTable):
         return ids, offsets, weights
 
     def _pool(self, rows: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
-        weight, pending = self.weight, self._index.pending
         # Torch has no sparse gradient for a maximum, and leaves padding out of a mean.
         if self._is_learning() and (
             self.mode == "max" or (self.mode == "mean" and self._padding(rows) == 0)
@@ -131,17 +132,8 @@ class DynamicEmbeddingBag(DynamicTable):
             return F.embedding_bag(
                 places, copies, offsets, mode=self.mode, per_sample_weights=weights
             )
-        pending.renew_node(weight)
-        pooled = F.embedding_bag(
-            rows,
-            weight,
-            offsets,
-            mode=self.mode,
-            sparse=self.mode != "max",
-            per_sample_weights=weights,
-            padding_idx=self._padding(rows),
-        )
-        return pending.watch(pooled, rows)
+        options = {"mode": self.mode, "sparse": self.mode != "max", "per_sample_weights": weights}
+        return self._look_up(F.embedding_bag, rows, offsets=offsets, **options)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"

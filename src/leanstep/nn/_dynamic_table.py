@@ -1,5 +1,6 @@
 """What all dynamic tables have in common, as modules."""
 
+import copy
 import operator
 import os
 import weakref
@@ -16,13 +17,14 @@ from leanstep._options import NON_NEGATIVE, number
 from leanstep._tables.index import is_left_out
 from leanstep._tables.lock import LOCK
 from leanstep._tables.lookup import needs_grad
-from leanstep._tables.weight import own, table_of
+from leanstep._tables.weight import Weight, own, table_of
 from leanstep._torch import eager, is_recording
-from leanstep.nn import _dynamic_state
+from leanstep.nn import _dynamic_state, _writes
 from leanstep.nn._hashed_index import HashedIndex
 from leanstep.nn._id_map import NONE, Int64s, to_array
+from leanstep.nn._loaders import Inbox, is_vacancy
 from leanstep.nn._storage import GrowingStorage
-from leanstep.nn._torch import inside_ddp, is_recomputing
+from leanstep.nn._torch import inside_ddp, inside_function, is_recomputing
 from leanstep.nn._vocabulary import Limits
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -49,7 +51,7 @@ class DynamicTable(nn.Module):
         min_count: int = 1,
         max_idle: int | None = None,
         std: float = 1.0,
-        seed: int = 0,
+        seed: int | None = None,
         directory: str | os.PathLike[str] | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -64,12 +66,16 @@ class DynamicTable(nn.Module):
             _whole(caller, "min_count", min_count),
             None if max_idle is None else _whole(caller, "max_idle", max_idle),
         )
-        std, seed = number(caller, "std", std, NON_NEGATIVE), _whole(caller, "seed", seed, None)
+        std = number(caller, "std", std, NON_NEGATIVE)
+        seed = None if seed is None else _whole(caller, "seed", seed, None)
+        self._arrived: dict[str, Any] = {}  # entries of a state dict that wait for the others
         self._device = torch.get_default_device() if device is None else torch.device(device)
         dtype = self._checked_dtype(dtype or torch.get_default_dtype())
         limits, path = self._own_part(None if directory is None else Path(directory))
-        self._index = HashedIndex(limits, std, seed, storage := GrowingStorage(path))
-        self.weight = nn.Parameter(storage.zeros("weight", (1, self.embedding_dim), dtype))
+        self._index = HashedIndex(caller, limits, std, seed, storage := GrowingStorage(path))
+        # Accelerate's `init_empty_weights` would move a registered one to the meta device.
+        zeros = storage.zeros("weight", (1, self.embedding_dim), dtype)
+        self._parameters["weight"] = nn.Parameter(zeros)
         self._adopt_weight()
 
     def _own_part(self, directory: Path | None) -> tuple[Limits, Path | None]:
@@ -78,7 +84,8 @@ class DynamicTable(nn.Module):
 
     def _adopt_weight(self) -> None:
         if (table := own(self.weight, self._index.storage, self._index)) is not None:
-            self._index.table = weakref.ref(table)
+            self._index.weight, table.on_write = weakref.ref(self.weight), _writes.on_write
+        vars(self)["_buffers"] = Inbox(self, ("weight", *_dynamic_state.KEYS))
 
     def _checked_dtype(self, dtype: torch.dtype) -> torch.dtype:
         if dtype not in _DTYPES:
@@ -88,7 +95,8 @@ class DynamicTable(nn.Module):
     @property
     def num_embeddings(self) -> int:
         """The number of ids that have a row."""
-        return len(self._index.vocabulary.admitted)
+        with LOCK:
+            return len(self._index.vocabulary.admitted)
 
     def ids(self) -> Tensor:
         """Return the ids that have a row, in ascending order, as an int64 tensor on the CPU."""
@@ -140,11 +148,12 @@ class DynamicTable(nn.Module):
                 "torch.compile does by itself. To export it, use leanstep.qat.export_onnx."
             )
         weight, index = self.weight, self._index
-        table, shape = table_of(weight), weight.shape  # The kernels trust it to have these rows.
-        fits = weight.is_cpu and weight.is_contiguous() and shape[1:] == (self.embedding_dim,)
-        if not (
-            table and table.index is index and fits and shape[0] >= index.vocabulary.admitted.top
-        ):
+        index.storage.check_process()
+        with LOCK:  # The kernels trust it to have these rows.
+            table, shape = table_of(weight), weight.shape
+            fits = weight.is_cpu and weight.is_contiguous() and shape[1:] == (self.embedding_dim,)
+            fits = fits and shape[0] >= index.vocabulary.admitted.top
+        if not (table and table.index is index and fits):
             raise RuntimeError(
                 f"{self._caller()}: `weight` has been replaced, moved or resized, so its rows no "
                 "longer belong to the table's ids. Use load_state_dict to set rows, and .to() on "
@@ -156,7 +165,9 @@ class DynamicTable(nn.Module):
         return needs_grad(self.weight)
 
     def _is_admitting(self) -> bool:
-        return self.training and self._is_learning() and not is_recomputing()
+        # A reentrant checkpoint's first pass is a training lookup, though gradients are off.
+        learns = self._is_learning() or (self.weight.requires_grad and inside_function())
+        return self.training and learns and not is_recomputing() and self._index.leader is None
 
     def _rows_of(self, ids: Tensor) -> Tensor:
         """Return the row of each id, or 0. In training, ids are first counted and admitted."""
@@ -166,15 +177,18 @@ class DynamicTable(nn.Module):
         self, ids: Int64s, shape: Sequence[int], occurrences: Int64s | None = None
     ) -> Tensor:
         index, caller, weight = self._index, self._caller(), self.weight
-        if not self._is_admitting():
-            rows = index.find(caller, weight, ids)
-            if not self.training and self._is_learning():
+        self._check_loaded()
+        if (rows := index.replays.recall(ids)) is not None:
+            pass
+        elif not self._is_admitting():
+            rows = index.find(weight, ids)
+            if not self.training and self._is_learning() and index.leader is None:
                 index.vocabulary.is_frozen = True
         elif self._share is not None:
             # Replicas admit each other's ids, and so give out the same rows.
             everyone, busy = self._share(caller, ids, index.busy_rows(weight))
             index.train(caller, weight, everyone, busy=busy)
-            rows = index.find(caller, weight, ids)
+            rows = index.find(weight, ids)
         elif inside_ddp() and not self._is_sharded:
             raise RuntimeError(
                 f"{caller}: under DistributedDataParallel, each rank would give the same rows "
@@ -182,6 +196,8 @@ class DynamicTable(nn.Module):
             )
         else:
             rows = index.train(caller, weight, ids, occurrences)
+        if weight.requires_grad:
+            index.replays.note(ids, rows)
         return torch.from_numpy(rows.reshape(shape)).clone()  # See `to_array`.
 
     def _padding(self, rows: Tensor) -> int | None:
@@ -190,11 +206,28 @@ class DynamicTable(nn.Module):
 
     def _read(self, rows: Tensor) -> Tensor:
         """Return the current weights of some rows, on the host."""
-        weight, pending = self.weight, self._index.pending
-        pending.renew_node(weight)
-        return pending.watch(F.embedding(rows, weight, self._padding(rows), sparse=True), rows)
+        return self._look_up(F.embedding, rows, sparse=True)
+
+    def _look_up(self, function: Callable[..., Tensor], rows: Tensor, **options: Any) -> Tensor:
+        weight, index = self.weight, self._index
+        with LOCK:
+            index.pending.renew_node(weight)
+            before, index.is_reading = index.is_reading, True
+            try:
+                result = function(rows, weight, padding_idx=self._padding(rows), **options)
+            finally:
+                index.is_reading = before
+            return index.pending.watch(result, rows)
 
     # Checkpoints. They hold ids, never row numbers.
+
+    def _check_loaded(self) -> None:
+        if self._arrived and self._arrived.keys() != {"weight"}:
+            missing = [name for name in _dynamic_state.KEYS if name not in self._arrived]
+            raise RuntimeError(
+                f"{self._caller()}: part of a state dict has been loaded, and {missing} has not. "
+                "Load the rest, or a whole one. Rows from elsewhere go under 'ids' and 'weight'."
+            )
 
     def _owns(self, ids: Tensor) -> Tensor:
         """Tell which of some ids this process is to hold."""
@@ -231,6 +264,7 @@ class DynamicTable(nn.Module):
 
     def _clear(self, keep: Tensor | None = None) -> None:
         """Forget the clock, all counts, and every id but those in `keep`."""
+        self._arrived = {}
         self._index.clear(self.weight, NONE if keep is None else self._as_array(keep))
 
     def _place(self, ids: Tensor, last_used: Tensor) -> Tensor:
@@ -267,7 +301,7 @@ class DynamicTable(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        keys = [name for name in _dynamic_state.KEYS if prefix + name in state_dict]
+        keys = [k for k in ("weight", "ids", *_dynamic_state.KEYS) if prefix + k in state_dict]
         saved = {name: state_dict.pop(prefix + name) for name in keys}
         missing: list[str] = []
         reports = missing, unexpected_keys, error_msgs
@@ -275,12 +309,40 @@ class DynamicTable(nn.Module):
         missing_keys += [key for key in missing if key != f"{prefix}weight"]
         if is_left_out():
             return
-        missing_keys += [prefix + name for name in _dynamic_state.KEYS if name not in saved]
         try:
-            if saved:
-                _dynamic_state.load(self, saved)
+            assign = local_metadata.get("assign_to_params_buffers", False)
+            missing_keys += [prefix + k for k in _dynamic_state.receive(self, saved, assign=assign)]
         except ValueError as error:
             error_msgs.append(f"{self._caller()} at {prefix!r}: {error} The table was not changed.")
+
+    # Loaders that assign entries one by one. See `_loaders.py`.
+
+    def _dtype_of(self, name: str) -> torch.dtype:
+        return self.weight.dtype if name == "rows" else torch.int64
+
+    def _receive(self, name: str, value: Tensor) -> None:
+        if value.is_meta:
+            raise RuntimeError(
+                f"{self._caller()}: a dynamic table stays in host memory, and can't be offloaded "
+                "by a device map. Map it to the device for its results, and give it a `directory`."
+            )
+        if name in ("weight", "rows"):
+            self._device = value.device
+        if name == "weight" and getattr(value, "_is_hf_initialized", False):
+            self.weight._is_hf_initialized = True  # Or `from_pretrained` would initialize it next.
+        if not is_vacancy(value):
+            try:  # The table must not grow before the loader has compared the shape of `weight`.
+                _dynamic_state.collect(self, {name: value}, ("weight",), assign=True)
+            except ValueError as error:
+                raise ValueError(f"{self._caller()}: {error} The table was not changed.") from None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_new = name == "weight" and isinstance(value, Tensor) and not isinstance(value, Weight)
+        # A loader assigns the state dict's zeros, or anything at all if the file has none.
+        if is_new and value.shape == self.weight.shape == (1, self.embedding_dim):
+            self._receive(name, value)
+        else:
+            super().__setattr__(name, value)
 
     # Casts, moves and copies
 
@@ -296,21 +358,34 @@ class DynamicTable(nn.Module):
         if probe.dtype != weight.dtype:
             self._index.cast(weight, self._checked_dtype(probe.dtype))
         self._device = fn(torch.empty(0, dtype=weight.dtype, device=self._device)).device
-        self._parameters["weight"] = None  # Torch sees to anything else that the module holds.
-        try:
-            return super()._apply(fn, recurse)
-        finally:
-            self._parameters["weight"] = weight
+        rest = nn.Module()  # Torch sees to anything else that the module holds.
+        rest._modules, rest._buffers = self._modules, self._buffers
+        rest._parameters = {k: v for k, v in self._parameters.items() if k != "weight"}
+        self._parameters.update(rest._apply(fn, recurse)._parameters)
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        with LOCK:  # The ids and the rows must be those of one moment.
+            memo[id(self)] = copied = type(self).__new__(type(self))
+            copied.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return copied
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_later": _dynamic_state.IfChanged(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        later = state.pop("_later")
         super().__setstate__(state)
         self._adopt_weight()
+        if isinstance(later, dict) and later:
+            self._index.reserve(self.weight, self._index.vocabulary.admitted.top)
+            _dynamic_state.receive(self, later, assign=False)
 
     def extra_repr(self) -> str:
         index = self._index
-        options = {**self._limits._asdict(), "std": index.std, "seed": index.seed}
+        options = {**self._limits._asdict(), "std": index.std, "seed": index.given_seed}
         options["directory"] = index.directory and repr(str(index.directory.path))
-        defaults = {"min_count": 1, "std": 1.0, "seed": 0}
+        defaults = {"min_count": 1, "std": 1.0}
         shown = [
             f"{name}={value}" for name, value in options.items() if value != defaults.get(name)
         ]

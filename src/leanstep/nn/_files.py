@@ -25,10 +25,11 @@ from torch import Tensor
 
 from leanstep.nn import _loops
 from leanstep.nn._id_map import Int64s
-from leanstep.nn._memory import tensor_over
+from leanstep.nn._memory import MAP_NORESERVE, tensor_over
 
 _SUFFIX = ".leanstep-rows"
 _ROOM = 8  # how many times its file's length a new mapping has
+_FIXED = 0x10  # Linux's MAP_FIXED
 _MOST_PREFETCHES = 16  # that may wait for their turn
 
 
@@ -77,6 +78,24 @@ class _Mapping(mmap.mmap):
     file: _File
 
 
+#: Every mapping in this process, by its address.
+_MAPPED: weakref.WeakValueDictionary[int, _Mapping] = weakref.WeakValueDictionary()
+
+
+def _make_mappings_private() -> None:
+    """Have all that a forked child writes, by whatever route, stay out of its parent's files."""
+    for address, mapping in list(_MAPPED.items()):
+        libc, place = ctypes.CDLL(None), (ctypes.c_void_p(address), ctypes.c_size_t(len(mapping)))
+        libc.mmap.restype = ctypes.c_void_p
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _FIXED | MAP_NORESERVE
+        if libc.mmap(*place, access, flags, mapping.file.descriptor, ctypes.c_long(0)) != address:
+            libc.mprotect(*place, mmap.PROT_READ)
+
+
+if sys.platform == "linux":
+    os.register_at_fork(after_in_child=_make_mappings_private)
+
+
 class Directory:
     """Locks a directory until this object dies, and makes tensors in it."""
 
@@ -99,8 +118,17 @@ class Directory:
         self._reads: collections.deque[Future[None]] = collections.deque()
         self._faults = 0
 
+    def check_process(self) -> None:
+        if self.owner != os.getpid():
+            raise RuntimeError(
+                f"A dynamic table's files in {self.path} belong to another process, from which "
+                "this one was forked, and which may be changing them. Use and save the table in "
+                "that one, or give this one a table of its own, from a checkpoint."
+            )
+
     def zeros(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Return zeros in a new file."""
+        self.check_process()
         return self._extend(_File(self.path, name), None, shape, dtype)
 
     def holds(self, tensor: Tensor) -> bool:
@@ -108,6 +136,7 @@ class Directory:
 
     def grow(self, tensor: Tensor, rows: int) -> Tensor:
         """Lengthen the file of a tensor that this holds, and return a new tensor over it."""
+        self.check_process()
         mapping = self._mappings[tensor.data_ptr()]
         return self._extend(mapping.file, mapping, (rows, *tensor.shape[1:]), tensor.dtype)
 
@@ -120,7 +149,7 @@ class Directory:
         if mapping is None or len(mapping) < size:
             mapping = file.map()
         tensor = tensor_over(mapping, shape, dtype)
-        self._mappings[tensor.data_ptr()] = mapping
+        self._mappings[tensor.data_ptr()] = _MAPPED[tensor.data_ptr()] = mapping
         return tensor
 
     def is_missing_pages(self) -> bool:

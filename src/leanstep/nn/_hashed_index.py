@@ -1,10 +1,9 @@
 """Gives a dynamic table's rows to ids, and keeps its optimizers' state in step with them."""
 
+import copy
 import functools
-import os
-import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,41 +16,67 @@ from leanstep._tables.index import Index
 from leanstep._tables.lock import LOCK
 from leanstep._tables.table import Table
 from leanstep._tables.weight import Weight
-from leanstep.nn import _loops
+from leanstep.nn import _loops, _other_optimizers, _starts, _uses
 from leanstep.nn._files import Directory
-from leanstep.nn._hashing import starts
 from leanstep.nn._id_map import Int64s, to_array
 from leanstep.nn._pending import Pending
+from leanstep.nn._replays import Replays
+from leanstep.nn._starts import Distribution
 from leanstep.nn._storage import GrowingStorage
 from leanstep.nn._torch import version_of
 from leanstep.nn._vocabulary import Limits, Vocabulary
 
 _BLOCK = 2**20  # the most elements that are drawn or copied at once
 
+#: What a copy takes over, beside the vocabulary.
+_KEPT = (
+    *("caller", "limits", "storage", "std", "seed", "initializer"),
+    *("given_seed", "has_probe"),
+)
+
 
 class HashedIndex(Index):
-    """The index of a dynamic table's `weight`. It refers to neither that nor the module.
+    """The index of a dynamic table's `weight`. It keeps neither that nor the module alive.
 
     Callers hold the tables' lock from finding rows until they have read them, so that no thread
     gives those rows to other ids meanwhile.
 
     Attributes:
-        table: The one that it serves, which is told of the ids that lose their rows. Idle ones lose
-            them when `vocabulary` is next asked for.
+        weight: Returns the parameter that it serves.
+        initializer: What `nn.init` has put in the place of N(0, std^2).
+        followers: The indexes of tables that keep each id in the same row as this one does.
+        has_probe: Whether row 0 is still as `initialize` left it.
+        is_copy: Whether it was made by copying or unpickling.
+        is_reading: Whether the lookup in `weight` that is under way is the table's own.
     """
 
-    def __init__(self, limits: Limits, std: float, seed: int, storage: GrowingStorage) -> None:
-        self.__setstate__((Vocabulary(limits), std, seed, storage))
+    def __init__(
+        self, caller: str, limits: Limits, std: float, seed: int | None, storage: GrowingStorage
+    ) -> None:
+        self.caller, self.limits, self.storage, self.std = caller, limits, storage, std
+        self.seed = _starts.new_seed() if seed is None else seed
+        self.given_seed, self._vocabulary = seed, Vocabulary(limits)
+        self.initializer: Distribution | None = None
+        self.has_probe = self.is_copy = False
+        self._start_unattached()
 
-    def __getstate__(self) -> tuple[Vocabulary, float, int, GrowingStorage]:
-        return self.vocabulary, self.std, self.seed, self.storage
+    def __getstate__(self) -> dict[str, Any]:
+        with LOCK:
+            state = {name: vars(self)[name] for name in _KEPT}
+            return state | {"_vocabulary": self._copy_vocabulary()}
 
-    def __setstate__(self, state: tuple[Vocabulary, float, int, GrowingStorage]) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, is_copy=True)
+        self._start_unattached()
+
+    def _start_unattached(self) -> None:
         super().__init__()
-        self._vocabulary, self.std, self.seed, self.storage = state
         self.directory, self.pending = self.storage.directory, Pending(self)
-        self.table: Callable[[], Table | None] = lambda: None
-        self._steps_seen, self._warned = 0, False
+        self.replays = Replays()
+        self.weight: Callable[[], Any] = lambda: None
+        self.followers: weakref.WeakSet[HashedIndex] = weakref.WeakSet()
+        self._leader: weakref.ref[HashedIndex] | None = None
+        self._steps_seen, self.is_reading = 0, False
         self._prefetched = False  # whether the user has, since the last training lookup
         self._version: int | None = None  # the weight's, at the last training lookup
         self._unclaimed: list[tuple[dict[str, Any], Tensor, dict[str, Tensor]]] = []
@@ -59,51 +84,148 @@ class HashedIndex(Index):
     @property
     def vocabulary(self) -> Vocabulary:
         """The table's ids, once the steps that optimizers have counted are accounted for."""
+        if (leader := self.leader) is not None:
+            return leader.vocabulary
         if self._steps_seen != self.steps:
             with Uninterrupted(LOCK):
                 steps, self._steps_seen = self.steps - self._steps_seen, self.steps
                 self._unclaimed = []
+                self.replays.clear()
                 self._report(self._vocabulary.step(steps))
         return self._vocabulary
 
     def _report(self, removed: Int64s) -> None:
-        if len(removed) and (table := self.table()) is not None:
-            table.note_removal(torch.from_numpy(removed))
+        for index in (self, *self.followers) if len(removed) else ():
+            if (weight := index.weight()) is not None:
+                weight._table.note_removal(torch.from_numpy(removed))
 
-    def _notice_other_optimizer(self, caller: str, weight: Weight) -> None:
+    def _count_other_steps(self, weight: Weight) -> None:
         """Count a write to the weights as a step, since no optimizer of ours is counting."""
         before, self._version = self._version, version_of(weight)
-        if before in (None, self._version) or self.pending.arrived_at is None:
-            return
-        self.steps += 1
-        if not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"{caller}: something other than an optimizer of leanstep's is updating the table. "
-                "If it keeps state for each row, that state will neither grow with the table nor "
-                "be reset for a new id. Use a class from leanstep.optim.",
-                stacklevel=2,
-            )
+        if before not in (None, self._version) and self.pending.arrived_at is not None:
+            self.steps += 1
+
+    def check_use(self, operator: Any, args: Sequence[Any]) -> None:
+        if not self.is_reading:
+            _uses.check(self, operator, args)
+
+    # Starts
+
+    @property
+    def distribution(self) -> Distribution:
+        return self.initializer or Distribution(0.0, self.std)
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether the table has yet to see its first id."""
+        vocabulary = self.vocabulary
+        return vocabulary.admitted.top == 1 and not vocabulary.clock
+
+    def initialize(self, distribution: Distribution) -> None:
+        """Give every id, present or to come, its start under another distribution."""
+        weight = self.weight()
+        with Uninterrupted(LOCK), torch.no_grad():
+            table, (ids, rows) = self._table_of(weight), self.entries()
+            self.initializer = distribution
+            table.make_current(None, "an initializer")
+            table.note_edit(None)
+            for part, values in self._draw(weight, ids.numpy()):
+                _scatter(table.weights.tensor, rows.numpy()[part], values)
+            # Until the next lookup, row 0 shows how far the rows will reach. So an initializer
+            # that goes on to cut off the tails has to write again, and is not taken for this one.
+            probe = torch.tensor(distribution.reach(), dtype=torch.float64, device="cpu")
+            table.weights.tensor[0] = probe.repeat(weight.shape[1])[: weight.shape[1]]
+            self.has_probe = True
+
+    def _draw(self, weight: Weight, ids: Int64s) -> Iterator[tuple[slice, Tensor]]:
+        length, width = block_length(weight), weight.shape[1]
+        for first in range(0, len(ids), length):
+            part = slice(first, first + length)
+            yield part, self.distribution.draw(ids[part], width, self.seed, weight.dtype)
+
+    def saved_start(self) -> list[int]:
+        return _starts.encode(self.seed, self.initializer)
+
+    def restore_start(self, saved: Sequence[int] | None) -> None:
+        """Go on as a saved table would. One that has no start was saved when the default was 0."""
+        seed, initializer = (0, None) if saved is None else _starts.decode(saved)
+        self.seed = seed if self.given_seed is None else self.seed
+        self.initializer = initializer or self.initializer
+
+    # Following another table, as its average does
+
+    @property
+    def leader(self) -> "HashedIndex | None":
+        """The index whose vocabulary this one shares, while no optimizer trains this table."""
+        if self._leader is None:
+            return None
+        with LOCK:
+            if (leader := self._leader() if self._leader else None) is None or self.optimizers:
+                self._stop_following()
+                return None
+            return leader
+
+    def follow(self, leader: "HashedIndex") -> None:
+        """Take another table's ids, now and from now on. Those that are new start as its rows."""
+        weight, theirs = self.weight(), leader.weight()
+        with Uninterrupted(LOCK), torch.no_grad():
+            self._stop_following()
+            ids, rows = leader.entries()
+            old_rows = torch.from_numpy(self.vocabulary.admitted.find(ids.numpy()))
+            kept = weight[old_rows[old_rows > 0]]
+            leader._grow(theirs, len(weight))
+            self._grow(weight, len(theirs))
+            self._vocabulary, self._leader = leader.vocabulary, weakref.ref(leader)
+            leader.followers.add(self)
+            self.seed, self.initializer, self.has_probe = leader.seed, leader.initializer, True
+            weight._table.changes = None
+            for part in rows.split(block_length(weight)):
+                weight[part] = theirs[part].to(weight.dtype)
+            weight[rows[old_rows > 0]] = kept
+
+    def _stop_following(self) -> None:
+        if self._leader is not None:
+            if (leader := self._leader()) is not None:
+                leader.followers.discard(self)
+            self._vocabulary, self._leader = copy.deepcopy(self._vocabulary), None
+            self._vocabulary.limits = self.limits
+
+    def _stand_alone(self) -> None:
+        for index in (self, *self.followers):
+            index._stop_following()
+
+    def _copy_vocabulary(self) -> Vocabulary:
+        vocabulary = copy.deepcopy(self.vocabulary)
+        vocabulary.limits = self.limits
+        return vocabulary
+
+    def _following(self) -> list[tuple["HashedIndex", Weight]]:
+        indexes = [index for index in list(self.followers) if index.leader is self]
+        return [(index, weight) for index in indexes if (weight := index.weight()) is not None]
 
     # Memory
 
     def _table_of(self, weight: Weight) -> Table:
         """Return the table, with all its optimizers' state, for rows to be written or added."""
+        self.storage.check_process()
         for optimizer in self.optimizers:  # The user may have replaced a tensor.
             for _ in optimizer._bindings({weight}):
                 pass
-        self.table = weakref.ref(weight._table)
         return weight._table
 
     def reserve(self, weight: Weight, rows: int) -> None:
         """Make `weight` at least so many rows long."""
-        if rows <= len(weight):
-            return
-        rows = max(rows, min(rows + rows // 8 + 64, self._vocabulary.limits.most_rows + 1))
+        if rows > len(weight):
+            self._grow(weight, max(rows, min(rows + rows // 8 + 64, self.limits.most_rows + 1)))
+
+    def _grow(self, weight: Weight, rows: int) -> None:
         with Uninterrupted(LOCK), torch.inference_mode(False), torch.no_grad():
-            self._table_of(weight).grow(rows)
-            weight.follow_column()
-            self.pending.grown(weight)
+            for follower, its_weight in self._following():
+                follower._grow(its_weight, rows)
+            if rows > len(weight):
+                self._table_of(weight).grow(rows)
+                weight.follow_column()
+                self.pending.grown(weight)
 
     def cast(self, weight: Weight, dtype: torch.dtype) -> None:
         with LOCK, torch.inference_mode(False), torch.no_grad():
@@ -125,9 +247,8 @@ class HashedIndex(Index):
 
     # Lookups. The caller holds the lock.
 
-    def find(self, caller: str, weight: Weight, ids: Int64s) -> Int64s:
+    def find(self, weight: Weight, ids: Int64s) -> Int64s:
         """Return the row of each id, or 0."""
-        self._check_owner(caller)
         return self._clear_row_zero(weight, self.vocabulary.admitted.find(ids))
 
     def train(
@@ -139,9 +260,14 @@ class HashedIndex(Index):
         busy: Int64s | None = None,
     ) -> Int64s:
         """Like `find`, after counting and admitting. `busy` is as from `busy_rows`."""
-        self._check_owner(caller)
+        _other_optimizers.watch(self)
         if not self.optimizers:
-            self._notice_other_optimizer(caller, weight)
+            self._count_other_steps(weight)
+        if self.is_blank and not self.has_probe and weight._table.weights.tensor[0].any():
+            raise RuntimeError(
+                f"{caller}: `weight` was given values before it had any rows, so no id will get "
+                "them. Say how rows start with `std=`, or in place, with nn.init."
+            )
         vocabulary, self._unclaimed = self.vocabulary, []
         rows = vocabulary.admitted.find(ids)
         # Page faults read one page at a time, and a disk is several times as fast with many.
@@ -151,7 +277,7 @@ class HashedIndex(Index):
         self._prefetched = False
         if np.count_nonzero(rows) == len(rows):
             vocabulary.use(rows)
-            return rows
+            return self._clear_row_zero(weight, rows) if self.has_probe else rows
         with Uninterrupted():
             admission = vocabulary.admit(
                 caller,
@@ -163,30 +289,23 @@ class HashedIndex(Index):
             )
             if waiting is not None:
                 self._read_ahead(waiting, weight, admission.rows)
-            length, width = block_length(weight), weight.shape[1]
-            for first in range(0, len(admission.ids), length):
-                part = slice(first, first + length)
-                values = starts(admission.ids[part], width, self.std, self.seed, weight.dtype)
-                self._reset(weight, admission.rows[part], values)
+            for part, values in self._draw(weight, admission.ids):
+                for index, its_weight in [(self, weight), *self._following()]:
+                    index._reset(its_weight, admission.rows[part], values.to(its_weight.dtype))
             self._report(admission.evicted)
         return self._clear_row_zero(weight, rows)
 
-    def _check_owner(self, caller: str) -> None:
-        if self.directory is not None and self.directory.owner != os.getpid():
-            raise RuntimeError(
-                f"{caller}: the files in {self.directory.path} belong to another process, from "
-                "which this one was forked. Give this one a table of its own, from a checkpoint."
-            )
-
     def _clear_row_zero(self, weight: Weight, rows: Int64s) -> Int64s:
-        """Undo an initializer that has been through all of a model's parameters. Return `rows`."""
-        if np.count_nonzero(rows) < len(rows) and weight._table.weights.tensor[0].any():
+        """Undo any write that has been through all of the rows. Return `rows`."""
+        is_read = self.has_probe or np.count_nonzero(rows) < len(rows)
+        if is_read and weight._table.weights.tensor[0].any():
             self._reset(weight, np.zeros(1, np.int64), weight.new_zeros(1, weight.shape[1]))
+        self.has_probe = False
         return rows
 
     def busy_rows(self, weight: Weight) -> Int64s:
         """Return the rows that have a gradient pending. They may repeat."""
-        rows = self.pending.rows(weight)
+        rows = np.concatenate([self.pending.rows(weight), *self.replays.rows()])
         return rows[rows < self._vocabulary.admitted.top]  # A load may have emptied the table.
 
     def _reset(self, weight: Weight, rows: Int64s, values: Tensor) -> None:
@@ -202,6 +321,7 @@ class HashedIndex(Index):
 
     def remove(self, ids: Int64s) -> None:
         with Uninterrupted(LOCK):
+            self._stop_following()
             self.vocabulary.remove(ids)
             self._report(ids.copy())
 
@@ -210,13 +330,16 @@ class HashedIndex(Index):
     def clear(self, weight: Weight, keep: Int64s) -> None:
         """Forget the clock, all counts, and every id but those in `keep`."""
         with Uninterrupted(LOCK):
+            self._stand_alone()
             weight._table.changes = None
             self.vocabulary.clear(keep, self.busy_rows(weight))
             self._version = None
+            self._clear_row_zero(weight, np.zeros(1, np.int64))
 
     def restore(self, weight: Weight, ids: Int64s, times: Int64s) -> Int64s:
         """Return the rows of distinct ids. Those that had none get zeros, with fresh state."""
         with Uninterrupted(LOCK):
+            self._stand_alone()
             reserve = functools.partial(self.reserve, weight)
             rows, new_rows = self.vocabulary.restore(ids, times, self.busy_rows(weight), reserve)
             if len(new_rows):

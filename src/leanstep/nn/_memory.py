@@ -20,7 +20,7 @@ from torch import Tensor
 # Addresses run out too, so only a tensor that has outgrown the small reservation gets a large one.
 _UNRESERVED, _SMALL, _LARGE = 2**18, 2**25, 2**38
 _HUGE_PAGE = 2**21
-_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 _reservations: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()
 
@@ -38,7 +38,7 @@ def _reserve(size: int) -> mmap.mmap:
             "Give the table a `directory`, or a `max_rows`."
         )
     wanted = _SMALL if size < _SMALL else max(min(installed, _LARGE), 2 * size)
-    flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
+    flags = mmap.MAP_PRIVATE | MAP_NORESERVE
     try:
         memory = mmap.mmap(-1, wanted, flags=flags)
     except OSError:  # The process's addresses are limited.

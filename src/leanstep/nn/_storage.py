@@ -40,6 +40,10 @@ class GrowingStorage(Storage):
         longer[: len(tensor)] = tensor
         return longer
 
+    def check_process(self) -> None:
+        if self.directory is not None:
+            self.directory.check_process()
+
     def holds(self, tensor: Tensor) -> bool:
         return _memory.holds(tensor) or (
             self.directory is not None and self.directory.holds(tensor)

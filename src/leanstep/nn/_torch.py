@@ -22,10 +22,35 @@ def inside_ddp() -> bool:
     return DistributedDataParallel._get_active_ddp_module() is not None
 
 
+def saving_hook() -> object:
+    """Return the hook that packs saved tensors now, as a non-reentrant checkpoint's does."""
+    hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks
+    return (hooks(True) or [None])[0]
+
+
 def is_recomputing() -> bool:
     """Tell whether activation checkpointing is repeating a call that had gradients on."""
-    hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks
-    return current_backward() != -1 and hooks(True) is not None
+    return current_backward() != -1 and saving_hook() is not None
+
+
+def inside_function() -> bool:
+    """Tell whether an autograd function, such as a reentrant checkpoint, turned gradients off.
+
+    It turns forward-mode gradients off as well, which `no_grad` doesn't.
+    """
+    is_on = torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled()
+    return not is_on and not torch.is_inference_mode_enabled()
+
+
+def next_node() -> int:
+    """Return the number that this thread's next node in the graph will get."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def running_node() -> int | None:
+    """Return the number of the node that the backward pass is in, if it is in one."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
 
 
 def version_of(tensor: Tensor) -> int:

@@ -9,7 +9,9 @@ from torch import Tensor
 from leanstep._backends import memory
 from leanstep._rules.rule import Hyper, Rule
 from leanstep._tables import state as entries
+from leanstep._tables.any_length import AnyLength
 from leanstep._tables.index import Index, is_left_out
+from leanstep._tables.lock import LOCK
 from leanstep._tables.storage import Storage
 from leanstep._tables.weight import index_of, own
 
@@ -32,9 +34,11 @@ def export(index: Index, capacity: int, entry: Entry) -> Entry:
     numbers, by_row = _split(entry)
     if is_left_out():
         return numbers
-    ids, rows = index.entries()
-    # A slot that the options no longer call for has stopped growing.
-    return numbers | {k: v[rows] for k, v in by_row.items() if len(v) == capacity} | {_IDS: ids}
+    with LOCK:
+        ids, rows = index.entries()
+        # A slot that the options no longer call for has stopped growing.
+        live = {k: v[rows] for k, v in by_row.items() if len(v) >= capacity} | {_IDS: ids}
+    return numbers | {name: values.as_subclass(AnyLength) for name, values in live.items()}
 
 
 @torch.inference_mode(False)

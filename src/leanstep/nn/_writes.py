@@ -1,0 +1,135 @@
+"""What an in-place operator on a dynamic table's `weight` means for its ids.
+
+An initializer is meant for the ids to come as well. Arithmetic between two tables is meant for
+equal ids, wherever their rows lie. Any other write changes the rows that there are.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from leanstep._tables.weight import Weight
+from leanstep.nn._starts import Distribution
+
+if TYPE_CHECKING:
+    from leanstep.nn._hashed_index import HashedIndex
+
+aten = torch.ops.aten
+
+
+def on_write(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Serve as `Table.on_write`."""
+    if func.namespace != "aten":
+        return NotImplemented
+    if isinstance(args[0], list):  # A foreach operator has a list for each operand.
+        for place, target in enumerate(args[0]):
+            if _index_of(target) is not None:
+                _prepare(func, target, [a[place] for a in args[1:] if isinstance(a, list)])
+        return NotImplemented
+    target, index = args[0], _index_of(args[0])
+    if index is None:
+        return NotImplemented
+    if target.is_whole() and (wanted := _distribution(func, args, kwargs, index)) is not None:
+        index.initialize(wanted)
+        return target
+    _prepare(func, target, [*args[1:], *kwargs.values()])
+    return NotImplemented
+
+
+def _index_of(value: Any) -> "HashedIndex | None":
+    if not isinstance(value, Weight) or value._column is not value._table.weights:
+        return None
+    return value._table.index  # type: ignore[return-value]
+
+
+def _distribution(
+    func: Any, args: Sequence[Any], kwargs: dict[str, Any], index: "HashedIndex"
+) -> Distribution | None:
+    """Return the distribution that an operator gives to every row, if it gives them one."""
+    operator, given = func.overloadpacket, [_number(value) for value in args[1:]]
+    if not all(value is not None and math.isfinite(value) for value in given):
+        return None
+    numbers: list[Any] = given
+    first, second = [*numbers, *(0.0, 1.0)[len(numbers) :]][:2]
+    if operator is aten.normal_ and second >= 0:
+        return Distribution(first, second)
+    if operator is aten.uniform_ and first <= second:
+        return Distribution.between(first, second)
+    if operator in (aten.zero_, aten.fill_):
+        return Distribution(first, 0.0)
+    if not index.is_blank or len(numbers) != 1:  # In training, it is about the present rows.
+        return None
+    mean, std, is_uniform = index.distribution
+    if operator is aten.mul_ or (operator is aten.div_ and first and not kwargs):
+        factor = first if operator is aten.mul_ else 1 / first
+        return Distribution(mean * factor, std * abs(factor), is_uniform)
+    if operator in (aten.add_, aten.sub_):
+        shift = first * kwargs.get("alpha", 1) * (1 if operator is aten.add_ else -1)
+        return Distribution(mean + shift, std, is_uniform)
+    return None
+
+
+def _number(value: Any) -> float | None:
+    is_scalar = isinstance(value, Tensor) and not value.dim() and not value.is_complex()
+    return float(value) if is_scalar or isinstance(value, int | float) else None
+
+
+def _prepare(func: Any, target: Weight, operands: Sequence[Any]) -> None:
+    """Make it right for an operator to run row by row, or raise."""
+    index, name = _index_of(target), func.overloadpacket.__name__
+    assert index is not None
+    sources = [value for value in operands if _index_of(value) not in (None, index)]
+    for source in sources:
+        _align(name, target, source)
+    if sources or index.leader is not None:
+        return
+    goes_on = index.has_probe and func is aten.copy_.default and target.is_whole()
+    if (index.is_blank or goes_on) and not _is_harmless(func, target, operands):
+        raise RuntimeError(
+            f"{index.caller}: {name} is initializing `weight`, but can't reach the ids that have "
+            "no row yet. Say how rows start with `std=`, or with nn.init's normal_, uniform_ or "
+            "constant_. To set rows, pass 'ids' and 'weight' to load_state_dict."
+        )
+    is_untrained_copy = index.is_copy and not index.optimizers and index.pending.arrived_at is None
+    if is_untrained_copy and func is aten.copy_.default and target.is_whole():
+        (values, *_) = operands
+        if values.dim() == 2 and not _is_harmless(func, target, operands):
+            raise RuntimeError(
+                f"{index.caller}: this is a copy of a dynamic table, and nothing says which ids "
+                "the values for copy_ belong to. To average two tables, use lerp_, or give "
+                "AveragedModel a multi_avg_fn. Otherwise use load_state_dict. The table was not "
+                "changed."
+            )
+
+
+def _is_harmless(func: Any, target: Weight, operands: Sequence[Any]) -> bool:
+    """Recognise the clearing of a padding row, and a broadcast of what is there already."""
+    if func is aten.copy_.default:
+        values = operands[0].to(target.device, target.dtype)
+        return bool((target == values).all()) or (target.dim() == 1 and not values.any())
+    clears = func.overloadpacket in (aten.zero_, aten.fill_) and not any(map(_number, operands))
+    return (clears and target.dim() == 1) or func.overloadpacket is aten._foreach_zero_
+
+
+def _align(name: str, target: Weight, source: Weight) -> None:
+    """Have two tables keep each id in the same row."""
+    ours, theirs = _index_of(target), _index_of(source)
+    assert ours is not None
+    assert theirs is not None
+    if ours.vocabulary is theirs.vocabulary:
+        return
+    fits = target.is_whole() and source.is_whole() and target.shape[1] == source.shape[1]
+    if fits and not ours.optimizers and not ours.followers:
+        ours.follow(theirs.leader or theirs)
+        target.follow_column()
+        source.follow_column()
+    elif not all(map(np.array_equal, ours.entries(), theirs.entries())):
+        raise RuntimeError(
+            f"{ours.caller}: {name} would mix the rows of different ids, since the two tables keep "
+            "them in other places. Average whole weights, into a table that has no optimizer, or "
+            "copy with load_state_dict. The table was not changed."
+        )
