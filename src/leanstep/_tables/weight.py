@@ -168,6 +168,8 @@ class Weight(Wrapper):
         same = isinstance(data, Weight) and data._column is self._column
         if same and Geometry.of(data) == Geometry.of(self):
             return
+        if self._table.index is not None:
+            self._table.index.check_use(aten.set_data.default, (self, data))
         with Uninterrupted(LOCK):
             old, real = self._table, memory_of(data, "Tensor.data = table")
             if old.moves(self._column):  # Its state may move on to the new table.
