@@ -128,8 +128,12 @@ def test_tables_with_their_ids_in_other_rows_are_combined_by_id_or_refused():
     with torch.no_grad():
         with pytest.raises(RuntimeError, match="mix the rows"):
             other.weight.lerp_(one.weight, 0.25)
+        average = copy.deepcopy(one).weight
         with pytest.raises(RuntimeError, match="multi_avg_fn"):
-            copy.deepcopy(one).weight.copy_(one.weight * 2)
+            average.copy_(0.9 * average + 0.2 * one.weight)
+        with pytest.raises(RuntimeError, match="multi_avg_fn"):
+            average.data = 0.9 * average.data + 0.2 * one.weight.data
+        average.copy_(average.clamp(max=1))
         one.weight.lerp_(other.weight, 0.25)
     wanted = torch.cat([first.lerp(second[:9], 0.25), second[9:]])
     torch.testing.assert_close(read(one, IDS[:200]), wanted)

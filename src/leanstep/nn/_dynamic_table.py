@@ -210,13 +210,9 @@ class DynamicTable(nn.Module):
 
     def _look_up(self, function: Callable[..., Tensor], rows: Tensor, **options: Any) -> Tensor:
         weight, index = self.weight, self._index
-        with LOCK:
+        with index.own_use():
             index.pending.renew_node(weight)
-            before, index.is_reading = index.is_reading, True
-            try:
-                result = function(rows, weight, padding_idx=self._padding(rows), **options)
-            finally:
-                index.is_reading = before
+            result = function(rows, weight, padding_idx=self._padding(rows), **options)
             return index.pending.watch(result, rows)
 
     # Checkpoints. They hold ids, never row numbers.

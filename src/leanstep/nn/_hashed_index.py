@@ -1,5 +1,6 @@
 """Gives a dynamic table's rows to ids, and keeps its optimizers' state in step with them."""
 
+import contextlib
 import copy
 import functools
 import weakref
@@ -46,8 +47,6 @@ class HashedIndex(Index):
         initializer: What `nn.init` has put in the place of N(0, std^2).
         followers: The indexes of tables that keep each id in the same row as this one does.
         has_probe: Whether row 0 is still as `initialize` left it.
-        is_copy: Whether it was made by copying or unpickling.
-        is_reading: Whether the lookup in `weight` that is under way is the table's own.
     """
 
     def __init__(
@@ -57,7 +56,7 @@ class HashedIndex(Index):
         self.seed = _starts.new_seed() if seed is None else seed
         self.given_seed, self._vocabulary = seed, Vocabulary(limits)
         self.initializer: Distribution | None = None
-        self.has_probe = self.is_copy = False
+        self.has_probe = False
         self._start_unattached()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -66,7 +65,7 @@ class HashedIndex(Index):
             return state | {"_vocabulary": self._copy_vocabulary()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, is_copy=True)
+        vars(self).update(state)
         self._start_unattached()
 
     def _start_unattached(self) -> None:
@@ -76,7 +75,7 @@ class HashedIndex(Index):
         self.weight: Callable[[], Any] = lambda: None
         self.followers: weakref.WeakSet[HashedIndex] = weakref.WeakSet()
         self._leader: weakref.ref[HashedIndex] | None = None
-        self._steps_seen, self.is_reading = 0, False
+        self._steps_seen, self._is_own_use = 0, False
         self._prefetched = False  # whether the user has, since the last training lookup
         self._version: int | None = None  # the weight's, at the last training lookup
         self._unclaimed: list[tuple[dict[str, Any], Tensor, dict[str, Tensor]]] = []
@@ -106,8 +105,19 @@ class HashedIndex(Index):
             self.steps += 1
 
     def check_use(self, operator: Any, args: Sequence[Any]) -> None:
-        if not self.is_reading:
-            _uses.check(self, operator, args)
+        with LOCK:
+            if not self._is_own_use:
+                _uses.check(self, operator, args)
+
+    @contextlib.contextmanager
+    def own_use(self) -> Iterator[None]:
+        """Let the table itself use the numbers of its rows."""
+        with LOCK:
+            before, self._is_own_use = self._is_own_use, True
+            try:
+                yield
+            finally:
+                self._is_own_use = before
 
     # Starts
 
@@ -229,7 +239,9 @@ class HashedIndex(Index):
 
     def cast(self, weight: Weight, dtype: torch.dtype) -> None:
         with LOCK, torch.inference_mode(False), torch.no_grad():
-            weight.data = self.storage.zeros("weight", weight.shape, dtype).copy_(weight)
+            values = self.storage.zeros("weight", weight.shape, dtype).copy_(weight)
+            with self.own_use():
+                weight.data = values
             if weight.grad is not None:
                 weight.grad = weight.grad.to(dtype)
             self._table_of(weight)

@@ -36,10 +36,12 @@ class Replays:
     def __init__(self) -> None:
         self._passes: collections.deque[_Pass] = collections.deque(maxlen=_MOST_KEPT)
         self._run, self._repeated = (-1, -1), set[_Pass]()
+        self._has_forgotten = False
 
     def clear(self) -> None:
         self._passes.clear()
         self._repeated.clear()
+        self._has_forgotten = False
 
     def note(self, ids: Int64s, rows: Int64s) -> None:
         """Remember a lookup, if it is inside a checkpoint."""
@@ -48,13 +50,20 @@ class Replays:
             return
         while self._passes and (region := self._passes[0].region) and region() is None:
             self._passes.popleft()
+        self._has_forgotten |= len(self._passes) == _MOST_KEPT
         region = None if is_reentrant else _refer_to(hook)
         self._passes.append(_Pass(_digest(ids), rows, _torch.next_node(), region))
 
     def recall(self, ids: Int64s) -> Int64s | None:
         """Return the rows that the first pass found, if this lookup repeats one."""
-        if not self._passes or (node := _torch.running_node()) is None:
+        if not (self._passes or self._has_forgotten) or (node := _torch.running_node()) is None:
             return None
+        if self._has_forgotten:
+            raise RuntimeError(
+                f"A dynamic table was called over {_MOST_KEPT} times inside activation checkpoints "
+                "since its last step, and no longer knows what the first calls read. Look the ids "
+                "up outside the checkpoints, or in fewer calls."
+            )
         digest = _digest(ids)
         alike = [p for p in self._passes if p.digest == digest and (not p.region or p.region())]
         # A reentrant checkpoint's node is made before its lookups. The node that makes the other

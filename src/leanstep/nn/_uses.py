@@ -1,11 +1,14 @@
 """Refuses the uses of a dynamic table's tensors that take row number i to belong to id i."""
 
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
 from leanstep._tables.weight import Weight, index_of
+from leanstep._torch import written_arguments
 
 if TYPE_CHECKING:
     from leanstep.nn._hashed_index import HashedIndex
@@ -17,6 +20,9 @@ _PRODUCTS = frozenset(
     {aten.linear, aten.matmul, aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv}
 )
 
+#: The tables that operators have read since one was last overwritten.
+_read: "weakref.WeakSet[HashedIndex]" = weakref.WeakSet()
+
 
 def check(index: "HashedIndex", operator: Any, args: Sequence[Any]) -> None:
     kind = operator.overloadpacket
@@ -27,11 +33,34 @@ def check(index: "HashedIndex", operator: Any, args: Sequence[Any]) -> None:
             "of their ids. A dynamic table can't be tied to another layer: call the table to get "
             "the rows of some ids, or use an nn.Embedding."
         )
-    if operator is aten.copy_.default and isinstance(target := args[0], Weight):
-        is_state = target._table.index is index and target._column is not target._table.weights
-        if is_state and target.is_whole() and len(target) > 1 and args[1].shape == target.shape:
+    if operator not in (aten.copy_.default, aten.set_data.default):
+        if not written_arguments(operator):
+            _read.add(index)
+    elif index_of(target := args[0]) is index and target.is_whole():
+        if target._column is target._table.weights:
+            _check_origin(index, target, args[1], is_copied=kind is aten.copy_)
+        elif kind is aten.copy_ and len(target) > 1 and args[1].shape == target.shape:
             raise RuntimeError(
                 f"{index.caller}: copy_ would replace its optimizer state row by row, and nothing "
                 "says which ids those rows belong to. Resume with the optimizer's load_state_dict, "
                 "or with leanstep.load. The state was not changed."
             )
+
+
+def _check_origin(index: "HashedIndex", target: Weight, values: Tensor, *, is_copied: bool) -> None:
+    """Refuse to overwrite a table that nothing trains with what may be another table's rows."""
+    others = [other for other in _read if other.vocabulary is not index.vocabulary]
+    _read.clear()
+    if index_of(values) is not None:  # `on_write` has seen to a copy, id by id.
+        is_foreign = not is_copied and index_of(values) is not index
+    else:
+        is_trained = index.optimizers or index.pending.arrived_at is not None
+        is_foreign = bool(others) and not is_trained and index.leader is None and values.dim() == 2
+        is_foreign = is_foreign and not torch.equal(target, values.to(target.device))
+    if is_foreign:
+        raise RuntimeError(
+            f"{index.caller}: `weight` is being overwritten just after another dynamic table was "
+            "read, whose ids lie in other rows. To average two tables, use lerp_, or give "
+            "AveragedModel a multi_avg_fn. To copy one, use load_state_dict. The table was not "
+            "changed."
+        )

@@ -94,16 +94,6 @@ def _prepare(func: Any, target: Weight, operands: Sequence[Any]) -> None:
             "no row yet. Say how rows start with `std=`, or with nn.init's normal_, uniform_ or "
             "constant_. To set rows, pass 'ids' and 'weight' to load_state_dict."
         )
-    is_untrained_copy = index.is_copy and not index.optimizers and index.pending.arrived_at is None
-    if is_untrained_copy and func is aten.copy_.default and target.is_whole():
-        (values, *_) = operands
-        if values.dim() == 2 and not _is_harmless(func, target, operands):
-            raise RuntimeError(
-                f"{index.caller}: this is a copy of a dynamic table, and nothing says which ids "
-                "the values for copy_ belong to. To average two tables, use lerp_, or give "
-                "AveragedModel a multi_avg_fn. Otherwise use load_state_dict. The table was not "
-                "changed."
-            )
 
 
 def _is_harmless(func: Any, target: Weight, operands: Sequence[Any]) -> bool:
