@@ -99,6 +99,9 @@ class Table(Member):
         self.promotion: Iterator[bool] | None = memory.promotion(self.weights.tensor)
         self._find_columns()
 
+    def __deepcopy__(self, memo: Any) -> None:
+        """Torch's `async_save` copies a weight's attributes to a plain tensor, which needs none."""
+
     def _find_columns(self) -> None:
         state = self.state
         self._active = [self.weights, *state.columns.values()]
@@ -108,7 +111,8 @@ class Table(Member):
         self.backend = _backends.select(self.columns, by_row=True)
         self.shape, self._template = weights.shape, weights.new_empty(0)
         # The CPU back end reads in one native call, which no signal handler can come between.
-        self._reads_at_once = self.backend is _backends.cpu and self.dtype in _READABLE
+        in_one_call = self.backend is _backends.cpu and self.dtype in _READABLE
+        self._reads_at_once = in_one_call and not self.storage.on_disk
 
     def attach(self, state: State) -> None:
         """Make `state` the one that moves the rows, once they have caught up under the last."""
@@ -162,6 +166,7 @@ class Table(Member):
             return out, self.backend.pool_rows(self.columns, backlog, ids, bags, out)
 
     def _backlog_to_read(self, ids: Tensor) -> Backlog | None:
+        self.storage.check_process()
         self.columns.check_memory()
         if (backlog := self.backlog) is None or backlog.catch_up is not None:
             return backlog
