@@ -111,8 +111,7 @@ class Table(Member):
         self.backend = _backends.select(self.columns, by_row=True)
         self.shape, self._template = weights.shape, weights.new_empty(0)
         # The CPU back end reads in one native call, which no signal handler can come between.
-        in_one_call = self.backend is _backends.cpu and self.dtype in _READABLE
-        self._reads_at_once = in_one_call and not self.storage.on_disk
+        self._reads_at_once = self.backend is _backends.cpu and self.dtype in _READABLE
 
     def attach(self, state: State) -> None:
         """Make `state` the one that moves the rows, once they have caught up under the last."""
@@ -149,7 +148,8 @@ class Table(Member):
         out = self._template.new_empty(ids.shape + self.row_shape)
         with LOCK:
             backlog = self.cohort.backlog if self.behind else None  # type: ignore[union-attr]
-            if self._reads_at_once and (backlog is None or backlog.catch_up is not None):
+            needs_no_replay = backlog is None or backlog.catch_up is not None
+            if needs_no_replay and self._reads_at_once and not self.storage.on_disk:
                 self.backend.read_rows(self.columns, backlog, ids, out)
                 return out
             with Uninterrupted():
