@@ -89,11 +89,7 @@ def test_a_flush_of_more_than_2_to_the_31_elements():
 
 @pytest.mark.parametrize("flushing", [False, True])
 def test_lookups_from_several_threads_during_training(flushing):
-    """A reader must get the weights after some step during its call.
-
-    Just after a flush the guard is off, and torch's own lookup may straddle a step, as it may with
-    torch's optimizers. Then that holds for each element.
-    """
+    """A reader must get the weights after some step during its call."""
     twins = Twins(rows=2000, width=32)
     watched = torch.arange(0, 2000, 10)
     truth, seen, done = [twins.dense.weight[watched].detach()], [], threading.Event()
@@ -120,5 +116,5 @@ def test_lookups_from_several_threads_during_training(flushing):
     assert len(seen) > 100
     for before, rows, after in seen:
         matches = (torch.stack(truth[before - 1 : after + 1]) - rows).abs().flatten(1) <= 1e-9
-        assert matches.any(0).all() if flushing else matches.all(1).any()
+        assert matches.all(1).any()
     twins.check()

@@ -16,8 +16,7 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { os: ubuntu-latest, python: "3.11", torch: "2.13.0" }
-          - { os: ubuntu-latest, python: "3.11", torch: "2.11.0" } # The oldest that we claim.
+          - { os: ubuntu-latest, python: "3.11", torch: "2.13.0" } # The oldest that we claim.
           - { os: ubuntu-latest, python: "3.13", torch: "2.14.1" } # The newest.
           - { os: ubuntu-24.04-arm, python: "3.13", torch: "2.13.0" }
     steps:

@@ -7,12 +7,12 @@ import contextlib
 import functools
 import operator
 import pkgutil
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_exporting as is_exporting
 from torch.optim.optimizer import Optimizer
 from torch.overrides import has_torch_function_unary
 
@@ -163,11 +163,6 @@ def is_in_dynamo() -> bool:
     return _compile_context() is not None
 
 
-def is_exporting() -> bool:
-    """Like `torch.compiler.is_exporting`, which torch 2.11 takes for true in any compiled code."""
-    return torch.compiler._is_exporting_flag
-
-
 def is_ordinary(tensor: Tensor) -> bool:
     """Tell whether a tensor's operators are torch's own, unlike those of a DTensor, say."""
     return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
@@ -211,11 +206,6 @@ def unchecked_sparse(
     return torch.sparse_coo_tensor(
         indices, values, shape, device=values.device, check_invariants=False, is_coalesced=coalesced
     )
-
-
-# Torch 2.11 warns once about unchecked tensors, even when they are asked for by name.
-with warnings.catch_warnings(action="ignore"):
-    unchecked_sparse(torch.zeros(1, 0, dtype=torch.int64), torch.zeros(0), (1,))
 
 
 def extension_path() -> str:

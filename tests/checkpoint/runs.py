@@ -71,7 +71,7 @@ class Run:
 
 
 def weights(model):
-    """Return the parameters, by way of a lookup, which leaves a table's guard on."""
+    """Return the parameters, by way of a lookup, which leaves a table's rows behind."""
     with torch.no_grad():
         return {"table": model.table(torch.arange(ROWS)), "head": model.head.weight.clone()}
 

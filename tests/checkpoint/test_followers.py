@@ -109,7 +109,7 @@ def shared_memory(model):
 @pytest.mark.filterwarnings("ignore::leanstep.DenseCostWarning", "ignore:`torch.jit")
 @pytest.mark.parametrize("hold", [scripted, scripted_frozen, numpy_view, shared_memory])
 @pytest.mark.parametrize("side", ["trainer", "follower"])
-def test_readers_that_pass_the_guard_by_get_current_rows(tmp_path, hold, side):
+def test_readers_of_raw_memory_get_current_rows(tmp_path, hold, side):
     run, served = Run(), Model(seed=5)
     follow(tmp_path, run, served, increments=2)
     holder, read = hold(run.module if side == "trainer" else served)

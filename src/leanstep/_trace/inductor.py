@@ -165,7 +165,7 @@ def _compile(graph: fx.Graph, layouts: list[Layout], *, on_cpu: bool, bare: bool
             module = fx.GraphModule(torch.nn.Module(), copy.deepcopy(graph))
             return internals.compile_graph(module, examples, _OPTIONS | options, bare)
 
-    if on_cpu and len(graph.nodes) <= _MOST_NODES_IN_CPP and internals.CPP_CHECKS_STRIDES:
+    if on_cpu and len(graph.nodes) <= _MOST_NODES_IN_CPP:
         with contextlib.suppress(Exception):  # Python can call some operators that C++ can't.
             return attempt(cpp_wrapper=True)
     return attempt()

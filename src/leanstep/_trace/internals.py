@@ -59,9 +59,6 @@ OTHER_SWITCHES: tuple[Callable[[], Any], ...] = (
     functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True),
 )
 
-#: Whether Inductor's C++ wrapper checks what its kernels assume, as its Python wrapper does.
-CPP_CHECKS_STRIDES = torch.__version__ >= "2.13"
-
 #: All that Inductor's C++ wrapper says of an operator's error, beside the call and its place.
 CPP_CALL_FAILED = "API call failed"
 

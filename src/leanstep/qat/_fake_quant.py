@@ -5,12 +5,13 @@ from typing import Any, Self, final
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_exporting
 
 from ._grid import UNBOUNDED, Bounds, Grid, cover, snap
 from ._observers import MovingAverageObserver, Observer
 from ._replay import as_first_read
 from ._state import Quantizer
-from ._torch import in_backward, is_exporting
+from ._torch import in_backward
 
 
 def check_bits(caller: str, name: str, bits: object) -> None:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_exporting
 
 from . import _kernels
-from ._torch import is_exporting
 
 # The step of an all-zero tensor. The product of two such steps is still a normal float32.
 MIN_SCALE = 2.0**-40

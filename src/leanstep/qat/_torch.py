@@ -119,8 +119,3 @@ def size_assumptions(program: torch.export.ExportedProgram) -> tuple[list[list[A
         if bounds.upper < 2**63:
             conditions.append(size <= bounds.upper)
     return symbolic, conditions
-
-
-def is_exporting() -> bool:
-    """Like `torch.compiler.is_exporting`, which torch 2.11 takes for true in any compiled code."""
-    return torch.compiler._is_exporting_flag
