@@ -81,7 +81,9 @@ def starts(sources: list[Path]) -> Iterator[list[str]]:
         return list(map(float, output.split()))
 
     rounds = [list(map(seconds, sources)) for _ in range(3)]
-    for part, name in enumerate(["import leanstep", "then an optimizer and its first two steps ever"]):
+    for part, name in enumerate(
+        ["import leanstep", "then an optimizer and its first two steps ever"]
+    ):
         yield row(name, [[times[part] for times in both] for both in rounds])
 
 
