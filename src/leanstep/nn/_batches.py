@@ -52,6 +52,17 @@ class Stack:
         return vars(self) | {"_constants": {}}
 
 
+class Lookup(NamedTuple):
+    """What to read from one of a collection's parameters, as `F.embedding_bag` takes it."""
+
+    key: str  # the parameter's name in `weights`
+    ids: Tensor  # row numbers in it, checked
+    offsets: Tensor | None
+    weights: Tensor | None
+    mode: str | None  # None gives each id's row, as `F.embedding` does.
+    padding: int | None
+
+
 class Batch(NamedTuple):
     """A lookup in one stack. Without offsets, its ids are `(bags,)` or `(bags, size)`."""
 
@@ -60,6 +71,10 @@ class Batch(NamedTuple):
     weights: Tensor | None
     tables: int
     by_table: bool  # whether all of one table's bags come first, rather than one sample's
+
+    def lookup(self, stack: Stack, mode: str) -> Lookup:
+        is_pooled = self.offsets is not None or self.ids.dim() > 1
+        return Lookup(str(stack.width), *self[:3], mode if is_pooled else None, None)
 
     def by_sample(self, pooled: Tensor) -> Tensor:
         """Shape the lookup's result as `(batch, tables, width)`."""

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from leanstep._tables.modules import own_tables
-from leanstep.nn._batches import Batch, Ids, Stack, split_batch
+from leanstep.nn._batches import Ids, Lookup, Stack, split_batch
 from leanstep.nn._loaders import Inbox, is_vacancy
 
 
@@ -147,15 +147,19 @@ class EmbeddingCollection(torch.nn.Module):
     def forward(self, ids: Ids) -> Tensor:
         weights = [self.weights[str(stack.width)] for stack in self._stacks]
         batches = split_batch(ids, list(self._shapes), self._stacks, weights[0], self.mode)
-        parts = [
-            batch.by_sample(_look_up(weight, batch, self.mode))
-            for weight, batch in zip(weights, batches, strict=True)
-        ]
+        found = self._look_up(
+            [b.lookup(s, self.mode) for b, s in zip(batches, self._stacks, strict=True)]
+        )
+        parts = [batch.by_sample(rows) for batch, rows in zip(batches, found, strict=True)]
         if len(parts) == 1:
             return parts[0].flatten(1)
         columns = list(itertools.chain.from_iterable(stack.columns for stack in self._stacks))
         pieces = dict(zip(columns, (p for part in parts for p in part.unbind(1)), strict=True))
         return torch.cat([pieces[column] for column in range(len(pieces))], 1)
+
+    def _look_up(self, lookups: list[Lookup]) -> list[Tensor]:
+        """Read the parameters. A forward pass does so in one call of this, and nowhere else."""
+        return [_read(self.weights[lookup.key], lookup) for lookup in lookups]
 
     def get_extra_state(self) -> Tensor:
         """Sum up which rows are whose, which the parameters' shapes don't show.
@@ -182,11 +186,12 @@ class EmbeddingCollection(torch.nn.Module):
         return f"{self._shapes}, mode={self.mode!r}"
 
 
-def _look_up(weight: Tensor, batch: Batch, mode: str) -> Tensor:
-    ids, offsets, weights = batch[:3]
-    if offsets is None and ids.dim() == 1:
-        return F.embedding(ids, weight, sparse=True)
-    return F.embedding_bag(ids, weight, offsets, mode=mode, sparse=True, per_sample_weights=weights)
+def _read(weight: Tensor, lookup: Lookup) -> Tensor:
+    _, ids, offsets, weights, mode, padding = lookup
+    if mode is None:
+        return F.embedding(ids, weight, padding, sparse=True)
+    options: dict[str, Any] = {"per_sample_weights": weights, "padding_idx": padding}
+    return F.embedding_bag(ids, weight, offsets, mode=mode, sparse=True, **options)
 
 
 _width = operator.attrgetter("width")
