@@ -233,7 +233,7 @@ def test_empty_batches_and_bags(shape):
         ("mode='max'", lambda: EmbeddingCollection(SHAPES, mode="max")),
         ("at least one", lambda: EmbeddingCollection({})),
         (r"'a' has the size \(0, 4\)", lambda: EmbeddingCollection({"a": (0, 4)})),
-        ("padding_idx=0", lambda: Bags(padding_idx=0).collect()),
+        ("max_norm=1", lambda: Bags(max_norm=1).collect()),
         ("no table is named 'town'", lambda: Bags().collect().table("town")),
     ],
 )

@@ -1,55 +1,35 @@
-"""Checks a collection's ids, and turns them into one lookup for each of its parameters.
+"""Turns a collection's batch into a few lookups in its parameters, and their results back.
 
-The number of operations here doesn't depend on the number of tables.
+The number of operations here doesn't depend on the number of features.
 """
 
 import itertools
 import json
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from leanstep._backends import cpu
-from leanstep._rows import ID_DTYPES
-from leanstep._torch import is_exporting, is_observed
-
-Ids: TypeAlias = Tensor | Mapping[str, Tensor | Sequence[Tensor | None]]
+from leanstep._torch import is_observed
+from leanstep.nn._config import FeatureConfig, TableConfig
+from leanstep.nn._inputs import Field, Inputs
+from leanstep.nn._shifts import shift_ids, shift_offsets
 
 
 class Stack:
     """The tables of one width, which lie end to end in one parameter.
 
     Attributes:
-        columns: Each table's position in the collection.
         firsts: Each table's first row in the parameter.
     """
 
     def __init__(self, shapes: Mapping[str, tuple[int, int]], width: int) -> None:
         self.width = width
         self.names = [name for name, shape in shapes.items() if shape[1] == width]
-        self.columns = [i for i, shape in enumerate(shapes.values()) if shape[1] == width]
         self.rows = [shapes[name][0] for name in self.names]
         self.firsts = [0, *itertools.accumulate(self.rows[:-1])]
-        self.label = json.dumps(self.names)  # Operators take a string, but no list of them.
-        self._constants: dict[torch.device, tuple[Tensor, ...]] = {}
-
-    def constants(self, device: torch.device) -> tuple[Tensor, ...]:
-        """Return `firsts`, `rows` and `columns`, and each table's number, as tensors."""
-        if is_observed():
-            return self._make_constants(device)
-        if device not in self._constants:
-            with torch.inference_mode(False):
-                self._constants[device] = self._make_constants(device)
-        return self._constants[device]
-
-    def _make_constants(self, device: torch.device) -> tuple[Tensor, ...]:
-        lists = (self.firsts, self.rows, self.columns, list(range(len(self.rows))))
-        return tuple(torch.tensor(numbers, device=device) for numbers in lists)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_constants": {}}
 
 
 class Lookup(NamedTuple):
@@ -64,223 +44,177 @@ class Lookup(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """A lookup in one stack. Without offsets, its ids are `(bags,)` or `(bags, size)`."""
+    """A group's lookup, and how its result is laid out."""
 
-    ids: Tensor
-    offsets: Tensor | None
-    weights: Tensor | None
-    tables: int
-    by_table: bool  # whether all of one table's bags come first, rather than one sample's
+    lookup: Lookup
+    features: int
+    by_feature: bool = False  # whether one feature's bags come first, rather than one sample's
+    shapes: list[torch.Size] | None = None  # those of the ids, for sequences that differ in them
 
-    def lookup(self, stack: Stack, mode: str) -> Lookup:
-        is_pooled = self.offsets is not None or self.ids.dim() > 1
-        return Lookup(str(stack.width), *self[:3], mode if is_pooled else None, None)
+    def by_sample(self, found: Tensor) -> Tensor:
+        """Shape the lookup's result as `(batch, features, ..., width)`."""
+        size = found.shape[0] // self.features
+        if self.by_feature:
+            return found.unflatten(0, (self.features, size)).transpose(0, 1)
+        return found.unflatten(0, (size, self.features))
 
-    def by_sample(self, pooled: Tensor) -> Tensor:
-        """Shape the lookup's result as `(batch, tables, width)`."""
-        if self.by_table:
-            return pooled.unflatten(0, (self.tables, pooled.shape[0] // self.tables)).transpose(
-                0, 1
-            )
-        return pooled.unflatten(0, (pooled.shape[0] // self.tables, self.tables))
-
-
-class _Field(NamedTuple):
-    """One table's part of a mapping."""
-
-    ids: Tensor
-    offsets: Tensor | None = None
-    weights: Tensor | None = None
+    def split(self, found: Tensor) -> Sequence[Tensor]:
+        """Return each feature's part of the lookup's result."""
+        if self.shapes is not None:
+            parts = found.split([math.prod(shape) for shape in self.shapes])
+            return [p.unflatten(0, shape) for p, shape in zip(parts, self.shapes, strict=True)]
+        return [found] if self.features == 1 else self.by_sample(found).unbind(1)
 
 
-def _refuse(message: str, error: type[Exception] = ValueError) -> NoReturn:
-    raise error(f"EmbeddingCollection: {message}.")
+class _Constants(NamedTuple):
+    """A number for each of a group's features."""
+
+    firsts: Tensor
+    rows: Tensor
+    paddings: Tensor
+    numbers: Tensor
+    columns: Tensor
 
 
-def split_batch(
-    ids: Ids, names: list[str], stacks: Sequence[Stack], like: Tensor, mode: str
-) -> list[Batch]:
-    """Return a lookup for each stack. `like` has the weights' device and dtype."""
-    if isinstance(ids, Mapping):
-        fields = _fields(ids, names, like, mode)
-        if any(f.offsets is not None or f.weights is not None or f.ids.dim() > 1 for f in fields):
-            return [_from_fields([fields[i] for i in s.columns], s, like.dtype) for s in stacks]
-        ids = torch.stack([field.ids for field in fields], 1)
-    _check_integers("ids", ids, like)
-    if ids.dim() not in (2, 3) or ids.shape[1] != len(names):
-        _refuse(
-            f"ids have the shape {tuple(ids.shape)}. For these tables they must be "
-            f"(batch, {len(names)}) or (batch, {len(names)}, bag), or a mapping by name"
-        )
-    return [_from_tensor(ids, stack) for stack in stacks]
+class Group:
+    """The features that one lookup serves: they have one stack and one mode.
 
+    Attributes:
+        columns: Each feature's position in the collection.
+        padding: The row that stands for the padding of all their tables.
+    """
 
-def _from_tensor(ids: Tensor, stack: Stack) -> Batch:
-    firsts, rows, columns, numbers = stack.constants(ids.device)
-    if len(stack.columns) < ids.shape[1]:
-        ids = ids.index_select(1, columns)
-    if ids.dim() == 3:
-        firsts, rows, numbers = firsts[:, None], rows[:, None], numbers[:, None]
-    ids = _shift_ids(ids, firsts, rows, numbers, stack.label).flatten(0, 1)
-    if ids.dim() == 2 and ids.shape[1] == 0:  # Torch takes empty bags only by their offsets.
-        return Batch(ids.flatten(), ids.new_zeros(ids.shape[0]), None, len(stack.rows), False)
-    return Batch(ids, None, None, len(stack.rows), by_table=False)
-
-
-def _from_fields(fields: list[_Field], stack: Stack, dtype: torch.dtype) -> Batch:
-    device, size = fields[0].ids.device, _batch_size(fields[0])
-    firsts, rows, _, numbers = stack.constants(device)
-    ids, lengths = torch.cat([f.ids.flatten() for f in fields]), [f.ids.numel() for f in fields]
-    sizes = [f.ids.shape[1] if f.ids.dim() == 2 else 1 for f in fields]
-    counts, bag_sizes = torch.tensor([lengths, sizes], device=device)
-    regular = (bag_sizes[:, None] * torch.arange(size, device=device)).unbind()
-    offsets = [r if f.offsets is None else f.offsets for f, r in zip(fields, regular, strict=True)]
-    ends = counts.cumsum(0)
-    shifted = _shift_offsets(torch.stack(offsets), ends - counts, counts, numbers, stack.label)
-    numbers = _numbers(counts, ids.shape[0])
-    ids = _shift_ids(ids, firsts[numbers], rows[numbers], numbers, stack.label)
-    weights = None
-    if any(field.weights is not None for field in fields):
-        ones = torch.ones(ids.shape, dtype=dtype, device=device).split(lengths)
-        parts = [
-            o if f.weights is None else f.weights.flatten()
-            for f, o in zip(fields, ones, strict=True)
+    def __init__(
+        self,
+        stack: Stack,
+        names: list[str],
+        features: Mapping[str, FeatureConfig],
+        tables: Mapping[str, TableConfig],
+    ) -> None:
+        self.key, self.mode = str(stack.width), features[names[0]].mode
+        self.columns = list(map(list(features).index, names))
+        read = [features[name].table for name in names]
+        self.label = json.dumps(list(zip(names, read, strict=True)))  # Operators take no lists.
+        self._firsts = [stack.firsts[stack.names.index(table)] for table in read]
+        self._rows = [tables[table].rows for table in read]
+        self._paddings = [
+            -1 if (padding := tables[table].padding_idx) is None else first + padding
+            for first, table in zip(self._firsts, read, strict=True)
         ]
-        weights = torch.cat(parts).to(dtype)
-    return Batch(ids, shifted.flatten(), weights, len(fields), by_table=True)
+        distinct = set(self._paddings) - {-1}
+        self.padding, self._merges_paddings = min(distinct, default=None), len(distinct) > 1
+        self._constants: dict[torch.device, _Constants] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_constants": {}}
+
+    def _constants_on(self, device: torch.device) -> _Constants:
+        if is_observed():
+            return self._make_constants(device)
+        if device not in self._constants:
+            with torch.inference_mode(False):
+                self._constants[device] = self._make_constants(device)
+        return self._constants[device]
+
+    def _make_constants(self, device: torch.device) -> _Constants:
+        numbers = list(range(len(self.columns)))
+        lists = self._firsts, self._rows, self._paddings, numbers, self.columns
+        return _Constants(*(torch.tensor(values, device=device) for values in lists))
+
+    def batch(self, inputs: Inputs, dtype: torch.dtype) -> Batch:
+        """Check the values of the group's part of `inputs`, and return its lookup."""
+        if isinstance(inputs, Tensor):
+            if len(self.columns) < inputs.shape[1]:
+                inputs = inputs.index_select(1, self._constants_on(inputs.device).columns)
+            return self._from_columns(inputs)
+        fields = [inputs[column] for column in self.columns]
+        if _are_alike(fields):
+            return self._from_columns(torch.stack([field.ids for field in fields], 1))
+        return self._from_fields(fields, dtype)
+
+    def _rows_of(self, ids: Tensor, *for_each_id: Tensor) -> Tensor:
+        firsts, rows, paddings, numbers = for_each_id
+        ids = shift_ids(ids, firsts, rows, numbers, self.label)
+        if self.padding is not None and self._merges_paddings:
+            return ids.masked_fill(ids == paddings, self.padding)
+        return ids
+
+    def _from_columns(self, ids: Tensor) -> Batch:
+        constants, shape = self._constants_on(ids.device)[:4], ids.shape
+        if ids.dim() > 2:
+            ids, constants = ids.flatten(2), tuple(values[:, None] for values in constants)
+        ids = self._rows_of(ids, *constants).flatten(0, 1)
+        mode: Any = self.mode
+        offsets = None
+        if mode is None:
+            ids = ids.unflatten(1, shape[2:]) if len(shape) > 3 else ids
+        elif ids.dim() == 1:
+            ids, mode = (ids, None) if self.padding is None else (ids[:, None], mode)
+        elif ids.shape[1] == 0:  # Torch takes empty bags only by their offsets.
+            ids, offsets = ids.flatten(), ids.new_zeros(ids.shape[0])
+        return Batch(Lookup(self.key, ids, offsets, None, mode, self.padding), len(self.columns))
+
+    def _from_fields(self, fields: list[Field], dtype: torch.dtype) -> Batch:
+        ids = torch.cat([field.ids.flatten() for field in fields])
+        *constants, numbers, _ = self._constants_on(ids.device)
+        offsets, counts = joined_offsets(fields, numbers, self.label)
+        numbers = _numbers(counts, ids.shape[0])
+        firsts, rows, paddings = constants
+        paddings = paddings[numbers] if self._merges_paddings else paddings
+        ids = self._rows_of(ids, firsts[numbers], rows[numbers], paddings, numbers)
+        if self.mode is None:
+            lookup = Lookup(self.key, ids, None, None, None, self.padding)
+            return Batch(lookup, len(fields), shapes=[field.ids.shape for field in fields])
+        mode: Any = self.mode
+        lookup = Lookup(self.key, ids, offsets, _joined_weights(fields, dtype), mode, self.padding)
+        return Batch(lookup, len(fields), by_feature=True)
+
+
+def groups_of(
+    stack: Stack, features: Mapping[str, FeatureConfig], tables: Mapping[str, TableConfig]
+) -> list[Group]:
+    alike: dict[object, list[str]] = {}
+    for name, feature in features.items():
+        if feature.table in stack.names:
+            # A sequence shows its own table's padding row, which no other can stand for.
+            is_apart = feature.mode is None and tables[feature.table].padding_idx is not None
+            alike.setdefault((feature.mode, feature.table if is_apart else None), []).append(name)
+    return [Group(stack, names, features, tables) for names in alike.values()]
+
+
+def _are_alike(fields: list[Field]) -> bool:
+    """Tell whether fields can be the columns of one tensor."""
+    if any(field.offsets is not None or field.weights is not None for field in fields):
+        return False
+    if all(field.ids.dim() == 1 for field in fields):
+        return True
+    # A recorded graph may be given bags of other sizes.
+    return not is_observed() and all(field.ids.shape == fields[0].ids.shape for field in fields)
+
+
+def joined_offsets(fields: list[Field], numbers: Tensor, label: str) -> tuple[Tensor, Tensor]:
+    """Check offsets. Return those of all the fields' ids end to end, and how many ids each has."""
+    device, size = numbers.device, fields[0].batch_size
+    lengths, sizes = [f.ids.numel() for f in fields], [math.prod(f.ids.shape[1:]) for f in fields]
+    counts, bag_sizes = torch.tensor([lengths, sizes], device=device)
+    offsets: list[Any] = [field.offsets for field in fields]
+    if any(own is None for own in offsets):
+        regular = (bag_sizes[:, None] * torch.arange(size, device=device)).unbind()
+        offsets = [r if own is None else own for own, r in zip(offsets, regular, strict=True)]
+    firsts = counts.cumsum(0) - counts
+    return shift_offsets(torch.stack(offsets), firsts, counts, numbers, label).flatten(), counts
+
+
+def _joined_weights(fields: list[Field], dtype: torch.dtype) -> Tensor | None:
+    if all(field.weights is None for field in fields):
+        return None
+    parts = [
+        torch.ones_like(f.ids, dtype=dtype) if f.weights is None else f.weights for f in fields
+    ]
+    return torch.cat([part.flatten() for part in parts]).to(dtype)
 
 
 def _numbers(counts: Tensor, total: int) -> Tensor:
     """Repeat each position in `counts` that many times, in operators that ONNX has too."""
     marks = counts.new_zeros(total + 1).scatter_add(0, counts.cumsum(0), torch.ones_like(counts))
     return marks.cumsum(0)[:-1]
-
-
-def _batch_size(field: _Field) -> int:
-    return (field.ids if field.offsets is None else field.offsets).shape[0]
-
-
-def _check_integers(what: str, tensor: Any, like: Tensor) -> None:
-    if not isinstance(tensor, Tensor) or tensor.dtype not in ID_DTYPES or tensor.is_nested:
-        found = (
-            "nested"
-            if getattr(tensor, "is_nested", False)
-            else getattr(tensor, "dtype", type(tensor).__name__)
-        )
-        _refuse(f"{what} must be an int32 or int64 tensor, not {found}", TypeError)
-    if tensor.device != like.device:
-        _refuse(f"{what} are on {tensor.device}, but the weights are on {like.device}. Move them")
-
-
-def _fields(ids: Mapping[str, Any], names: list[str], like: Tensor, mode: str) -> list[_Field]:
-    missing = [name for name in names if name not in ids]
-    if missing or len(ids) != len(names):
-        unknown = [name for name in ids if name not in names]
-        faults = [f"lacks {missing}"] * bool(missing) + [f"has the unknown {unknown}"] * bool(
-            unknown
-        )
-        _refuse(
-            f"the batch {' and '.join(faults)}. It needs ids for each of {names}, and no others"
-        )
-    fields = [_field(name, ids[name], like, mode) for name in names]
-    for name, field in zip(names, fields, strict=True):
-        if _batch_size(field) != _batch_size(fields[0]):
-            _refuse(
-                f"{name!r} has a batch of {_batch_size(field)}, but {names[0]!r} one of "
-                f"{_batch_size(fields[0])}. Give each table one bag, or one offset, for each sample"
-            )
-    return fields
-
-
-def _field(name: str, given: Any, like: Tensor, mode: str) -> _Field:
-    parts = given if isinstance(given, tuple | list) else (given,)
-    if not 1 <= len(parts) <= 3:
-        _refuse(
-            f"{name!r} has {len(parts)} parts. Pass ids, (ids, offsets) or (ids, offsets, weights)"
-        )
-    ids, offsets, weights = field = _Field(*parts)
-    _check_integers(f"the ids of {name!r}", ids, like)
-    if offsets is not None:
-        _check_integers(f"the offsets of {name!r}", offsets, like)
-    if ids.dim() not in (1, 2) or (offsets is not None and (ids.dim(), offsets.dim()) != (1, 1)):
-        _refuse(
-            f"the ids of {name!r} have the shape {tuple(ids.shape)}. They must be (batch,) or "
-            "(batch, bag), or else 1-d beside 1-d offsets"
-        )
-    if weights is not None and mode != "sum":
-        _refuse(f"{name!r} has weights, which need mode='sum'")
-    if weights is not None and (not isinstance(weights, Tensor) or weights.shape != ids.shape):
-        _refuse(f"the weights of {name!r} must be a tensor of its ids' shape, {tuple(ids.shape)}")
-    return field
-
-
-def _checked_ids(ids: Tensor, firsts: Tensor, rows: Tensor, numbers: Tensor, label: str) -> Tensor:
-    is_native = type(ids) is Tensor and ids.is_cpu and ids.numel()
-    if is_native and (shifted := cpu.shift_ids(ids, firsts, rows)) is not None:
-        return shifted
-    # Where a column is one table's, only its largest id needs comparing.
-    if ids.numel() and ((ids.min() < 0) | ((ids.amax(0) if ids.dim() > 1 else ids) >= rows).any()):
-        bad = (ids < 0) | (ids >= rows)
-        index, size, number = (int(t.expand_as(ids)[bad][0]) for t in (ids, rows, numbers))
-        _refuse(
-            f"index {index} is out of range for the table {json.loads(label)[number]!r}, which has "
-            f"{size} rows. Its ids must lie in [0, {size})",
-            IndexError,
-        )
-    return (ids + firsts).contiguous()
-
-
-def _exported_ids(ids: Tensor, firsts: Tensor, rows: Tensor) -> Tensor:
-    """An exported graph can't raise, so send a bad id where the runtime's own lookup refuses it."""
-    return torch.where((ids >= 0) & (ids < rows), ids + firsts, 2**62)
-
-
-def _have_bad_offsets(offsets: Tensor, counts: Tensor) -> Tensor:
-    """Tell which tables do, given a row of offsets and a number of ids for each."""
-    edges = torch.cat([offsets, counts[:, None]], 1)
-    return (edges[:, 0] != 0) | (edges[:, 1:] < edges[:, :-1]).any(1)
-
-
-def _exported_offsets(offsets: Tensor, firsts: Tensor, counts: Tensor) -> Tensor:
-    """Like `_exported_ids`: for bad offsets, look the table's first id up out of range."""
-    places = _have_bad_offsets(offsets, counts) * 2**62
-    return offsets + firsts[places + torch.arange(len(firsts), device=firsts.device)][:, None]
-
-
-def _checked_offsets(
-    offsets: Tensor, firsts: Tensor, counts: Tensor, _: Tensor, label: str
-) -> Tensor:
-    if (bad := _have_bad_offsets(offsets, counts)).any():
-        number = int(bad.nonzero()[0])
-        shown = offsets[number, :10].tolist() + ["..."] * (offsets.shape[1] > 10)
-        _refuse(
-            f"the offsets of {json.loads(label)[number]!r} are {shown}, for {int(counts[number])} "
-            "ids. They must start at 0, never go down, and not exceed the number of ids"
-        )
-    return offsets + firsts[:, None]
-
-
-def _operator(
-    name: str, check: Callable[..., Tensor], exported: Callable[[Tensor, Tensor, Tensor], Tensor]
-) -> Callable[..., Tensor]:
-    """Make a check that reads values into an operator, which a compiled graph calls as it is."""
-    _library.define(
-        f"{name}(Tensor values, Tensor firsts, Tensor sizes, Tensor numbers, str label) -> Tensor"
-    )
-    _library.impl(name, check, "CompositeExplicitAutograd")
-    _library.impl(
-        name, lambda values, *_: values.new_empty(values.shape, dtype=torch.int64), "Meta"
-    )
-    operator = getattr(torch.ops.leanstep, name).default
-
-    def call(*arguments: Any) -> Tensor:
-        if is_exporting():
-            return exported(*arguments[:3])
-        return (operator if is_observed() or arguments[0].is_meta else check)(*arguments)
-
-    return call
-
-
-_library = torch.library.Library("leanstep", "FRAGMENT")
-_shift_ids = _operator("shift_ids", _checked_ids, _exported_ids)
-_shift_offsets = _operator("shift_offsets", _checked_offsets, _exported_offsets)

@@ -1,6 +1,5 @@
 """Many embedding tables at the cost of one."""
 
-import itertools
 import json
 import operator
 import zlib
@@ -12,28 +11,36 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from leanstep._tables.modules import own_tables
-from leanstep.nn._batches import Ids, Lookup, Stack, split_batch
+from leanstep.nn import _config, _from_modules, _inputs
+from leanstep.nn._batches import Lookup, Stack, groups_of
+from leanstep.nn._config import FeatureConfig, TableConfig, refuse
+from leanstep.nn._inputs import Ids
 from leanstep.nn._loaders import Inbox, is_vacancy
+from leanstep.nn._raw_tables import RawTables
 
 
 class EmbeddingCollection(torch.nn.Module):
     """Named tables that are looked up, back-propagated and updated together.
 
-    It gives what an `nn.EmbeddingBag` for each table would, with their outputs side by side. Tables
-    of one width lie end to end in one parameter, `weights[str(width)]`, whose gradient is sparse.
-    So a step's overhead goes with the number of distinct widths, and not of tables.
+    It gives what an `nn.EmbeddingBag` for each feature would, with their outputs side by side.
+    Tables of one width lie end to end in one parameter, `weights[str(width)]`, whose gradient is
+    sparse. So a step's overhead goes with the number of distinct widths, and not of tables. Each
+    table that is keyed by raw ids is a `DynamicEmbedding` inside it.
 
     Call it with one of:
 
-    - a `(batch, tables)` tensor of ids, with a column for each table in order;
-    - a `(batch, tables, bag)` tensor;
+    - a `(batch, features)` tensor of ids, with a column for each feature in order;
+    - a `(batch, features, bag)` tensor;
     - a mapping from each name to `ids`, `(ids, offsets)` or `(ids, offsets, weights)`, as
-      `nn.EmbeddingBag` takes them. Ids alone are `(batch,)` or `(batch, bag)`.
+      `nn.EmbeddingBag` takes them. Ids alone are `(batch,)` or `(batch, bag)`;
+    - TorchRec's `KeyedJaggedTensor`.
 
-    The result is `(batch, sum of the widths)`. An empty bag gives zeros.
+    The result is `(batch, sum of the widths)`. An empty bag gives zeros. With `as_dict=True` it is
+    a tensor for each feature: `(batch, width)`, or `ids.shape + (width,)` for a sequence.
 
     Args:
-        tables: Each table's `(rows, width)`, by name. Weights start as N(0, 1), as in torch.
+        tables: Each table's `(rows, width)` or `TableConfig`, by name. Weights start as N(0, 1).
+        features: Each input's table or `FeatureConfig`, by name. By default, one for each table.
         mode: How a bag's rows are pooled: "sum" or "mean". Only "sum" takes weights.
         device: Where the weights live.
         dtype: Their dtype.
@@ -52,30 +59,35 @@ class EmbeddingCollection(torch.nn.Module):
 
     def __init__(
         self,
-        tables: Mapping[str, tuple[int, int]],
+        tables: Mapping[str, tuple[int | None, int] | TableConfig],
         *,
+        features: Mapping[str, str | FeatureConfig] | None = None,
         mode: Literal["sum", "mean"] = "sum",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        if mode not in ("sum", "mean"):
-            raise ValueError(f"EmbeddingCollection: mode={mode!r} is invalid. Use 'sum' or 'mean'.")
-        if not isinstance(tables, Mapping) or not tables:
-            raise ValueError(
-                f"EmbeddingCollection: tables is {tables!r}. Pass {{name: (rows, width)}} with at "
-                "least one table."
-            )
         self.mode = mode
-        self._shapes = {name: _shape(name, shape) for name, shape in tables.items()}
-        self._stacks, self.weights = [], torch.nn.ParameterDict()
-        for width in dict.fromkeys(width for _, width in self._shapes.values()):
-            self._stacks.append(stack := Stack(self._shapes, width))
-            weights = torch.empty(sum(stack.rows), width, device=device, dtype=dtype)
-            self.weights[str(width)] = torch.nn.Parameter(weights)
-        self.reset_parameters()
+        self._plan(tables, features)
+        self.weights = torch.nn.ParameterDict()
+        for stack in self._stacks:
+            weights = torch.empty(sum(stack.rows), stack.width, device=device, dtype=dtype)
+            self.weights[str(stack.width)] = torch.nn.Parameter(weights)
+        self._draw_weights()
+        if len(self._shapes) < len(self._tables):
+            self.raw = RawTables(self._tables, self._features, device, dtype)
         self._open_inbox()
         own_tables(self)
+
+    def _plan(self, tables: Any, features: Any) -> None:
+        """Check the configuration, and work out where rows lie and which lookups read them."""
+        self._tables = tables = _config.checked_tables(tables)
+        self._features = features = _config.checked_features(features, tables, self.mode)
+        self._sequences = [name for name, feature in features.items() if feature.mode is None]
+        self._shapes = {name: (t.rows, t.width) for name, t in tables.items() if t.rows is not None}
+        widths = dict.fromkeys(width for _, width in self._shapes.values())
+        self._stacks = [Stack(self._shapes, width) for width in widths]
+        self._groups = [g for stack in self._stacks for g in groups_of(stack, features, tables)]
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
@@ -84,6 +96,8 @@ class EmbeddingCollection(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        if "_features" not in state:  # It was pickled when each table was its own feature.
+            self._plan(self._shapes, None)
         self._open_inbox()
         own_tables(self)
 
@@ -102,60 +116,63 @@ class EmbeddingCollection(torch.nn.Module):
     def from_modules(
         cls, modules: Mapping[str, torch.nn.Embedding | torch.nn.EmbeddingBag]
     ) -> Self:
-        """Make a collection with a copy of each module's weights, and with the bags' mode."""
-        for name, module in modules.items():
-            _check_module(name, module)
-        weights = [module.weight for module in modules.values()]
-        bags = [module for module in modules.values() if isinstance(module, torch.nn.EmbeddingBag)]
-        shared: dict[str, set[Any]] = {"mode": {bag.mode for bag in bags} or {"sum"}}
-        for option in ("dtype", "device", "requires_grad"):
-            shared[option] = {getattr(weight, option) for weight in weights}
-        for option, values in shared.items():
-            if len(values) > 1:
-                raise ValueError(
-                    f"EmbeddingCollection.from_modules: the modules differ in {option} "
-                    f"({', '.join(sorted(map(str, values)))}). Make a collection for each."
-                )
-        if len(set(map(id, weights))) < len(weights):
-            raise ValueError(
-                "EmbeddingCollection.from_modules: two modules share their weights, and copies "
-                "would be trained apart. Keep a shared table outside the collection."
-            )
-        shapes = {name: (len(w), w.shape[1]) for name, w in zip(modules, weights, strict=True)}
-        self = cls(shapes, mode=shared["mode"].pop(), device="meta")
-        self.to(weights[0].dtype).to_empty(device=weights[0].device)
+        """Make a collection with a feature for each module, and a copy of their weights.
+
+        Modules that share their weights share a table, which is named after the first of them.
+        """
+        tables, features, mode = _from_modules.describe(modules)
+        weight = next(iter(modules.values())).weight
+        self = cls(tables, features=features, mode=mode, device="meta")
+        self.to(weight.dtype).to_empty(device=weight.device)
         with torch.no_grad():
-            for name, weight in zip(modules, weights, strict=True):
-                self.table(name).copy_(weight)
-        return self.requires_grad_(weights[0].requires_grad)
+            for name in tables:
+                self.table(name).copy_(modules[name].weight)
+        return self.requires_grad_(weight.requires_grad)
 
     def reset_parameters(self) -> None:
-        """Draw every weight afresh, table by table."""
+        """Draw every weight afresh, table by table. A raw id's row goes back to its start."""
+        self._draw_weights()
+        if len(self._shapes) < len(self._tables):
+            self.raw.restart()
+
+    def _draw_weights(self) -> None:
         for name in self._shapes:
             torch.nn.init.normal_(self.table(name))
+            if (padding := self._tables[name].padding_idx) is not None:
+                torch.nn.init.zeros_(self.table(name)[padding])
 
-    def table(self, name: str) -> Tensor:
-        """Return one table's current weights, as a `(rows, width)` view that can be written to."""
+    def table(self, name: str) -> Any:
+        """Return one table's current weights, as a `(rows, width)` view that can be written to.
+
+        For a table that is keyed by raw ids, return its `DynamicEmbedding`.
+        """
+        if name not in self._tables:
+            refuse(f"no table is named {name!r}. There are {list(self._tables)}")
         if name not in self._shapes:
-            raise ValueError(
-                f"EmbeddingCollection: no table is named {name!r}. There are {list(self._shapes)}."
-            )
+            return self.raw.table(name)
         (stack,) = (stack for stack in self._stacks if name in stack.names)
         first = stack.firsts[stack.names.index(name)]
         return self.weights[str(stack.width)][first : first + self._shapes[name][0]]
 
-    def forward(self, ids: Ids) -> Tensor:
-        weights = [self.weights[str(stack.width)] for stack in self._stacks]
-        batches = split_batch(ids, list(self._shapes), self._stacks, weights[0], self.mode)
-        found = self._look_up(
-            [b.lookup(s, self.mode) for b, s in zip(batches, self._stacks, strict=True)]
-        )
-        parts = [batch.by_sample(rows) for batch, rows in zip(batches, found, strict=True)]
-        if len(parts) == 1:
-            return parts[0].flatten(1)
-        columns = list(itertools.chain.from_iterable(stack.columns for stack in self._stacks))
-        pieces = dict(zip(columns, (p for part in parts for p in part.unbind(1)), strict=True))
-        return torch.cat([pieces[column] for column in range(len(pieces))], 1)
+    def forward(self, ids: Ids, as_dict: bool = False) -> Any:
+        if self._sequences and not as_dict:
+            refuse(
+                f"the features {self._sequences} are sequences, which can't lie side by side with "
+                "others. Call it with as_dict=True"
+            )
+        has_raw = len(self._shapes) < len(self._tables)
+        like = self.weights[self._groups[0].key] if self._groups else self.raw.like()
+        inputs = _inputs.checked(ids, self._features, like.device)
+        batches = [group.batch(inputs, like.dtype) for group in self._groups]
+        # Raw ids are admitted here, so all that could be refused comes first.
+        parts = self.raw(inputs) if has_raw else {}
+        found = self._look_up([batch.lookup for batch in batches]) if batches else []
+        if len(batches) == 1 and not has_raw and not as_dict:
+            return batches[0].by_sample(found[0]).flatten(1)
+        for group, batch, rows in zip(self._groups, batches, found, strict=True):
+            parts.update(zip(group.columns, batch.split(rows), strict=True))
+        ordered = [parts[column] for column in range(len(parts))]
+        return dict(zip(self._features, ordered, strict=True)) if as_dict else torch.cat(ordered, 1)
 
     def _look_up(self, lookups: list[Lookup]) -> list[Tensor]:
         """Read the parameters. A forward pass does so in one call of this, and nowhere else."""
@@ -168,6 +185,7 @@ class EmbeddingCollection(torch.nn.Module):
         state dict.
         """
         stacked = [[stack.names, stack.rows] for stack in sorted(self._stacks, key=_width)]
+        stacked += [[name] for name in sorted(self._tables.keys() - self._shapes.keys())]
         checksum = zlib.crc32(json.dumps(stacked).encode())
         bits = [checksum >> place & 1 for place in range(32)]
         return torch.tensor(bits, dtype=torch.float32, device="cpu")
@@ -179,11 +197,18 @@ class EmbeddingCollection(torch.nn.Module):
         if (state > state.max() / 2).tolist() != self.get_extra_state().tolist():
             raise ValueError(
                 "EmbeddingCollection: the state dict is from a collection whose tables have other "
-                f"names, sizes or order than these: {self._shapes}. Its weights were not loaded."
+                f"names, sizes or order than these: {self._sizes()}. Its weights were not loaded."
             )
 
+    def _sizes(self) -> dict[str, tuple[int | None, int]]:
+        return {name: (table.rows, table.width) for name, table in self._tables.items()}
+
     def extra_repr(self) -> str:
-        return f"{self._shapes}, mode={self.mode!r}"
+        shown = f"{self._sizes()}, mode={self.mode!r}"
+        paddings = {n: t.padding_idx for n, t in self._tables.items() if t.padding_idx is not None}
+        if self._features != _config.checked_features(None, self._tables, self.mode):
+            shown += f", features={ {n: (f.table, f.mode) for n, f in self._features.items()} }"
+        return f"{shown}, padding_idx={paddings}" if paddings else shown
 
 
 def _read(weight: Tensor, lookup: Lookup) -> Tensor:
@@ -195,31 +220,3 @@ def _read(weight: Tensor, lookup: Lookup) -> Tensor:
 
 
 _width = operator.attrgetter("width")
-
-
-def _shape(name: Any, shape: Any) -> tuple[int, int]:
-    try:
-        rows, width = map(operator.index, shape)
-    except (TypeError, ValueError):
-        rows = width = 0
-    if not isinstance(name, str) or rows < 1 or width < 1:
-        raise ValueError(
-            f"EmbeddingCollection: the table {name!r} has the size {shape!r}. A name must be a "
-            "string, and a size two whole numbers, (rows, width), of at least 1."
-        )
-    return rows, width
-
-
-def _check_module(name: str, module: Any) -> None:
-    if not isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag):
-        raise TypeError(
-            f"EmbeddingCollection.from_modules: {name!r} is a {type(module).__name__}. Pass "
-            "nn.Embedding and nn.EmbeddingBag modules."
-        )
-    for option in ("padding_idx", "max_norm", "scale_grad_by_freq", "include_last_offset"):
-        value = getattr(module, option, None)
-        if value is not None and value is not False:
-            raise ValueError(
-                f"EmbeddingCollection.from_modules: {name!r} has {option}={value}, which a "
-                "collection can't follow. Leave that table outside it."
-            )

@@ -3,7 +3,6 @@
 import os
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from leanstep._tables.lock import LOCK
@@ -27,6 +26,7 @@ class DynamicEmbedding(DynamicTable):
         std: A row starts from N(0, std^2), unless `nn.init` says otherwise.
         seed: A row's start depends on this and on its id, and on nothing else. By default it is
             drawn from torch's generator, and loading a saved table brings that table's.
+        padding_idx: An id that is never admitted, and so always reads as zeros.
         directory: Keep the rows and their optimizer state in memory-mapped files here. It must be
             new or empty. The files are working space, and are deleted with the table.
         device: Where results go. The table itself stays in host memory.
@@ -65,6 +65,7 @@ class DynamicEmbeddingBag(DynamicTable):
         std: A row starts from N(0, std^2), unless `nn.init` says otherwise.
         seed: A row's start depends on this and on its id, and on nothing else. By default it is
             drawn from torch's generator, and loading a saved table brings that table's.
+        padding_idx: An id that is never admitted, and is left out of its bag.
         directory: Keep the rows and their optimizer state in memory-mapped files here.
         device: Where results go. The table itself stays in host memory.
         dtype: The dtype of the rows.
@@ -88,6 +89,7 @@ class DynamicEmbeddingBag(DynamicTable):
         max_idle: int | None = None,
         std: float = 1.0,
         seed: int | None = None,
+        padding_idx: int | None = None,
         directory: str | os.PathLike[str] | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -100,6 +102,7 @@ class DynamicEmbeddingBag(DynamicTable):
             max_idle=max_idle,
             std=std,
             seed=seed,
+            padding_idx=padding_idx,
             directory=directory,
             device=device,
             dtype=dtype,
@@ -113,27 +116,14 @@ class DynamicEmbeddingBag(DynamicTable):
         """Pool each bag: each row of a 2-d `input`, or each run of a 1-d one from its offset on."""
         ids, offsets, weights = self._checked_bags(input, offsets, per_sample_weights)
         with LOCK:
-            return self._pool(self._rows_of(ids), offsets, weights).to(self._device)
+            return self._pool(self._rows_of(ids), offsets, weights, self.mode).to(self._device)
 
     def _checked_bags(self, *given: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Bring the arguments of `forward` to the host, and check them before any is admitted."""
         ids = self._as_ids(given[0])
         offsets, weights = (x.cpu() if isinstance(x, Tensor) else x for x in given[1:])
         check_bags(self._caller(), ids, offsets, weights, self.mode, self.weight.dtype)
-        return ids, offsets, weights
-
-    def _pool(self, rows: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
-        # Torch has no sparse gradient for a maximum, and leaves padding out of a mean.
-        if self._is_learning() and (
-            self.mode == "max" or (self.mode == "mean" and self._padding(rows) == 0)
-        ):
-            places = torch.arange(rows.numel(), device="cpu").view(rows.shape)
-            copies = self._read(rows.view(-1))
-            return F.embedding_bag(
-                places, copies, offsets, mode=self.mode, per_sample_weights=weights
-            )
-        options = {"mode": self.mode, "sparse": self.mode != "max", "per_sample_weights": weights}
-        return self._look_up(F.embedding_bag, rows, offsets=offsets, **options)
+        return self._without_padding(ids, offsets, weights)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"

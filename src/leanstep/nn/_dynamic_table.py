@@ -41,6 +41,7 @@ class DynamicTable(nn.Module):
     """
 
     _is_sharded = False
+    padding_idx: int | None = None
     weight: Any  # a `Weight`, and so a parameter
 
     def __init__(
@@ -52,6 +53,7 @@ class DynamicTable(nn.Module):
         max_idle: int | None = None,
         std: float = 1.0,
         seed: int | None = None,
+        padding_idx: int | None = None,
         directory: str | os.PathLike[str] | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -68,6 +70,10 @@ class DynamicTable(nn.Module):
         )
         std = number(caller, "std", std, NON_NEGATIVE)
         seed = None if seed is None else _whole(caller, "seed", seed, None)
+        if padding_idx is not None:
+            self.padding_idx = _whole(caller, "padding_idx", padding_idx, -(2**63))
+            if self.padding_idx >= 2**63:
+                raise ValueError(f"{caller}: padding_idx={padding_idx} is no id. Use an int64.")
         self._arrived: dict[str, Any] = {}  # entries of a state dict that wait for the others
         self._device = torch.get_default_device() if device is None else torch.device(device)
         dtype = self._checked_dtype(dtype or torch.get_default_dtype())
@@ -176,6 +182,14 @@ class DynamicTable(nn.Module):
     def _rows_of_array(
         self, ids: Int64s, shape: Sequence[int], occurrences: Int64s | None = None
     ) -> Tensor:
+        if self.padding_idx is None:
+            rows = self._find(ids, occurrences)
+        else:
+            rows, kept = np.zeros_like(ids), ids != self.padding_idx
+            rows[kept] = self._find(ids[kept], None if occurrences is None else occurrences[kept])
+        return torch.from_numpy(rows.reshape(shape)).clone()  # See `to_array`.
+
+    def _find(self, ids: Int64s, occurrences: Int64s | None) -> Int64s:
         index, caller, weight = self._index, self._caller(), self.weight
         self._check_loaded()
         if (rows := index.replays.recall(ids)) is not None:
@@ -198,7 +212,19 @@ class DynamicTable(nn.Module):
             rows = index.train(caller, weight, ids, occurrences)
         if weight.requires_grad:
             index.replays.note(ids, rows)
-        return torch.from_numpy(rows.reshape(shape)).clone()  # See `to_array`.
+        return rows
+
+    def _without_padding(
+        self, ids: Tensor, offsets: Tensor | None, weights: Tensor | None
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Take `padding_idx` out of checked bags."""
+        if self.padding_idx is None:
+            return ids, offsets, weights
+        kept = ids != self.padding_idx
+        if offsets is None:
+            offsets = torch.arange(len(ids), device=ids.device) * ids.shape[1]
+        offsets = F.pad(kept.flatten().cumsum(0), (1, 0))[offsets]
+        return ids[kept], offsets, None if weights is None else weights[kept]
 
     def _padding(self, rows: Tensor) -> int | None:
         """Return the `padding_idx` that keeps gradients from row 0, if that is needed."""
@@ -207,6 +233,17 @@ class DynamicTable(nn.Module):
     def _read(self, rows: Tensor) -> Tensor:
         """Return the current weights of some rows, on the host."""
         return self._look_up(F.embedding, rows, sparse=True)
+
+    def _pool(
+        self, rows: Tensor, offsets: Tensor | None, weights: Tensor | None, mode: str
+    ) -> Tensor:
+        # Torch has no sparse gradient for a maximum, and leaves padding out of a mean.
+        if self._is_learning() and (mode == "max" or (mode == "mean" and self._padding(rows) == 0)):
+            places = torch.arange(rows.numel(), device="cpu").view(rows.shape)
+            copies = self._read(rows.view(-1))
+            return F.embedding_bag(places, copies, offsets, mode=mode, per_sample_weights=weights)
+        options = {"mode": mode, "sparse": mode != "max", "per_sample_weights": weights}
+        return self._look_up(F.embedding_bag, rows, offsets=offsets, **options)
 
     def _look_up(self, function: Callable[..., Tensor], rows: Tensor, **options: Any) -> Tensor:
         weight, index = self.weight, self._index
@@ -227,6 +264,8 @@ class DynamicTable(nn.Module):
 
     def _owns(self, ids: Tensor) -> Tensor:
         """Tell which of some ids this process is to hold."""
+        if self.padding_idx is not None:
+            return ids != self.padding_idx
         return torch.ones_like(ids, dtype=torch.bool)
 
     def _live_rows(self) -> Tensor:
@@ -380,6 +419,7 @@ class DynamicTable(nn.Module):
     def extra_repr(self) -> str:
         index = self._index
         options = {**self._limits._asdict(), "std": index.std, "seed": index.given_seed}
+        options["padding_idx"] = self.padding_idx
         options["directory"] = index.directory and repr(str(index.directory.path))
         defaults = {"min_count": 1, "std": 1.0}
         shown = [
