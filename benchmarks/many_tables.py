@@ -113,6 +113,30 @@ def separate_bags() -> Iterator[list[object]]:
         yield [work, f"{peer:.2f}", *(f"{ms:.2f} ({peer / ms:.1f}x)" for ms in ours)]
 
 
+def featured(work: Workload, *, by_name: bool = False, raw: bool = False) -> Step:
+    """A collection under AdamW, given a mapping in place of a tensor, or keyed by raw ids."""
+    shapes = {str(i): (None if raw else work.rows, work.width) for i in range(work.tables)}
+    tables = leanstep.nn.EmbeddingCollection(shapes)
+
+    def arrange(ids: Tensor) -> tuple[object]:
+        ids = ids.squeeze(2) * (0x5851F42D4C957F2D if raw else 1)  # Raw ids cover all of int64.
+        columns = ids.transpose(0, 1).contiguous()
+        return (dict(zip(shapes, columns, strict=True)) if by_name else ids,)
+
+    return stepper(work, tables, arrange, leanstep.optim.AdamW(tables.parameters()))
+
+
+def kinds_of_input() -> Iterator[list[object]]:
+    for work in WORKLOADS[:2]:
+        steps = {
+            "tensor": featured(work),
+            "mapping": featured(work, by_name=True),
+            "raw ids": featured(work, raw=True),
+        }
+        base, *others = race(steps, rounds=9).values()
+        yield [work, f"{base:.2f}", *(f"{ms:.2f} ({ms / base:.2f}x as long)" for ms in others)]
+
+
 def main() -> None:
     print(machine())
     size = "tables x rows x width, batch"
@@ -120,6 +144,8 @@ def main() -> None:
     print_table("An EmbeddingCollection, in ms", header, collections())
     header = [size, "torch SparseAdam", "AdamW", "RowWiseAdagrad"]
     print_table("Separate nn.EmbeddingBags, in ms", header, separate_bags())
+    header = [size, "a tensor", "a mapping", "raw ids"]
+    print_table("An EmbeddingCollection under AdamW, by its input, in ms", header, kinds_of_input())
 
 
 if __name__ == "__main__":

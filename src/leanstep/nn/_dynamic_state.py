@@ -14,8 +14,9 @@ All but `rows` are int64. Rows from elsewhere, and format 1, come as `weight` an
 without the next three.
 """
 
+import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,11 +27,45 @@ from leanstep._tables.any_length import AnyLength
 from leanstep._tables.lock import LOCK
 from leanstep.nn import _starts
 from leanstep.nn._hashed_index import block_length
+from leanstep.nn._torch import version_of
 
 if TYPE_CHECKING:
     from leanstep.nn._dynamic_table import DynamicTable
 
 KEYS = ("rows", "row_ids", "last_used", "clock", "waiting", "start")
+
+
+class _Export(NamedTuple):
+    """A table's last entries, with the state dict and the moment that they were made for."""
+
+    occasion: tuple[int, ...]
+    prefix: str
+    entries: weakref.WeakValueDictionary[str, Tensor]
+
+
+_exports: "weakref.WeakKeyDictionary[DynamicTable, _Export]" = weakref.WeakKeyDictionary()
+
+#: For each table, the list of missing keys of the last load that gave it all its entries.
+_loads: "weakref.WeakKeyDictionary[DynamicTable, list[str]]" = weakref.WeakKeyDictionary()
+
+
+def save(table: "DynamicTable", destination: dict[str, Any], prefix: str) -> None:
+    """Add a table's entries. Under a second name they are the same tensors, as a parameter's are."""
+    with LOCK:
+        occasion = id(destination), version_of(table.weight), *_moment(table)
+        last, entries = _exports.get(table), {}
+        if last is not None and last.occasion == occasion and last.prefix != prefix:
+            entries = dict(last.entries)
+        if entries.keys() != {"weight", *KEYS}:
+            entries = export(table)
+            _exports[table] = _Export(occasion, prefix, weakref.WeakValueDictionary(entries))
+    destination.update({prefix + name: value for name, value in entries.items()})
+
+
+def _moment(table: "DynamicTable") -> tuple[int, int]:
+    with LOCK:
+        vocabulary = table._index.vocabulary
+        return vocabulary.clock, len(vocabulary.admitted)
 
 
 def export(table: "DynamicTable") -> dict[str, Tensor]:
@@ -46,6 +81,21 @@ def export(table: "DynamicTable") -> dict[str, Tensor]:
             "clock": rest["clock"],
             "start": ids.new_tensor(table._index.saved_start()),
         }
+
+
+def receive_once(
+    table: "DynamicTable", given: dict[str, Any], load: list[str], *, assign: bool
+) -> list[str]:
+    """Like `receive`, for a table that may have several names in one `load`.
+
+    Safetensors keeps shared tensors under one name, but empty ones under all. Those must not be
+    taken for the beginning of another load.
+    """
+    if _loads.get(table) is load and given.keys() <= {"rows", "row_ids", "last_used", "waiting"}:
+        return [name for name in ("weight", *KEYS) if name not in given]
+    if not (missing := receive(table, given, assign=assign)):
+        _loads[table] = load
+    return missing
 
 
 def receive(table: "DynamicTable", given: dict[str, Any], *, assign: bool) -> list[str]:
@@ -86,15 +136,10 @@ class IfChanged:
 
     def __init__(self, table: "DynamicTable") -> None:
         self._table = table
-        self._before = self._moment()
-
-    def _moment(self) -> tuple[int, int]:
-        with LOCK:
-            vocabulary = self._table._index.vocabulary
-            return vocabulary.clock, len(vocabulary.admitted)
+        self._before = _moment(table)
 
     def __reduce__(self) -> Any:
-        return dict, ({} if self._moment() == self._before else export(self._table),)
+        return dict, ({} if _moment(self._table) == self._before else export(self._table),)
 
 
 def _load(table: "DynamicTable", saved: dict[str, Any], *, assign: bool) -> None:

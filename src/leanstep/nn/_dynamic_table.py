@@ -4,7 +4,7 @@ import copy
 import operator
 import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -111,6 +111,94 @@ class DynamicTable(nn.Module):
             return torch.from_numpy(np.sort(admitted.ids[admitted.live_rows()]))
 
     @eager
+    def contains(self, ids: Tensor) -> Tensor:
+        """Tell which of some ids have a row, in a bool tensor like them. It changes nothing."""
+        flat = self._as_array(ids)
+        with LOCK:
+            self._check_loaded()
+            found = self._index.vocabulary.admitted.find(flat) > 0
+        return torch.from_numpy(found.reshape(ids.shape)).to(ids.device)
+
+    @eager
+    def assign(self, ids: Tensor, rows: Tensor) -> None:
+        """Set the rows of distinct ids, as for a warm start. `rows` is `ids.shape + (width,)`.
+
+        An id without a row is admitted at once, in any mode, with fresh optimizer state. One that
+        has a row keeps its state. All count as just trained.
+        """
+        caller, flat = f"{self._caller()}.assign", self._as_array(ids)
+        if not isinstance(rows, Tensor) or not rows.is_floating_point() or rows.is_sparse:
+            found = getattr(rows, "dtype", type(rows).__name__)
+            raise TypeError(f"{caller}: rows must be a dense tensor of floats, not {found}.")
+        if rows.shape != (shape := (*ids.shape, self.embedding_dim)):
+            raise ValueError(
+                f"{caller}: rows have the shape {tuple(rows.shape)}, and these ids need {shape}."
+            )
+        values = rows.detach().to("cpu", self.weight.dtype, copy=True).reshape(len(flat), shape[-1])
+        if self._share is not None:
+            flat, bits = self._share(caller, flat, to_array(values.double().view(torch.int64)))
+            values = torch.from_numpy(bits.view(np.float64)).view(len(flat), shape[-1])
+        distinct, firsts, places = np.unique(flat, return_index=True, return_inverse=True)
+        chosen = values[firsts]
+        if len(distinct) < len(flat):
+            is_same = torch.isclose(chosen[places], values, rtol=0, atol=0, equal_nan=True).all(1)
+            if not is_same.all():
+                raise ValueError(
+                    f"{caller}: the id {flat[~is_same.numpy()][0]} is listed twice, with different "
+                    "rows. List it once. Nothing was changed."
+                )
+        if self.padding_idx is not None and self.padding_idx in distinct:
+            raise ValueError(
+                f"{caller}: the id {self.padding_idx} is padding_idx, which always reads as zeros. "
+                "Leave it out. Nothing was changed."
+            )
+        self._check_loaded()
+        self._assign(caller, distinct, chosen.to(self.weight.dtype))
+
+    def _assign(self, caller: str, ids: Int64s, values: Tensor) -> None:
+        busy = self._index.busy_rows(self.weight)
+        busy = busy if self._share is None else self._share(caller, busy)[0]
+        self._index.assign(caller, self.weight, ids, values, busy)
+
+    @eager
+    def sample(self, n: int, generator: torch.Generator | None = None) -> Tensor:
+        """Draw `n` of the ids that have a row, uniformly and with replacement, as for negatives.
+
+        They are on the device of the table's results. `generator` must be the CPU's.
+        """
+        caller = f"{self._caller()}.sample"
+        n = _whole(caller, "n", n, 0)
+        with LOCK:
+            self._check_loaded()
+            admitted = self._index.vocabulary.admitted
+            if n and not len(admitted):
+                raise ValueError(
+                    f"{caller}: no id has a row yet. Look some up in train() mode, or assign them."
+                )
+            ids = admitted.sample(n, generator)
+        return torch.from_numpy(ids).to(self._device, copy=True)
+
+    def items(self, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the ids that have a row, with copies of their current rows, a batch at a time.
+
+        They come in no useful order. An id that comes or goes meanwhile may be left out.
+        """
+        return self._items(_whole(f"{self._caller()}.items", "batch_size", batch_size))
+
+    def _items(self, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        start = 1
+        while True:
+            with LOCK, torch.no_grad():
+                self._check_weight()
+                self._check_loaded()
+                rows = self._index.vocabulary.admitted.live_rows_from(start, batch_size)
+                if not len(rows):
+                    return
+                start, places = int(rows[-1]) + 1, torch.from_numpy(rows)
+                ids, values = self._keys(places)[0], self._read(places)
+            yield ids.to(self._device), values.to(self._device)
+
+    @eager
     def remove(self, ids: Tensor) -> None:
         """Forget some ids: their rows, their optimizer state and their counts.
 
@@ -153,6 +241,10 @@ class DynamicTable(nn.Module):
                 "ids that it has seen. Look the ids up outside the traced function, as "
                 "torch.compile does by itself. To export it, use leanstep.qat.export_onnx."
             )
+        self._check_weight()
+        return to_array(self._as_ids(ids))
+
+    def _check_weight(self) -> None:
         weight, index = self.weight, self._index
         index.storage.check_process()
         with LOCK:  # The kernels trust it to have these rows.
@@ -165,7 +257,6 @@ class DynamicTable(nn.Module):
                 "longer belong to the table's ids. Use load_state_dict to set rows, and .to() on "
                 "the module to cast it."
             )
-        return to_array(self._as_ids(ids))
 
     def _is_learning(self) -> bool:
         return needs_grad(self.weight)
@@ -324,7 +415,7 @@ class DynamicTable(nn.Module):
                 value if keep_vars or key.endswith("_extra_state") else value.detach()
             )
         if not is_left_out():
-            destination.update({prefix + k: v for k, v in _dynamic_state.export(self).items()})
+            _dynamic_state.save(self, destination, prefix)
 
     def _load_from_state_dict(
         self,
@@ -346,7 +437,8 @@ class DynamicTable(nn.Module):
             return
         try:
             assign = local_metadata.get("assign_to_params_buffers", False)
-            missing_keys += [prefix + k for k in _dynamic_state.receive(self, saved, assign=assign)]
+            lacking = _dynamic_state.receive_once(self, saved, missing_keys, assign=assign)
+            missing_keys += [prefix + key for key in lacking]
         except ValueError as error:
             error_msgs.append(f"{self._caller()} at {prefix!r}: {error} The table was not changed.")
 

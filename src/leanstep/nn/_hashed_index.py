@@ -302,10 +302,30 @@ class HashedIndex(Index):
             if waiting is not None:
                 self._read_ahead(waiting, weight, admission.rows)
             for part, values in self._draw(weight, admission.ids):
-                for index, its_weight in [(self, weight), *self._following()]:
-                    index._reset(its_weight, admission.rows[part], values.to(its_weight.dtype))
+                self._start_rows(weight, admission.rows[part], values)
             self._report(admission.evicted)
         return self._clear_row_zero(weight, rows)
+
+    def assign(
+        self, caller: str, weight: Weight, ids: Int64s, values: Tensor, busy: Int64s
+    ) -> None:
+        """Set the rows of distinct ids, after admitting those that have none."""
+        with Uninterrupted(LOCK), torch.no_grad():
+            self._stop_following()
+            rows = self.vocabulary.admitted.find(ids)
+            is_new, enough = rows == 0, np.full_like(ids, self.limits.min_count)
+            reserve = functools.partial(self.reserve, weight)
+            admission = self.vocabulary.admit(caller, ids, rows, enough, lambda: busy, reserve)
+            if is_new.any():
+                self._start_rows(weight, rows[is_new], values[is_new])
+            self._report(admission.evicted)
+            self._clear_row_zero(weight, rows)
+            if not is_new.all():
+                weight[torch.from_numpy(rows[~is_new])] = values[~is_new]
+
+    def _start_rows(self, weight: Weight, rows: Int64s, values: Tensor) -> None:
+        for index, its_weight in [(self, weight), *self._following()]:
+            index._reset(its_weight, rows, values.to(its_weight.dtype))
 
     def _clear_row_zero(self, weight: Weight, rows: Int64s) -> Int64s:
         """Undo any write that has been through all of the rows. Return `rows`."""

@@ -74,6 +74,28 @@ class IdMap:
     def live_rows(self) -> Int64s:
         return np.flatnonzero(self.last_used[: self.top])
 
+    def live_rows_from(self, start: int, count: int) -> Int64s:
+        """Return the first `count` rows in use from `start` on, without a pass over them all."""
+        parts, length = [NONE], max(count, _SAMPLES)
+        while count and start < self.top:
+            parts.append(start + np.flatnonzero(self.last_used[start : start + length])[:count])
+            start, count = start + length, count - len(parts[-1])
+        return np.concatenate(parts)
+
+    def sample(self, count: int, generator: torch.Generator | None) -> Int64s:
+        """Draw ids uniformly, with replacement. There must be some."""
+
+        def draw(low: int, high: int, size: int) -> Int64s:
+            return torch.randint(low, high, (size,), generator=generator, device="cpu").numpy()
+
+        if self._free_count and count > len(self):  # Listing the rows takes less than retrying.
+            return self.ids[self.live_rows()[draw(0, len(self), count)]]
+        rows = NONE
+        while len(rows) < count:
+            drawn = draw(1, self.top, (count - len(rows)) * (self.top - 1) // len(self))
+            rows = np.concatenate([rows, drawn[self.last_used[drawn] > 0]])
+        return self.ids[rows[:count]]
+
     def free_rows(self) -> NDArray[np.int32]:
         """Return the rows below `top` that have no id. The last are reused first."""
         return self._free[: self._free_count]
