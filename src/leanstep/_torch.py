@@ -323,7 +323,7 @@ def untraced_by_jit() -> Iterator[None]:
         torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
-def expected_shape(ctx: Any) -> torch.Size:
-    """From a backward pass, return the shape that autograd demands of the first gradient."""
-    node, number = ctx.next_functions[0]
+def expected_shape(ctx: Any, position: int = 0) -> torch.Size:
+    """From a backward pass, return the shape that autograd demands of one of its gradients."""
+    node, number = ctx.next_functions[position]
     return torch.Size(node._input_metadata[number].shape)
