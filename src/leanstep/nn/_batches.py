@@ -158,7 +158,7 @@ class Group:
         ids = torch.cat([field.ids.flatten() for field in fields])
         *constants, numbers, _ = self._constants_on(ids.device)
         offsets, counts = joined_offsets(fields, numbers, self.label)
-        numbers = _numbers(counts, ids.shape[0])
+        numbers = positions(counts, ids.shape[0])
         firsts, rows, paddings = constants
         paddings = paddings[numbers] if self._merges_paddings else paddings
         ids = self._rows_of(ids, firsts[numbers], rows[numbers], paddings, numbers)
@@ -214,7 +214,7 @@ def _joined_weights(fields: list[Field], dtype: torch.dtype) -> Tensor | None:
     return torch.cat([part.flatten() for part in parts]).to(dtype)
 
 
-def _numbers(counts: Tensor, total: int) -> Tensor:
+def positions(counts: Tensor, total: int) -> Tensor:
     """Repeat each position in `counts` that many times, in operators that ONNX has too."""
     marks = counts.new_zeros(total + 1).scatter_add(0, counts.cumsum(0), torch.ones_like(counts))
     return marks.cumsum(0)[:-1]

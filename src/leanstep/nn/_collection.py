@@ -165,10 +165,14 @@ class EmbeddingCollection(torch.nn.Module):
         inputs = _inputs.checked(ids, self._features, like.device)
         batches = [group.batch(inputs, like.dtype) for group in self._groups]
         # Raw ids are admitted here, so all that could be refused comes first.
-        parts = self.raw(inputs) if has_raw else {}
+        raw = self.raw(inputs) if has_raw else []
         found = self._look_up([batch.lookup for batch in batches]) if batches else []
-        if len(batches) == 1 and not has_raw and not as_dict:
-            return batches[0].by_sample(found[0]).flatten(1)
+        if len(batches) + len(raw) == 1 and not as_dict:
+            return (raw[0][1] if raw else batches[0].by_sample(found[0])).flatten(1)
+        parts: dict[int, Tensor] = {}
+        for columns, rows in raw:
+            each = rows.unbind(1) if len(columns) > 1 else [rows.squeeze(1)]
+            parts.update(zip(columns, each, strict=True))
         for group, batch, rows in zip(self._groups, batches, found, strict=True):
             parts.update(zip(group.columns, batch.split(rows), strict=True))
         ordered = [parts[column] for column in range(len(parts))]

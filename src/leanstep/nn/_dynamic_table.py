@@ -273,14 +273,27 @@ class DynamicTable(nn.Module):
     def _rows_of_array(
         self, ids: Int64s, shape: Sequence[int], occurrences: Int64s | None = None
     ) -> Tensor:
-        if self.padding_idx is None:
-            rows = self._find(ids, occurrences)
-        else:
-            rows, kept = np.zeros_like(ids), ids != self.padding_idx
-            rows[kept] = self._find(ids[kept], None if occurrences is None else occurrences[kept])
+        rows = self._find(ids, occurrences)
         return torch.from_numpy(rows.reshape(shape)).clone()  # See `to_array`.
 
-    def _find(self, ids: Int64s, occurrences: Int64s | None) -> Int64s:
+    def _check_room(self, ids: Tensor) -> None:
+        """Raise if this rank alone can tell that a lookup would find no room for its ids."""
+        if self._share is None and not self._is_sharded and self._is_admitting():
+            flat = self._as_array(ids)
+            flat = flat if self.padding_idx is None else flat[flat != self.padding_idx]
+            with LOCK:
+                busy = self._index.busy_rows(self.weight)
+                self._index.vocabulary.check_room(self._caller(), flat, busy)
+
+    def _find(self, ids: Int64s, occurrences: Int64s | None = None) -> Int64s:
+        if self.padding_idx is None:
+            return self._find_unpadded(ids, occurrences)
+        rows, kept = np.zeros_like(ids), ids != self.padding_idx
+        counts = None if occurrences is None else occurrences[kept]
+        rows[kept] = self._find_unpadded(ids[kept], counts)
+        return self._index.clear_row_zero(self.weight, rows)
+
+    def _find_unpadded(self, ids: Int64s, occurrences: Int64s | None) -> Int64s:
         index, caller, weight = self._index, self._caller(), self.weight
         self._check_loaded()
         if (rows := index.replays.recall(ids)) is not None:

@@ -261,7 +261,7 @@ class HashedIndex(Index):
 
     def find(self, weight: Weight, ids: Int64s) -> Int64s:
         """Return the row of each id, or 0."""
-        return self._clear_row_zero(weight, self.vocabulary.admitted.find(ids))
+        return self.clear_row_zero(weight, self.vocabulary.admitted.find(ids))
 
     def train(
         self,
@@ -289,7 +289,7 @@ class HashedIndex(Index):
         self._prefetched = False
         if np.count_nonzero(rows) == len(rows):
             vocabulary.use(rows)
-            return self._clear_row_zero(weight, rows) if self.has_probe else rows
+            return self.clear_row_zero(weight, rows) if self.has_probe else rows
         with Uninterrupted():
             admission = vocabulary.admit(
                 caller,
@@ -304,7 +304,7 @@ class HashedIndex(Index):
             for part, values in self._draw(weight, admission.ids):
                 self._start_rows(weight, admission.rows[part], values)
             self._report(admission.evicted)
-        return self._clear_row_zero(weight, rows)
+        return self.clear_row_zero(weight, rows)
 
     def assign(
         self, caller: str, weight: Weight, ids: Int64s, values: Tensor, busy: Int64s
@@ -319,7 +319,7 @@ class HashedIndex(Index):
             if is_new.any():
                 self._start_rows(weight, rows[is_new], values[is_new])
             self._report(admission.evicted)
-            self._clear_row_zero(weight, rows)
+            self.clear_row_zero(weight, rows)
             if not is_new.all():
                 weight[torch.from_numpy(rows[~is_new])] = values[~is_new]
 
@@ -327,7 +327,7 @@ class HashedIndex(Index):
         for index, its_weight in [(self, weight), *self._following()]:
             index._reset(its_weight, rows, values.to(its_weight.dtype))
 
-    def _clear_row_zero(self, weight: Weight, rows: Int64s) -> Int64s:
+    def clear_row_zero(self, weight: Weight, rows: Int64s) -> Int64s:
         """Undo any write that has been through all of the rows. Return `rows`."""
         is_read = self.has_probe or np.count_nonzero(rows) < len(rows)
         if is_read and weight._table.weights.tensor[0].any():
@@ -366,7 +366,7 @@ class HashedIndex(Index):
             weight._table.changes = None
             self.vocabulary.clear(keep, self.busy_rows(weight))
             self._version = None
-            self._clear_row_zero(weight, np.zeros(1, np.int64))
+            self.clear_row_zero(weight, np.zeros(1, np.int64))
 
     def restore(self, weight: Weight, ids: Int64s, times: Int64s) -> Int64s:
         """Return the rows of distinct ids. Those that had none get zeros, with fresh state."""

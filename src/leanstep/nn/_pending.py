@@ -53,12 +53,21 @@ class Pending:
         """Whether a step has used all that is in `.grad`."""
         return self.arrived_at != self.index.steps
 
+    @property
+    def is_outgrown(self) -> bool:
+        """Whether the parameter's node has an old shape."""
+        return self._resizing is not None
+
     def watch(self, result: Tensor, rows: Tensor) -> Tensor:
         """Note that `result` was read from `rows`, and return it."""
         if result.grad_fn is not None:
-            self.lookups.add(lookup := _Lookup(self, rows))
-            result.grad_fn.register_prehook(lookup)
+            result.grad_fn.register_prehook(self.expect(rows))
         return result
+
+    def expect(self, rows: Tensor) -> _Lookup:
+        """Note a lookup of `rows`. Its node must keep the result, and call it in the backward pass."""
+        self.lookups.add(lookup := _Lookup(self, rows))
+        return lookup
 
     def rows(self, weight: Tensor) -> Int64s:
         """Return the rows that have a gradient pending. They may repeat."""

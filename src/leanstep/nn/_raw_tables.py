@@ -1,17 +1,22 @@
 """The tables of a collection that are keyed by raw ids."""
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from leanstep._torch import eager
-from leanstep.nn._batches import joined_offsets
+from leanstep._backends.base import working_dtype
+from leanstep._tables.lock import LOCK
+from leanstep._torch import eager, is_observed
+from leanstep.nn import _joint
+from leanstep.nn._batches import joined_offsets, positions
 from leanstep.nn._config import FeatureConfig, TableConfig, refuse
 from leanstep.nn._dynamic import DynamicEmbedding
+from leanstep.nn._id_map import Int64s, to_array
 from leanstep.nn._inputs import Field, Inputs
 
 
@@ -57,23 +62,73 @@ class RawTables(nn.Module):
             index.initialize(index.distribution)
 
     @eager
-    def forward(self, inputs: Inputs) -> dict[int, Tensor]:
-        """Return the result of each feature that reads these tables, by its column."""
-        if isinstance(inputs, Tensor):
-            inputs = list(map(Field, inputs.unbind(1)))
-        elif any(inputs[column].offsets is not None for column in self._modes):
+    def forward(self, inputs: Inputs) -> list[tuple[list[int], Tensor]]:
+        """Return the columns of some features, with their results stacked along dimension 1."""
+        tables = {name: self.table(name) for name in self._readers}
+        self._check(tables, inputs)
+        results, joint = [], dict[tuple[int, torch.dtype], list[str]]()
+        is_watched = is_observed()
+        for name, table in tables.items():
+            if not is_watched and _is_plain(table) and self._has_one_bag(name, inputs):
+                joint.setdefault((table.embedding_dim, table.weight.dtype), []).append(name)
+            else:
+                results += self._call(table, self._readers[name], inputs)
+        for names in joint.values():
+            columns = [self._readers[name][0] for name in names]
+            found = self._look_up_jointly([tables[name] for name in names], columns, inputs)
+            results.append((columns, found))
+        return results
+
+    def _check(self, tables: dict[str, Any], inputs: Inputs) -> None:
+        """Find what would be refused after another table had admitted its ids."""
+        if isinstance(inputs, list) and any(inputs[c].offsets is not None for c in self._modes):
             numbers = torch.arange(len(self._modes), device=inputs[0].ids.device)
             joined_offsets([inputs[column] for column in self._modes], numbers, self._label)
-        results = {}
-        for name, columns in self._readers.items():
-            table = self.table(name)
-            fields = [_prepared(table, inputs[c], self._modes[c]) for c in columns]
-            # One call, so that an id which is admitted has its row in all of the features.
-            rows = table(torch.cat([field.ids.flatten() for field in fields]))
-            parts = rows.split([field.ids.numel() for field in fields])
-            for column, field, part in zip(columns, fields, parts, strict=True):
-                results[column] = _pooled(part, field, self._modes[column])
-        return results
+        for name, table in tables.items():
+            if table._limits.max_rows is not None and len(tables) > 1:
+                ids = [_field(inputs, column).ids.flatten() for column in self._readers[name]]
+                table._check_room(torch.cat(ids))
+
+    def _has_one_bag(self, name: str, inputs: Inputs) -> bool:
+        """Tell whether just one feature reads a table, and pools its rows without weights."""
+        column, *others = self._readers[name]
+        is_weighted = isinstance(inputs, list) and inputs[column].weights is not None
+        return not others and self._modes[column] is not None and not is_weighted
+
+    def _call(self, table: Any, columns: list[int], inputs: Inputs) -> list[Any]:
+        """Call a table once, so that an id which it admits has its row in all of the features."""
+        fields = [_field(inputs, column) for column in columns]
+        rows = table(torch.cat([field.ids.flatten() for field in fields]))
+        parts = rows.split([field.ids.numel() for field in fields])
+        return [
+            ([column], _pooled(part, field, self._modes[column], table.padding_idx)[:, None])
+            for column, field, part in zip(columns, fields, parts, strict=True)
+        ]
+
+    def _look_up_jointly(self, tables: list[Any], columns: list[int], inputs: Inputs) -> Tensor:
+        bags: list[tuple[Any, Tensor | None]]
+        if isinstance(inputs, Tensor) and inputs.dim() == 2:
+            by_column = inputs.numpy(force=True).T[columns].astype(np.int64, "C", copy=False)
+            bags = [(ids, None) for ids in by_column]
+        else:
+            bags = [_on_host(t, _field(inputs, c)) for t, c in zip(tables, columns, strict=True)]
+        parts = []
+        with LOCK:
+            for table, (ids, offsets) in zip(tables, bags, strict=True):
+                table._check_weight()
+                parts.append(_joint.Part(table.weight, table._find(ids), offsets))
+            found = _joint.look_up(parts)
+        means = [
+            (place, offsets.diff(append=offsets.new_full((1,), len(ids))))
+            for place, (ids, offsets) in enumerate(bags)
+            if offsets is not None and self._modes[columns[place]] == "mean"
+        ]
+        if means:
+            sizes = torch.ones(found.shape[:2], dtype=torch.int64, device="cpu")
+            for place, own in means:
+                sizes[:, place] = own.clamp_(min=1)
+            found = found / sizes[..., None]
+        return found.to(tables[0]._device)
 
 
 def _make(name: str, config: TableConfig, device: Any, dtype: Any) -> DynamicEmbedding:
@@ -86,20 +141,47 @@ def _make(name: str, config: TableConfig, device: Any, dtype: Any) -> DynamicEmb
     return table
 
 
-def _prepared(table: DynamicEmbedding, field: Field, mode: str | None) -> Field:
-    """Return a field whose ids are 1-d beside offsets, or else need no pooling."""
+def _field(inputs: Inputs, column: int) -> Field:
+    return Field(inputs[:, column]) if isinstance(inputs, Tensor) else inputs[column]
+
+
+def _is_plain(table: Any) -> bool:
+    """Tell whether calling a table would do nothing but our own lookup."""
+    has_hooks = table._forward_hooks or table._forward_pre_hooks or table._backward_hooks
+    is_ours = type(table) is DynamicEmbedding and "forward" not in vars(table)
+    return is_ours and not (has_hooks or table._backward_pre_hooks)
+
+
+def _offsets(field: Field) -> Tensor:
+    ids = field.ids
+    if field.offsets is not None:
+        return field.offsets.long()
+    return torch.arange(ids.shape[0], device=ids.device) * math.prod(ids.shape[1:])
+
+
+def _on_host(table: DynamicEmbedding, field: Field) -> tuple[Int64s, Tensor | None]:
+    """Return a field's ids, and unless each sample has one, their offsets."""
+    ids, offsets = field.ids.to("cpu", torch.int64), None
+    if ids.dim() > 1 or field.offsets is not None:
+        ids, offsets, _ = table._without_padding(ids.flatten(), _offsets(field).cpu(), None)
+    return to_array(ids), offsets
+
+
+def _pooled(rows: Tensor, field: Field, mode: Any, padding: int | None) -> Tensor:
+    """Pool a row for each of a field's ids. Those of its padding are zeros."""
     ids, offsets, weights = field
-    if mode is None or (ids.dim() == 1 and offsets is None and weights is None):
-        return Field(ids.long())
+    if weights is not None:
+        rows = rows * weights.to(rows.dtype).reshape(-1, 1)
+    if mode is None or (offsets is None and ids.dim() == 1):
+        return rows.unflatten(0, ids.shape)
+    counts = torch.ones_like(ids) if padding is None else (ids.long() != padding).long()
     if offsets is None:
-        offsets = torch.arange(len(ids), device=ids.device) * ids.shape[1:].numel()
-    weights = None if weights is None else weights.flatten().to(table.weight.dtype)
-    return Field(*table._without_padding(ids.flatten().long(), offsets.long(), weights))
-
-
-def _pooled(rows: Tensor, field: Field, mode: str) -> Tensor:
-    """Pool a row for each of a field's ids."""
-    if field.offsets is None:
-        return rows.unflatten(0, field.ids.shape)
-    places = torch.arange(len(rows), device=rows.device)
-    return F.embedding_bag(places, rows, field.offsets, mode=mode, per_sample_weights=field.weights)
+        sums, sizes = rows.unflatten(0, ids.shape).sum(1), counts.sum(1)
+    else:
+        edges = torch.cat([offsets.long(), ids.new_full((1,), ids.shape[0], dtype=torch.int64)])
+        samples = positions(edges[1:] - edges[:-1], ids.shape[0])
+        wide = rows.to(working_dtype(rows.dtype))
+        sums = wide.new_zeros(offsets.shape[0], rows.shape[1])
+        sums = sums.scatter_add(0, samples[:, None].expand_as(wide), wide).to(rows.dtype)
+        sizes = counts.new_zeros(offsets.shape[0]).scatter_add(0, samples, counts)
+    return sums / sizes.clamp(min=1)[:, None] if mode == "mean" else sums

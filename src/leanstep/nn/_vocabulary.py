@@ -102,6 +102,15 @@ class Vocabulary:
             self._trim_waiting()
         return Admission(new_ids, new_rows, evicted)
 
+    def check_room(self, caller: str, ids: Int64s, busy: Int64s) -> None:
+        """Raise if `admit` would for want of room, and change nothing."""
+        if len(ids) + len(busy) > self.limits.most_rows:
+            rows = self.admitted.find(ids)
+            strangers, counts = np.unique(ids[rows == 0], return_counts=True)
+            counts += self.counts[self.waiting.find(strangers)] * (self.limits.min_count > 1)
+            if added := int(np.count_nonzero(counts >= self.limits.min_count)):
+                self._excess(caller, added, rows, busy)
+
     def _excess(self, caller: str, added: int, rows: Int64s, busy: Int64s) -> int:
         """Tell how many rows must go for `added` to come, if `rows` and `busy` all stay."""
         most = self.limits.most_rows
