@@ -59,7 +59,7 @@ def keyed_arguments(
     if not hasattr(module, "mode"):
         return {"input": input}
     bags = {"mode": module.mode, "offsets": offsets, "per_sample_weights": per_sample_weights}
-    return {"input": input, "padding_idx": None, "include_last_offset": False, **bags}
+    return {"input": input, "padding_idx": module.padding_idx, "include_last_offset": False, **bags}
 
 
 def look_up(given: dict[str, Any], gather: Callable[[Tensor], Tensor]) -> Tensor:
@@ -71,8 +71,11 @@ def look_up(given: dict[str, Any], gather: Callable[[Tensor], Tensor]) -> Tensor
     if given["per_sample_weights"] is not None:
         rows = rows * given["per_sample_weights"].unsqueeze(-1)
     counts = torch.ones_like(rows[..., :1])
-    if given["padding_idx"] is not None:
-        counts = (ids != given["padding_idx"] % given["weight"].shape[0]).unsqueeze(-1).float()
+    if (padding := given["padding_idx"]) is not None:
+        padding = (
+            padding % given["weight"].shape[0] if "weight" in given else padding
+        )  # or a raw id
+        counts = (ids != padding).unsqueeze(-1).float()
         rows = rows.where(counts > 0, _LOWEST if given["mode"] == "max" else 0.0)
     if ids.dim() == 2:
         total, counts = rows.amax(1) if given["mode"] == "max" else rows.sum(1), counts.sum(1)
