@@ -50,7 +50,7 @@ _loads: "weakref.WeakKeyDictionary[DynamicTable, list[str]]" = weakref.WeakKeyDi
 
 
 def save(table: "DynamicTable", destination: dict[str, Any], prefix: str) -> None:
-    """Add a table's entries. Under a second name they are the same tensors, as a parameter's are."""
+    """Add a table's entries. Under a second name they are the same tensors."""
     with LOCK:
         occasion = id(destination), version_of(table.weight), *_moment(table)
         last, entries = _exports.get(table), {}

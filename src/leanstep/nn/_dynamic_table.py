@@ -17,7 +17,7 @@ from leanstep._options import NON_NEGATIVE, number
 from leanstep._tables.index import is_left_out
 from leanstep._tables.lock import LOCK
 from leanstep._tables.lookup import needs_grad
-from leanstep._tables.weight import Weight, own, table_of
+from leanstep._tables.weight import Weight, own
 from leanstep._torch import eager, is_recording
 from leanstep.nn import _dynamic_state, _writes
 from leanstep.nn._hashed_index import HashedIndex
@@ -245,13 +245,14 @@ class DynamicTable(nn.Module):
         return to_array(self._as_ids(ids))
 
     def _check_weight(self) -> None:
-        weight, index = self.weight, self._index
+        weight, index = self._parameters.get("weight"), self._index
         index.storage.check_process()
         with LOCK:  # The kernels trust it to have these rows.
-            table, shape = table_of(weight), weight.shape
-            fits = weight.is_cpu and weight.is_contiguous() and shape[1:] == (self.embedding_dim,)
-            fits = fits and shape[0] >= index.vocabulary.admitted.top
-        if not (table and table.index is index and fits):
+            table: Any = getattr(weight, "_readable", None)
+            fits = table is not None and table.index is index
+            fits = fits and table.row_shape == (self.embedding_dim,)
+            fits = fits and table.shape[0] >= index.vocabulary.admitted.top
+        if weight is None or not (fits and weight.is_cpu and weight.is_contiguous()):
             raise RuntimeError(
                 f"{self._caller()}: `weight` has been replaced, moved or resized, so its rows no "
                 "longer belong to the table's ids. Use load_state_dict to set rows, and .to() on "
@@ -265,6 +266,11 @@ class DynamicTable(nn.Module):
         # A reentrant checkpoint's first pass is a training lookup, though gradients are off.
         learns = self._is_learning() or (self.weight.requires_grad and inside_function())
         return self.training and learns and not is_recomputing() and self._index.leader is None
+
+    def _trains_alone(self) -> bool:
+        """Tell whether, in an ordinary forward pass, `_find` is nothing but the index's `train`."""
+        is_alone = self._share is None and self._index.leader is None
+        return self.training and is_alone and self.padding_idx is None and not self._arrived
 
     def _rows_of(self, ids: Tensor) -> Tensor:
         """Return the row of each id, or 0. In training, ids are first counted and admitted."""

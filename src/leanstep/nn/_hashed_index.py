@@ -83,7 +83,7 @@ class HashedIndex(Index):
     @property
     def vocabulary(self) -> Vocabulary:
         """The table's ids, once the steps that optimizers have counted are accounted for."""
-        if (leader := self.leader) is not None:
+        if self._leader is not None and (leader := self.leader) is not None:
             return leader.vocabulary
         if self._steps_seen != self.steps:
             with Uninterrupted(LOCK):
@@ -272,23 +272,22 @@ class HashedIndex(Index):
         busy: Int64s | None = None,
     ) -> Int64s:
         """Like `find`, after counting and admitting. `busy` is as from `busy_rows`."""
-        _other_optimizers.watch(self)
-        if not self.optimizers:
+        if not _other_optimizers.watch(self):
             self._count_other_steps(weight)
-        if self.is_blank and not self.has_probe and weight._table.weights.tensor[0].any():
+        vocabulary, self._unclaimed = self.vocabulary, []
+        is_first = not vocabulary.clock and self.is_blank
+        if is_first and not self.has_probe and weight._table.weights.tensor[0].any():
             raise RuntimeError(
                 f"{caller}: `weight` was given values before it had any rows, so no id will get "
                 "them. Say how rows start with `std=`, or in place, with nn.init."
             )
-        vocabulary, self._unclaimed = self.vocabulary, []
-        rows = vocabulary.admitted.find(ids)
+        rows, are_known = vocabulary.use(ids)
         # Page faults read one page at a time, and a disk is several times as fast with many.
         waiting = self.directory if self.directory and self.directory.is_missing_pages() else None
         if waiting is not None and not self._prefetched:
             self._read_ahead(waiting, weight, rows)
         self._prefetched = False
-        if np.count_nonzero(rows) == len(rows):
-            vocabulary.use(rows)
+        if are_known:
             return self.clear_row_zero(weight, rows) if self.has_probe else rows
         with Uninterrupted():
             admission = vocabulary.admit(

@@ -106,6 +106,15 @@ class IdMap:
         self._run(_loops.find, rows, threads.count_for(16 * len(ids)), keys=ids.ctypes.data)
         return rows
 
+    def find_and_touch(self, ids: Int64s, now: int) -> tuple[Int64s, bool]:
+        """Return what `find` does, and whether every id has a row. Only then are they touched."""
+        if threads.count_for(16 * len(ids)) == 1:
+            rows = np.empty_like(ids)
+            return rows, self._run(_loops.use, rows, keys=ids.ctypes.data, clock=now).clock > 0
+        if are_known := np.count_nonzero(rows := self.find(ids)) == len(ids):
+            self.touch(rows, now)
+        return rows, bool(are_known)
+
     def touch(self, rows: Int64s, now: int) -> None:
         """Note that rows are being used. Those that are free stay so."""
         self._run(_loops.touch, rows, clock=now)
@@ -131,7 +140,7 @@ class IdMap:
         self.reserve(top)
         rows = np.concatenate([reused, np.arange(self.top, top)])
         self.ids[rows], self.last_used[rows], self.top = ids, now, top
-        self._buckets = self._run(_loops.link, rows, wanted_buckets=top * 3 // 2)
+        self._buckets = self._run(_loops.link, rows, wanted_buckets=top * 3 // 2).buckets
         return rows
 
     def _take_free(self, count: int, busy: Int64s) -> Int64s:
@@ -205,9 +214,9 @@ class IdMap:
         rows = rows[np.argsort(_loops.scramble(self.ids[rows]))]
         self._queue = rows[np.argsort(times[rows], kind="stable")].astype(np.int32)
 
-    def _run(self, kernel: Kernel, rows: Int64s, thread_count: int = 1, **more: int) -> int:
-        """Run a kernel over a batch, and return the number of buckets after it."""
+    def _run(self, kernel: Kernel, rows: Int64s, thread_count: int = 1, **more: int) -> Any:
+        """Run a kernel over a batch, and return its task as it left it."""
         batch = rows.ctypes.data, len(rows)
         task = _loops.Batch(0, *self._addresses, self._buckets, self._salt, *batch, **more)
         threads.run(kernel, task, thread_count)
-        return task.buckets
+        return task

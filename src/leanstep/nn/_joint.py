@@ -9,15 +9,19 @@ from torch import Tensor
 
 from leanstep import _torch
 from leanstep._backends.base import BagRows, Bags
+from leanstep._interrupts import Uninterrupted
 from leanstep._rows import RowGradient
 from leanstep._tables.gradient import gradient_for
 from leanstep._tables.gradient_rows import GradientRows
+from leanstep._tables.lock import LOCK
 from leanstep._tables.lookup import _is_ordinary_pass, _kept
 from leanstep._tables.wrapper import Geometry
+from leanstep.nn._dynamic_table import DynamicTable
 from leanstep.nn._id_map import Int64s
+from leanstep.nn._torch import inside_ddp, running_node, saving_hook
 
 
-class Part(NamedTuple):
+class _Part(NamedTuple):
     """What to read from one table: a row for each sample, or with offsets the sum of a bag."""
 
     weight: Any
@@ -25,18 +29,30 @@ class Part(NamedTuple):
     offsets: Tensor | None
 
 
-def look_up(parts: Sequence[Part]) -> Tensor:
-    """Return `(samples, parts, width)`. The caller has held the lock since it found the rows."""
-    weights = [part.weight for part in parts]
-    for weight in weights:
-        weight._table.index.pending.renew_node(weight)
-    return _apply(*weights, parts)
+def look_up(tables: Sequence[DynamicTable], bags: Sequence[tuple[Int64s, Tensor | None]]) -> Tensor:
+    """Given ids and any offsets for each table, return `(samples, tables, width)` on the host."""
+    weights: list[Any] = [table._parameters["weight"] for table in tables]
+    is_usual = torch.is_grad_enabled() and not inside_ddp()
+    is_usual = is_usual and saving_hook() is None and running_node() is None  # no checkpointing
+    with Uninterrupted(LOCK):  # Once for all the tables, each of which would hold signals back.
+        for table in tables:
+            table._check_weight()
+        parts = []
+        for table, weight, (ids, offsets) in zip(tables, weights, bags, strict=True):
+            index = table._index
+            if is_usual and weight.requires_grad and table._trains_alone():
+                rows = index.train(table._caller(), weight, ids)
+            else:
+                rows = table._find(ids)
+            index.pending.renew_node(weight)
+            parts.append(_Part(weight, rows, offsets))
+        return _apply(*weights, parts)
 
 
 class _Joint(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        parts: Sequence[Part] = arguments[-1]
+        parts: Sequence[_Part] = arguments[-1]
         joined = np.concatenate([part.rows for part in parts])
         each = torch.from_numpy(joined).clone().split([len(part.rows) for part in parts])
         ctx.materialize_grads, ctx.lookups, results = False, [], []

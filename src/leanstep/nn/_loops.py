@@ -66,12 +66,9 @@ def _claim(address: int, count: int, size: int) -> tuple[int, int]:
     return start, min(start + size, count)
 
 
-@Kernel
-def find(address: int) -> None:
-    """Set `rows` to the rows of `keys`, or to 0.
-
-    Many chains are walked together, a link in each round, so that their cache misses overlap.
-    """
+@helper
+def _find(address: int) -> None:
+    """Walk many chains together, a link in each round, so that their cache misses overlap."""
     task = view(address, 1, _BATCH)[0]
     heads, chain, entries, rows = _arrays(task)
     keys, mask = view(task.keys, task.count, np.int64), _mask(task.buckets)
@@ -98,6 +95,26 @@ def find(address: int) -> None:
             for i in walking[:count]:
                 rows[i] = chain[rows[i]]
                 prefetch(task.entries + 16 * rows[i])
+
+
+@Kernel
+def find(address: int) -> None:
+    """Set `rows` to the rows of `keys`, or to 0."""
+    _find(address)
+
+
+@Kernel
+def use(address: int) -> None:
+    """Like `find`, on one thread. Stamp the rows with `clock`, or if one is 0, clear `clock`."""
+    _find(address)
+    task = view(address, 1, _BATCH)[0]
+    _, _, entries, rows = _arrays(task)
+    for row in rows:
+        if row == 0:
+            task.clock = 0
+            return
+    for row in rows:
+        entries[row].last_used = task.clock
 
 
 @Kernel

@@ -14,9 +14,9 @@ _unclaimed: weakref.WeakSet[Index] = weakref.WeakSet()
 _hooks: list[RemovableHandle] = []
 
 
-def watch(index: Index) -> None:
-    """Check every optimizer's steps, but only while some table trains without one of ours."""
-    if not index.optimizers:
+def watch(index: Index) -> bool:
+    """Tell whether a table has an optimizer of ours. While any has none, check every step."""
+    if not (is_claimed := bool(index.optimizers)):
         _unclaimed.add(index)
         if not _hooks:
             _hooks.append(register_optimizer_step_pre_hook(_check))
@@ -24,6 +24,7 @@ def watch(index: Index) -> None:
         _unclaimed.discard(index)
         if not _unclaimed:
             _hooks.pop().remove()
+    return is_claimed
 
 
 def _check(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:

@@ -65,7 +65,7 @@ class Pending:
         return result
 
     def expect(self, rows: Tensor) -> _Lookup:
-        """Note a lookup of `rows`. Its node must keep the result, and call it in the backward pass."""
+        """Note a lookup of `rows`. Its node must keep the result, and call it going backward."""
         self.lookups.add(lookup := _Lookup(self, rows))
         return lookup
 

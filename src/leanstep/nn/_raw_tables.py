@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from leanstep._backends.base import working_dtype
-from leanstep._tables.lock import LOCK
 from leanstep._torch import eager, is_observed
 from leanstep.nn import _joint
 from leanstep.nn._batches import joined_offsets, positions
@@ -70,7 +69,9 @@ class RawTables(nn.Module):
         is_watched = is_observed()
         for name, table in tables.items():
             if not is_watched and _is_plain(table) and self._has_one_bag(name, inputs):
-                joint.setdefault((table.embedding_dim, table.weight.dtype), []).append(name)
+                joint.setdefault(
+                    (table.embedding_dim, table._parameters["weight"].dtype), []
+                ).append(name)
             else:
                 results += self._call(table, self._readers[name], inputs)
         for names in joint.values():
@@ -112,12 +113,7 @@ class RawTables(nn.Module):
             bags = [(ids, None) for ids in by_column]
         else:
             bags = [_on_host(t, _field(inputs, c)) for t, c in zip(tables, columns, strict=True)]
-        parts = []
-        with LOCK:
-            for table, (ids, offsets) in zip(tables, bags, strict=True):
-                table._check_weight()
-                parts.append(_joint.Part(table.weight, table._find(ids), offsets))
-            found = _joint.look_up(parts)
+        found = _joint.look_up(tables, bags)
         means = [
             (place, offsets.diff(append=offsets.new_full((1,), len(ids))))
             for place, (ids, offsets) in enumerate(bags)

@@ -48,10 +48,15 @@ class Vocabulary:
         self.admitted, self.waiting = IdMap(), IdMap()
         self.counts = np.zeros(1, np.int64)
 
-    def use(self, rows: Int64s) -> None:
-        """Note a training lookup of some rows."""
-        self.clock, self.is_frozen = self.clock + 1, False
-        self.admitted.touch(rows, self.clock)
+    def use(self, ids: Int64s) -> tuple[Int64s, bool]:
+        """Return the row of each id or 0, and whether all have one. If so, they count as trained."""
+        self.clock += 1  # First, so that no row is ever ahead of the clock.
+        rows, are_known = self.admitted.find_and_touch(ids, self.clock)
+        if are_known:
+            self.is_frozen = False
+        else:
+            self.clock -= 1
+        return rows, are_known
 
     def admit(
         self,
@@ -89,7 +94,8 @@ class Vocabulary:
         self.admitted.reserve(top)
         reserve(top)
 
-        self.use(rows)
+        self.clock, self.is_frozen = self.clock + 1, False
+        self.admitted.touch(rows, self.clock)
         now, evicted = self.clock, NONE
         if excess:
             evicted = self.admitted.ids[self.admitted.evict(excess, now, now, pinned)]
