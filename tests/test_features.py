@@ -221,6 +221,7 @@ def test_a_run_resumes_from_a_checkpoint_a_state_dict_and_a_pickle(raw, tmp_path
         assert_close(model(given, as_dict=True), ours(given, as_dict=True))
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo's own, after a graph break
 @pytest.mark.parametrize("how", ["compiled", "compiled raw", "traced"])
 def test_recorded(how):
     ours = make(["items"] if how == "compiled raw" else ())

@@ -140,9 +140,9 @@ class Group:
         return ids
 
     def _from_columns(self, ids: Tensor) -> Batch:
-        constants, shape = self._constants_on(ids.device)[:4], ids.shape
+        constants, shape = list(self._constants_on(ids.device)[:4]), ids.shape
         if ids.dim() > 2:
-            ids, constants = ids.flatten(2), tuple(values[:, None] for values in constants)
+            ids, constants = ids.flatten(2), [values[:, None] for values in constants]
         ids = self._rows_of(ids, *constants).flatten(0, 1)
         mode: Any = self.mode
         offsets = None

@@ -28,7 +28,7 @@ def describe(
                 "for each"
             )
     owners: dict[int, str] = {}
-    tables, features = {}, {}
+    tables, features = dict[str, TableConfig](), dict[str, FeatureConfig]()
     for name, module in modules.items():
         table = TableConfig(len(weights[name]), weights[name].shape[1], module.padding_idx)
         owner = owners.setdefault(id(weights[name]), name)

@@ -49,7 +49,7 @@ class Vocabulary:
         self.counts = np.zeros(1, np.int64)
 
     def use(self, ids: Int64s) -> tuple[Int64s, bool]:
-        """Return the row of each id or 0, and whether all have one. If so, they count as trained."""
+        """Return each id's row or 0, and whether all have one. If so, they count as trained."""
         self.clock += 1  # First, so that no row is ever ahead of the clock.
         rows, are_known = self.admitted.find_and_touch(ids, self.clock)
         if are_known:
