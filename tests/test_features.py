@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -241,3 +242,10 @@ def test_recorded(how):
     for _ in range(3):
         train(given), step(its_optimizer, plain(given, as_dict=True))
     assert_close(ours(given, as_dict=True), plain(given, as_dict=True))
+
+
+def test_a_saved_state_dict_still_loads():
+    ours = make(["tag.s"])
+    ours.load_state_dict(torch.load(Path(__file__).parent / "data" / "features-format-1.pt"))
+    assert ours.table("items")[:, 0].tolist() == list(range(ROWS))
+    assert ours.table("tag.s")(ids(2**62, -7))[:, 0].tolist() == [2, 1]

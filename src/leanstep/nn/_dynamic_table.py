@@ -156,9 +156,10 @@ class DynamicTable(nn.Module):
         self._assign(caller, distinct, chosen.to(self.weight.dtype))
 
     def _assign(self, caller: str, ids: Int64s, values: Tensor) -> None:
-        busy = self._index.busy_rows(self.weight)
-        busy = busy if self._share is None else self._share(caller, busy)[0]
-        self._index.assign(caller, self.weight, ids, values, busy)
+        with LOCK:
+            busy = self._index.busy_rows(self.weight)
+            busy = busy if self._share is None else self._share(caller, busy)[0]
+            self._index.assign(caller, self.weight, ids, values, busy)
 
     @eager
     def sample(self, n: int, generator: torch.Generator | None = None) -> Tensor:
