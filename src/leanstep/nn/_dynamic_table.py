@@ -4,7 +4,7 @@ import copy
 import operator
 import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,7 +17,7 @@ from leanstep._options import NON_NEGATIVE, number
 from leanstep._tables.index import is_left_out
 from leanstep._tables.lock import LOCK
 from leanstep._tables.lookup import needs_grad
-from leanstep._tables.weight import Weight, own, table_of
+from leanstep._tables.weight import Weight, own
 from leanstep._torch import eager, is_recording
 from leanstep.nn import _dynamic_state, _writes
 from leanstep.nn._hashed_index import HashedIndex
@@ -41,6 +41,7 @@ class DynamicTable(nn.Module):
     """
 
     _is_sharded = False
+    padding_idx: int | None = None
     weight: Any  # a `Weight`, and so a parameter
 
     def __init__(
@@ -52,6 +53,7 @@ class DynamicTable(nn.Module):
         max_idle: int | None = None,
         std: float = 1.0,
         seed: int | None = None,
+        padding_idx: int | None = None,
         directory: str | os.PathLike[str] | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -68,6 +70,10 @@ class DynamicTable(nn.Module):
         )
         std = number(caller, "std", std, NON_NEGATIVE)
         seed = None if seed is None else _whole(caller, "seed", seed, None)
+        if padding_idx is not None:
+            self.padding_idx = _whole(caller, "padding_idx", padding_idx, -(2**63))
+            if self.padding_idx >= 2**63:
+                raise ValueError(f"{caller}: padding_idx={padding_idx} is no id. Use an int64.")
         self._arrived: dict[str, Any] = {}  # entries of a state dict that wait for the others
         self._device = torch.get_default_device() if device is None else torch.device(device)
         dtype = self._checked_dtype(dtype or torch.get_default_dtype())
@@ -103,6 +109,95 @@ class DynamicTable(nn.Module):
         with LOCK:
             admitted = self._index.vocabulary.admitted
             return torch.from_numpy(np.sort(admitted.ids[admitted.live_rows()]))
+
+    @eager
+    def contains(self, ids: Tensor) -> Tensor:
+        """Tell which of some ids have a row, in a bool tensor like them. It changes nothing."""
+        flat = self._as_array(ids)
+        with LOCK:
+            self._check_loaded()
+            found = self._index.vocabulary.admitted.find(flat) > 0
+        return torch.from_numpy(found.reshape(ids.shape)).to(ids.device)
+
+    @eager
+    def assign(self, ids: Tensor, rows: Tensor) -> None:
+        """Set the rows of distinct ids, as for a warm start. `rows` is `ids.shape + (width,)`.
+
+        An id without a row is admitted at once, in any mode, with fresh optimizer state. One that
+        has a row keeps its state. All count as just trained.
+        """
+        caller, flat = f"{self._caller()}.assign", self._as_array(ids)
+        if not isinstance(rows, Tensor) or not rows.is_floating_point() or rows.is_sparse:
+            found = getattr(rows, "dtype", type(rows).__name__)
+            raise TypeError(f"{caller}: rows must be a dense tensor of floats, not {found}.")
+        if rows.shape != (shape := (*ids.shape, self.embedding_dim)):
+            raise ValueError(
+                f"{caller}: rows have the shape {tuple(rows.shape)}, and these ids need {shape}."
+            )
+        values = rows.detach().to("cpu", self.weight.dtype, copy=True).reshape(len(flat), shape[-1])
+        if self._share is not None:
+            flat, bits = self._share(caller, flat, to_array(values.double().view(torch.int64)))
+            values = torch.from_numpy(bits.view(np.float64)).view(len(flat), shape[-1])
+        distinct, firsts, places = np.unique(flat, return_index=True, return_inverse=True)
+        chosen = values[firsts]
+        if len(distinct) < len(flat):
+            is_same = torch.isclose(chosen[places], values, rtol=0, atol=0, equal_nan=True).all(1)
+            if not is_same.all():
+                raise ValueError(
+                    f"{caller}: the id {flat[~is_same.numpy()][0]} is listed twice, with different "
+                    "rows. List it once. Nothing was changed."
+                )
+        if self.padding_idx is not None and self.padding_idx in distinct:
+            raise ValueError(
+                f"{caller}: the id {self.padding_idx} is padding_idx, which always reads as zeros. "
+                "Leave it out. Nothing was changed."
+            )
+        self._check_loaded()
+        self._assign(caller, distinct, chosen.to(self.weight.dtype))
+
+    def _assign(self, caller: str, ids: Int64s, values: Tensor) -> None:
+        with LOCK:
+            busy = self._index.busy_rows(self.weight)
+            busy = busy if self._share is None else self._share(caller, busy)[0]
+            self._index.assign(caller, self.weight, ids, values, busy)
+
+    @eager
+    def sample(self, n: int, generator: torch.Generator | None = None) -> Tensor:
+        """Draw `n` of the ids that have a row, uniformly and with replacement, as for negatives.
+
+        They are on the device of the table's results. `generator` must be the CPU's.
+        """
+        caller = f"{self._caller()}.sample"
+        n = _whole(caller, "n", n, 0)
+        with LOCK:
+            self._check_loaded()
+            admitted = self._index.vocabulary.admitted
+            if n and not len(admitted):
+                raise ValueError(
+                    f"{caller}: no id has a row yet. Look some up in train() mode, or assign them."
+                )
+            ids = admitted.sample(n, generator)
+        return torch.from_numpy(ids).to(self._device, copy=True)
+
+    def items(self, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the ids that have a row, with copies of their current rows, a batch at a time.
+
+        They come in no useful order. An id that comes or goes meanwhile may be left out.
+        """
+        return self._items(_whole(f"{self._caller()}.items", "batch_size", batch_size))
+
+    def _items(self, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        start = 1
+        while True:
+            with LOCK, torch.no_grad():
+                self._check_weight()
+                self._check_loaded()
+                rows = self._index.vocabulary.admitted.live_rows_from(start, batch_size)
+                if not len(rows):
+                    return
+                start, places = int(rows[-1]) + 1, torch.from_numpy(rows)
+                ids, values = self._keys(places)[0], self._read(places)
+            yield ids.to(self._device), values.to(self._device)
 
     @eager
     def remove(self, ids: Tensor) -> None:
@@ -147,19 +242,23 @@ class DynamicTable(nn.Module):
                 "ids that it has seen. Look the ids up outside the traced function, as "
                 "torch.compile does by itself. To export it, use leanstep.qat.export_onnx."
             )
-        weight, index = self.weight, self._index
+        self._check_weight()
+        return to_array(self._as_ids(ids))
+
+    def _check_weight(self) -> None:
+        weight, index = self._parameters.get("weight"), self._index
         index.storage.check_process()
         with LOCK:  # The kernels trust it to have these rows.
-            table, shape = table_of(weight), weight.shape
-            fits = weight.is_cpu and weight.is_contiguous() and shape[1:] == (self.embedding_dim,)
-            fits = fits and shape[0] >= index.vocabulary.admitted.top
-        if not (table and table.index is index and fits):
+            table: Any = getattr(weight, "_readable", None)
+            fits = table is not None and table.index is index
+            fits = fits and table.row_shape == (self.embedding_dim,)
+            fits = fits and table.shape[0] >= index.vocabulary.admitted.top
+        if weight is None or not (fits and weight.is_cpu and weight.is_contiguous()):
             raise RuntimeError(
                 f"{self._caller()}: `weight` has been replaced, moved or resized, so its rows no "
                 "longer belong to the table's ids. Use load_state_dict to set rows, and .to() on "
                 "the module to cast it."
             )
-        return to_array(self._as_ids(ids))
 
     def _is_learning(self) -> bool:
         return needs_grad(self.weight)
@@ -169,6 +268,11 @@ class DynamicTable(nn.Module):
         learns = self._is_learning() or (self.weight.requires_grad and inside_function())
         return self.training and learns and not is_recomputing() and self._index.leader is None
 
+    def _trains_alone(self) -> bool:
+        """Tell whether, in an ordinary forward pass, `_find` is nothing but the index's `train`."""
+        is_alone = self._share is None and self._index.leader is None
+        return self.training and is_alone and self.padding_idx is None and not self._arrived
+
     def _rows_of(self, ids: Tensor) -> Tensor:
         """Return the row of each id, or 0. In training, ids are first counted and admitted."""
         return self._rows_of_array(self._as_array(ids), ids.shape)
@@ -176,6 +280,27 @@ class DynamicTable(nn.Module):
     def _rows_of_array(
         self, ids: Int64s, shape: Sequence[int], occurrences: Int64s | None = None
     ) -> Tensor:
+        rows = self._find(ids, occurrences)
+        return torch.from_numpy(rows.reshape(shape)).clone()  # See `to_array`.
+
+    def _check_room(self, ids: Tensor) -> None:
+        """Raise if this rank alone can tell that a lookup would find no room for its ids."""
+        if self._share is None and not self._is_sharded and self._is_admitting():
+            flat = self._as_array(ids)
+            flat = flat if self.padding_idx is None else flat[flat != self.padding_idx]
+            with LOCK:
+                busy = self._index.busy_rows(self.weight)
+                self._index.vocabulary.check_room(self._caller(), flat, busy)
+
+    def _find(self, ids: Int64s, occurrences: Int64s | None = None) -> Int64s:
+        if self.padding_idx is None:
+            return self._find_unpadded(ids, occurrences)
+        rows, kept = np.zeros_like(ids), ids != self.padding_idx
+        counts = None if occurrences is None else occurrences[kept]
+        rows[kept] = self._find_unpadded(ids[kept], counts)
+        return self._index.clear_row_zero(self.weight, rows)
+
+    def _find_unpadded(self, ids: Int64s, occurrences: Int64s | None) -> Int64s:
         index, caller, weight = self._index, self._caller(), self.weight
         self._check_loaded()
         if (rows := index.replays.recall(ids)) is not None:
@@ -198,7 +323,19 @@ class DynamicTable(nn.Module):
             rows = index.train(caller, weight, ids, occurrences)
         if weight.requires_grad:
             index.replays.note(ids, rows)
-        return torch.from_numpy(rows.reshape(shape)).clone()  # See `to_array`.
+        return rows
+
+    def _without_padding(
+        self, ids: Tensor, offsets: Tensor | None, weights: Tensor | None
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Take `padding_idx` out of checked bags."""
+        if self.padding_idx is None:
+            return ids, offsets, weights
+        kept = ids != self.padding_idx
+        if offsets is None:
+            offsets = torch.arange(len(ids), device=ids.device) * ids.shape[1]
+        offsets = F.pad(kept.flatten().cumsum(0), (1, 0))[offsets]
+        return ids[kept], offsets, None if weights is None else weights[kept]
 
     def _padding(self, rows: Tensor) -> int | None:
         """Return the `padding_idx` that keeps gradients from row 0, if that is needed."""
@@ -207,6 +344,17 @@ class DynamicTable(nn.Module):
     def _read(self, rows: Tensor) -> Tensor:
         """Return the current weights of some rows, on the host."""
         return self._look_up(F.embedding, rows, sparse=True)
+
+    def _pool(
+        self, rows: Tensor, offsets: Tensor | None, weights: Tensor | None, mode: str
+    ) -> Tensor:
+        # Torch has no sparse gradient for a maximum, and leaves padding out of a mean.
+        if self._is_learning() and (mode == "max" or (mode == "mean" and self._padding(rows) == 0)):
+            places = torch.arange(rows.numel(), device="cpu").view(rows.shape)
+            copies = self._read(rows.view(-1))
+            return F.embedding_bag(places, copies, offsets, mode=mode, per_sample_weights=weights)
+        options = {"mode": mode, "sparse": mode != "max", "per_sample_weights": weights}
+        return self._look_up(F.embedding_bag, rows, offsets=offsets, **options)
 
     def _look_up(self, function: Callable[..., Tensor], rows: Tensor, **options: Any) -> Tensor:
         weight, index = self.weight, self._index
@@ -227,6 +375,8 @@ class DynamicTable(nn.Module):
 
     def _owns(self, ids: Tensor) -> Tensor:
         """Tell which of some ids this process is to hold."""
+        if self.padding_idx is not None:
+            return ids != self.padding_idx
         return torch.ones_like(ids, dtype=torch.bool)
 
     def _live_rows(self) -> Tensor:
@@ -285,7 +435,7 @@ class DynamicTable(nn.Module):
                 value if keep_vars or key.endswith("_extra_state") else value.detach()
             )
         if not is_left_out():
-            destination.update({prefix + k: v for k, v in _dynamic_state.export(self).items()})
+            _dynamic_state.save(self, destination, prefix)
 
     def _load_from_state_dict(
         self,
@@ -307,7 +457,8 @@ class DynamicTable(nn.Module):
             return
         try:
             assign = local_metadata.get("assign_to_params_buffers", False)
-            missing_keys += [prefix + k for k in _dynamic_state.receive(self, saved, assign=assign)]
+            lacking = _dynamic_state.receive_once(self, saved, missing_keys, assign=assign)
+            missing_keys += [prefix + key for key in lacking]
         except ValueError as error:
             error_msgs.append(f"{self._caller()} at {prefix!r}: {error} The table was not changed.")
 
@@ -380,6 +531,7 @@ class DynamicTable(nn.Module):
     def extra_repr(self) -> str:
         index = self._index
         options = {**self._limits._asdict(), "std": index.std, "seed": index.given_seed}
+        options["padding_idx"] = self.padding_idx
         options["directory"] = index.directory and repr(str(index.directory.path))
         defaults = {"min_count": 1, "std": 1.0}
         shown = [

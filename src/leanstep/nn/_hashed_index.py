@@ -83,7 +83,7 @@ class HashedIndex(Index):
     @property
     def vocabulary(self) -> Vocabulary:
         """The table's ids, once the steps that optimizers have counted are accounted for."""
-        if (leader := self.leader) is not None:
+        if self._leader is not None and (leader := self.leader) is not None:
             return leader.vocabulary
         if self._steps_seen != self.steps:
             with Uninterrupted(LOCK):
@@ -261,7 +261,7 @@ class HashedIndex(Index):
 
     def find(self, weight: Weight, ids: Int64s) -> Int64s:
         """Return the row of each id, or 0."""
-        return self._clear_row_zero(weight, self.vocabulary.admitted.find(ids))
+        return self.clear_row_zero(weight, self.vocabulary.admitted.find(ids))
 
     def train(
         self,
@@ -272,24 +272,23 @@ class HashedIndex(Index):
         busy: Int64s | None = None,
     ) -> Int64s:
         """Like `find`, after counting and admitting. `busy` is as from `busy_rows`."""
-        _other_optimizers.watch(self)
-        if not self.optimizers:
+        if not _other_optimizers.watch(self):
             self._count_other_steps(weight)
-        if self.is_blank and not self.has_probe and weight._table.weights.tensor[0].any():
+        vocabulary, self._unclaimed = self.vocabulary, []
+        is_first = not vocabulary.clock and self.is_blank
+        if is_first and not self.has_probe and weight._table.weights.tensor[0].any():
             raise RuntimeError(
                 f"{caller}: `weight` was given values before it had any rows, so no id will get "
                 "them. Say how rows start with `std=`, or in place, with nn.init."
             )
-        vocabulary, self._unclaimed = self.vocabulary, []
-        rows = vocabulary.admitted.find(ids)
+        rows, are_known = vocabulary.use(ids)
         # Page faults read one page at a time, and a disk is several times as fast with many.
         waiting = self.directory if self.directory and self.directory.is_missing_pages() else None
         if waiting is not None and not self._prefetched:
             self._read_ahead(waiting, weight, rows)
         self._prefetched = False
-        if np.count_nonzero(rows) == len(rows):
-            vocabulary.use(rows)
-            return self._clear_row_zero(weight, rows) if self.has_probe else rows
+        if are_known:
+            return self.clear_row_zero(weight, rows) if self.has_probe else rows
         with Uninterrupted():
             admission = vocabulary.admit(
                 caller,
@@ -302,12 +301,32 @@ class HashedIndex(Index):
             if waiting is not None:
                 self._read_ahead(waiting, weight, admission.rows)
             for part, values in self._draw(weight, admission.ids):
-                for index, its_weight in [(self, weight), *self._following()]:
-                    index._reset(its_weight, admission.rows[part], values.to(its_weight.dtype))
+                self._start_rows(weight, admission.rows[part], values)
             self._report(admission.evicted)
-        return self._clear_row_zero(weight, rows)
+        return self.clear_row_zero(weight, rows)
 
-    def _clear_row_zero(self, weight: Weight, rows: Int64s) -> Int64s:
+    def assign(
+        self, caller: str, weight: Weight, ids: Int64s, values: Tensor, busy: Int64s
+    ) -> None:
+        """Set the rows of distinct ids, after admitting those that have none."""
+        with Uninterrupted(LOCK), torch.no_grad():
+            self._stop_following()
+            rows = self.vocabulary.admitted.find(ids)
+            is_new, enough = rows == 0, np.full_like(ids, self.limits.min_count)
+            reserve = functools.partial(self.reserve, weight)
+            admission = self.vocabulary.admit(caller, ids, rows, enough, lambda: busy, reserve)
+            if is_new.any():
+                self._start_rows(weight, rows[is_new], values[is_new])
+            self._report(admission.evicted)
+            self.clear_row_zero(weight, rows)
+            if not is_new.all():
+                weight[torch.from_numpy(rows[~is_new])] = values[~is_new]
+
+    def _start_rows(self, weight: Weight, rows: Int64s, values: Tensor) -> None:
+        for index, its_weight in [(self, weight), *self._following()]:
+            index._reset(its_weight, rows, values.to(its_weight.dtype))
+
+    def clear_row_zero(self, weight: Weight, rows: Int64s) -> Int64s:
         """Undo any write that has been through all of the rows. Return `rows`."""
         is_read = self.has_probe or np.count_nonzero(rows) < len(rows)
         if is_read and weight._table.weights.tensor[0].any():
@@ -346,7 +365,7 @@ class HashedIndex(Index):
             weight._table.changes = None
             self.vocabulary.clear(keep, self.busy_rows(weight))
             self._version = None
-            self._clear_row_zero(weight, np.zeros(1, np.int64))
+            self.clear_row_zero(weight, np.zeros(1, np.int64))
 
     def restore(self, weight: Weight, ids: Int64s, times: Int64s) -> Int64s:
         """Return the rows of distinct ids. Those that had none get zeros, with fresh state."""
