@@ -88,7 +88,7 @@ class Pending:
         elif grad is not None:
             weight.grad = F.pad(grad, (0, 0, 0, len(weight) - len(grad)))
         if not self.lookups:
-            _replace_node(weight)
+            replace_node(weight)
         elif self._resizing is None:
             alive, learning = weakref.ref(weight), weight.requires_grad
             self._resizing = weight.requires_grad_(True).register_hook(
@@ -101,7 +101,7 @@ class Pending:
         if self._resizing is not None and not self.lookups:
             self._resizing.remove()
             self._resizing = None
-            _replace_node(weight)
+            replace_node(weight)
 
 
 def _resize(grad: Tensor | None, weight: Tensor | None) -> None:
@@ -113,7 +113,7 @@ def _resize(grad: Tensor | None, weight: Tensor | None) -> None:
         grad.sparse_resize_(weight.shape, 1, 1)
 
 
-def _replace_node(weight: Weight) -> None:
+def replace_node(weight: Weight) -> None:
     """Make torch forget the node, which it does when a parameter's dtype changes."""
     weight._reshape(weight._column.geometry._replace(dtype=torch.complex64), weight.device)
     weight.follow_column()
