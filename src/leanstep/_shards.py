@@ -3,11 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 ATTRIBUTE = "_leanstep_all_gather"
 #: On a shard, and in a saved parameter group that has one: its rank, and of how many.
 OWNER = "leanstep_shard"
+_WHOLE_ROWS = "_leanstep_whole_rows"
 
 
 def mark_as_shard(
@@ -15,6 +17,23 @@ def mark_as_shard(
 ) -> None:
     """Declare a parameter a shard of a table. `all_gather` stacks each shard's 0-d tensor."""
     vars(param).update({ATTRIBUTE: all_gather, OWNER: owner})
+
+
+def mark_as_cut(param: Tensor, rows: int) -> None:
+    """Declare that a shard was once a whole table of so many rows."""
+    vars(param)[_WHOLE_ROWS] = rows
+
+
+def cut_state(states: Mapping[Any, dict[str, Any]]) -> None:
+    """Keep only this rank's rows of an optimizer's `state` from before a table was sharded."""
+    for param, state in states.items():
+        marks = getattr(param, "__dict__", {})
+        if _WHOLE_ROWS not in marks or marks[_WHOLE_ROWS] == len(param):
+            continue
+        rank, ranks = marks[OWNER]
+        for name, value in state.items():
+            if isinstance(value, Tensor) and value.shape[:1] == (marks[_WHOLE_ROWS],):
+                state[name] = value[rank::ranks].clone(memory_format=torch.contiguous_format)
 
 
 def is_shard(param: Tensor) -> bool:

@@ -56,6 +56,7 @@ class OptimizerContents:
 
     def export(self) -> tuple[dict[str, Entry], dict[str, Any]]:
         """Return the entries and the notes to save."""
+        _shards.cut_state(self._optimizer.state)
         with left_out():
             packed, names = self._optimizer.state_dict(), list(self._params)
         entries, state, stored = {}, {}, {}

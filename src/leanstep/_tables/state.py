@@ -19,7 +19,7 @@ from leanstep._rules import stored
 from leanstep._rules.encoding import Format, noise_key
 from leanstep._rules.rule import Hyper, Kind, Role, Rule, Slot
 from leanstep._rules.tape import Tape, Update
-from leanstep._shards import is_shard
+from leanstep._shards import cut_state, is_shard
 from leanstep._tables.encoded import Encoded
 from leanstep._tables.weight import Weight, storage_for
 from leanstep._tables.wrapper import memory_of
@@ -190,6 +190,7 @@ def conform(
             if held is not None and (slot not in slots or any(_misfits(slot, param, state))):
                 for name in held.names:
                     state.pop(name, None)
+    cut_state({param: state})
     check_shapes(caller, slots, param, state)
 
     # Ranks are often seeded apart, but their replicas must round alike.
