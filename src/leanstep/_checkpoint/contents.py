@@ -17,7 +17,7 @@ from leanstep._tables.weight import Weight
 from leanstep._torch import is_ordinary
 from leanstep.distributed._layout import Layout
 from leanstep.distributed._parallelize import unwrap
-from leanstep.distributed._sharded import OWNER_KEY, find_shards, sharded_tables
+from leanstep.distributed._sharded import OWNER_KEY, OWNER_SUFFIX, find_shards, sharded_tables
 from leanstep.distributed._torch import CHECKPOINT_WRAPPER
 from leanstep.nn import EmbeddingCollection
 from leanstep.nn._dynamic_table import DynamicTable
@@ -103,6 +103,7 @@ class ModelContents:
         shards = {shard.weight for shard in find_shards(self.module).values()}
         owners = {prefix + OWNER_KEY for prefix in tables}
         owners |= {k.removesuffix("weight") + OWNER_KEY for k in params if params[k] in shards}
+        owners |= {key + OWNER_SUFFIX for key in params if params[key] in shards}
         self.dynamic = {f"model.{key}": module for key, module in dynamic.items()}
         self.params: dict[str, Tensor] = {key: table.weight for key, table in self.dynamic.items()}
         self.entries: dict[str, Entry] = {}

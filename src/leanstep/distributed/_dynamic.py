@@ -16,12 +16,13 @@ from leanstep.distributed import _exchange, _group, _opening, _shard_weights
 from leanstep.distributed._layout import Layout
 from leanstep.distributed._routing import Request
 from leanstep.distributed._sharded import OWNER_KEY, Query, Shard, exchange
-from leanstep.nn import _files
+from leanstep.nn import _dynamic_state, _files
 from leanstep.nn._dynamic import DynamicEmbedding, DynamicEmbeddingBag
 from leanstep.nn._dynamic_table import DynamicTable, Sharing
 from leanstep.nn._id_map import Int64s
 from leanstep.nn._loops import scramble
-from leanstep.nn._vocabulary import Limits
+from leanstep.nn._pending import replace_node
+from leanstep.nn._vocabulary import Limits, Vocabulary
 
 
 def _owners(hashes: Any, ranks: int) -> Int64s:
@@ -140,6 +141,14 @@ class ShardedDynamicTable(Shard, DynamicTable):
         """Have their owners start to read some ids' rows from disk. Every rank must call this."""
         super().prefetch(ids if self._index.directory is None else self._to_owners("prefetch", ids))
 
+    def _rows_of(self, ids: Tensor) -> Tensor:
+        if _group.has_peers():
+            raise RuntimeError(
+                f"{self._caller()} is sharded, and the unsharded class's forward would see only "
+                "this rank's ids. In a subclass, call super().forward."
+            )
+        return super()._rows_of(ids)
+
     def _facts(self) -> tuple[object, ...]:
         options = self.embedding_dim, self.weight.dtype, self._limits, self._index.std
         return self._name, *options, self._is_learning(), self._is_admitting()
@@ -187,6 +196,29 @@ class ShardedDynamicTable(Shard, DynamicTable):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, rank {self._layout.rank} of {self._layout.ranks}"
+
+
+def keep_own_ids(caller: str, table: ShardedDynamicTable, *, sync: bool) -> None:
+    """Make a shard of a table that was whole: of rank 0's if `sync`. Every rank must call this."""
+    index, weight, is_source = table._index, table.weight, _group.position()[0] == 0 or not sync
+    saved = {k: v.as_subclass(Tensor) for k, v in _dynamic_state.export(table).items()}
+    del saved["weight"]
+    if sync and _group.has_peers():
+        shapes = _group.gather_objects(caller, {k: v.shape for k, v in saved.items()})[0]
+        for name, shape in shapes.items():
+            saved[name] = saved[name] if is_source else saved[name].new_empty(shape)
+            _group.broadcast(caller, saved[name])
+    with LOCK:
+        index._stand_alone()
+        table._share, index.limits = None, table._own_part(None)[0]
+        index.vocabulary.limits = index.limits
+        if not (index.steps and index.optimizers):  # No state is worth keeping in its place.
+            index._vocabulary = Vocabulary(index.limits)
+            with index.own_use():
+                weight.data = index.storage.zeros("weight", (1, table.embedding_dim), weight.dtype)
+            replace_node(weight)
+        table._adopt_weight()
+        _dynamic_state.receive(table, saved, assign=False)
 
 
 class ShardedDynamicEmbedding(ShardedDynamicTable, DynamicEmbedding):

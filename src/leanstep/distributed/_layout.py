@@ -42,13 +42,15 @@ class Layout(NamedTuple):
                 "between processes with leanstep.distributed.save and load."
             )
 
-    def _own_part(self, shard: Tensor, blocks: Sequence[range]) -> Tensor:
+    def own_part(self, shard: Tensor, blocks: Sequence[range]) -> Tensor:
+        """Return the rows of a shard that lie in some consecutive blocks."""
         start, stop = (
             self.share(range(end), self.rank) for end in (blocks[0].start, blocks[-1].stop)
         )
         return shard[start:stop]
 
-    def _hands(self, rows: Tensor, block: range) -> list[Tensor]:
+    def hands(self, rows: Tensor, block: range) -> list[Tensor]:
+        """Split a block's rows by owner."""
         return [rows[(r - block.start) % self.ranks :: self.ranks] for r in range(self.ranks)]
 
     def _turns(
@@ -72,9 +74,9 @@ class Layout(NamedTuple):
         The blocks lie end to end. Every rank gets as many, so its last may be an empty one.
         """
         for turn, rows, taken in self._turns(shard, blocks):
-            hands = self._hands(rows, turn[self.rank])
+            hands = self.hands(rows, turn[self.rank])
             give, take = [self.share(block, self.rank) for block in turn], [*map(len, hands)]
-            _group.all_to_all(caller, self._own_part(shard, turn), give, take, out=taken)
+            _group.all_to_all(caller, self.own_part(shard, turn), give, take, out=taken)
             for hand, values in zip(hands, taken.split(take), strict=True):
                 hand.copy_(values)
             yield rows
@@ -89,7 +91,7 @@ class Layout(NamedTuple):
         """Undo `collect`: have `read` fill in this rank's blocks, and write them to the shards."""
         for turn, rows, given in self._turns(shard, blocks):
             read(turn[self.rank], rows)
-            hands, part = self._hands(rows, turn[self.rank]), self._own_part(shard, turn)
+            hands, part = self.hands(rows, turn[self.rank]), self.own_part(shard, turn)
             give, take = [*map(len, hands)], [self.share(block, self.rank) for block in turn]
             torch.cat(hands, out=given)
             part.copy_(_group.all_to_all(caller, given, give, take, out=part.contiguous()))

@@ -1,15 +1,16 @@
 """Data parallelism for a model with any mix of sharded tables, replicated tables and layers."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import inspect
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from leanstep._torch import eager
-from leanstep.distributed import _averager, _group, _replicated, _torch
-from leanstep.distributed._sharded import Shard, find_shards
+from leanstep.distributed import _averager, _choice, _group, _in_place, _replicated, _torch
+from leanstep.distributed._sharded import CUT_TABLES, Shard, find_shards
 
 _CALLER = "parallelize"
 
@@ -79,16 +80,25 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model if inner is model else unwrap(inner)
 
 
-def parallelize(model: nn.Module, *, sparse: Iterable[Tensor] = (), **options: Any) -> Parallel:
+def parallelize(
+    model: nn.Module,
+    shard: str | Sequence[str] | None = None,
+    *,
+    sparse: Iterable[Tensor] = (),
+    **options: Any,
+) -> Parallel:
     """Wrap a model for data-parallel training. Every rank must call this.
 
-    Sharded tables are left as they are. Everything else is copied from rank 0, and its gradients
+    Each rank keeps its own rows of a sharded table. The rest is copied from rank 0, and gradients
     are averaged in every backward pass: by all-gather for `nn.Embedding` and `nn.EmbeddingBag`
     with `sparse=True` and for leanstep's own tables, and by all-reduce for the rest. That also
     holds when the model itself is called, and for parameters that are frozen or unfrozen later.
 
     Args:
         model: The model, already on its device.
+        shard: `fnmatch` patterns over the names of its modules and parameters. The embeddings,
+            bags, collections, dynamic tables and bare parameters that they name are sharded in
+            place, with rank 0's values. Naming a module names the table modules within it.
         sparse: Any other parameters whose gradients are sparse, as `leanstep.gather` makes them.
         **options: For `DistributedDataParallel`, such as `find_unused_parameters`.
 
@@ -102,14 +112,20 @@ def parallelize(model: nn.Module, *, sparse: Iterable[Tensor] = (), **options: A
         >>> model = torch.nn.Sequential(ShardedEmbeddingBag(100, 8), torch.nn.Linear(8, 3))
         >>> parallelize(model)(torch.tensor([[1, 2], [98, 99]])).shape
         torch.Size([2, 3])
+        >>> model = torch.nn.Sequential(torch.nn.EmbeddingBag(100, 8), torch.nn.Linear(8, 3))
+        >>> parallelize(model, shard="0")(torch.tensor([[1, 2], [98, 99]])).shape
+        torch.Size([2, 3])
     """
+    sparse, syncs = list(sparse), options.get("init_sync", True)
+    choice, replicated = _group.together(_CALLER, _plan, model, shard, sparse, options)
+    _group.require_same(_CALLER, _choice.describe(choice), "Shard the same tables on every rank.")
+    _replicated.unite(_CALLER, model, replicated, (), choice)
+    _in_place.shard(_CALLER, model, choice, sparse, sync=syncs)
     tables = find_shards(model)
     shards = {table.weight for table in tables.values()}
-    replicated = _group.together(_CALLER, _replicated_tables, model, tables, list(sparse), options)
     # DDP uses both spellings, which differ if a wrapper hides itself, as checkpoint_wrapper does.
     named = dict(nn.Module.named_parameters(model, remove_duplicate=False))
     named.update(model.named_parameters(remove_duplicate=False))
-    _replicated.unite(_CALLER, model, replicated, ())
     for prefix, table in tables.items():
         table._name = prefix.removesuffix(".")
         table._meet(table._caller())
@@ -128,16 +144,19 @@ def parallelize(model: nn.Module, *, sparse: Iterable[Tensor] = (), **options: A
         wrapped = WithoutDDP(model)
         unsynced = [*(p for p in model.parameters() if p not in shards), *model.buffers()]
 
-    for tensor in unsynced if _group.has_peers() and options.get("init_sync", True) else ():
+    for tensor in unsynced if _group.has_peers() and syncs else ():
         _group.broadcast(_CALLER, tensor.detach())
     wrapped._start_averaging()
     return wrapped
 
 
-def _replicated_tables(
-    model: nn.Module, tables: dict[str, Shard], listed: list[Tensor], options: dict[str, Any]
-) -> dict[Tensor, None]:
-    """Check the arguments, and return the replicated tables in the model's order."""
+def _plan(
+    model: nn.Module,
+    patterns: str | Sequence[str] | None,
+    listed: list[Tensor],
+    options: dict[str, Any],
+) -> tuple[_choice.Choice, dict[Tensor, None]]:
+    """Check the arguments. Return the tables to shard and to replicate, in the model's order."""
     if any(isinstance(module, Parallel) for module in model.modules()):
         raise ValueError(
             f"{_CALLER}: the model is already wrapped, by parallelize or DistributedDataParallel. "
@@ -146,8 +165,12 @@ def _replicated_tables(
     for name in ("process_group", "device_mesh"):
         if options.get(name) is not None:
             raise ValueError(f"{_CALLER}: only the default process group is served. Drop `{name}`.")
+    tables, choice = find_shards(model), {}
     for table in tables.values():
         table._check_shard(_CALLER)
+    if patterns is not None:
+        inspect.signature(DistributedDataParallel).bind(model, **options)  # before any is cut
+        choice = _choice.choose(model, patterns)
     shards, sparse = {table.weight for table in tables.values()}, set(listed)
     if not sparse <= set(model.parameters()):
         raise ValueError(
@@ -155,13 +178,16 @@ def _replicated_tables(
             "a list of the parameters themselves, as in sparse=[model.bias]."
         )
     for name, module in model.named_modules():
-        _replicated.refuse_max_norm(_CALLER, name, module)
-        if not isinstance(module, Shard) and shards & set(module.parameters(recurse=False)):
+        own, cut = dict(module.named_parameters(recurse=False)), vars(module).get(CUT_TABLES, {})
+        if own.get("weight") not in choice and "weight" not in cut:
+            _replicated.refuse_max_norm(_CALLER, name, module)
+        if not isinstance(module, Shard) and any(own[k] in shards for k in own if k not in cut):
             raise ValueError(
                 f"{_CALLER}: the module {name!r} is tied to a sharded table, of which it would see "
                 "only this rank's rows. Give it a weight of its own, or don't shard that table."
             )
     names = _torch.ignored_by_ddp(model)
     ignored = {param for name, param in model.named_parameters() if name in names}
+    ignored = ignored.union(shards, choice)
     sparse = _replicated.find_tables(_CALLER, model, ignored) | (sparse - ignored)
-    return dict.fromkeys(p for p in model.parameters() if p in sparse and p not in shards)
+    return choice, dict.fromkeys(p for p in model.parameters() if p in sparse)

@@ -40,10 +40,15 @@ def find_tables(caller: str, model: nn.Module, ignored: Collection[Tensor]) -> s
 
 
 def unite(
-    caller: str, model: nn.Module, tables: Collection[Tensor], ignored: Collection[Tensor]
+    caller: str,
+    model: nn.Module,
+    tables: Collection[Tensor],
+    ignored: Collection[Tensor],
+    to_shard: Collection[Tensor] = (),
 ) -> None:
     """Raise on every rank unless their models are alike. Dynamic tables then admit ids together."""
-    shards, dynamic = find_shards(model), dynamic_tables(model)
+    shards = find_shards(model)
+    dynamic = {name: t for name, t in dynamic_tables(model).items() if t.weight not in to_shard}
     facts = [f"the sharded {k}weight {t._layout.rows, t.embedding_dim}" for k, t in shards.items()]
     facts += [_dynamic.describe_replica(name, table) for name, table in dynamic.items()]
     facts += [
@@ -51,7 +56,7 @@ def unite(
         for name, module in model.named_modules()
         if isinstance(module, EmbeddingCollection)
     ]
-    left_out = {table.weight for table in shards.values()}.union(ignored)
+    left_out = {table.weight for table in shards.values()}.union(ignored, to_shard)
     facts += [
         f"the {'sparse ' * (p in tables)}parameter {name} {tuple(p.shape)} of {p.dtype}"
         for name, p in model.named_parameters(remove_duplicate=False)

@@ -43,6 +43,7 @@ def mark(weight: Tensor, layout: Layout) -> None:
 
 
 def _before_step(optimizer: torch.optim.Optimizer) -> None:
+    _shards.cut_state(optimizer.state)
     # Torch's optimizers save and load any key of a group, so one can say whose state they have.
     for group in () if isinstance(optimizer, optim.Optimizer) else optimizer.param_groups:
         _shards.check_owner(f"{type(optimizer).__name__}.step", group.get(_shards.OWNER), group)

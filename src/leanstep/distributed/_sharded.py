@@ -17,6 +17,10 @@ from leanstep.distributed._routing import Request
 
 #: The key under which torch puts `get_extra_state()` in a state dict.
 OWNER_KEY = "_extra_state"
+#: For a table that was sharded in place, that entry has the parameter's key, followed by this.
+OWNER_SUFFIX = "_shard"
+#: On a module that holds such tables: each one's `CutTable`, by the parameter's name.
+CUT_TABLES = "_leanstep_cut_tables"
 
 _GATHERED_AT_ONCE = 2**22  # elements
 
@@ -174,7 +178,8 @@ class ShardedTable(Shard):
 
     def _facts(self) -> tuple[object, ...]:
         learning = self.weight.requires_grad and torch.is_grad_enabled()
-        return self._name, self.num_embeddings, self.embedding_dim, self.weight.dtype, learning
+        table = self._name, self.num_embeddings, self.embedding_dim, self.weight.dtype
+        return *table, self.padding_idx, self.max_norm, learning
 
     def _serve(self, orders: _exchange.Orders) -> Tensor:
         options = self._options(self._layout.place_of(self.padding_idx))
@@ -230,19 +235,9 @@ class ShardedTable(Shard):
         """Do nothing: `_load_from_state_dict` has checked it before the weight was written."""
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        layout, weight = self._layout, state_dict.get(f"{prefix}weight")
-        owner = state_dict.get(prefix + OWNER_KEY)
-        rank, ranks = (0, 1) if owner is None else owner.tolist()
-        if weight is not None and (rank, ranks) != (layout.rank, layout.ranks):
-            if ranks != 1 or len(weight) != layout.rows:
-                raise ValueError(
-                    f"{type(self).__name__}: '{prefix}weight' holds {len(weight)} rows, saved by "
-                    f"rank {rank} of {ranks}. Rank {layout.rank} of {layout.ranks} needs its own "
-                    f"shard, or all {layout.rows} rows. Use leanstep.distributed.save and load, "
-                    "which work at any number of ranks. The table was not changed."
-                )
-            own = weight[layout.rank :: layout.ranks]
-            state_dict[f"{prefix}weight"] = own.clone(memory_format=torch.contiguous_format)
+        if (key := f"{prefix}weight") in state_dict:
+            caller, owner = type(self).__name__, state_dict.get(prefix + OWNER_KEY)
+            state_dict[key] = own_rows(caller, key, state_dict[key], owner, self._layout)
         state_dict[prefix + OWNER_KEY] = self.get_extra_state()
         super()._load_from_state_dict(state_dict, prefix, *rest)
         self._was_given = True
@@ -253,6 +248,21 @@ class ShardedTable(Shard):
         options = [f"{k}={getattr(self, k)}" for k, v in defaults.items() if getattr(self, k) != v]
         place = f"rank {self._layout.rank} of {self._layout.ranks}"
         return ", ".join([str(self.num_embeddings), str(self.embedding_dim), *options, place])
+
+
+def own_rows(caller: str, key: str, saved: Tensor, owner: Tensor | None, layout: Layout) -> Tensor:
+    """Return this rank's shard from a state dict's table, which is whole or else its `owner`'s."""
+    rank, ranks = (0, 1) if owner is None else owner.tolist()
+    if (rank, ranks) == (layout.rank, layout.ranks):
+        return saved
+    if ranks != 1 or len(saved) != layout.rows:
+        raise ValueError(
+            f"{caller}: '{key}' holds {len(saved)} rows, saved by rank {rank} of {ranks}. Rank "
+            f"{layout.rank} of {layout.ranks} needs its own shard, or all {layout.rows} rows. Use "
+            "leanstep.distributed.save and load, which work at any number of ranks. The table was "
+            "not changed."
+        )
+    return saved[layout.rank :: layout.ranks].clone(memory_format=torch.contiguous_format)
 
 
 def exchange(caller: str, calls: Sequence[Sequence[Any]]) -> list[Tensor]:
@@ -273,7 +283,7 @@ def exchange(caller: str, calls: Sequence[Sequence[Any]]) -> list[Tensor]:
     try:
         queries = [table._ask(table._caller(), *arguments) for table, *arguments in calls]
     except Exception as error:
-        _opening.refuse(caller, error, tables[0].weight.device)
+        refuse_exchange(caller, tables, error)
         raise
     have_met = all(table._has_met for table in tables)
     stepped = any([_shard_weights.was_stepped(table.weight) for table in tables])  # noqa: C419
@@ -294,6 +304,13 @@ def exchange(caller: str, calls: Sequence[Sequence[Any]]) -> list[Tensor]:
         rows = [table._serve(order) for table, order in zip(tables, orders, strict=True)]
         answers = _exchange.Deliver.apply(caller, served, fetched, *rows)
     return [query.finish(answer) for query, answer in zip(queries, answers, strict=True)]
+
+
+def refuse_exchange(caller: str, tables: Sequence[Shard], error: Exception) -> None:
+    """In place of `exchange`, have every rank raise, and leave them all able to carry on."""
+    for table in tables:
+        _shard_weights.was_stepped(table.weight)  # The other ranks have asked that by now.
+    _opening.refuse(caller, error, tables[0].weight.device)
 
 
 def _deliver_or_raise(
@@ -318,12 +335,18 @@ def _deliver_or_raise(
 
 
 def find_shards(model: nn.Module) -> dict[str, Shard]:
-    """Find a model's sharded tables of every kind, under every prefix in its state dict."""
-    return {
-        f"{name}." if name else "": module
-        for name, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, Shard)
-    }
+    """Find a model's sharded tables of every kind, under every prefix in its state dict.
+
+    A bare parameter's prefix is its own name.
+    """
+    found: dict[str, Shard] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        prefix = f"{path}." if path else ""
+        if isinstance(module, Shard):
+            found[prefix] = module
+        for name, table in vars(module).get(CUT_TABLES, {}).items():
+            found[prefix if name == "weight" else f"{prefix}{name}."] = table
+    return found
 
 
 def sharded_tables(model: nn.Module) -> dict[str, ShardedTable]:

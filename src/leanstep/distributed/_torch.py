@@ -249,6 +249,11 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(forward or backward or _has_any_global_hook())
 
 
+def has_gradient_hooks(param: Tensor) -> bool:
+    """Tell whether `register_hook` has been called on a tensor."""
+    return bool(param._backward_hooks)
+
+
 def uncompiled(model: nn.Module) -> nn.Module:
     """Return the module that was given to `torch.compile`, or else `model` itself."""
     return dict(model.named_children()).get("_orig_mod", model)

@@ -1,0 +1,158 @@
+"""Finds the tables that `parallelize` is asked to shard, and refuses those that it can't."""
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from leanstep._patterns import matching
+from leanstep._tables.weight import Weight, overlapping, why_not_a_weight
+from leanstep._torch import is_ordinary
+from leanstep.distributed import _group, _torch
+from leanstep.distributed._sharded import Shard, find_shards
+from leanstep.nn import EmbeddingCollection
+from leanstep.nn._dynamic_table import DynamicTable
+
+_CALLER = "parallelize"
+_LOOKUPS = nn.Embedding | nn.EmbeddingBag
+_TABLES = _LOOKUPS | DynamicTable | Shard
+_CONTAINERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_CONTAINERS += (nn.ParameterList, nn.ParameterDict)  # type: ignore[assignment]
+
+
+class Holder(NamedTuple):
+    """A module that has some parameter as its attribute `name`. `path` is the parameter's name."""
+
+    path: str
+    module: nn.Module
+    name: str
+
+
+#: The parameters to shard, in the model's order, and all who hold each.
+Choice = dict[nn.Parameter, list[Holder]]
+
+
+def choose(model: nn.Module, patterns: str | Sequence[str]) -> Choice:
+    """Return the tables that the patterns name and that are still whole. Nothing is changed."""
+    holders: Choice = collections.defaultdict(list)
+    for prefix, module in model.named_modules():
+        for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
+            holders[param].append(Holder(f"{prefix}.{name}".lstrip("."), module, name))
+    matching(_CALLER, model, patterns)  # That checks their type.
+    named: set[Tensor] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        parts = matching(_CALLER, model, pattern)
+        tables = {t for name, part in parts.items() for t in _tables_in(name, part, holders)}
+        if not tables:
+            raise ValueError(
+                f"{_CALLER}: {pattern!r} matches {list(parts)[:3]}, where there is no table. Name "
+                "an embedding, a collection, a module that holds one, or a bare parameter that is "
+                "looked up by row. Nothing was changed."
+            )
+        named |= tables
+    named -= {shard.weight for shard in find_shards(model).values()}
+    choice = {param: held for param, held in holders.items() if param in named}
+    tensors = [t for t in (*holders, *model.buffers()) if not is_lazy(t) and _has_memory(t)]
+    aliased, listed = overlapping(tensors), set(map(id, _in_plain_containers(model)))
+    for param, held in choice.items():
+        _check_parameter(held[0].path, param)
+        if id(param) in aliased or id(param) in listed:
+            _refuse(
+                held[0].path,
+                "the model also keeps it in a plain list or dict, or in another tensor",
+                "Reach it only as an attribute of a module",
+            )
+        for holder in held:
+            _check_holder(held[0].path, holder)
+    return choice
+
+
+def describe(choice: Choice) -> list[str]:
+    """State all that the ranks must agree on."""
+    facts = []
+    for param, (holder, *_) in choice.items():
+        size: object = tuple(param.shape)
+        if isinstance(table := holder.module, DynamicTable):
+            size = table.embedding_dim, table._limits, table._index.std
+        facts.append(f"the table {holder.path} {size} of {param.dtype} to shard")
+    return facts
+
+
+def _tables_in(name: str, part: nn.Module | nn.Parameter, holders: Choice) -> Iterator[Tensor]:
+    if not isinstance(part, nn.Module):
+        if any(map(_may_hold_a_table, holders[part])) and (is_lazy(part) or part.dim()):
+            yield part
+        return
+    for path, module in part.named_modules(prefix=name):
+        if isinstance(module, EmbeddingCollection):
+            yield from module.weights.parameters()
+        elif isinstance(module, _TABLES):
+            if (weight := module._parameters.get("weight")) is None:
+                _refuse(
+                    path,
+                    "its weight is computed from other tensors, as after pruning or a "
+                    "parametrization",
+                    "Remove that, and transform the rows that it returns instead",
+                )
+            yield weight
+
+
+def _may_hold_a_table(holder: Holder) -> bool:
+    """Tell a table, or a parameter of the user's own, from one of torch's other layers."""
+    classes = type(holder.module).__mro__
+    nearest = next(cls for cls in classes if cls.__module__.startswith("torch.nn."))
+    return isinstance(holder.module, _TABLES) or nearest in _CONTAINERS
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    is_plain = isinstance(tensor, Weight) or is_ordinary(tensor)
+    return is_plain and tensor.layout is torch.strided and not tensor.is_meta
+
+
+def _in_plain_containers(model: nn.Module) -> Iterator[object]:
+    """Yield what modules keep beside their registered members. Through that they'd see a shard."""
+    for module in model.modules():
+        for name, value in vars(module).items():
+            if isinstance(value, list | tuple | dict) and name != "_parameters":
+                yield from value.values() if isinstance(value, dict) else value
+
+
+def _check_parameter(path: str, param: Tensor) -> None:
+    if is_lazy(param) or not _has_memory(param) or not param.shape[1:].numel():
+        _refuse(
+            path,
+            "it has no rows in memory: it is lazy, empty, sparse, a DTensor or on the meta device",
+            "Materialise it. If it fits on no rank, make it a ShardedEmbedding",
+        )
+    if (obstacle := why_not_a_weight(param)) is not None:
+        _refuse(path, obstacle[0], "Use a plain parameter, and shard it before anything holds it")
+    if _torch.has_gradient_hooks(param):
+        _refuse(path, "a hook on it expects the whole table's gradient", "Remove the hook")
+
+
+def _check_holder(path: str, holder: Holder) -> None:
+    module = holder.module
+    if not _may_hold_a_table(holder):
+        _refuse(
+            path,
+            f"it is tied to {holder.path!r}, and a {type(module).__name__} needs all of its rows",
+            "Give that layer a weight of its own, or leave the table replicated",
+        )
+    if isinstance(module, torch.jit.ScriptModule):
+        _refuse(path, "TorchScript would read only this rank's rows", "Use the Python module")
+    if isinstance(module, _LOOKUPS) and module.scale_grad_by_freq:
+        _refuse(path, "scale_grad_by_freq needs each id's count over all ranks", "Turn it off")
+    if isinstance(module, DynamicTable):
+        max_rows, ranks = module._limits.max_rows, _group.position()[1]
+        if max_rows is not None and max_rows < ranks:
+            _refuse(path, f"max_rows={max_rows} leaves one of {ranks} ranks with none", "Raise it")
+        module._check_loaded()
+
+
+def _refuse(path: str, cause: str, repair: str) -> NoReturn:
+    raise ValueError(
+        f"{_CALLER}: {path!r} can't be sharded, because {cause}. {repair}. Nothing was changed."
+    )
