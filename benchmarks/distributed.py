@@ -77,7 +77,22 @@ class Tables(nn.Module):
 
 
 def ours(together: bool, work: Workload, batches: list[Tensor], grad: Tensor) -> Trainer:
-    model = parallelize(Tables(work, together))
+    return trainer(parallelize(Tables(work, together)), batches, grad)
+
+
+def in_place(work: Workload, batches: list[Tensor], grad: Tensor) -> Trainer:
+    """Shard an ordinary bag, or a collection if there are several. Its peak has the whole table."""
+    if work.tables == 1:
+        bag = nn.EmbeddingBag(work.rows, WIDTH, mode="sum")
+        return trainer(parallelize(bag, shard="*"), [ids[0] for ids in batches], grad)
+    tables = leanstep.nn.EmbeddingCollection(
+        {f"t{i}": (work.rows, WIDTH) for i in range(work.tables)}
+    )
+    by_sample = [ids.transpose(0, 1).contiguous() for ids in batches]
+    return trainer(parallelize(tables, shard="*"), by_sample, grad)
+
+
+def trainer(model: nn.Module, batches: list[Tensor], grad: Tensor) -> Trainer:
     optimizer = leanstep.optim.RowWiseAdagrad(model.parameters(), lr=LR)
 
     def step(i: int) -> Tensor:
@@ -169,6 +184,7 @@ def prepare(make: Callable[..., Trainer], work: Workload) -> tuple[Trainer, floa
 
 def measure(work: Workload, rounds: int) -> list[list[Any]]:
     makers: dict[str, Callable[..., Trainer]] = {"leanstep": functools.partial(ours, True)}
+    makers["leanstep, sharded in place"] = in_place
     if work.tables > 1:
         makers["leanstep, a call for each table"] = functools.partial(ours, False)
     for sharding in ("table", "column")[: dist.get_world_size()]:  # At one rank they are alike.

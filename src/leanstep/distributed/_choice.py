@@ -76,7 +76,7 @@ def describe(choice: Choice) -> list[str]:
     for param, (holder, *_) in choice.items():
         size: object = tuple(param.shape)
         if isinstance(table := holder.module, DynamicTable):
-            size = table.embedding_dim, table._limits, table._index.std
+            size = table.embedding_dim, table._limits, table._index.std, table.padding_idx
         facts.append(f"the table {holder.path} {size} of {param.dtype} to shard")
     return facts
 

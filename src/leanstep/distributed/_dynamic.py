@@ -114,7 +114,7 @@ class ShardedDynamicTable(Shard, DynamicTable):
         return torch.from_numpy(_owners(scramble(ids.numpy(force=True)), self._layout.ranks))
 
     def _owns(self, ids: Tensor) -> Tensor:
-        return self._owner_of(ids) == self._layout.rank
+        return (self._owner_of(ids) == self._layout.rank) & super()._owns(ids)
 
     def _to_owners(self, method: str, ids: Tensor) -> Tensor:
         """Send ids to their owners, and return those that have come to this rank."""
@@ -151,7 +151,7 @@ class ShardedDynamicTable(Shard, DynamicTable):
 
     def _facts(self) -> tuple[object, ...]:
         options = self.embedding_dim, self.weight.dtype, self._limits, self._index.std
-        return self._name, *options, self._is_learning(), self._is_admitting()
+        return self._name, *options, self.padding_idx, self._is_learning(), self._is_admitting()
 
     def _ask_for(self, ids: Tensor, finish: Callable[[Tensor, Tensor], Tensor]) -> Query:
         """Ask for the distinct ids' rows. `finish` gets each id's place among those, and them."""

@@ -21,7 +21,7 @@ from leanstep.distributed._choice import Choice, Holder
 from leanstep.distributed._collection import ShardedEmbeddingCollection
 from leanstep.distributed._cut_table import CutTable, StateDictHooks, deal_first_ranks
 from leanstep.distributed._layout import Layout
-from leanstep.distributed._sharded import CUT_TABLES
+from leanstep.distributed._sharded import CUT_TABLES, find_shards
 from leanstep.distributed._stand_in import stand_in_for
 from leanstep.nn import DynamicEmbedding, DynamicEmbeddingBag, EmbeddingCollection
 from leanstep.nn._dynamic_table import DynamicTable
@@ -53,9 +53,7 @@ def shard(
             gradient.mark_as_sparsified(param)
         _cut(caller, param, holders, sync=sync)
     for module in model.modules():
-        if isinstance(module, EmbeddingCollection) and any(
-            p in choice for p in module.parameters()
-        ):
+        if isinstance(module, EmbeddingCollection) and find_shards(module):
             _change_class(module)
 
 

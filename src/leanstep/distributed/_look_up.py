@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from leanstep._torch import eager
 from leanstep.distributed import _group
+from leanstep.distributed._cut_table import Reading
 from leanstep.distributed._dynamic import ShardedDynamicEmbedding, ShardedDynamicEmbeddingBag
-from leanstep.distributed._sharded import exchange
+from leanstep.distributed._sharded import CUT_TABLES, exchange
 from leanstep.distributed._tables import ShardedEmbedding, ShardedEmbeddingBag
 from leanstep.distributed._torch import has_hooks
 
@@ -50,6 +51,7 @@ def look_up(calls: Iterable[Sequence[Any]]) -> list[Tensor]:
                 f"look_up: calls[{i}] is a {type(call).__name__}, but must be a tuple that starts "
                 "with a table. Write look_up([(table, ids), ...]) or look_up(zip(tables, ids))."
             )
+    calls = [(_reader_for(table), *arguments) for table, *arguments in calls]
     results: dict[int, Tensor] = {}
     groups: dict[object, list[int]] = defaultdict(list)
     for i, (table, *arguments) in enumerate(calls):
@@ -60,6 +62,19 @@ def look_up(calls: Iterable[Sequence[Any]]) -> list[Tensor]:
     for members in groups.values():
         results.update(zip(members, exchange("look_up", [calls[i] for i in members]), strict=True))
     return [results[i] for i in range(len(calls))]
+
+
+def _reader_for(table: Any) -> Any:
+    """Return the sharded module that does all that one of torch's does once sharded in place."""
+    cut = vars(table).get(CUT_TABLES, {}).get("weight")
+    forward = getattr(table.forward, "__func__", None)
+    if cut is None or has_hooks(table):
+        return table
+    if forward is nn.Embedding.forward:
+        return cut.reader(Reading(table.padding_idx, table.max_norm, table.norm_type))
+    if forward is nn.EmbeddingBag.forward:
+        return cut.reader(Reading(*(getattr(table, name) for name in Reading._fields)))
+    return table
 
 
 def _is_plain(table: nn.Module) -> bool:
