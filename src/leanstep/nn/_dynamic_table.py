@@ -138,15 +138,7 @@ class DynamicTable(nn.Module):
         if self._share is not None:
             flat, bits = self._share(caller, flat, to_array(values.double().view(torch.int64)))
             values = torch.from_numpy(bits.view(np.float64)).view(len(flat), shape[-1])
-        distinct, firsts, places = np.unique(flat, return_index=True, return_inverse=True)
-        chosen = values[firsts]
-        if len(distinct) < len(flat):
-            is_same = torch.isclose(chosen[places], values, rtol=0, atol=0, equal_nan=True).all(1)
-            if not is_same.all():
-                raise ValueError(
-                    f"{caller}: the id {flat[~is_same.numpy()][0]} is listed twice, with different "
-                    "rows. List it once. Nothing was changed."
-                )
+        distinct, chosen = distinct_rows(caller, flat, values)
         if self.padding_idx is not None and self.padding_idx in distinct:
             raise ValueError(
                 f"{caller}: the id {self.padding_idx} is padding_idx, which always reads as zeros. "
@@ -518,6 +510,20 @@ class DynamicTable(nn.Module):
             f"{name}={value}" for name, value in options.items() if value != defaults.get(name)
         ]
         return ", ".join([str(self.embedding_dim), *shown])
+
+
+def distinct_rows(caller: str, ids: Int64s, values: Tensor) -> tuple[Int64s, Tensor]:
+    """Return each id once, with its row. One that is listed again must have the same row."""
+    distinct, firsts, places = np.unique(ids, return_index=True, return_inverse=True)
+    chosen = values[firsts]
+    if len(distinct) < len(ids):
+        is_same = torch.isclose(chosen[places], values, rtol=0, atol=0, equal_nan=True).all(1)
+        if not is_same.all():
+            raise ValueError(
+                f"{caller}: the id {ids[~is_same.numpy()][0]} is listed twice, with different "
+                "rows. List it once. Nothing was changed."
+            )
+    return distinct, chosen
 
 
 def _whole(caller: str, name: str, value: Any, least: int | None = 1) -> int:
