@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils import prune
 
 import leanstep
-from leanstep.distributed import parallelize
+from leanstep.distributed import look_up, parallelize
 from leanstep.nn import DynamicEmbedding, DynamicEmbeddingBag, EmbeddingCollection
 from tests.distributed.models import (
     OPTIONS,
@@ -250,6 +250,42 @@ def test_dynamic_tables_equal_one_process(ranks, tmp_path):
     assert sum(held for *_, held in found) == ids
     for *rows, _ in found:
         assert_close(rows, wanted)
+
+
+def use_entries():
+    rank, table = position()[0], parallelize(DynamicEmbedding(WIDTH, padding_idx=0), "*").module
+    ids, rows = torch.arange(1, 13), randn(12, WIDTH, seed=0).float()
+    with pytest.raises(ValueError, match="no id has a row"):
+        table.sample(rank)
+    table.assign(ids[rank * 4 :][:8], rows[rank * 4 :][:8])
+    with pytest.raises(ValueError, match="listed twice"):
+        table.assign(ids[:1], rows[rank, None])
+    with pytest.raises(ValueError, match="need"):
+        table.assign(ids, rows[rank:])
+    assert_identical(table(ids).detach(), rows)
+    assert not table(torch.tensor([0])).any()
+    assert table.contains(torch.tensor([[0, 12 + rank, 3]])).tolist() == [[False, not rank, True]]
+    counts = table.sample(2400 + rank).bincount()[1:]
+    assert len(counts) == 12
+    assert 140 < counts.min() <= counts.max() < 260
+    return table.num_embeddings
+
+
+def test_a_dynamic_table_answers_for_the_ids_of_all_ranks(ranks):
+    assert sum(ranks(2, use_entries)) == 12
+
+
+def look_up_together():
+    model, (items, words, _) = parallelize(Zoo(), shard=Zoo.TABLES).module, batch(0)
+    calls = [(model.items, items), (model.words, words)]
+    with watching_traffic() as messages:
+        found = look_up(calls)
+    assert len(messages) == 2, "requests and rows"
+    assert_identical(found, [table(ids) for table, ids in calls])
+
+
+def test_look_up_joins_tables_that_were_sharded_in_place(ranks):
+    ranks(2, look_up_together)
 
 
 class Collected(nn.Module):

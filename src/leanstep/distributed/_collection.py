@@ -1,5 +1,6 @@
 """What `parallelize` makes of a collection whose tables it shards."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -7,25 +8,23 @@ from torch import Tensor
 from leanstep._torch import eager
 from leanstep.distributed import _group
 from leanstep.distributed._cut_table import Reading
-from leanstep.distributed._sharded import CUT_TABLES, exchange, find_shards, refuse_exchange
+from leanstep.distributed._sharded import CUT_TABLES, Shard, before_exchange, exchange, find_shards
 from leanstep.nn import EmbeddingCollection
 from leanstep.nn._batches import Lookup
+
+_CALLER = "EmbeddingCollection"
 
 
 class ShardedEmbeddingCollection(EmbeddingCollection):
     """A collection that fetches the rows of all its sharded tables in one exchange."""
 
-    _has_asked = False  # whether the present call has come to its exchange
-
     @eager
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self._has_asked = False
-        try:
+        with before_exchange(_CALLER, self._shards()):
             return super().forward(*args, **kwargs)
-        except Exception as error:
-            if _group.has_peers() and not self._has_asked:  # The others are waiting for this rank.
-                refuse_exchange("EmbeddingCollection", [*find_shards(self).values()], error)
-            raise
+
+    def _shards(self) -> Iterator[Shard]:
+        yield from find_shards(self).values()  # That is put off until there is an error.
 
     def _look_up(self, lookups: list[Lookup]) -> list[Tensor]:
         if not _group.has_peers():
@@ -36,6 +35,5 @@ class ShardedEmbeddingCollection(EmbeddingCollection):
                 reader = tables[key].reader(Reading(padding, mode=mode))
                 calls[i] = (reader, ids) if mode is None else (reader, ids, offsets, weights)
         others = iter(super()._look_up([x for i, x in enumerate(lookups) if i not in calls]))
-        self._has_asked = True
-        fetched = iter(exchange("EmbeddingCollection", [*calls.values()]))
+        fetched = iter(exchange(_CALLER, [*calls.values()]) if calls else ())
         return [next(fetched if i in calls else others) for i in range(len(lookups))]

@@ -15,7 +15,7 @@ from leanstep.distributed._shard_weights import owner
 from leanstep.distributed._sharded import OWNER_SUFFIX, ShardedTable, own_rows
 from leanstep.distributed._tables import ShardedEmbedding, ShardedEmbeddingBag
 
-_DEALT_AT_ONCE = 2**22  # elements
+_DEALT_AT_ONCE = 2**20  # elements
 
 
 class Reading(NamedTuple):

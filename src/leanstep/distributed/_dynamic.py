@@ -15,10 +15,10 @@ from leanstep._torch import eager
 from leanstep.distributed import _exchange, _group, _opening, _shard_weights
 from leanstep.distributed._layout import Layout
 from leanstep.distributed._routing import Request
-from leanstep.distributed._sharded import OWNER_KEY, Query, Shard, exchange
+from leanstep.distributed._sharded import OWNER_KEY, Query, Shard, before_exchange, exchange
 from leanstep.nn import _dynamic_state, _files
 from leanstep.nn._dynamic import DynamicEmbedding, DynamicEmbeddingBag
-from leanstep.nn._dynamic_table import DynamicTable, Sharing
+from leanstep.nn._dynamic_table import DynamicTable, Sharing, distinct_rows
 from leanstep.nn._id_map import Int64s
 from leanstep.nn._loops import scramble
 from leanstep.nn._pending import replace_node
@@ -122,14 +122,65 @@ class ShardedDynamicTable(Shard, DynamicTable):
         self._layout.check(caller)
         if ranks == 1:
             return ids
-        try:
+        with before_exchange(caller, [self]):
             flat = self._as_array(ids)
-        except Exception as error:
-            _opening.refuse(caller, error, self.weight.device)
-            raise
-        owners = _owners(scramble(flat), ranks)
-        received = _trade(caller, [flat[owners == rank] for rank in range(ranks)])
-        return torch.from_numpy(np.concatenate(received))
+        return torch.from_numpy(np.concatenate(self._send(caller, flat)[1]))
+
+    def _send(self, caller: str, ids: Int64s) -> tuple[list[Int64s], list[Int64s]]:
+        """Return the places in `ids` of those sent to each rank, and the ids that each has sent."""
+        self._layout.check(caller)
+        owners = _owners(scramble(ids), self._layout.ranks)
+        places = [np.flatnonzero(owners == rank) for rank in range(self._layout.ranks)]
+        return places, _trade(caller, [ids[part] for part in places])
+
+    @eager
+    def contains(self, ids: Tensor) -> Tensor:
+        """Tell which of some ids have a row on any rank. Every rank must call this."""
+        caller, contains = f"{self._caller()}.contains", super().contains
+        if not _group.has_peers():
+            return contains(ids)
+        with before_exchange(caller, [self]):
+            places, asked = self._send(caller, self._as_array(ids))
+        answers = _trade(caller, [contains(torch.from_numpy(x)).long().numpy() for x in asked])
+        found = np.empty(ids.numel(), bool)
+        found[np.concatenate(places)] = np.concatenate(answers)
+        return torch.from_numpy(found.reshape(ids.shape)).to(ids.device)
+
+    @eager
+    def assign(self, ids: Tensor, rows: Tensor) -> None:
+        """Set the rows of the ids that any rank lists. Every rank must call this."""
+        with before_exchange(f"{self._caller()}.assign", [self]):
+            super().assign(ids, rows)
+
+    def _assign(self, caller: str, ids: Int64s, values: Tensor) -> None:
+        if _group.has_peers():
+            places, received = self._send(caller, ids)
+            give, take = [*map(len, places)], [*map(len, received)]
+            values = _group.all_to_all(caller, values[np.concatenate(places)], give, take)
+            ids, values = _group.together(
+                caller, distinct_rows, caller, np.concatenate(received), values
+            )
+        _group.together(caller, super()._assign, caller, ids, values)
+
+    @eager
+    def sample(self, n: int, generator: torch.Generator | None = None) -> Tensor:
+        """Draw `n` of all ranks' ids, uniformly and with replacement. Every rank must call this."""
+        caller, sample = f"{self._caller()}.sample", super().sample
+        if not _group.has_peers():
+            return sample(n, generator)
+        with before_exchange(caller, [self]):
+            if not isinstance(n, int) or n < 0:
+                sample(n, generator)  # That says what is wrong with it.
+            sizes, wanted = share(caller, np.array([self.num_embeddings]), np.array([n]))
+        if not sizes.any():
+            return sample(int(wanted.max()), generator)
+        places = torch.randint(int(sizes.sum()), (n,), generator=generator, device="cpu").numpy()
+        owners = np.searchsorted(sizes.cumsum(), places, side="right")
+        asked = _trade(caller, list(np.bincount(owners, minlength=len(sizes))[:, None]))
+        drawn = _trade(caller, [sample(int(count[0]), generator).cpu().numpy() for count in asked])
+        ids = np.empty(n, np.int64)
+        ids[owners.argsort()] = np.concatenate(drawn)
+        return torch.from_numpy(ids).to(self._device)
 
     @eager
     def remove(self, ids: Tensor) -> None:
@@ -228,8 +279,8 @@ class ShardedDynamicEmbedding(ShardedDynamicTable, DynamicEmbedding):
     run backward through it. Gradients are averaged over the ranks, as DDP's are.
 
     The arguments are those of `DynamicEmbedding`. Occurrences count over all ranks. Each rank gets
-    an equal share of `max_rows`, and a subdirectory of `directory`. `num_embeddings` and `ids()`
-    describe this rank's shard.
+    an equal share of `max_rows`, and a subdirectory of `directory`. `num_embeddings`, `ids()`
+    and `items()` describe this rank's shard.
 
     Examples:
         >>> import torch

@@ -28,11 +28,13 @@ class History:
     """The exchanges that a process group has agreed on.
 
     Attributes:
+        openings: How many opening messages this rank has sent, whether or not the ranks agreed.
         place: The last lookup's tag without its flags, and how many exchanges have followed it.
         rooms: For each such place, the room in the exchange that comes next.
     """
 
     count: int = 0
+    openings: int = 0
     place: tuple[int, int] = (0, 0)
     rooms: dict[tuple[int, int], int] = field(default_factory=dict)
 
@@ -62,6 +64,7 @@ def _blank(device: torch.device) -> Tensor:
 
 
 def _trade(caller: str, message: Tensor) -> Tensor:
+    history().openings += 1
     return _group.all_to_all(caller, message, [1] * len(message), [1] * len(message))
 
 

@@ -1,6 +1,7 @@
 """What the sharded tables have in common: a shard that knows its place, and fetching rows."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -280,11 +281,8 @@ def exchange(caller: str, calls: Sequence[Sequence[Any]]) -> list[Tensor]:
     if tables[0].weight.is_cpu and torch.cuda.is_initialized():
         # Autograd would serve the host and the GPU from two threads, which race to the collectives.
         torch.autograd.set_multithreading_enabled(False)
-    try:
+    with before_exchange(caller, tables):
         queries = [table._ask(table._caller(), *arguments) for table, *arguments in calls]
-    except Exception as error:
-        refuse_exchange(caller, tables, error)
-        raise
     have_met = all(table._has_met for table in tables)
     stepped = any([_shard_weights.was_stepped(table.weight) for table in tables])  # noqa: C419
     tag = _opening.tag_of([table._facts() for table in tables], (have_met, stepped))
@@ -306,11 +304,19 @@ def exchange(caller: str, calls: Sequence[Sequence[Any]]) -> list[Tensor]:
     return [query.finish(answer) for query, answer in zip(queries, answers, strict=True)]
 
 
-def refuse_exchange(caller: str, tables: Sequence[Shard], error: Exception) -> None:
-    """In place of `exchange`, have every rank raise, and leave them all able to carry on."""
-    for table in tables:
-        _shard_weights.was_stepped(table.weight)  # The other ranks have asked that by now.
-    _opening.refuse(caller, error, tables[0].weight.device)
+@contextlib.contextmanager
+def before_exchange(caller: str, tables: Iterable[Shard]) -> Iterator[None]:
+    """If this rank fails short of its next exchange, have all raise there, able to carry on."""
+    sent = _opening.history().openings if _group.has_peers() else None
+    try:
+        yield
+    except Exception as error:
+        if sent is not None and sent == _opening.history().openings:
+            weights = [table.weight for table in tables]
+            for weight in weights:
+                _shard_weights.was_stepped(weight)  # The other ranks have asked that by now.
+            _opening.refuse(caller, error, weights[0].device)
+        raise
 
 
 def _deliver_or_raise(
