@@ -24,16 +24,20 @@ def mark_as_cut(param: Tensor, rows: int) -> None:
     vars(param)[_WHOLE_ROWS] = rows
 
 
+def uncut_state(param: Tensor, state: Mapping[str, Any]) -> list[str]:
+    """Name the pieces of a shard's state that are from when its table was whole."""
+    rows = getattr(param, _WHOLE_ROWS, None)
+    if rows is None or rows == len(param):
+        return []
+    return [k for k, v in state.items() if isinstance(v, Tensor) and v.shape[:1] == (rows,)]
+
+
 def cut_state(states: Mapping[Any, dict[str, Any]]) -> None:
-    """Keep only this rank's rows of an optimizer's `state` from before a table was sharded."""
+    """Keep only this rank's rows of those pieces, in an optimizer's `state`."""
     for param, state in states.items():
-        marks = getattr(param, "__dict__", {})
-        if _WHOLE_ROWS not in marks or marks[_WHOLE_ROWS] == len(param):
-            continue
-        rank, ranks = marks[OWNER]
-        for name, value in state.items():
-            if isinstance(value, Tensor) and value.shape[:1] == (marks[_WHOLE_ROWS],):
-                state[name] = value[rank::ranks].clone(memory_format=torch.contiguous_format)
+        for name in uncut_state(param, state):
+            rank, ranks = vars(param)[OWNER]
+            state[name] = state[name][rank::ranks].clone(memory_format=torch.contiguous_format)
 
 
 def is_shard(param: Tensor) -> bool:

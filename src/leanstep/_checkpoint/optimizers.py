@@ -49,6 +49,7 @@ class OptimizerContents:
                     "is not in the model. Pass a module that holds them all, such as an "
                     "nn.ModuleDict. Nothing was changed."
                 )
+        _shards.cut_state({} if self.is_ours else optimizer.state)  # Ours see to that themselves.
         self._params = {model.names[param]: param for param in params}
 
     def has(self, param: Tensor) -> bool:
@@ -56,7 +57,6 @@ class OptimizerContents:
 
     def export(self) -> tuple[dict[str, Entry], dict[str, Any]]:
         """Return the entries and the notes to save."""
-        _shards.cut_state(self._optimizer.state)
         with left_out():
             packed, names = self._optimizer.state_dict(), list(self._params)
         entries, state, stored = {}, {}, {}

@@ -19,7 +19,7 @@ from leanstep._rules import stored
 from leanstep._rules.encoding import Format, noise_key
 from leanstep._rules.rule import Hyper, Kind, Role, Rule, Slot
 from leanstep._rules.tape import Tape, Update
-from leanstep._shards import cut_state, is_shard
+from leanstep._shards import cut_state, is_shard, uncut_state
 from leanstep._tables.encoded import Encoded
 from leanstep._tables.weight import Weight, storage_for
 from leanstep._tables.wrapper import memory_of
@@ -118,6 +118,8 @@ def host_dtypes(rule: Rule, h: Hyper, param: Tensor) -> dict[str, torch.dtype]:
 
 def has_its_width(rule: Rule, h: Hyper, param: Tensor, state: Mapping[str, Any]) -> bool:
     """Tell whether `state` is as narrow as its group asks, with the seed that this calls for."""
+    if uncut_state(param, state):
+        return False
     for slot in active_slots(rule, h):
         wanted, held = encoding_of(slot, rule, h, param), held_encoding(slot, state)
         if held is not None and state[held.names[0]].dtype != wanted.dtypes(param)[0]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from leanstep._tables.lock import LOCK
+from leanstep._tables.weight import Weight
 from leanstep._torch import eager
 from leanstep.distributed import _exchange, _group, _opening, _shard_weights
 from leanstep.distributed._layout import Layout
@@ -251,7 +252,7 @@ class ShardedDynamicTable(Shard, DynamicTable):
 
 def keep_own_ids(caller: str, table: ShardedDynamicTable, *, sync: bool) -> None:
     """Make a shard of a table that was whole: of rank 0's if `sync`. Every rank must call this."""
-    index, weight, is_source = table._index, table.weight, _group.position()[0] == 0 or not sync
+    index, weight, is_source = table._index, cast(Weight, table.weight), _group.position()[0] == 0
     saved = {k: v.as_subclass(Tensor) for k, v in _dynamic_state.export(table).items()}
     del saved["weight"]
     if sync and _group.has_peers():

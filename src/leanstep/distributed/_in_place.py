@@ -82,7 +82,8 @@ def _cut(caller: str, param: nn.Parameter, holders: list[Holder], *, sync: bool)
 
 
 def _change_class(module: nn.Module) -> None:
-    module.__class__ = _sharded_class(type(module))
+    cls: type = type(module)
+    module.__class__ = _sharded_class(cls)
 
 
 @functools.cache

@@ -43,11 +43,12 @@ def mark(weight: Tensor, layout: Layout) -> None:
 
 
 def _before_step(optimizer: torch.optim.Optimizer) -> None:
-    _shards.cut_state(optimizer.state)
-    # Torch's optimizers save and load any key of a group, so one can say whose state they have.
-    for group in () if isinstance(optimizer, optim.Optimizer) else optimizer.param_groups:
-        _shards.check_owner(f"{type(optimizer).__name__}.step", group.get(_shards.OWNER), group)
-        group.update(_shards.owner_of(group))
+    if not isinstance(optimizer, optim.Optimizer):
+        # Torch's optimizers save and load any key of a group, so one can say whose state they have.
+        for group in optimizer.param_groups:
+            _shards.check_owner(f"{type(optimizer).__name__}.step", group.get(_shards.OWNER), group)
+            group.update(_shards.owner_of(group))
+        _shards.cut_state(optimizer.state)
     for group in optimizer.param_groups:
         for shard in filter(_shards.is_shard, group["params"]):
             vars(shard)[_STEPPED] = True

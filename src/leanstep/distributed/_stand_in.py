@@ -31,7 +31,7 @@ _FILLS = (aten.copy_, aten.fill_, aten.zero_)
 #: What belongs to the parameter, and not to its values.
 _OF_THE_SHARD = frozenset(
     {
-        *(Tensor.grad.__get__, Tensor.grad.__set__),  # type: ignore[attr-defined]
+        *(Tensor.grad.__get__, Tensor.grad.__set__),  # type: ignore[union-attr]
         *(Tensor.requires_grad.__get__, Tensor.requires_grad.__set__),  # type: ignore[attr-defined]
         *(Tensor.requires_grad_, Tensor.register_post_accumulate_grad_hook),
     }
@@ -70,7 +70,7 @@ class StandIn(Wrapper):
         return self._is_root or Geometry.of(self) == self._whole
 
     @classmethod
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         return _call(func, args, kwargs or {})
@@ -114,7 +114,7 @@ class StandIn(Wrapper):
     def _refuse(self, fault: str, repair: str) -> NoReturn:
         raise RuntimeError(f"{self._cut._caller()} {fault}. {repair}.")
 
-    def numpy(self, *, force: bool = False) -> Any:  # type: ignore[override]
+    def numpy(self, *, force: bool = False) -> Any:
         array = self.clone().numpy(force=force)
         array.flags.writeable = False  # A write would not reach the table.
         return array

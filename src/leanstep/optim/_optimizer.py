@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
-from leanstep import _options, _shards
+from leanstep import _options
 from leanstep._backends.base import refuse_capture
 from leanstep._interrupts import Uninterrupted
 from leanstep._rules.rule import Hyper, Rule
@@ -307,7 +307,6 @@ class Optimizer(torch.optim.Optimizer):
             )
 
         self._drop_unused_state()
-        _shards.cut_state(self.state)
         self._apply_state_bits()
         with LOCK, self.register_state_dict_post_hook(export, prepend=True):
             return super().state_dict()
