@@ -14,7 +14,7 @@ from leanstep._tables.modules import own_tables
 from leanstep.nn import _config, _from_modules, _inputs
 from leanstep.nn._batches import Lookup, Stack, groups_of
 from leanstep.nn._config import FeatureConfig, TableConfig, refuse
-from leanstep.nn._inputs import Ids
+from leanstep.nn._inputs import Ids, Inputs
 from leanstep.nn._loaders import Inbox, is_vacancy
 from leanstep.nn._raw_tables import RawTables
 
@@ -165,8 +165,7 @@ class EmbeddingCollection(torch.nn.Module):
         inputs = _inputs.checked(ids, self._features, like.device)
         batches = [group.batch(inputs, like.dtype) for group in self._groups]
         # Raw ids are admitted here, so all that could be refused comes first.
-        raw = self.raw(inputs) if has_raw else []
-        found = self._look_up([batch.lookup for batch in batches]) if batches else []
+        raw, found = self._look_up(inputs, [batch.lookup for batch in batches])
         if len(batches) + len(raw) == 1 and not as_dict:
             return (raw[0][1] if raw else batches[0].by_sample(found[0])).flatten(1)
         parts: dict[int, Tensor] = {}
@@ -178,9 +177,10 @@ class EmbeddingCollection(torch.nn.Module):
         ordered = [parts[column] for column in range(len(parts))]
         return dict(zip(self._features, ordered, strict=True)) if as_dict else torch.cat(ordered, 1)
 
-    def _look_up(self, lookups: list[Lookup]) -> list[Tensor]:
-        """Read the parameters. A forward pass does so in one call of this, and nowhere else."""
-        return [_read(self.weights[lookup.key], lookup) for lookup in lookups]
+    def _look_up(self, inputs: Inputs, lookups: list[Lookup]) -> tuple[list[Any], list[Tensor]]:
+        """Read the raw-id tables, and the parameters. A forward pass does so here alone."""
+        raw = self.raw(inputs) if len(self._shapes) < len(self._tables) else []
+        return raw, [read(self.weights[lookup.key], lookup) for lookup in lookups]
 
     def get_extra_state(self) -> Tensor:
         """Sum up which rows are whose, which the parameters' shapes don't show.
@@ -215,7 +215,7 @@ class EmbeddingCollection(torch.nn.Module):
         return f"{shown}, padding_idx={paddings}" if paddings else shown
 
 
-def _read(weight: Tensor, lookup: Lookup) -> Tensor:
+def read(weight: Tensor, lookup: Lookup) -> Tensor:
     _, ids, offsets, weights, mode, padding = lookup
     if mode is None:
         return F.embedding(ids, weight, padding, sparse=True)

@@ -62,8 +62,13 @@ class RawTables(nn.Module):
             index.initialize(index.distribution)
 
     @eager
-    def forward(self, inputs: Inputs) -> list[tuple[list[int], Tensor]]:
-        """Return the columns of some features, with their results stacked along dimension 1."""
+    def forward(
+        self, inputs: Inputs, fetched: Mapping[str, Tensor] | None = None
+    ) -> list[tuple[list[int], Tensor]]:
+        """Return the columns of some features, with their results stacked along dimension 1.
+
+        `fetched` has the results of those `calls` that have been made already.
+        """
         tables = {name: self.table(name) for name in self._readers}
         self._check(tables, inputs)
         results, joint = [], dict[tuple[int, torch.dtype], list[str]]()
@@ -72,7 +77,7 @@ class RawTables(nn.Module):
             if not is_watched and _is_plain(table) and self._has_one_bag(name, inputs):
                 joint.setdefault((table.embedding_dim, table.weight.dtype), []).append(name)
             else:
-                results += self._call(table, self._readers[name], inputs)
+                results += self._call(name, inputs, fetched or {})
         for names in joint.values():
             columns = [self._readers[name][0] for name in names]
             found = self._look_up_jointly([tables[name] for name in names], columns, inputs)
@@ -86,8 +91,7 @@ class RawTables(nn.Module):
             joined_offsets([inputs[column] for column in self._modes], numbers, self._label)
         for name, table in tables.items():
             if table._limits.max_rows is not None and len(tables) > 1:
-                ids = [_field(inputs, column).ids.flatten() for column in self._readers[name]]
-                table._check_room(torch.cat(ids))
+                table._check_room(self._ids(name, inputs))
 
     def _has_one_bag(self, name: str, inputs: Inputs) -> bool:
         """Tell whether just one feature reads a table, and pools its rows without weights."""
@@ -95,10 +99,20 @@ class RawTables(nn.Module):
         is_weighted = isinstance(inputs, list) and inputs[column].weights is not None
         return not others and self._modes[column] is not None and not is_weighted
 
-    def _call(self, table: Any, columns: list[int], inputs: Inputs) -> list[Any]:
+    def calls(self, inputs: Inputs) -> dict[str, tuple[Any, Tensor]]:
+        """Check a batch, and return each table with the ids that it is to be called with."""
+        tables = {name: self.table(name) for name in self._readers}
+        self._check(tables, inputs)
+        return {name: (table, self._ids(name, inputs)) for name, table in tables.items()}
+
+    def _ids(self, name: str, inputs: Inputs) -> Tensor:
+        return torch.cat([_field(inputs, column).ids.flatten() for column in self._readers[name]])
+
+    def _call(self, name: str, inputs: Inputs, fetched: Mapping[str, Tensor]) -> list[Any]:
         """Call a table once, so that an id which it admits has its row in all of the features."""
+        table, columns = self.table(name), self._readers[name]
         fields = [_field(inputs, column) for column in columns]
-        rows = table(torch.cat([field.ids.flatten() for field in fields]))
+        rows = fetched[name] if name in fetched else table(self._ids(name, inputs))
         parts = rows.split([field.ids.numel() for field in fields])
         return [
             ([column], _pooled(part, field, self._modes[column], table.padding_idx)[:, None])
