@@ -13,7 +13,13 @@ from torch.nn.utils import prune
 
 import leanstep
 from leanstep.distributed import look_up, parallelize
-from leanstep.nn import DynamicEmbedding, DynamicEmbeddingBag, EmbeddingCollection
+from leanstep.nn import (
+    DynamicEmbedding,
+    DynamicEmbeddingBag,
+    EmbeddingCollection,
+    FeatureConfig,
+    TableConfig,
+)
 from tests.distributed.models import (
     OPTIONS,
     ROWS,
@@ -34,6 +40,12 @@ EVERY_ID = torch.arange(ROWS)
 class Scaled(nn.Embedding):
     def forward(self, ids):
         return F.embedding(ids % len(self.weight), self.weight, self.padding_idx) * 2
+
+    def get_extra_state(self):
+        return {"note": "saved"}
+
+    def set_extra_state(self, state):
+        assert state == self.get_extra_state()
 
 
 class Zoo(nn.Module):
@@ -289,33 +301,56 @@ def test_look_up_joins_tables_that_were_sharded_in_place(ranks):
 
 
 class Collected(nn.Module):
+    """Shared tables of two widths, with padding, a sequence, ragged bags and raw ids."""
+
     def __init__(self):
         super().__init__()
         torch.manual_seed(position()[0])
-        shapes = {"item": (ROWS, 4), "words": (ROWS, 2), "first": (ROWS + 3, 4)}
-        self.tables = EmbeddingCollection(shapes, mode="mean", dtype=torch.float64)
+        tables = {
+            "items": TableConfig(ROWS, 4, padding_idx=0),
+            "users": TableConfig(ROWS + 3, 4, padding_idx=2),
+            "words": (ROWS, 2),
+            "tags": TableConfig(None, 4, padding_idx=0),
+            "sites": TableConfig(None, 3, min_count=2),
+        }
+        features = {name: name for name in tables} | {
+            "liked": FeatureConfig("items", "mean"),
+            "history": FeatureConfig("items", None),
+            "query": FeatureConfig("tags", "mean"),
+        }
+        self.tables = EmbeddingCollection(tables, features=features, dtype=torch.float64)
 
     def forward(self, items, words):
-        return self.tables({"item": items, "words": words, "first": words[:, 0]}).tanh().sum(1)
+        ragged = words.flatten(), torch.arange(len(words)) * 3
+        ids = {"items": items, "users": words, "words": (*ragged, ragged[0].double() / 9)}
+        ids |= {"tags": items, "sites": -words, "liked": ragged, "history": words, "query": ragged}
+        found = self.tables(ids, as_dict=True)
+        return torch.cat([rows.flatten(1) for rows in found.values()], 1).tanh().sum(1)
 
 
-def train_collected(shard):
+def train_collected(path, steps, shard):
     model = parallelize(Collected(), shard=shard)
-    train(model, leanstep.optim.AdamW(model.parameters(), **OPTIONS["AdamW"]), range(5))
-    tables, ids = model.module.tables, torch.zeros(2, 3, dtype=torch.int64)
-    if position()[1] > 1:
-        with pytest.raises(IndexError, match="the table 'item'"):
-            tables(ids + ROWS * position()[0])
-        with watching_traffic() as calls, torch.no_grad():
-            tables(ids)
-        assert len(calls) == 2, "requests and rows"
-    return [tables.table(name).detach().clone() for name in ("item", "words", "first")]
+    optimizer = leanstep.optim.AdamW(model.parameters(), **OPTIONS["AdamW"])
+    if steps[0]:
+        leanstep.load(path, model, optimizer)
+    train(model, optimizer, steps)
+    leanstep.save(path, model, optimizer)
+    ids = EVERY_ID, EVERY_ID[:, None].repeat(1, 3)
+    with torch.no_grad():
+        if shard is not None:
+            with pytest.raises(IndexError, match="items"):
+                model(ids[0] + position()[0], ids[1])
+        model(*ids)
+        with watching_traffic() as messages:
+            found = model(*ids)
+        assert len(messages) == (0 if shard is None else 2), "requests and rows"
+        return found, model.module.tables.table("users").clone()
 
 
-@pytest.mark.parametrize("shard", ["tables", "tables.weights.4"])
-def test_a_collection_equals_one_process_and_takes_one_exchange(ranks, shard):
-    for found in ranks(2, train_collected, shard):
-        assert_close(found, train_collected(None))
+def test_a_collection_equals_one_process_and_takes_one_exchange(ranks, tmp_path):
+    ranks(2, train_collected, tmp_path / "many", range(3), "tables")
+    for found in ranks(3, train_collected, tmp_path / "many", range(3, 5), ["*.4", "*.tags"]):
+        assert_close(found, train_collected(tmp_path / "one", range(5), None))
 
 
 def tie_to_a_layer(model):

@@ -15,6 +15,7 @@ from leanstep._checkpoint.tensors import Entry
 from leanstep._tables.index import left_out
 from leanstep._tables.weight import Weight
 from leanstep._torch import is_ordinary
+from leanstep.distributed._cut_table import CutTable
 from leanstep.distributed._layout import Layout
 from leanstep.distributed._parallelize import unwrap
 from leanstep.distributed._sharded import OWNER_KEY, OWNER_SUFFIX, find_shards, sharded_tables
@@ -101,9 +102,13 @@ class ModelContents:
             param: keys.get(param, name) for name, param in self.module.named_parameters()
         }
         shards = {shard.weight for shard in find_shards(self.module).values()}
-        owners = {prefix + OWNER_KEY for prefix in tables}
-        owners |= {k.removesuffix("weight") + OWNER_KEY for k in params if params[k] in shards}
-        owners |= {key + OWNER_SUFFIX for key in params if params[key] in shards}
+        cut = {table.weight for table in tables.values() if isinstance(table, CutTable)}
+        owners = {prefix + OWNER_KEY for prefix, t in tables.items() if t.weight not in cut}
+        owners |= {
+            key + OWNER_SUFFIX if param in cut else key.removesuffix("weight") + OWNER_KEY
+            for key, param in params.items()
+            if param in shards
+        }
         self.dynamic = {f"model.{key}": module for key, module in dynamic.items()}
         self.params: dict[str, Tensor] = {key: table.weight for key, table in self.dynamic.items()}
         self.entries: dict[str, Entry] = {}

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from leanstep._patterns import matching
-from leanstep._tables.weight import Weight, overlapping, why_not_a_weight
+from leanstep._tables.weight import Weight, index_of, overlapping, why_not_a_weight
 from leanstep._torch import is_ordinary
 from leanstep.distributed import _group, _torch
 from leanstep.distributed._sharded import Shard, find_shards
@@ -149,7 +149,11 @@ def _check_holder(path: str, holder: Holder) -> None:
         max_rows, ranks = module._limits.max_rows, _group.position()[1]
         if max_rows is not None and max_rows < ranks:
             _refuse(path, f"max_rows={max_rows} leaves one of {ranks} ranks with none", "Raise it")
+        if type(module).get_extra_state is not nn.Module.get_extra_state:
+            _refuse(path, "a shard's extra state must name its owner", "Keep yours in a buffer")
         module._check_loaded()
+    elif index_of(module._parameters[holder.name]) is not None:  # type: ignore[arg-type]
+        _refuse(path, f"{holder.path!r} is tied to a dynamic table", "Share the module instead")
 
 
 def _refuse(path: str, cause: str, repair: str) -> NoReturn:

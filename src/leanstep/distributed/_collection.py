@@ -6,13 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from leanstep._torch import eager
-from leanstep.distributed import _group
 from leanstep.distributed._cut_table import Reading
-from leanstep.distributed._sharded import CUT_TABLES, Shard, before_exchange, exchange, find_shards
+from leanstep.distributed._look_up import look_up
+from leanstep.distributed._sharded import CUT_TABLES, Shard, before_exchange, find_shards
 from leanstep.nn import EmbeddingCollection
 from leanstep.nn._batches import Lookup
-
-_CALLER = "EmbeddingCollection"
+from leanstep.nn._collection import read
+from leanstep.nn._inputs import Inputs
 
 
 class ShardedEmbeddingCollection(EmbeddingCollection):
@@ -20,20 +20,24 @@ class ShardedEmbeddingCollection(EmbeddingCollection):
 
     @eager
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with before_exchange(_CALLER, self._shards()):
+        with before_exchange("EmbeddingCollection", self._shards()):
             return super().forward(*args, **kwargs)
 
     def _shards(self) -> Iterator[Shard]:
         yield from find_shards(self).values()  # That is put off until there is an error.
 
-    def _look_up(self, lookups: list[Lookup]) -> list[Tensor]:
-        if not _group.has_peers():
-            return super()._look_up(lookups)
-        tables, calls = vars(self.weights).get(CUT_TABLES, {}), {}
-        for i, (key, ids, offsets, weights, mode, padding) in enumerate(lookups):
-            if key in tables:
-                reader = tables[key].reader(Reading(padding, mode=mode))
-                calls[i] = (reader, ids) if mode is None else (reader, ids, offsets, weights)
-        others = iter(super()._look_up([x for i, x in enumerate(lookups) if i not in calls]))
-        fetched = iter(exchange(_CALLER, [*calls.values()]) if calls else ())
-        return [next(fetched if i in calls else others) for i in range(len(lookups))]
+    def _look_up(self, inputs: Inputs, lookups: list[Lookup]) -> tuple[list[Any], list[Tensor]]:
+        has_raw, cut = len(self._shapes) < len(self._tables), vars(self.weights).get(CUT_TABLES, {})
+        # A raw-id table's call goes by its name, and a lookup's by its place.
+        raw = self.raw.calls(inputs) if has_raw else {}
+        calls: dict[Any, Any] = {name: c for name, c in raw.items() if isinstance(c[0], Shard)}
+        for place, (key, ids, offsets, weights, mode, padding) in enumerate(lookups):
+            if key in cut:
+                reader = cut[key].reader(Reading(padding, mode=mode))
+                calls[place] = (reader, ids) if mode is None else (reader, ids, offsets, weights)
+        fetched = dict(zip(calls, look_up(calls.values()), strict=True))
+        found = [
+            fetched[place] if place in fetched else read(self.weights[lookup.key], lookup)
+            for place, lookup in enumerate(lookups)
+        ]
+        return self.raw(inputs, fetched) if has_raw else [], found

@@ -28,11 +28,12 @@ aten = torch.ops.aten
 
 _FILLS = (aten.copy_, aten.fill_, aten.zero_)
 
-#: What belongs to the parameter, and not to its values.
+#: What the shard answers for the whole table.
 _OF_THE_SHARD = frozenset(
     {
         *(Tensor.grad.__get__, Tensor.grad.__set__),  # type: ignore[union-attr]
         *(Tensor.requires_grad.__get__, Tensor.requires_grad.__set__),  # type: ignore[attr-defined]
+        *(Tensor.dtype.__get__, Tensor.device.__get__),  # type: ignore[attr-defined]
         *(Tensor.requires_grad_, Tensor.register_post_accumulate_grad_hook),
     }
 )
