@@ -94,8 +94,9 @@ def _entries(model: nn.Module, planner: Planner) -> Iterator[_Entry]:
 def _entries_of(name: str, module: nn.Module, reason: str | None) -> Iterator[_Entry]:
     label = name or type(module).__name__
     if isinstance(module, EmbeddingCollection):
+        params = dict(module.weights.named_parameters())  # These are the shards, if it has any.
         for key, shape in module._shapes.items():
-            yield _Entry(f"{name}[{key}]" if name else key, shape, module.weights[str(shape[1])])
+            yield _Entry(f"{name}[{key}]" if name else key, shape, params[str(shape[1])])
     elif isinstance(module, DynamicTable):
         yield _Entry(label, (module.num_embeddings, module.embedding_dim), module.weight)
     elif is_table_module(module):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from leanstep import _ddp
+from leanstep._shards import is_shard
 from leanstep._tables import gradient, modules
 from leanstep._tables.weight import Weight, overlapping
 from leanstep._warnings import DenseCostWarning
@@ -103,6 +104,8 @@ def _own_reason(table: _Lookup) -> str:
         return "its weight is computed from other parameters"
     if not weight.requires_grad:
         return "it is frozen"
+    if is_shard(weight):
+        return "it is sharded, and its lookups cost their rows already"
     if not _is_plain(weight):
         return f"its weight is a {type(weight).__name__}"
     if table.scale_grad_by_freq:

@@ -160,7 +160,6 @@ class EmbeddingCollection(torch.nn.Module):
                 f"the features {self._sequences} are sequences, which can't lie side by side with "
                 "others. Call it with as_dict=True"
             )
-        has_raw = len(self._shapes) < len(self._tables)
         like = self.weights[self._groups[0].key] if self._groups else self.raw.like()
         inputs = _inputs.checked(ids, self._features, like.device)
         batches = [group.batch(inputs, like.dtype) for group in self._groups]

@@ -120,6 +120,7 @@ def is_keyed(module: nn.Module) -> bool:
 
 
 def is_sharded(module: nn.Module) -> bool:
-    """Recognise `leanstep.distributed`'s sharded tables, by their public names."""
+    """Recognise `leanstep.distributed`'s sharded tables, by their public names or its mark."""
     ours = (kind for kind in type(module).__mro__ if kind.__module__.startswith("leanstep."))
-    return any(kind.__name__.startswith("Sharded") for kind in ours)
+    is_cut = "_leanstep_cut_tables" in vars(module)
+    return is_cut or any(kind.__name__.startswith("Sharded") for kind in ours)
