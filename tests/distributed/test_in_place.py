@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils import prune
 
 import leanstep
+from leanstep import qat
 from leanstep.distributed import look_up, parallelize
 from leanstep.nn import (
     DynamicEmbedding,
@@ -35,6 +37,7 @@ from tests.distributed.models import (
 from tests.distributed.ranks import watching_traffic
 
 EVERY_ID = torch.arange(ROWS)
+SAVED = Path(__file__).parent / "data" / "in-place-format-1.pt"
 
 
 class Scaled(nn.Embedding):
@@ -186,7 +189,7 @@ def test_writes_and_initialisers_act_on_the_whole_table(ranks):
     ranks(2, write)
 
 
-def handle():
+def handle(path):
     (rank, count), model = position(), Model("sparse", seed=position()[0])
     old = StorageWeakRef(model.items.weight.untyped_storage())
     warm_up = model(*batch(0)[:2])  # Its graph lives on.
@@ -213,15 +216,31 @@ def handle():
         model.load_state_dict(theirs[rank - 1])
     with pytest.raises(RuntimeError, match=r"from parameters\(\)"):
         torch.optim.SGD([model.items.weight])
+    with pytest.raises(RuntimeError, match="scale_grad_by_freq"):
+        F.embedding(EVERY_ID, model.items.weight, scale_grad_by_freq=True)
     with pytest.raises(IndexError, match="out of range"):
         model.items(torch.tensor([ROWS * rank]))
+    prepared = parallelize(qat.prepare(nn.EmbeddingBag(ROWS, 4), (EVERY_ID[None],)), "*").module
+    with pytest.raises(TypeError, match="only some rows"):
+        qat.export_onnx(prepared, (EVERY_ID[None],), path / "model.onnx")
+    leanstep.sparsify(model)  # It has no cost to warn of.
     model.items.weight.requires_grad = False
     assert not shard.requires_grad
     assert not model.items(EVERY_ID).requires_grad
 
 
-def test_a_sharded_model_can_be_handled_as_before(ranks):
-    ranks(2, handle)
+def test_a_sharded_model_can_be_handled_as_before(ranks, tmp_path):
+    ranks(2, handle, tmp_path)
+
+
+def load_saved_shards():
+    table = parallelize(nn.Embedding(5, 2), shard="weight").module
+    table.load_state_dict(torch.load(SAVED)[position()[0]])
+    return table(torch.arange(5)).flatten().tolist()
+
+
+def test_saved_state_dicts_of_shards_still_load(ranks):
+    assert ranks(2, load_saved_shards) == [list(range(10))] * 2
 
 
 class Words(DynamicEmbeddingBag):

@@ -252,7 +252,9 @@ def _read(weight: Any, read: Callable[[CutTable], Tensor]) -> Tensor | None:
 
 
 def _read_matrix(weight: Any, reading: Reading, by_frequency: bool, *inputs: Any) -> Tensor | None:
-    if by_frequency or weight.dim() != 2:
+    if by_frequency and isinstance(weight, StandIn):
+        weight._refuse("can't count an id over all ranks", "Turn scale_grad_by_freq off")
+    if weight.dim() != 2:
         return None
     return _read(weight, lambda table: table.reader(reading).forward(*inputs))
 
