@@ -3,11 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 ATTRIBUTE = "_leanstep_all_gather"
 #: On a shard, and in a saved parameter group that has one: its rank, and of how many.
 OWNER = "leanstep_shard"
+_WHOLE_ROWS = "_leanstep_whole_rows"
 
 
 def mark_as_shard(
@@ -15,6 +17,27 @@ def mark_as_shard(
 ) -> None:
     """Declare a parameter a shard of a table. `all_gather` stacks each shard's 0-d tensor."""
     vars(param).update({ATTRIBUTE: all_gather, OWNER: owner})
+
+
+def mark_as_cut(param: Tensor, rows: int) -> None:
+    """Declare that a shard was once a whole table of so many rows."""
+    vars(param)[_WHOLE_ROWS] = rows
+
+
+def uncut_state(param: Tensor, state: Mapping[str, Any]) -> list[str]:
+    """Name the pieces of a shard's state that are from when its table was whole."""
+    rows = getattr(param, _WHOLE_ROWS, None)
+    if rows is None or rows == len(param):
+        return []
+    return [k for k, v in state.items() if isinstance(v, Tensor) and v.shape[:1] == (rows,)]
+
+
+def cut_state(states: Mapping[Any, dict[str, Any]]) -> None:
+    """Keep only this rank's rows of those pieces, in an optimizer's `state`."""
+    for param, state in states.items():
+        for name in uncut_state(param, state):
+            rank, ranks = vars(param)[OWNER]
+            state[name] = state[name][rank::ranks].clone(memory_format=torch.contiguous_format)
 
 
 def is_shard(param: Tensor) -> bool:

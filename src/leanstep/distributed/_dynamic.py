@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,17 +11,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from leanstep._tables.lock import LOCK
+from leanstep._tables.weight import Weight
 from leanstep._torch import eager
 from leanstep.distributed import _exchange, _group, _opening, _shard_weights
 from leanstep.distributed._layout import Layout
 from leanstep.distributed._routing import Request
-from leanstep.distributed._sharded import OWNER_KEY, Query, Shard, exchange
-from leanstep.nn import _files
+from leanstep.distributed._sharded import OWNER_KEY, Query, Shard, before_exchange, exchange
+from leanstep.nn import _dynamic_state, _files
 from leanstep.nn._dynamic import DynamicEmbedding, DynamicEmbeddingBag
-from leanstep.nn._dynamic_table import DynamicTable, Sharing
+from leanstep.nn._dynamic_table import DynamicTable, Sharing, distinct_rows
 from leanstep.nn._id_map import Int64s
 from leanstep.nn._loops import scramble
-from leanstep.nn._vocabulary import Limits
+from leanstep.nn._pending import replace_node
+from leanstep.nn._vocabulary import Limits, Vocabulary
 
 
 def _owners(hashes: Any, ranks: int) -> Int64s:
@@ -113,7 +115,7 @@ class ShardedDynamicTable(Shard, DynamicTable):
         return torch.from_numpy(_owners(scramble(ids.numpy(force=True)), self._layout.ranks))
 
     def _owns(self, ids: Tensor) -> Tensor:
-        return self._owner_of(ids) == self._layout.rank
+        return (self._owner_of(ids) == self._layout.rank) & super()._owns(ids)
 
     def _to_owners(self, method: str, ids: Tensor) -> Tensor:
         """Send ids to their owners, and return those that have come to this rank."""
@@ -121,14 +123,65 @@ class ShardedDynamicTable(Shard, DynamicTable):
         self._layout.check(caller)
         if ranks == 1:
             return ids
-        try:
+        with before_exchange(caller, [self]):
             flat = self._as_array(ids)
-        except Exception as error:
-            _opening.refuse(caller, error, self.weight.device)
-            raise
-        owners = _owners(scramble(flat), ranks)
-        received = _trade(caller, [flat[owners == rank] for rank in range(ranks)])
-        return torch.from_numpy(np.concatenate(received))
+        return torch.from_numpy(np.concatenate(self._send(caller, flat)[1]))
+
+    def _send(self, caller: str, ids: Int64s) -> tuple[list[Int64s], list[Int64s]]:
+        """Return the places in `ids` of those sent to each rank, and the ids that each has sent."""
+        self._layout.check(caller)
+        owners = _owners(scramble(ids), self._layout.ranks)
+        places = [np.flatnonzero(owners == rank) for rank in range(self._layout.ranks)]
+        return places, _trade(caller, [ids[part] for part in places])
+
+    @eager
+    def contains(self, ids: Tensor) -> Tensor:
+        """Tell which of some ids have a row on any rank. Every rank must call this."""
+        caller, contains = f"{self._caller()}.contains", super().contains
+        if not _group.has_peers():
+            return contains(ids)
+        with before_exchange(caller, [self]):
+            places, asked = self._send(caller, self._as_array(ids))
+        answers = _trade(caller, [contains(torch.from_numpy(x)).long().numpy() for x in asked])
+        found = np.empty(ids.numel(), bool)
+        found[np.concatenate(places)] = np.concatenate(answers)
+        return torch.from_numpy(found.reshape(ids.shape)).to(ids.device)
+
+    @eager
+    def assign(self, ids: Tensor, rows: Tensor) -> None:
+        """Set the rows of the ids that any rank lists. Every rank must call this."""
+        with before_exchange(f"{self._caller()}.assign", [self]):
+            super().assign(ids, rows)
+
+    def _assign(self, caller: str, ids: Int64s, values: Tensor) -> None:
+        if _group.has_peers():
+            places, received = self._send(caller, ids)
+            give, take = [*map(len, places)], [*map(len, received)]
+            values = _group.all_to_all(caller, values[np.concatenate(places)], give, take)
+            ids, values = _group.together(
+                caller, distinct_rows, caller, np.concatenate(received), values
+            )
+        _group.together(caller, super()._assign, caller, ids, values)
+
+    @eager
+    def sample(self, n: int, generator: torch.Generator | None = None) -> Tensor:
+        """Draw `n` of all ranks' ids, uniformly and with replacement. Every rank must call this."""
+        caller, sample = f"{self._caller()}.sample", super().sample
+        if not _group.has_peers():
+            return sample(n, generator)
+        with before_exchange(caller, [self]):
+            if not isinstance(n, int) or n < 0:
+                sample(n, generator)  # That says what is wrong with it.
+            sizes, wanted = share(caller, np.array([self.num_embeddings]), np.array([n]))
+        if not sizes.any():
+            return sample(int(wanted.max()), generator)
+        places = torch.randint(int(sizes.sum()), (n,), generator=generator, device="cpu").numpy()
+        owners = np.searchsorted(sizes.cumsum(), places, side="right")
+        asked = _trade(caller, list(np.bincount(owners, minlength=len(sizes))[:, None]))
+        drawn = _trade(caller, [sample(int(count[0]), generator).cpu().numpy() for count in asked])
+        ids = np.empty(n, np.int64)
+        ids[owners.argsort()] = np.concatenate(drawn)
+        return torch.from_numpy(ids).to(self._device)
 
     @eager
     def remove(self, ids: Tensor) -> None:
@@ -140,9 +193,17 @@ class ShardedDynamicTable(Shard, DynamicTable):
         """Have their owners start to read some ids' rows from disk. Every rank must call this."""
         super().prefetch(ids if self._index.directory is None else self._to_owners("prefetch", ids))
 
+    def _rows_of(self, ids: Tensor) -> Tensor:
+        if _group.has_peers():
+            raise RuntimeError(
+                f"{self._caller()} is sharded, and the unsharded class's forward would see only "
+                "this rank's ids. In a subclass, call super().forward."
+            )
+        return super()._rows_of(ids)
+
     def _facts(self) -> tuple[object, ...]:
         options = self.embedding_dim, self.weight.dtype, self._limits, self._index.std
-        return self._name, *options, self._is_learning(), self._is_admitting()
+        return self._name, *options, self.padding_idx, self._is_learning(), self._is_admitting()
 
     def _ask_for(self, ids: Tensor, finish: Callable[[Tensor, Tensor], Tensor]) -> Query:
         """Ask for the distinct ids' rows. `finish` gets each id's place among those, and them."""
@@ -189,6 +250,29 @@ class ShardedDynamicTable(Shard, DynamicTable):
         return f"{super().extra_repr()}, rank {self._layout.rank} of {self._layout.ranks}"
 
 
+def keep_own_ids(caller: str, table: ShardedDynamicTable, *, sync: bool) -> None:
+    """Make a shard of a table that was whole: of rank 0's if `sync`. Every rank must call this."""
+    index, weight, is_source = table._index, cast(Weight, table.weight), _group.position()[0] == 0
+    saved = {k: v.as_subclass(Tensor) for k, v in _dynamic_state.export(table).items()}
+    del saved["weight"]
+    if sync and _group.has_peers():
+        shapes = _group.gather_objects(caller, {k: v.shape for k, v in saved.items()})[0]
+        for name, shape in shapes.items():
+            saved[name] = saved[name] if is_source else saved[name].new_empty(shape)
+            _group.broadcast(caller, saved[name])
+    with LOCK:
+        index._stand_alone()
+        table._share, index.limits = None, table._own_part(None)[0]
+        index.vocabulary.limits = index.limits
+        if not (index.steps and index.optimizers):  # No state is worth keeping in its place.
+            index._vocabulary = Vocabulary(index.limits)
+            with index.own_use():
+                weight.data = index.storage.zeros("weight", (1, table.embedding_dim), weight.dtype)
+            replace_node(weight)
+        table._adopt_weight()
+        _dynamic_state.receive(table, saved, assign=False)
+
+
 class ShardedDynamicEmbedding(ShardedDynamicTable, DynamicEmbedding):
     """`leanstep.nn.DynamicEmbedding` with its ids dealt to the ranks by hash.
 
@@ -196,8 +280,8 @@ class ShardedDynamicEmbedding(ShardedDynamicTable, DynamicEmbedding):
     run backward through it. Gradients are averaged over the ranks, as DDP's are.
 
     The arguments are those of `DynamicEmbedding`. Occurrences count over all ranks. Each rank gets
-    an equal share of `max_rows`, and a subdirectory of `directory`. `num_embeddings` and `ids()`
-    describe this rank's shard.
+    an equal share of `max_rows`, and a subdirectory of `directory`. `num_embeddings`, `ids()`
+    and `items()` describe this rank's shard.
 
     Examples:
         >>> import torch
