@@ -4,6 +4,7 @@ from leanstep.optim._adam import Adam, AdamW
 from leanstep.optim._classic import SGD, Adadelta, Adagrad, RMSprop
 from leanstep.optim._clip import clip_grad_norm_, clip_grad_value_
 from leanstep.optim._custom import from_rule
+from leanstep.optim._from_torch import from_torch
 from leanstep.optim._lazy import (
     Ftrl,
     RowWiseAdagrad,
@@ -31,6 +32,7 @@ __all__ = [
     "clip_grad_norm_",
     "clip_grad_value_",
     "from_rule",
+    "from_torch",
 ]
 
 # Pickles name a class by its module, and must outlive any move among the private ones.
