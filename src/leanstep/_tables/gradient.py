@@ -96,8 +96,9 @@ class Gradient(Wrapper):
         self._reshape(Geometry.of(real), real.device)
 
     def _has_every_element(self) -> bool:
-        """Tell whether this is the whole gradient in another shape, as `view(-1)` is."""
-        alike = self.numel() == self._rows.shape.numel() and self.is_contiguous()
+        """Tell whether this is the whole gradient in another shape, as `view(-1)` or `t()` is."""
+        is_gapless = self.is_contiguous() or self.stride() == (1, *self.shape[:1])
+        alike = self.numel() == self._rows.shape.numel() and is_gapless
         return alike and self.dtype is self._rows.dtype
 
     @classmethod
@@ -240,8 +241,7 @@ def _on_listed_rows(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
         return NotImplemented
     if not all(grad._is_whole for grad in grads):
         # Another shape changes nothing for an operator that takes numbers and no dimensions.
-        others = [x for x in flat if x is not first and x is not None]
-        simple = all(isinstance(x, int | float | torch.dtype) for x in others)
+        simple = all(_suits_any_shape(x, first) for x in flat)
         given = _torch.named_arguments(func, args, kwargs)
         if not (simple and first._has_every_element() and given.get("dim") is None and not named):
             return NotImplemented
@@ -263,6 +263,14 @@ def _on_listed_rows(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
     return (
         whole if first._is_whole else whole._alias(Geometry.of(first)._replace(dtype=whole.dtype))
     )
+
+
+def _suits_any_shape(value: Any, grad: Gradient) -> bool:
+    """Tell whether an operand is a single number, or a gradient that lies just as `grad` does."""
+    if type(value) is Gradient:
+        return value._rows.shape == grad._rows.shape and Geometry.of(value) == Geometry.of(grad)
+    is_number = type(value) is Tensor and value.dim() == 0
+    return is_number or value is None or isinstance(value, int | float | torch.dtype)
 
 
 def _on_dense(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
