@@ -14,7 +14,7 @@ from leanstep._backends.base import Columns, int64_at
 from leanstep._dtensors import is_dtensor, local
 from leanstep._rules.encoding import Format
 from leanstep._rules.rule import Kind
-from leanstep._tables import gradient, weight
+from leanstep._tables import elements, gradient, weight
 from leanstep._tables import state as entries
 from leanstep._tables.costs import SMALLEST_TOLD_OF, Costs, Obstacle
 from leanstep._tables.encoded import Encoded, stored_names
@@ -43,11 +43,12 @@ class Binding:
         count: The step count, as a view of the tensor in the state.
         first: Whether a slot was made for this binding and has yet to be updated.
         aliased: Whether another parameter of the optimizer lies in the same memory.
+        is_flattened: Whether its table has a row for each element. See `elements.py`.
         cost: What its last step cost, and why if that was more than the rows listed.
     """
 
     table: Table | None = None
-    first = aliased = False
+    first = aliased = is_flattened = False
     cost: tuple[str, str] | None = None
 
     def __init__(
@@ -136,10 +137,12 @@ class TableBinding(Binding):
     table: Table
 
     def _find_memory(self) -> None:
-        param, owned = self.param, weight.own(self.param)
+        param, flat = self.param, elements.flatten(self.tensors, self.encodings)
+        self.is_flattened = flat is not None
+        owned = vars(param)["_table"] if self.is_flattened else weight.own(param)
         self.table = table = Table(local(param)) if owned is None else owned
         self.is_owned = owned is not None
-        columns = [
+        columns = flat or [
             weight.own_state(tensor, table) if owned else Column(local(tensor), FIXED)
             for tensor in self.tensors[1:]
         ]

@@ -62,7 +62,8 @@ class Planner:
     def __init__(self, caller: str, rule: Rule, *, by_entry: bool) -> None:
         self._caller, self._rule, self._by_entry = caller, rule, by_entry
         lazy = "weight_decay=0" if rule.idle is only_decay else "lazy=True"
-        self.costs, self.dense_gradients = Costs(caller, lazy), DenseGradients()
+        self.costs = Costs(caller, lazy)
+        self.dense_gradients = DenseGradients(self.costs)
         self.bindings: dict[int, Binding] = {}
         self._routines: dict[int, Routine] = {}  # by position among the groups, once merged
         self._options: dict[int, _Options] = {}  # by the group's position

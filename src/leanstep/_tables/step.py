@@ -99,6 +99,8 @@ class Step:
         if table is None or table.lent:
             binding.columns.check_memory()
         self._bindings.append(binding)
+        if binding.is_flattened:
+            grad = (grad if grad.layout is torch.strided else grad.to_dense()).reshape(-1)
         is_ours = type(grad) is Gradient and grad._is_whole
         if (found := grad._rows.for_step() if is_ours else self._read(binding, grad)) is None:  # type: ignore[attr-defined]
             return
@@ -216,8 +218,8 @@ class Step:
         update = self._update(batch, batch.bindings, lambda: batch.values)
         for binding, grad in zip(batch.bindings, batch.values, strict=True):
             binding.prepare_for_all_rows()
-            if binding.table is not None and (found := self._dense_gradients.note(binding, grad)):
-                self._wasted.append((grad.shape, found))
+            if found := self._dense_gradients.note(binding, grad):
+                self._wasted.append((binding.param.shape, found))
         backend, columns = batch.bindings[0].dense, list(map(_columns, batch.bindings))
         self._actions.append(functools.partial(backend.step_dense, update, columns, batch.values))
 

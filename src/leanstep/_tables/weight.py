@@ -12,6 +12,7 @@ from torch.nn import Parameter
 
 from leanstep._backends import memory
 from leanstep._interrupts import Uninterrupted
+from leanstep._registry import BY_COLUMNS
 from leanstep._tables import compiled, gradient, swap
 from leanstep._tables.costs import Obstacle
 from leanstep._tables.index import Index
@@ -123,6 +124,10 @@ class Weight(Wrapper):
         in_step = own.strides[0] == whole.strides[0] and self._column.tensor.is_contiguous()
         return in_step and first.rows_in(whole) == range(1)
 
+    def is_flattened(self) -> bool:
+        """Tell whether this is a matrix whose column has a row for each of its elements."""
+        return self.dim() == 2 and self._column.geometry.shape == (self.numel(),)
+
     def is_whole(self) -> bool:
         """Tell whether this is all of its column, row for row."""
         return (self.shape, self.stride(), self.storage_offset(), self.dtype) == (
@@ -159,6 +164,8 @@ class Weight(Wrapper):
                 is_indexed = weight is indexed and weight._keeps_rows()
                 rows = ids if is_indexed else column.rows_reached(Geometry.of(weight))
                 table.make_current(rows, cause)
+                if table.costs is not None and weight.requires_grad and torch.is_grad_enabled():
+                    table.costs.note_use(column, func, args, is_whole=rows is None)
                 if is_written:
                     table.note_edit(rows)
             return weight._real()
@@ -226,6 +233,8 @@ class Weight(Wrapper):
         copied.__class__ = self._plain_class
         if gradient.is_sparsified(self):
             gradient.mark_as_sparsified(copied)
+        if BY_COLUMNS in vars(self):
+            setattr(copied, BY_COLUMNS, True)
         own(copied)
         return copied
 
@@ -321,12 +330,14 @@ def own(param: Tensor, storage: Storage = FIXED, index: Index | None = None) -> 
             return table
         if param.is_meta or param.layout is not torch.strided or why_not_a_weight(param):
             return None
+        if isinstance(param, Weight) and BY_COLUMNS in vars(param) and param.is_flattened():
+            return None
         real = memory_of(param, "a second parameter in the same memory")
         table = _VACANT.pop(storage_of(real), None)
         if table is None or table.weights.geometry != Geometry.of(real):
             table = Table(real, storage, index)
         del real
-        _become(param, table, table.weights)
+        become(param, table, table.weights)
         return table
 
 
@@ -336,11 +347,12 @@ def own_state(tensor: Tensor, table: Table) -> Column:
         return tensor._column
     column = Column(memory_of(tensor, "moving state to another parameter"), table.storage)
     if why_not_a_weight(tensor) is None:  # If not, it holds the memory, and `reclaim` will notice.
-        _become(tensor, table, column)
+        become(tensor, table, column)
     return column
 
 
-def _become(tensor: Tensor, table: Table, column: Column) -> None:
+def become(tensor: Tensor, table: Table, column: Column) -> None:
+    """Make a tensor, in place, the `Weight` that is all of a column."""
     if isinstance(tensor, Weight):
         tensor._move_to(table, column)
         return
