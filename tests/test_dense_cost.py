@@ -1,6 +1,7 @@
 """What makes every step cost the whole table is named, and still gives the right weights."""
 
 import gc
+import re
 import warnings
 from multiprocessing.reduction import ForkingPickler
 from types import SimpleNamespace
@@ -126,12 +127,28 @@ def train_big(extra, count=1, steps=6, sparse=True, **options):
     return opt
 
 
+def graph(weight):
+    nodes = len(weight)
+    edges = torch.randint(nodes, (2, 100))
+    return torch.sparse_coo_tensor(edges, torch.ones(100), (nodes, nodes), check_invariants=True)
+
+
 DENSE_GRADIENTS = {
     r"L2 penalty.*weight_decay=2e-05 ": lambda w, *_: 1e-5 * w.square().sum(),
     "L1 penalty": lambda w, *_: 1e-5 * w.abs().sum(),
     "tied softmax": lambda w, rows, batch, _: F.cross_entropy(rows @ w.T / 16, batch),
     "such as a slice": lambda w, *_: w[:64].sum(),
-    r"weight_decay=0\.2 ": lambda w, rows, batch, step: 0.1 * w.square().sum() if step % 2 else 0,
+    r"just those steps.*weight_decay=0\.2 ": lambda w, *x: 0.1 * (w * w).sum() if x[2] % 2 else 0,
+    r"L2 penalty.*Take it.*weight_decay=0\.001 ": lambda w, *_: 1e-3 / 2 * torch.norm(w, 2) ** 2,
+    "not squared.*No cheaper": lambda w, *_: 5 * w.norm(),
+    "not squared.*no fixed": lambda w, *_: 1e-3 * w.square().sum().sqrt(),
+    "schedule or clipping": lambda w, rows, batch, step: 0.1 * (step + 1) * w.square().sum(),
+    "norm of each of the table's rows": lambda w, *_: w.norm(dim=1).sum(),
+    r"aten\.pow`\) whose coefficient is zero": lambda w, *_: 0 * w.square().sum(),
+    r"aten\.mul`\) whose coefficient is zero": lambda w, *_: 0 * (w * w).sum(),
+    "sparse matrix.*graph propagation": lambda w, _, batch, step: (graph(w) @ w)[batch].sum(),
+    r"aten\.div.*only some rows": lambda w, _, batch, step: F.normalize(w)[batch, 0].sum(),
+    r"aten\.cat.*graph propagation": lambda w, *_: torch.cat([w, w]).sin().sum(),
 }
 
 
@@ -140,6 +157,52 @@ def test_dense_gradients_of_sparse_tables_are_named_once(message):
     with pytest.warns(leanstep.DenseCostWarning, match=f"2 sparse tables.*{message}") as caught:
         train_big(DENSE_GRADIENTS[message], count=2)
     assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_the_advised_weight_decay_gives_the_same_weights():
+    def train(penalty, **options):
+        torch.manual_seed(0)
+        return train_big(penalty, **options).param_groups[0]["params"][0].detach()
+
+    with pytest.warns(leanstep.DenseCostWarning) as caught:
+        penalised = train(lambda w, *_: 0.012345 * w.square().sum())
+    decay = float(re.search(r"weight_decay=(\S+)", str(caught[0].message))[1])
+    with warnings.catch_warnings(action="ignore"):  # So small a table is not worth a replay.
+        torch.testing.assert_close(train(lambda *_: 0, weight_decay=decay), penalised)
+
+
+@pytest.mark.parametrize("cause", ["set_to_none", "such as a hook"])
+def test_a_dense_gradient_from_outside_the_loss_is_named(cause):
+    table = leanstep.sparsify(nn.Embedding(2**14, 16))
+    opt = optim.AdamW(table.parameters())
+
+    def train():
+        table.weight.grad = torch.zeros(2**14, 16)
+        for _ in range(4):
+            opt.zero_grad(set_to_none=cause != "set_to_none")
+            table(ids(1)).sum().backward()
+            if cause != "set_to_none":
+                table.weight.grad += torch.randn(2**14, 16)
+            opt.step()
+
+    with pytest.warns(leanstep.DenseCostWarning, match=cause):
+        train()
+
+
+@pytest.mark.parametrize("checkpoint_at", range(7))
+def test_a_single_read_is_not_blamed_for_the_sweeps_of_another(checkpoint_at):
+    twins = Twins()
+
+    def train():
+        for step in range(12):
+            twins.step()
+            if step == checkpoint_at:
+                twins.ours.weight.detach().clone()
+            twins.ours.weight.norm()
+
+    with pytest.warns(leanstep.DenseCostWarning, match="^`aten.linalg_vector_norm`") as caught:
+        train()
+    assert len(caught) == 1
 
 
 def test_a_rare_dense_gradient_passes_in_silence():

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from leanstep._models.selection import reasons_to_stay_dense
+from leanstep._registry import SPARSIFIED, UNNAMED
 from leanstep._tables.binding import Binding
 from leanstep._tables.modules import is_table_module
 from leanstep._tables.planner import Planner
@@ -79,7 +80,7 @@ def summary(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
 
 
 def _entries(model: nn.Module, planner: Planner) -> Iterator[_Entry]:
-    """Yield the tables of modules, and then any other parameter that has had a sparse gradient."""
+    """Yield the tables of modules, and then any other parameter that is or may be a table."""
     reasons, listed = reasons_to_stay_dense(model), set()
     for name, module in model.named_modules():
         for entry in _entries_of(name, module, reasons.get(module)):
@@ -87,8 +88,13 @@ def _entries(model: nn.Module, planner: Planner) -> Iterator[_Entry]:
             yield entry
     for name, param in model.named_parameters():
         binding = planner.bindings.get(id(param))
-        if id(param) not in listed and binding is not None and binding.table is not None:
+        if id(param) in listed:
+            continue
+        if SPARSIFIED in vars(param) or (binding is not None and binding.table is not None):
             yield _Entry(name, tuple(param.shape), param)
+        elif UNNAMED in vars(param):
+            why = f"if it is a table, call leanstep.sparsify(model, {name!r})"
+            yield _Entry(name, tuple(param.shape), param, why)
 
 
 def _entries_of(name: str, module: nn.Module, reason: str | None) -> Iterator[_Entry]:
@@ -138,5 +144,5 @@ def _dense_gradient(binding: Binding, planner: Planner) -> str:
     found = planner.dense_gradients.causes.get(binding)
     if found is None:
         return "its gradient is dense"
-    decay = "" if found.decay is None else f" (equal to weight_decay={found.decay:.3g})"
+    decay = "" if found.decay is None else f" (equal to weight_decay={found.decay:.5g})"
     return f"its gradient is dense, likely from {found.cause}{decay}"

@@ -3,6 +3,7 @@
 import collections
 import inspect
 import warnings
+from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from leanstep import _ddp
+from leanstep._models import adapters, bare
 from leanstep._tables import gradient, modules
 from leanstep._tables.weight import Weight, overlapping
 from leanstep._warnings import DenseCostWarning
@@ -21,7 +23,7 @@ _Lookup = nn.Embedding | nn.EmbeddingBag
 _WRAPPED = "DistributedDataParallel has already planned for dense gradients"
 
 
-def sparsify(model: _M) -> _M:
+def sparsify(model: _M, names: str | Sequence[str] | None = None) -> _M:
     """Set `sparse=True` on each `nn.Embedding` and `nn.EmbeddingBag` that can gain by it.
 
     With one of leanstep's optimizers, training then gives the same results at the cost of the rows
@@ -30,8 +32,14 @@ def sparsify(model: _M) -> _M:
     gradient. `summary` gives the reason for each. Call this after freezing parts of the model, and
     before wrapping it for distributed training.
 
+    Peft's LoRA adapters and trainable tokens on the embeddings cost their rows too, whether they
+    are added before this call or after it.
+
     Args:
         model: Any module. It is changed in place.
+        names: More tables, as `fnmatch` patterns over `named_parameters()` and `named_modules()`.
+            `table[ids]`, `F.embedding`, `F.embedding_bag` and `index_select` then cost their rows.
+            A module stands for its own parameters, and those that no layer below it owns.
 
     Returns:
         The same model.
@@ -42,9 +50,12 @@ def sparsify(model: _M) -> _M:
         >>> model = leanstep.sparsify(torch.nn.ModuleList([words, places.requires_grad_(False)]))
         >>> words.sparse, places.sparse
         (True, False)
+        >>> factors = torch.nn.ParameterDict({"users": torch.randn(50_000, 16)})
+        >>> factors = leanstep.sparsify(factors, "users")
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"sparsify: got a {type(model).__name__}. Pass a torch.nn.Module.")
+    named = set() if names is None else bare.find(model, names)
     _sparse_operators.install()
     reasons = reasons_to_stay_dense(model)
     if _WRAPPED in reasons.values():
@@ -60,6 +71,10 @@ def sparsify(model: _M) -> _M:
                 gradient.mark_as_sparsified(table)
             table.sparse = True
             modules.own_tables(table)
+            named.discard(table.weight)
+    bare.make_tables(model, named)
+    adapters.serve(model)
+    bare.watch_the_rest(model)
     return model
 
 

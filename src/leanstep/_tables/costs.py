@@ -3,8 +3,11 @@
 import collections
 import math
 import time
+import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
 
 from leanstep._warnings import warn_dense_cost
 
@@ -23,12 +26,27 @@ class Obstacle(NamedTuple):
     repair: str = ""
 
 
+class Use(NamedTuple):
+    """An operator of torch's that was given a table with gradients on, so that they may be dense.
+
+    Attributes:
+        is_whole: Whether it needed every row.
+        is_square: Whether it was given the table twice, as in `weight * weight`.
+        with_sparse: Whether it was also given a sparse tensor.
+    """
+
+    operator: str
+    is_whole: bool
+    is_square: bool
+    with_sparse: bool
+
+
 class _Sweeps(NamedTuple):
     """The sweeps that came after one step: when the first began, and each cause's time."""
 
     step: int
     start: float
-    seconds: collections.Counter[str]
+    seconds: dict[str, float]
 
 
 class Costs:
@@ -46,6 +64,20 @@ class Costs:
         self._caller, self._lazy, self.steps = caller, lazy, 0
         self._told: set[str] = set()
         self._window: collections.deque[_Sweeps] = collections.deque(maxlen=_SWEEPS)
+        self._uses: weakref.WeakKeyDictionary[Any, tuple[int, dict[Use, None]]]
+        self._uses = weakref.WeakKeyDictionary()  # by column: the latest step with any, and those
+
+    def note_use(self, column: Any, func: Any, args: Sequence[Any], *, is_whole: bool) -> None:
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        is_square = len(tensors) == 2 and tensors[0] is tensors[1]
+        with_sparse = any(tensor.layout is not torch.strided for tensor in tensors)
+        use = Use(str(func.overloadpacket), is_whole, is_square, with_sparse)
+        self._uses[column] = self.steps, dict.fromkeys([*self.uses(column), use])
+
+    def uses(self, column: Any) -> list[Use]:
+        """Return the uses of a table's weights since the last step."""
+        step, uses = self._uses.get(column, (None, {}))
+        return list(uses) if step == self.steps else []
 
     def warn(self, cause: str, message: str) -> None:
         if cause not in self._told:
@@ -66,26 +98,31 @@ class Costs:
 
     def note_sweep(self, cause: str, shape: Sequence[int], start: float) -> None:
         """Count a sweep that has just ended. Warn if they come on every step, or take most time."""
-        seconds, how = time.perf_counter() - start, ""
+        seconds = time.perf_counter() - start if math.prod(shape) >= SMALLEST_TOLD_OF else 0.0
         if not self._window or self._window[-1].step != self.steps:
-            self._window.append(_Sweeps(self.steps, start, collections.Counter()))
-        if math.prod(shape) >= SMALLEST_TOLD_OF:
-            self._window[-1].seconds[cause] += seconds  # type: ignore[assignment]
+            self._window.append(_Sweeps(self.steps, start, collections.defaultdict(float)))
+        self._window[-1].seconds[cause] += seconds
         if len(self._window) < _SWEEPS:
             return
-        oldest, *others, newest = self._window
-        spent = sum((sweeps.seconds for sweeps in others), oldest.seconds)
-        if oldest.step == newest.step - _SWEEPS + 1:
+        *earlier, newest = self._window
+        spent = sum(sum(sweeps.seconds.values()) for sweeps in earlier)
+        if earlier[0].step == newest.step - _SWEEPS + 1:
             how = "after every step, so each step costs a sweep of the table"
-        elif (share := spent.total() / (newest.start - oldest.start)) > 0.5:
-            cause, how = (
-                spent.most_common(1)[0][0],
-                f"so often that it takes {share:.0%} of the time",
-            )
-        if how:
-            self.warn(
-                cause,
-                f"`{cause}` needs every row of a table of shape {tuple(shape)} {how}. Do it less "
-                "often, look up only the rows that you need (weight[ids], leanstep.gather), or "
-                f"pass {self._lazy} to the optimizer.",
-            )
+        elif (share := spent / (newest.start - earlier[0].start)) > 0.5:
+            how = f"so often that it takes {share:.0%} of the time"
+        else:
+            return
+        # Only the first reader after a step sweeps, so one that came once can hide the usual one.
+        counts = collections.Counter(name for sweeps in self._window for name in sweeps.seconds)
+        if counts[cause] > _SWEEPS // 2:
+            who = f"`{cause}`"
+        elif max(counts.values()) <= _SWEEPS // 2:
+            cause, who = "several readers", "One of " + ", ".join(f"`{name}`" for name in counts)
+        else:
+            return
+        self.warn(
+            cause,
+            f"{who} needs every row of a table of shape {tuple(shape)} {how}. Do it less often, or "
+            "look up only the rows that you need (weight[ids], leanstep.gather). Passing "
+            f"{self._lazy} to the optimizer also avoids it, but gives other results.",
+        )

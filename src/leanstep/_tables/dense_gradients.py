@@ -1,71 +1,23 @@
-"""Notices a table that was made sparse but gets dense gradients, and works out the likely cause."""
+"""Notices a table that is sparse but gets dense gradients, or one that wasn't but could be."""
 
 import collections
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from leanstep._tables import modules
-from leanstep._tables.binding import Binding, TableBinding
-from leanstep._tables.costs import SMALLEST_TOLD_OF
+from leanstep._registry import UNNAMED
+from leanstep._tables import gradient, modules
+from leanstep._tables.binding import Binding
+from leanstep._tables.costs import SMALLEST_TOLD_OF, Costs
+from leanstep._tables.diagnosis import Diagnosis, Sample, diagnose, sample
 
 # The user is told when so many of so many steps in a row were dense.
 _DENSE_STEPS, _OUT_OF = 3, 32
 
-_ROWS_SAMPLED = 256
-
-
-class Diagnosis(NamedTuple):
-    """Why a gradient is dense.
-
-    Attributes:
-        decay: For an L2 penalty, the `weight_decay` that adds the same gradient.
-    """
-
-    cause: str
-    repair: str
-    decay: float | None = None
-
-
-_L2 = Diagnosis(
-    "an L2 penalty on the whole table in the loss",
-    "Take it out of the loss, and give the table's group weight_decay={decay} instead. That is "
-    "equal in SGD, Adam, Adagrad, RMSprop and Adadelta, but not where decay is decoupled, as in "
-    "AdamW",
-)
-_L1 = Diagnosis(
-    "an L1 penalty on the whole table in the loss",
-    "Penalise only the rows that the batch looked up, or use Ftrl's l1. Both give other results",
-)
-_INDEXED = Diagnosis(
-    "a lookup such as a slice or torch.gather, or an old dense gradient that "
-    "zero_grad(set_to_none=False) keeps",
-    "Call the module or use weight[ids], and let zero_grad set gradients to None",
-)
-_EVERY_ROW = Diagnosis(
-    "a use of every row in the loss, such as a tied softmax or scoring against all rows",
-    "Score a sample of the rows, or untie the weights. To accept the cost, set sparse=False",
-)
-
-
-def _diagnose(weights: Tensor, grad: Tensor) -> Diagnosis:
-    """Judge by what a dense gradient does to most rows, which few batches can have looked up."""
-    step = max(1, len(weights) // _ROWS_SAMPLED)
-    w, g = (tensor[::step].detach().cpu().double() for tensor in (weights, grad))
-    trained = w.any(1)  # A penalty leaves no trace on a row of zeros.
-    w, g = (w[trained], g[trained]) if trained.any() else (w, g)
-    if g.any(1).double().mean() < 0.5:
-        return _INDEXED
-    for found, direction in ((_L2, w), (_L1, w.sign())):
-        factors = (g * direction).sum(1) / direction.square().sum(1)
-        factor = factors.nanmedian()
-        fitting = (g - factor * direction).norm(dim=1) < 0.02 * g.norm(dim=1)
-        if factor > 0 and fitting.double().mean() > 0.25:
-            return found._replace(decay=float(factor) if found is _L2 else None)
-    return _EVERY_ROW
+# A parameter looks like a table if a gradient reaches no more than this share of its rows.
+_MOST_LOOKED_UP = 0.25
 
 
 class DenseGradients:
@@ -75,26 +27,52 @@ class DenseGradients:
         causes: What was found for each table that the user has been told of.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, costs: Costs) -> None:
         self.causes: weakref.WeakKeyDictionary[Binding, Diagnosis]
         self.causes = weakref.WeakKeyDictionary()
-        self._steps: dict[int, collections.deque[int] | None] = {}  # by the parameter's id
+        self._costs = costs
+        # These go by the parameter's id.
+        self._judged: set[int] = set()
+        self._samples: dict[int, collections.deque[Sample]] = {}
+        self._last: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
-    def note(self, binding: TableBinding, grad: Tensor) -> Diagnosis | None:
-        """Count a dense step of a table whose rows are current. Diagnose it if it is a waste."""
-        param, key = binding.param, id(binding.param)
-        if param.dim() != 2 or param.numel() < SMALLEST_TOLD_OF or not binding.is_plain:
+    def note(self, binding: Binding, grad: Tensor) -> Diagnosis | None:
+        """Count a dense step of a parameter whose rows are current. Diagnose a wasteful one."""
+        param, table, key = binding.param, binding.table, id(binding.param)
+        if table is None:
+            if UNNAMED in param.__dict__ and key not in self._judged and type(grad) is Tensor:
+                self._point_out(param, grad)
             return None
-        if (steps := self._steps.setdefault(key, collections.deque(maxlen=_DENSE_STEPS))) is None:
+        if key in self._judged or param.numel() < SMALLEST_TOLD_OF or not binding.is_plain:
             return None
-        steps.append(binding.count.value)
-        if len(steps) < _DENSE_STEPS or steps[-1] - steps[0] >= _OUT_OF:
+        weights = binding.columns.weights
+        if binding.is_flattened:
+            weights, grad = (tensor.view(param.shape).t() for tensor in (weights, grad))
+        samples = self._samples.setdefault(key, collections.deque(maxlen=_DENSE_STEPS))
+        samples.append(sample(binding.count.value, weights, grad))
+        is_kept, self._last[key] = self._last.get(key) is param.grad, param.grad  # type: ignore[assignment]
+        if len(samples) < _DENSE_STEPS or samples[-1].step - samples[0].step >= _OUT_OF:
             return None
-        self._steps[key] = None
-        if binding.table.index is None and key not in modules.sparse_modules():
+        self._judged.add(key)
+        if table.index is None and not modules.is_meant_to_be_sparse(param):
             return None
-        self.causes[binding] = _diagnose(binding.columns.weights, grad)
+        self.causes[binding] = diagnose(samples, self._costs.uses(table.weights), is_kept=is_kept)
         return self.causes[binding]
+
+    def _point_out(self, param: Tensor, grad: Tensor) -> None:
+        """Judge a parameter that `sparsify` wasn't told of, by its first gradient other than 0."""
+        if not (reached := int(grad[..., None].flatten(1).any(1).sum())):
+            return
+        self._judged.add(id(param))
+        if reached <= _MOST_LOOKED_UP * len(param) and not gradient.is_sparsified(param):
+            name = getattr(param, UNNAMED)
+            self._costs.warn(
+                f"the parameter {name}",
+                f"Each step updates all {len(param):,} rows of the parameter {name!r}, though its "
+                f"gradient reached only {reached:,}. If it is looked up with [ids], F.embedding or "
+                f"index_select, leanstep.sparsify(model, {name!r}) gives the same results at the "
+                "cost of those rows.",
+            )
 
 
 def messages(caller: str, found: Sequence[tuple[torch.Size, Diagnosis]]) -> dict[str, str]:
@@ -108,7 +86,7 @@ def messages(caller: str, found: Sequence[tuple[torch.Size, Diagnosis]]) -> dict
             if len(alike) == 1
             else f"{len(alike)} sparse tables, the largest of shape {largest}, get"
         )
-        decays = list(dict.fromkeys(f"{diagnosis.decay or 0:.3g}" for _, diagnosis in alike))
+        decays = list(dict.fromkeys(f"{diagnosis.decay or 0:.5g}" for _, diagnosis in alike))
         decay = " or ".join(decays) + " (leanstep.summary says which)" * (len(decays) > 1)
         texts[cause] = (
             f"{caller}: {which} dense gradients, so each step updates every row. The likely cause "

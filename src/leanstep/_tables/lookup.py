@@ -15,8 +15,9 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 from leanstep import _torch
 from leanstep._backends.base import BagRows, Bags, OffsetsError, check_memory, plain, working_dtype
 from leanstep._backends.portable import find_bags
+from leanstep._registry import SPARSIFIED
 from leanstep._rows import ID_DTYPES, RowGradient, as_rows, as_sparse, check_ids
-from leanstep._tables import gradient
+from leanstep._tables import elements, gradient
 from leanstep._tables.gradient_rows import GradientRows
 from leanstep._tables.rows_named import is_ids, wrapped
 from leanstep._tables.table import Table
@@ -236,10 +237,31 @@ def _table_to_read(param: Tensor, ids: Any) -> Table | None:
 def _embedding(
     param: Tensor, ids: Tensor, padding: int = -1, by_frequency: bool = False, sparse: bool = False
 ) -> Tensor | None:
-    table = _table_to_read(param, ids)
-    if table is None or len(table.row_shape) != 1 or (needs_grad(param) and not sparse):
+    if by_frequency:
         return None
-    return None if by_frequency else look_up(param, table, ids, None if padding < 0 else padding)
+    if (table := _table_to_read(param, ids)) is None:
+        return _look_up_columns(param, ids, padding)
+    if len(table.row_shape) != 1 or (not sparse and _wants_dense_gradient(param)):
+        return None
+    return look_up(param, table, ids, None if padding < 0 else padding)
+
+
+def _wants_dense_gradient(param: Tensor) -> bool:
+    """Tell whether `sparse=False` counts. A sparsified table's gradient acts dense anyway."""
+    return needs_grad(param) and SPARSIFIED not in param.__dict__
+
+
+def _look_up_columns(transposed: Tensor, ids: Tensor, padding: int) -> Tensor | None:
+    """Serve a lookup in the transpose of a matrix whose table has a row for each element."""
+    flat = None if is_recording() else elements.as_flat(transposed)
+    if flat is None or (table := _table_to_read(flat, ids)) is None:
+        return None
+    check_ids("lookup", ids, len(transposed))
+    distinct, places = ids.unique(return_inverse=True)
+    rows = look_up(flat, table, elements.of_columns(distinct, *transposed.shape)).t()
+    if padding >= 0:
+        rows = rows.where((distinct != padding)[:, None], rows.detach())
+    return F.embedding(places, rows)
 
 
 def _embedding_bag(
@@ -254,7 +276,7 @@ def _embedding_bag(
     padding: int | None,
 ) -> tuple[Tensor, ...] | None:
     table = _table_to_read(param, ids)
-    if table is None or len(table.row_shape) != 1 or (needs_grad(param) and not sparse):
+    if table is None or len(table.row_shape) != 1 or (not sparse and _wants_dense_gradient(param)):
         return None
     if by_frequency or ids.dim() != 1 or not is_ids(offsets) or offsets.dim() != 1:
         return None

@@ -34,6 +34,15 @@ def sparse_modules() -> dict[int, nn.Module]:
     return {id(param): module for module in modules for param in table_weights(module)}
 
 
+def is_meant_to_be_sparse(param: Tensor) -> bool:
+    """Tell whether a parameter is a sparse module's table, or one that `sparsify` was told of."""
+    holders = [m for m in list(TABLE_MODULES.values()) if any(p is param for p in table_weights(m))]
+    if any(getattr(module, "sparse", False) for module in holders):
+        return True
+    # A sparsified module with `sparse=False` is one whose cost the user has accepted.
+    return gradient.is_sparsified(param) and not any(map(gradient.is_sparsified, holders))
+
+
 def own_tables(module: nn.Module) -> None:
     """Have a table module's weights own their tables, where they can."""
     TABLE_MODULES[id(module)] = module

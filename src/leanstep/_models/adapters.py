@@ -1,0 +1,85 @@
+"""Makes peft's adapters on embeddings cost their rows, without importing peft."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from leanstep._registry import BY_COLUMNS, EVERY_NAME, SPARSIFIED, mark_parameters
+from leanstep._tables.gradient import is_sparsified
+
+#: Marks an embedding that `sparsify` has seen, even if it was left dense: peft may wrap it later.
+_SEEN = "_leanstep_seen"
+
+
+def serve(model: nn.Module) -> None:
+    """Serve the adapters that a model has, and any that its embeddings get later."""
+    for module in model.modules():
+        if isinstance(module, nn.Embedding):
+            setattr(module, _SEEN, True)
+    for module in model.modules():
+        for name, child in module.named_children():
+            _notice(module, name, child)
+
+
+def _notice(layer: nn.Module, name: str, child: Any) -> None:
+    """Look at a module that is being made a part of another."""
+    if name not in ("base_layer", "lora_embedding_A", "trainable_tokens_delta"):
+        return
+    if not any(cls.__module__.startswith("peft.") for cls in type(layer).__mro__):
+        return
+    base = child if name == "base_layer" else getattr(layer, "base_layer", None)
+    while hasattr(base, "base_layer"):
+        base = base.base_layer  # type: ignore[union-attr]
+    if not isinstance(base, nn.Embedding) or _SEEN not in vars(base):
+        return
+    if name == "lora_embedding_A":
+        mark_parameters(child, EVERY_NAME, {SPARSIFIED: True, BY_COLUMNS: True})
+    elif name == "trainable_tokens_delta":
+        mark_parameters(child, EVERY_NAME, {SPARSIFIED: True})
+        vars(layer)["forward_adapters"] = _NewTokens(layer)
+    elif is_sparsified(base) or not base.weight.requires_grad:
+        # Peft passes `sparse` on for weights that it has computed, and their backward pass refuses
+        # a sparse gradient. The lookups of a sparsified weight cost their rows without it.
+        base.sparse = False
+
+
+register_module_module_registration_hook(_notice)
+
+
+class _NewTokens:
+    """The lookup of one `TrainableTokensLayer`. Its own writes them into a copy of the table."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self._layer: Any = layer
+        self._sorted: dict[str, tuple[list[int], Tensor, Tensor]] = {}  # by the adapter's name
+
+    def __call__(self, x: Tensor, active_adapters: Sequence[str], *args: Any, **kwargs: Any) -> Any:
+        layer, base = self._layer, self._layer.base_layer
+        names = [name for name in active_adapters if name in layer.trainable_tokens_delta]
+        is_plain = base.max_norm is None and not base.scale_grad_by_freq and not x.is_nested
+        is_on = len(names) == 1 and not layer.disable_adapters and not layer.merged
+        if not (is_plain and is_on and (tokens := self._tokens(names[0], len(base.weight)))):
+            return type(layer).forward_adapters(layer, x, active_adapters, *args, **kwargs)
+        known, order = (tensor.to(x.device) for tensor in tokens)
+        places = torch.searchsorted(known, x.long().contiguous()).clamp_(max=len(known) - 1)
+        rows = F.embedding(x, base.weight, base.padding_idx)
+        new = F.embedding(order[places], layer.trainable_tokens_delta[names[0]]).to(rows)
+        if base.padding_idx is not None:
+            new = new.where((x != base.padding_idx)[..., None], new.detach())
+        rows = new.where((known[places] == x)[..., None], rows)
+        scale = layer._get_embed_scale() if hasattr(layer, "_get_embed_scale") else None
+        return rows if scale is None else rows * scale.to(rows.dtype)
+
+    def _tokens(self, name: str, rows: int) -> tuple[Tensor, Tensor] | None:
+        """Return an adapter's tokens in order, and the row of each, unless they are irregular."""
+        listed = list(self._layer.token_indices[name])
+        if name not in self._sorted or self._sorted[name][0] != listed:
+            with torch.inference_mode(False):
+                self._sorted[name] = (listed, *torch.tensor(listed, device="cpu").sort())
+        _, known, order = self._sorted[name]
+        is_regular = listed and known[0] >= 0 and known[-1] < rows and known.diff().all()
+        return (known, order) if is_regular else None
