@@ -19,7 +19,7 @@ from leanstep._rules.recorder import record_catch_up, record_update
 from leanstep._rules.rule import Hyper, Idle, L2DecayError, NoClosedFormError, Rule, Slot
 from leanstep._rules.tape import Update
 from leanstep._shards import is_shard, over_shards
-from leanstep._tables import dense_gradients
+from leanstep._tables import dense_gradients, diagnosis
 from leanstep._tables.binding import Binding, TableBinding
 from leanstep._tables.changes import Skipped
 from leanstep._tables.cohort import Cohort
@@ -73,7 +73,7 @@ class Step:
         self._plans: list[Callable[[], None]] = []
         self._actions: list[Callable[[], object]] = []
         self._obstacles: dict[Obstacle, list[Sequence[int]]] = {}
-        self._wasted: list[tuple[torch.Size, dense_gradients.Diagnosis]] = []
+        self._wasted: list[tuple[torch.Size, diagnosis.Diagnosis]] = []
 
     def begin_group(self, h: Hyper, slots: tuple[Slot, ...]) -> None:
         self._h, self._slots = h, slots

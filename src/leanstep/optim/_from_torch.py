@@ -77,7 +77,7 @@ def _class_for(optimizer: Any) -> type[Optimizer]:
             f"subclass may change it. {repair}, or build one of those. Nothing was changed."
         )
     step = vars(optimizer).get("step")
-    is_watched = hasattr(step, "_wrapped_by_lr_sched") and step.__wrapped__ is kind.step  # type: ignore[union-attr]
+    is_watched = hasattr(step, "_wrapped_by_lr_sched") and step.__wrapped__ is kind.step
     if step is not None and not is_watched:
         raise TypeError(
             f"from_torch: something has replaced the `step` of this {name}, and would go on "
