@@ -16,11 +16,12 @@ def living_wrappers() -> list[DistributedDataParallel]:
 
 def _has_tables(model: nn.Module) -> bool:
     # `import leanstep` runs this module, so nothing slow is imported until a DDP is built.
+    from leanstep._tables.gradient import is_sparsified
     from leanstep._tables.modules import is_table_module
     from leanstep._tables.weight import Weight
 
     is_sparse = any(is_table_module(module) and module.sparse for module in model.modules())
-    return is_sparse or any(isinstance(param, Weight) for param in model.parameters())
+    return is_sparse or any(isinstance(p, Weight) or is_sparsified(p) for p in model.parameters())
 
 
 def _notice(parent: nn.Module, name: str, model: nn.Module | None) -> None:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from leanstep._tables.elements import as_tables
 from leanstep.distributed import _group, _replicas, _stepping, _torch
 from leanstep.distributed._sharded import find_shards
 from leanstep.nn._torch import inside_ddp
@@ -148,8 +149,8 @@ class Averager:
         progress, self._progress = self._progress, _replicas.Progress()
         if by_ddp or any(param.requires_grad for param in replicas.values()):
             hooked = wrapper if _torch.has_comm_hook(wrapper) and not by_ddp else None
-            with _group.using(self._group()):
-                _replicas.average(list(replicas.values()), progress, hooked)
+            with _group.using(self._group()), as_tables(list(replicas.values())) as params:
+                _replicas.average(params, progress, hooked)
         self._averages, self._averaged_last = self._averages + 1, True
 
     def _in_its_group(self) -> bool:

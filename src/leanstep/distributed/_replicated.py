@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from torch import Tensor, nn
 
-from leanstep._tables.modules import is_table_module, own_tables, table_weights
+from leanstep._tables.modules import is_table_module, own_bare_tables, own_tables, table_weights
 from leanstep.distributed import _dynamic, _group
 from leanstep.distributed._sharded import Shard, find_shards
 from leanstep.nn import EmbeddingCollection
@@ -36,7 +36,7 @@ def find_tables(caller: str, model: nn.Module, ignored: Collection[Tensor]) -> s
                 refuse_max_norm(caller, name, module)
                 own_tables(module)
             tables |= weights
-    return tables.difference(ignored)
+    return (tables | own_bare_tables(model)).difference(ignored)
 
 
 def unite(
