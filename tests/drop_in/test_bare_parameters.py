@@ -104,8 +104,7 @@ def test_a_big_one_whose_rows_are_all_used_is_pointed_out_only_if_it_was_named()
 
 
 def on_two_ranks():
-    rank = torch.distributed.get_rank()
-    dense = Factors()
+    rank, dense = torch.distributed.get_rank(), Factors()
     train(nn.parallel.DistributedDataParallel(dense), torch.optim, shift=rank)
     for wrap in (nn.parallel.DistributedDataParallel, leanstep.distributed.parallelize):
         ours = leanstep.sparsify(Factors(), ["table", "bias"])

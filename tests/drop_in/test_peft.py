@@ -110,3 +110,20 @@ def test_lora_resumes(way, tmp_path):
     train(second, new, range(3, 5))
     assert is_behind(trained(second)[0])
     check(second, dense)
+
+
+@pytest.mark.parametrize("cause", ["state that is kept for each row", "a view", "tied softmax"])
+def test_a_big_adapter_that_costs_every_row_is_named(cause):
+    model = leanstep.sparsify(nn.Sequential(nn.Embedding(2**16, 2), nn.Linear(2, 1)))
+    model = peft.get_peft_model(model, CONFIGS["lora"]())
+    held = None if cause.startswith("state") else trained(model)[0].T
+    opt = optim.RowWiseAdagrad(trained(model))
+
+    def steps():
+        for _ in range(3):
+            opt.zero_grad()
+            (model(torch.tensor([1])) + (held.sum() if "tied" in cause else 0)).backward()
+            opt.step()
+
+    with pytest.warns(leanstep.DenseCostWarning, match=cause):
+        steps()

@@ -6,18 +6,21 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
-from leanstep._registry import UNNAMED
-from leanstep._tables import gradient, modules
+from leanstep._registry import BY_COLUMNS, SPARSIFIED, UNNAMED
+from leanstep._tables import elements, gradient, modules, weight
 from leanstep._tables.binding import Binding
 from leanstep._tables.costs import SMALLEST_TOLD_OF, Costs
-from leanstep._tables.diagnosis import Diagnosis, Sample, diagnose, sample
+from leanstep._tables.diagnosis import STATE_BY_ROWS, Diagnosis, Sample, diagnose, sample
 
 # The user is told when so many of so many steps in a row were dense.
 _DENSE_STEPS, _OUT_OF = 3, 32
 
 # A parameter looks like a table if a gradient reaches no more than this share of its rows.
 _MOST_LOOKED_UP = 0.25
+
+_TIED = "the loss reaches most of its rows, as a tied softmax does. No cheaper form is equal"
 
 
 class DenseGradients:
@@ -40,7 +43,9 @@ class DenseGradients:
         """Count a dense step of a parameter whose rows are current. Diagnose a wasteful one."""
         param, table, key = binding.param, binding.table, id(binding.param)
         if table is None:
-            if UNNAMED in param.__dict__ and key not in self._judged and type(grad) is Tensor:
+            is_marked = UNNAMED in param.__dict__ or SPARSIFIED in param.__dict__
+            is_new = is_marked and key not in self._judged and type(param) is Parameter
+            if is_new and param.numel() >= SMALLEST_TOLD_OF:
                 self._point_out(param, grad)
             return None
         if key in self._judged or param.numel() < SMALLEST_TOLD_OF or not binding.is_plain:
@@ -56,15 +61,24 @@ class DenseGradients:
         self._judged.add(key)
         if table.index is None and not modules.is_meant_to_be_sparse(param):
             return None
-        self.causes[binding] = diagnose(samples, self._costs.uses(table.weights), is_kept=is_kept)
-        return self.causes[binding]
+        found = diagnose(samples, self._costs.uses(table.weights), is_kept=is_kept)
+        if BY_COLUMNS in vars(param) and not elements.can_hold(binding.encodings):
+            found = STATE_BY_ROWS
+        self.causes[binding] = found
+        return found
 
     def _point_out(self, param: Tensor, grad: Tensor) -> None:
-        """Judge a parameter that `sparsify` wasn't told of, by its first gradient other than 0."""
-        if not (reached := int(grad[..., None].flatten(1).any(1).sum())):
+        """Judge a parameter that is not yet a table, by its first gradient other than zero."""
+        by_rows = grad.t() if BY_COLUMNS in vars(param) else grad
+        if not (reached := int(by_rows[..., None].flatten(1).any(1).sum())):
             return
         self._judged.add(id(param))
-        if reached <= _MOST_LOOKED_UP * len(param) and not gradient.is_sparsified(param):
+        is_looked_up, shape = reached <= _MOST_LOOKED_UP * len(by_rows), tuple(param.shape)
+        if gradient.is_sparsified(param):
+            if obstacle := weight.why_not_a_weight(param):
+                why = ". ".join(obstacle) if is_looked_up else _TIED
+                self._costs.warn(why, f"A table of shape {shape} stays dense, because {why}.")
+        elif is_looked_up:
             name = getattr(param, UNNAMED)
             self._costs.warn(
                 f"the parameter {name}",

@@ -16,6 +16,7 @@ from leanstep._tables.costs import Use
 _ROWS_SAMPLED = 256
 
 _PRODUCTS = ("mm", "mv", "matmul", "linear", "dot", "cdist", "euclidean_dist")
+_LOOKUPS = ("embedding", "embedding_bag", "index", "index_select", "gather", "take")
 _OF_PENALTIES = {"aten.pow", "aten.abs", "aten.norm", "aten.linalg_vector_norm", "aten.sum"}
 
 
@@ -88,6 +89,10 @@ _KEPT = Diagnosis(
     "an old dense gradient that zero_grad(set_to_none=False) keeps",
     "Let zero_grad set gradients to None",
 )
+STATE_BY_ROWS = Diagnosis(
+    "state that is kept for each row, in a LoRA matrix that has a column for each id",
+    "Give it an optimizer with state for each element, in 32 or 16 bits, such as AdamW",
+)
 _UNSEEN = Diagnosis(
     "something other than the loss, such as a hook, an edit of `.grad`, a compiled function or a "
     "wrapper for distributed training",
@@ -145,16 +150,13 @@ def diagnose(samples: Sequence[Sample], uses: Collection[Use], *, is_kept: bool)
     last = samples[-1]
     if last.penalty is not None:
         return _which_l2(samples) if last.penalty is _L2 else last.penalty
-    whole = [use.operator for use in uses if use.is_whole]
-    partial = [use.operator for use in uses if not use.is_whole]
+    partial = [use.operator for use in uses if not use.is_whole or use.operator.endswith(_LOOKUPS)]
+    uses = [use for use in uses if use.is_whole and not use.operator.endswith(_LOOKUPS)]
+    whole = [use.operator for use in uses]
     # A norm alone may well be for a log, so any other use is the likelier cause.
-    others = [
-        use.operator
-        for use in uses
-        if use.is_whole and use.operator not in _OF_PENALTIES and not use.is_square
-    ]
+    others = [use.operator for use in uses if not (use.operator in _OF_PENALTIES or use.is_square)]
     products = [name for name in others if name.endswith(_PRODUCTS)]
-    if sparse := [use.operator for use in uses if use.is_whole and use.with_sparse]:
+    if sparse := [use.operator for use in uses if use.with_sparse]:
         found, operators = _PROPAGATION, sparse
     elif others:
         found, operators = _BEFORE_LOOKUP if last.is_zero else _EVERY_ROW, products or others

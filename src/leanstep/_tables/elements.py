@@ -5,7 +5,8 @@ optimizers. So its table has a row for each element. The parameter, its state an
 their shapes and strides: they are views of that table's flat tensors.
 """
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,13 +15,18 @@ from torch import Tensor
 from leanstep._interrupts import Uninterrupted
 from leanstep._registry import BY_COLUMNS
 from leanstep._rules.rule import Kind
-from leanstep._tables import weight
+from leanstep._tables import gradient, weight
 from leanstep._tables.encoded import Encoded
 from leanstep._tables.lock import LOCK
 from leanstep._tables.storage import FIXED, Column
 from leanstep._tables.table import Table
 from leanstep._tables.weight import Weight
 from leanstep._tables.wrapper import Geometry, memory_of
+
+
+def can_hold(encodings: Iterable[Encoded]) -> bool:
+    """Tell whether some state means the same however its parameter is cut into rows."""
+    return all(e.slot.kind is Kind.ELEMENT and not e.format.has_scales for e in encodings)
 
 
 def flatten(tensors: tuple[Tensor, ...], encodings: Iterable[Encoded]) -> list[Column] | None:
@@ -31,10 +37,9 @@ def flatten(tensors: tuple[Tensor, ...], encodings: Iterable[Encoded]) -> list[C
     param, *state = tensors
     if BY_COLUMNS not in vars(param) or not isinstance(param, Weight):
         return None
-    by_element = all(e.slot.kind is Kind.ELEMENT and not e.format.has_scales for e in encodings)
     can_move = all(t.is_contiguous() and not weight.why_not_a_weight(t) for t in tensors)
     with Uninterrupted(LOCK):
-        if not (by_element and can_move and param._table.storage is FIXED):
+        if not (can_hold(encodings) and can_move and param._table.storage is FIXED):
             if param.is_flattened():
                 _move(param, Table(memory_of(param, "an optimizer with state for each row")))
             return None
@@ -64,6 +69,18 @@ def as_flat(transposed: Tensor) -> Weight | None:
     if transposed.stride() != (1, len(transposed)):
         return None
     return transposed.t().view(-1)  # type: ignore[return-value]
+
+
+@contextlib.contextmanager
+def as_tables(params: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Put a flat view in place of each such parameter, for code that replaces gradients by rows."""
+    views = {p: p.detach().view(-1) for p in params if isinstance(p, Weight) and p.is_flattened()}
+    for param, view in views.items():
+        gradient.mark_as_sparsified(view)
+        view.grad = None if param.grad is None else param.grad.reshape(-1)
+    yield [views.get(param, param) for param in params]
+    for param, view in views.items():
+        param.grad = None if view.grad is None else view.grad.view(param.shape)
 
 
 def of_columns(ids: Tensor, columns: int, height: int) -> Tensor:

@@ -54,6 +54,12 @@ def own_tables(module: nn.Module) -> None:
         _keep_gradient_dense(param)
 
 
+def own_bare_tables(model: nn.Module) -> set[Tensor]:
+    """Return the trainable parameters that `sparsify` took, once they own their tables."""
+    marked = [p for p in model.parameters() if p.requires_grad and gradient.is_sparsified(p)]
+    return {param for param in marked if isinstance(param, Weight) or weight.own(param)}
+
+
 def _keep_gradient_dense(param: Tensor) -> None:
     if not isinstance(param, Weight):
         gradient.wrap_sparse_gradients(param)
