@@ -12,6 +12,7 @@ nav:
   - Tutorial: tutorial.md
   - Training:
       - existing-models.md
+      - recommenders.md
       - optimizers.md
       - many-tables.md
       - dynamic-tables.md

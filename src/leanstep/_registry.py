@@ -1,5 +1,6 @@
 """Notes torch's tables as they are made. An optimizer is given only their parameters."""
 
+import copy
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -28,21 +29,37 @@ _MARKS = "_leanstep_marks"
 ON_NEW_WEIGHT: list[Callable[[nn.Parameter], None]] = []
 
 
-def mark_parameters(module: nn.Module, name: str, marks: dict[str, Any]) -> None:
+class _Marks(dict[str, dict[str, Any]]):
+    """The attributes for a module's parameters, by name. A copy of a parameter would lose them."""
+
+    def __init__(self, parameters: dict[str, Any], marks: Any = ()) -> None:
+        super().__init__(marks)
+        self._parameters = parameters  # the module's own dict
+        for name, param in parameters.items():
+            _mark(self, name, param)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Marks":
+        return _Marks(copy.deepcopy(self._parameters, memo), self)
+
+    def __reduce__(self) -> Any:
+        """A pickle keeps its parameters' attributes, and loads where leanstep isn't installed."""
+        return dict, (dict(self),)
+
+
+def mark_parameters(module: nn.Module, name: str, attributes: dict[str, Any]) -> None:
     """Set attributes on a module's parameter of some name, and on any that takes its place."""
-    vars(module).setdefault(_MARKS, {}).setdefault(name, {}).update(marks)
-    for own_name, param in module.named_parameters(recurse=False, remove_duplicate=False):
-        _mark(module, own_name, param)
+    own = vars(module)
+    own[_MARKS] = _Marks(own["_parameters"], {**own.get(_MARKS, {}), name: attributes})
 
 
-def _mark(module: nn.Module, name: str, param: nn.Parameter) -> None:
-    for key in (EVERY_NAME, name):
-        vars(param).update(vars(module)[_MARKS].get(key, {}))
+def _mark(marks: dict[str, dict[str, Any]], name: str, param: nn.Parameter | None) -> None:
+    if param is not None:
+        vars(param).update(marks.get(EVERY_NAME, {}) | marks.get(name, {}))
 
 
 def _note(module: nn.Module, name: str, param: Any) -> None:
-    if param is not None and _MARKS in vars(module):
-        _mark(module, name, param)
+    if _MARKS in vars(module):
+        _mark(vars(module)[_MARKS], name, param)
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
         TABLE_MODULES[id(module)] = module
         if name == "weight" and param is not None and SPARSIFIED in vars(module):

@@ -54,7 +54,7 @@ def check(ours, dense, atol=1e-10):
 @pytest.mark.parametrize("order", ["first", "frozen, then first", "last"])
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_an_adapter_costs_its_rows_whichever_call_comes_first(kind, order, monkeypatch):
-    ours, dense = build(kind, order), build(kind)
+    ours, dense = copy.deepcopy(build(kind, order)), build(kind)
     train(dense, torch.optim.AdamW(trained(dense), lr=0.1))
     with monkeypatch.context() as patch:
         patch.delattr(peft.tuners.trainable_tokens.TrainableTokensLayer, "get_merged_weights")
@@ -110,6 +110,25 @@ def test_lora_resumes(way, tmp_path):
     train(second, new, range(3, 5))
     assert is_behind(trained(second)[0])
     check(second, dense)
+
+
+@pytest.mark.parametrize("kind", ["lora", "tokens"])
+def test_adapters_can_be_added_disabled_and_cast(kind):
+    outputs = []
+    for model, module in ((build(kind, "first"), optim), (build(kind), torch.optim)):
+        torch.manual_seed(1)
+        model.add_adapter("second", CONFIGS[kind]())
+        model.set_adapter("second")
+        train(model.double(), module.AdamW(trained(model), lr=0.1))
+        assert is_behind(trained(model)[0]) == (module is optim)
+        with model.disable_adapter():
+            plain = model(torch.arange(30))
+        with torch.inference_mode():
+            outputs.append((plain, model(torch.arange(30, dtype=torch.int32))))
+        outputs[-1] += (model.float()(torch.tensor(3)),)
+        with pytest.raises(IndexError):
+            model(torch.tensor([30]))
+    torch.testing.assert_close(*outputs)
 
 
 @pytest.mark.parametrize("cause", ["state that is kept for each row", "a view", "tied softmax"])

@@ -40,7 +40,9 @@ def _notice(layer: nn.Module, name: str, child: Any) -> None:
         mark_parameters(child, EVERY_NAME, {SPARSIFIED: True, BY_COLUMNS: True})
     elif name == "trainable_tokens_delta":
         mark_parameters(child, EVERY_NAME, {SPARSIFIED: True})
-        vars(layer)["forward_adapters"] = _NewTokens(layer)
+        if "forward_adapters" not in vars(layer):
+            layer.register_forward_pre_hook(_bind_lookup)
+            _bind_lookup(layer)
     elif is_sparsified(base) or not base.weight.requires_grad:
         # Peft passes `sparse` on for weights that it has computed, and their backward pass refuses
         # a sparse gradient. The lookups of a sparsified weight cost their rows without it.
@@ -50,15 +52,21 @@ def _notice(layer: nn.Module, name: str, child: Any) -> None:
 register_module_module_registration_hook(_notice)
 
 
+def _bind_lookup(layer: nn.Module, args: Any = ()) -> None:
+    """Give a layer its own `_NewTokens`. A replica by `DataParallel` has the original's."""
+    if getattr(vars(layer).get("forward_adapters"), "layer", None) is not layer:
+        vars(layer)["forward_adapters"] = _NewTokens(layer)
+
+
 class _NewTokens:
     """The lookup of one `TrainableTokensLayer`. Its own writes them into a copy of the table."""
 
     def __init__(self, layer: nn.Module) -> None:
-        self._layer: Any = layer
+        self.layer: Any = layer
         self._sorted: dict[str, tuple[list[int], Tensor, Tensor]] = {}  # by the adapter's name
 
     def __call__(self, x: Tensor, active_adapters: Sequence[str], *args: Any, **kwargs: Any) -> Any:
-        layer, base = self._layer, self._layer.base_layer
+        layer, base = self.layer, self.layer.base_layer
         names = [name for name in active_adapters if name in layer.trainable_tokens_delta]
         is_plain = base.max_norm is None and not base.scale_grad_by_freq and not x.is_nested
         is_on = len(names) == 1 and not layer.disable_adapters and not layer.merged
@@ -76,7 +84,7 @@ class _NewTokens:
 
     def _tokens(self, name: str, rows: int) -> tuple[Tensor, Tensor] | None:
         """Return an adapter's tokens in order, and the row of each, unless they are irregular."""
-        listed = list(self._layer.token_indices[name])
+        listed = list(self.layer.token_indices[name])
         if name not in self._sorted or self._sorted[name][0] != listed:
             with torch.inference_mode(False):
                 self._sorted[name] = (listed, *torch.tensor(listed, device="cpu").sort())

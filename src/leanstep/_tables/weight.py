@@ -233,8 +233,6 @@ class Weight(Wrapper):
         copied.__class__ = self._plain_class
         if gradient.is_sparsified(self):
             gradient.mark_as_sparsified(copied)
-        if BY_COLUMNS in vars(self):
-            setattr(copied, BY_COLUMNS, True)
         own(copied)
         return copied
 
