@@ -10,6 +10,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from leanstep._registry import BY_COLUMNS, EVERY_NAME, SPARSIFIED, mark_parameters
 from leanstep._tables.gradient import is_sparsified
+from leanstep._torch import untraced
 
 #: Marks an embedding that `sparsify` has seen, even if it was left dense: peft may wrap it later.
 _SEEN = "_leanstep_seen"
@@ -63,7 +64,7 @@ class _NewTokens:
 
     def __init__(self, layer: nn.Module) -> None:
         self.layer: Any = layer
-        self._sorted: dict[str, tuple[list[int], Tensor, Tensor]] = {}  # by the adapter's name
+        self._sorted: dict[str, tuple[list[int], tuple[Tensor, Tensor] | None]] = {}
 
     def __call__(self, x: Tensor, active_adapters: Sequence[str], *args: Any, **kwargs: Any) -> Any:
         layer, base = self.layer, self.layer.base_layer
@@ -86,8 +87,9 @@ class _NewTokens:
         """Return an adapter's tokens in order, and the row of each, unless they are irregular."""
         listed = list(self.layer.token_indices[name])
         if name not in self._sorted or self._sorted[name][0] != listed:
-            with torch.inference_mode(False):
-                self._sorted[name] = (listed, *torch.tensor(listed, device="cpu").sort())
-        _, known, order = self._sorted[name]
-        is_regular = listed and known[0] >= 0 and known[-1] < rows and known.diff().all()
-        return (known, order) if is_regular else None
+            is_regular = len(set(listed)) == len(listed) > 0
+            is_regular = is_regular and min(listed) >= 0 and max(listed) < rows
+            with untraced(), torch.inference_mode(False):
+                tokens = torch.tensor(listed, device="cpu").sort() if is_regular else None
+            self._sorted[name] = listed, None if tokens is None else (tokens.values, tokens.indices)
+        return self._sorted[name][1]
