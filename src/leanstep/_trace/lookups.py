@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from leanstep._rows import ID_DTYPES, check_ids
+from leanstep._tables.gradient import is_sparsified
 from leanstep._tables.lookup import gather
 from leanstep._torch import untraced
 from leanstep._trace import runtime
@@ -115,7 +116,8 @@ class Lookups:
             return self._eager(_embed, (ids, table, None, None), options)
         if padding is not None and not -len(table) <= padding < len(table):
             return None  # Torch has the message for that.
-        if options["sparse"] if _needs_grad(table) else self._is_state(table):
+        is_sparse = options["sparse"] or is_sparsified(table)
+        if is_sparse if _needs_grad(table) else self._is_state(table):
             return self._rows(table, ids, None if padding is None else padding % len(table))
         self._check_ids(ids, len(table))
         return None
@@ -138,23 +140,29 @@ class Lookups:
         return self._rows(table, ids.to(table.device), None) if table.dim() else None
 
     def _index(self, table: Tensor, ids: Any) -> Tensor | None:
-        """Serve `parameter[ids]` without a gradient, which eager does without a sweep too."""
+        """Serve `parameter[ids]` where eager needs no sweep and no dense gradient either."""
         self._fix((table, ids))
-        if not self._only_reads(table, ids):
+        if not self._costs_its_rows(table, ids):
             return None
         return self._rows(table, ids.where(ids >= 0, ids + len(table)).to(table.device), None)
 
     def _index_select(self, *args: Any, **kwargs: Any) -> Tensor | None:
         self._fix((args, kwargs))
         match args:
-            case (table, 0, ids) if not kwargs and self._only_reads(table, ids) and ids.dim() == 1:
+            case (table, 0, ids) if (
+                not kwargs and self._costs_its_rows(table, ids) and ids.dim() == 1
+            ):
                 return self._rows(table, ids, None)
         return None
 
-    def _only_reads(self, table: Tensor, ids: Any) -> bool:
-        """Tell whether ids pick rows of a parameter that is to get no gradient from them."""
+    def _costs_its_rows(self, table: Tensor, ids: Any) -> bool:
+        """Tell whether ids pick rows of a parameter that is to get no dense gradient from them."""
         picks_rows = table.requires_grad and _are_ids(ids) and ids.dim() > 0 and table.dim() > 0
-        return picks_rows and not _needs_grad(table) and self._is_state(table)
+        return (
+            picks_rows
+            and (is_sparsified(table) or not _needs_grad(table))
+            and self._is_state(table)
+        )
 
     def _one_hot(self, tensor: Tensor, num_classes: int = -1) -> Tensor | None:
         """Torch's own checks read values, so they have to run on every call."""
