@@ -34,12 +34,17 @@ class Factors(nn.Module):
         return (self.head(self.look_up(self.table, ids)).sum() + self.bias[ids].sum()).square()
 
 
-def train(model, module=optim, shift=0):
+def train(model, module=optim, shift=0, wrap=lambda step: step):
     opt = module.AdamW(model.parameters(), lr=0.1)
-    for step in range(5):
+
+    @wrap
+    def step(ids):
         opt.zero_grad()
-        model(torch.tensor([[1, 2], [2, 9]]) + 3 * (step % 3) + shift).backward()
+        model(ids).backward()
         opt.step()
+
+    for number in range(5):
+        step(torch.tensor([[1, 2], [2, 9]]) + 3 * (number % 3) + shift)
     return opt
 
 
@@ -51,6 +56,14 @@ def test_a_named_parameter_trains_as_a_dense_one(name, module):
     train(ours, module), train(dense, torch.optim)
     if module is optim:
         assert all(is_behind(p) and is_listed(p.grad) for p in (ours.table, ours.bias))
+    torch.testing.assert_close(ours.state_dict(), dense.state_dict(), rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize("name", ["from the end", "embedding", "index_select"])
+def test_a_named_parameter_costs_its_rows_in_a_traced_step(name):
+    ours, dense = leanstep.sparsify(Factors(LOOKUPS[name]), "table"), Factors(LOOKUPS[name])
+    train(ours, wrap=leanstep.trace), train(dense, torch.optim)
+    assert is_behind(ours.table)
     torch.testing.assert_close(ours.state_dict(), dense.state_dict(), rtol=0, atol=1e-10)
 
 
