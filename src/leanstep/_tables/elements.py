@@ -74,6 +74,7 @@ def as_flat(transposed: Tensor) -> Weight | None:
 @contextlib.contextmanager
 def as_tables(params: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """Put a flat view in place of each such parameter, for code that replaces gradients by rows."""
+    views: dict[Tensor, Tensor]
     views = {p: p.detach().view(-1) for p in params if isinstance(p, Weight) and p.is_flattened()}
     for param, view in views.items():
         gradient.mark_as_sparsified(view)
