@@ -96,7 +96,8 @@ STATE_BY_ROWS = Diagnosis(
 _UNSEEN = Diagnosis(
     "something other than the loss, such as a hook, an edit of `.grad`, a compiled function or a "
     "wrapper for distributed training",
-    f"Have it leave the rows that the batch didn't look up alone, or, {_ACCEPT}",
+    "In compiled code, look rows up with F.embedding(ids, weight, sparse=True). Have anything else "
+    f"leave the rows outside the batch alone. Otherwise, {_ACCEPT}",
 )
 
 
