@@ -19,7 +19,7 @@ from leanstep._rules.recorder import record_catch_up, record_update
 from leanstep._rules.rule import Hyper, Idle, L2DecayError, NoClosedFormError, Rule, Slot
 from leanstep._rules.tape import Update
 from leanstep._shards import is_shard, over_shards
-from leanstep._tables import dense_gradients
+from leanstep._tables import dense_gradients, diagnosis
 from leanstep._tables.binding import Binding, TableBinding
 from leanstep._tables.changes import Skipped
 from leanstep._tables.cohort import Cohort
@@ -73,7 +73,7 @@ class Step:
         self._plans: list[Callable[[], None]] = []
         self._actions: list[Callable[[], object]] = []
         self._obstacles: dict[Obstacle, list[Sequence[int]]] = {}
-        self._wasted: list[tuple[torch.Size, dense_gradients.Diagnosis]] = []
+        self._wasted: list[tuple[torch.Size, diagnosis.Diagnosis]] = []
 
     def begin_group(self, h: Hyper, slots: tuple[Slot, ...]) -> None:
         self._h, self._slots = h, slots
@@ -99,6 +99,8 @@ class Step:
         if table is None or table.lent:
             binding.columns.check_memory()
         self._bindings.append(binding)
+        if binding.is_flattened:
+            grad = (grad if grad.layout is torch.strided else grad.to_dense()).reshape(-1)
         is_ours = type(grad) is Gradient and grad._is_whole
         if (found := grad._rows.for_step() if is_ours else self._read(binding, grad)) is None:  # type: ignore[attr-defined]
             return
@@ -216,8 +218,8 @@ class Step:
         update = self._update(batch, batch.bindings, lambda: batch.values)
         for binding, grad in zip(batch.bindings, batch.values, strict=True):
             binding.prepare_for_all_rows()
-            if binding.table is not None and (found := self._dense_gradients.note(binding, grad)):
-                self._wasted.append((grad.shape, found))
+            if found := self._dense_gradients.note(binding, grad):
+                self._wasted.append((binding.param.shape, found))
         backend, columns = batch.bindings[0].dense, list(map(_columns, batch.bindings))
         self._actions.append(functools.partial(backend.step_dense, update, columns, batch.values))
 
