@@ -108,8 +108,14 @@ def _load(table: "DynamicTable", saved: dict[str, Any], *, assign: bool) -> None
         table._index.reserve(table.weight, len(own) + 1)
         table._clear(keep=ids[own])
         for part in own.split(block_length(table.weight)) if len(own) else ():
-            rows = table._place(ids[part], times[part])
-            table.weight[rows] = values[part].to("cpu", table.weight.dtype)
+            is_new = table._index.vocabulary.admitted.find(ids[part].numpy()) == 0
+            rows, given = (
+                table._place(ids[part], times[part]),
+                values[part].to("cpu", table.weight.dtype),
+            )
+            table.weight[rows] = given
+            if is_new.any():  # A moving average starts as the row.
+                table._index._reset(table.weight, rows.numpy()[is_new], given[is_new].contiguous())
         table._set_rest(saved)
         table._trim()
         if "start" in saved:

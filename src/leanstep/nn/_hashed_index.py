@@ -327,7 +327,9 @@ class HashedIndex(Index):
         _scatter(table.weights.tensor, rows, values)
         for state in table.states:
             for column, row in zip(state.columns.values(), state.fresh, strict=True):
-                _scatter(column.tensor, rows, row)
+                _scatter(
+                    column.tensor, rows, values.to(column.tensor.dtype) if row is None else row
+                )
         table.note_overwritten(torch.from_numpy(rows))
         self.pending.forget(weight, rows)
 
