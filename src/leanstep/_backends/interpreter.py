@@ -12,7 +12,7 @@ from leanstep._backends.base import Backlog, Columns, working_dtype
 from leanstep._history import History
 from leanstep._history.history import TERMS
 from leanstep._rules.rule import Kind
-from leanstep._rules.tape import LEAVES, ON_WORDS, REDUCTIONS, Tape
+from leanstep._rules.tape import DRIFTS, LEAVES, ON_WORDS, REDUCTIONS, Tape
 
 #: Some rows: distinct int64 ids, or a range.
 Index: TypeAlias = Tensor | slice
@@ -48,8 +48,8 @@ class Interpreter:
         self._column = (-1, *[1] * (len(table.shape) - 1))
         if backlog is not None and isinstance(backlog.history, History):
             stamps, self._places = table.stamps[rows].unique(return_inverse=True)
-            found = backlog.history.coefficients(stamps.cpu().numpy())
-            self._coefficients = torch.from_numpy(found).to(table.device, self._wide)
+            self._history, self._stamps = backlog.history, stamps.cpu().numpy()
+            self._found: dict[bool, Tensor] = {}
 
     def ids(self) -> Tensor:
         if isinstance(self._rows, Tensor):
@@ -102,8 +102,8 @@ class Interpreter:
                 return self._scalars[number]
             case "constant":
                 return torch.full((), number, dtype=self._wide, device=table.device)
-            case "span":
-                return self._coefficient(number)
+            case "span" | "average_span":
+                return self._coefficient(name, number)
             case "grad" | "buffer":
                 return self._inputs[number].to(self._working)
             case "zero":
@@ -119,8 +119,15 @@ class Interpreter:
             return value.to(self._wide).reshape(self._column)
         return _as_words(value) if value.dtype is torch.uint8 else value.to(self._working)
 
-    def _coefficient(self, number: int) -> Tensor:
-        return self._coefficients[self._places, number].view(self._column)
+    def _coefficients(self, operation: str) -> Tensor:
+        """Return the weights' coefficients for each stamp, or the average's."""
+        if (of_average := operation.startswith("average")) not in self._found:
+            found = self._history.coefficients(self._stamps, of_average=of_average)
+            self._found[of_average] = torch.from_numpy(found).to(self._table.device, self._wide)
+        return self._found[of_average]
+
+    def _coefficient(self, operation: str, number: int) -> Tensor:
+        return self._coefficients(operation)[self._places, number].view(self._column)
 
     def _apply(self, name: str, operands: list[Any]) -> Tensor:
         if name in ON_WORDS:
@@ -131,10 +138,10 @@ class Interpreter:
             rows = operands[0].expand(shape).reshape(shape[0], self._table.width)
             reduced = rows.mean(1) if name == "row_mean" else rows.amax(1)
             return reduced.to(self._wide).view(self._column)
-        if name == "drift":
+        if name in DRIFTS:
             root, total = operands[0], torch.zeros_like(operands[0])
-            for k in range(TERMS, self._coefficients.shape[1], 2):
-                a, b = (self._coefficient(k + i).to(self._working) for i in (0, 1))
+            for k in range(TERMS, self._coefficients(name).shape[1], 2):
+                a, b = (self._coefficient(name, k + i).to(self._working) for i in (0, 1))
                 total += a / (1 + b * root)
             return total
         return _OPERATIONS[name](*operands)

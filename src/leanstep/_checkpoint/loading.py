@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from leanstep._checkpoint import manifest, records, tensors, watching
 from leanstep._checkpoint.contents import ModelContents, check_arguments, misfit
 from leanstep._checkpoint.incoming import Chain, Incoming
-from leanstep._checkpoint.optimizers import OptimizerContents
+from leanstep._checkpoint.optimizers import OptimizerContents, Optimizers, take_apart
 from leanstep._checkpoint.tensors import Entry
 from leanstep._interrupts import Uninterrupted
 from leanstep._tables.lock import LOCK
@@ -22,9 +22,7 @@ from leanstep.distributed import _group
 
 
 @eager
-def load(
-    path: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.Optimizer | None = None
-) -> Any:
+def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers = None) -> Any:
     """Load what `save` wrote, in place. In a process group of any size, every rank must call this.
 
     A table that was sharded loads into a plain one, and the other way round. A checkpoint that is
@@ -38,7 +36,7 @@ def load(
         path: The directory that was given to `save`.
         model: A model with the same names, shapes and dtypes in its state dict.
         optimizer: An optimizer with the same class name and groups. Its options are loaded too.
-            Leave it out to load the model alone.
+            Leave it out to load the model alone. With a moving average, pass `[optimizer, ema]`.
 
     Returns:
         The `extra` that was saved.
@@ -56,6 +54,7 @@ def load(
         >>> torch.equal(plain.weight, sharded.full_weight())
         True
     """
+    optimizer, needs_average = take_apart("load", optimizer)
     check_arguments("load", path, model, optimizer)
     path = Path(path)
     with Uninterrupted(LOCK), torch.no_grad(), contextlib.ExitStack() as stack:
@@ -66,7 +65,7 @@ def load(
         )
         loading.plan()
         _group.together("load", loading.verify)
-        _group.together("load", loading.check)
+        _group.together("load", loading.check, needs_average)
         return loading.overwrite()
 
 
@@ -131,7 +130,7 @@ class _Loading:
             blocks = (block for key in self._plain_keys() for block in self._catalog[key].blocks)
             self._last.verify([self._last.notes, *(block.extent for block in blocks)][rank::ranks])
 
-    def check(self) -> None:
+    def check(self, needs_average: bool) -> None:
         self._notes = notes = self._last.read_notes()
         dynamic = {
             k: self._last.tensors[r.column(0)] for k, r in self._records.items() if r.rows is None
@@ -139,7 +138,9 @@ class _Loading:
         self._contents.check(self._catalog, dynamic, notes["model"])
         if self._optimizer is not None:
             self._state = OptimizerContents("load", self._optimizer, self._contents)
-            self._zeros = self._state.prepare(self._catalog, notes["optimizer"])
+            self._zeros = self._state.prepare(
+                self._catalog, notes["optimizer"], needs_average=needs_average
+            )
             served = {table.record.columns[0] for table in self._tables if table.is_optimizers}
             for key, record in self._records.items():
                 if record.is_optimizers and record.columns[0] not in served:
@@ -182,6 +183,8 @@ class _Loading:
         for key, module in contents.dynamic.items():
             module._index.restore_start(self._notes.get("starts", {}).get(key))
         contents.finish(self._notes["model"], {t.param for t, table in followed if table})
+        if state is not None:
+            state.finish(self._notes["optimizer"])
         return self._notes["extra"]
 
     def _load_table(self, incoming: Incoming, held: dict[Tensor, Any]) -> Table | None:

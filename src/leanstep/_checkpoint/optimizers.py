@@ -1,11 +1,12 @@
 """What a checkpoint holds of an optimizer, and whether it fits another.
 
 Its notes are a dict of `kind` (its class's name), `groups` (with parameters by name), `state` (by
-name, without the tensors that have rows) and `stored` (the names of those).
+name, without the tensors that have rows) and `stored` (the names of those). If it has a moving
+average, that is one more piece of state, and the notes have its `ema_decay`.
 """
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,10 +16,39 @@ from leanstep._backends import memory
 from leanstep._checkpoint.contents import ModelContents, is_dense, misfit, require_same_names
 from leanstep._checkpoint.index import Stored
 from leanstep._checkpoint.tensors import Entry
+from leanstep._rules.average import AVERAGE
 from leanstep._rules.encoding import Format
 from leanstep._tables.encoded import Encoded
 from leanstep._tables.index import left_out
 from leanstep._tables.state import convert, held_encoding
+
+#: What `save` and `load` take for an optimizer.
+Optimizers: TypeAlias = torch.optim.Optimizer | Sequence[torch.optim.Optimizer | optim.EMA] | None
+
+
+def _unwrapped(optimizer: Any) -> Any:
+    return getattr(optimizer, "optimizer", optimizer)  # Accelerate and Lightning wrap it.
+
+
+def take_apart(caller: str, given: Any) -> tuple[Any, bool]:
+    """Return the optimizer that a call was given, and whether its `EMA` came with it."""
+    items = given if isinstance(given, list | tuple) else [given]
+    averages = [item for item in items if isinstance(item, optim.EMA)]
+    optimizer, *others = [item for item in items if not isinstance(item, optim.EMA)] or [None]
+    if others:
+        raise TypeError(
+            f"{caller}: got {1 + len(others)} optimizers. Pass the one that trains the tables, "
+            "with its EMA if it has one, and keep others' state dicts in `extra`."
+        )
+    averaging = getattr(_unwrapped(optimizer), "_averaging", None)
+    if any(ema._averaging is not averaging for ema in averages):
+        raise ValueError(
+            f"{caller}: an EMA is kept with its optimizer's state, and this one isn't that of an "
+            "optimizer in the call. Pass [optimizer, ema]. Nothing was changed."
+        )
+    if averaging is not None:
+        averaging.refuse_if_applied(caller)
+    return optimizer, bool(averages)
 
 
 def _can_be_joined(state: Any, shard: Tensor) -> bool:
@@ -40,7 +70,8 @@ class OptimizerContents:
 
     def __init__(self, caller: str, optimizer: torch.optim.Optimizer, model: ModelContents) -> None:
         self._optimizer, self._model = optimizer, model
-        self.is_ours = isinstance(getattr(optimizer, "optimizer", optimizer), optim.Optimizer)
+        self.is_ours = isinstance(_unwrapped(optimizer), optim.Optimizer)
+        self._averaging = getattr(_unwrapped(optimizer), "_averaging", None)
         params = [param for group in optimizer.param_groups for param in group["params"]]
         for param in params:
             if param not in model.names:
@@ -56,6 +87,8 @@ class OptimizerContents:
 
     def export(self) -> tuple[dict[str, Entry], dict[str, Any]]:
         """Return the entries and the notes to save."""
+        if self._averaging is not None:
+            _unwrapped(self._optimizer)._averages()  # A new group's have yet to be made.
         with left_out():
             packed, names = self._optimizer.state_dict(), list(self._params)
         entries, state, stored = {}, {}, {}
@@ -83,10 +116,11 @@ class OptimizerContents:
         for group in groups:  # A checkpoint holds whole tables.
             group.pop(_shards.OWNER, None)
         kind = type(self._optimizer).__name__
-        return entries, {"kind": kind, "groups": groups, "state": state, "stored": stored}
+        notes = {"kind": kind, "groups": groups, "state": state, "stored": stored}
+        return entries, notes | ({"ema_decay": self._averaging.decay} if self._averaging else {})
 
     def prepare(
-        self, stored: Mapping[str, Stored], notes: Mapping[str, Any] | None
+        self, stored: Mapping[str, Stored], notes: Mapping[str, Any] | None, *, needs_average: bool
     ) -> dict[str, Any]:
         """Check a checkpoint, and return its state dict with zeros for the stored tensors."""
         model_only = "To load the model alone, pass no optimizer"
@@ -94,6 +128,8 @@ class OptimizerContents:
             raise misfit("the checkpoint was saved without an optimizer", model_only)
         if notes["kind"] != (kind := type(self._optimizer).__name__):
             raise misfit(f"the checkpoint has the state of {notes['kind']}, not {kind}", model_only)
+        if needs_average and "ema_decay" not in notes:
+            raise misfit("the checkpoint was saved without an EMA", "Load it, and then make one")
         ours, repair = self._optimizer.param_groups, "Group the parameters as they were"
         if len(notes["groups"]) != len(ours):
             counts = f"{len(notes['groups'])} parameter groups, and the optimizer {len(ours)}"
@@ -134,6 +170,17 @@ class OptimizerContents:
             fits = all(slot in held and held[slot].dtype == v.dtype for slot, v in saved.items())
             empty[params[index]] = {slot: held[slot] for slot in saved} if fits else saved
         return empty
+
+    def finish(self, notes: Mapping[str, Any]) -> None:
+        """Once everything is loaded, drop averages that aren't wanted, or start missing ones."""
+        decay = notes.get("ema_decay")
+        if self._averaging is not None and decay is not None:
+            self._averaging.decay = float(decay)
+        elif self._averaging is not None:
+            _unwrapped(self._optimizer)._restart_averages(self._averaging)
+        elif decay is not None:
+            for state in self._optimizer.state.values():
+                state.pop(AVERAGE.name, None)
 
     def adopt(self, param: Tensor, filled: Mapping[str, Tensor]) -> bool:
         """Make some tensors a parameter's state, and tell whether they weren't so already.

@@ -94,6 +94,7 @@ class Outgoing:
         changes = self.table.changes
         if not (
             isinstance(changes, Journal)
+            and not self.table.shows_average
             and (changes.since, changes.saved_as) == (last_part, self.keys + self.record.columns)
             and watching.changes_of(self.table)
         ):
@@ -169,6 +170,8 @@ class Outgoing:
 
     def restart(self, part: str) -> None:
         """Record the changes from now on, as those since a part that has been published."""
+        if self.table.shows_average:  # The trained weights will come back unseen.
+            return
         clock = self.dynamic._index.vocabulary.clock if self.dynamic else 0
         journal = Journal(self.table.columns, part, clock, self.keys + self.record.columns)
         watching.watch(self.param, self.table, journal)

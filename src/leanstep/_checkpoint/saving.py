@@ -17,7 +17,7 @@ from leanstep._checkpoint.compaction import Estimate
 from leanstep._checkpoint.contents import ModelContents, check_arguments
 from leanstep._checkpoint.index import Part
 from leanstep._checkpoint.manifest import Listing
-from leanstep._checkpoint.optimizers import OptimizerContents
+from leanstep._checkpoint.optimizers import OptimizerContents, Optimizers, take_apart
 from leanstep._checkpoint.outgoing import Outgoing
 from leanstep._checkpoint.tensors import Entry
 from leanstep._checkpoint.writer import Writer, write_index
@@ -52,7 +52,7 @@ def _check_notes(notes: dict[str, Any]) -> int:
 def save(
     path: str | os.PathLike[str],
     model: nn.Module,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Optimizers = None,
     *,
     extra: Any = None,
     incremental: bool = False,
@@ -65,7 +65,7 @@ def save(
     Args:
         path: A directory, on a file system that all ranks share. It is made if need be.
         model: The model, with or without sharded tables, wrapped or not.
-        optimizer: Its optimizer, ours or torch's.
+        optimizer: Its optimizer, ours or torch's, or `[optimizer, ema]`.
         extra: Anything small that should be saved in the same step, such as a scheduler's state
             dict and the position in the data. Rank 0's is kept, and `load` returns it.
         incremental: Of each table, write only the rows that have changed since the last
@@ -88,6 +88,7 @@ def save(
         ...     leanstep.load(path, table, optimizer)
         {'step': 2}
     """
+    optimizer, _ = take_apart("save", optimizer)
     check_arguments("save", path, model, optimizer)
     path = Path(path)
     with Uninterrupted(LOCK), torch.no_grad(), contextlib.ExitStack() as stack:

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from leanstep._history.layout import FACTORS
 from leanstep._rules.rule import Drift, Idle, Kind, Span
-from leanstep._rules.tape import BINARY, UNARY, Tape, Update, intern
+from leanstep._rules.tape import BINARY, DRIFTS, UNARY, Tape, Update, intern
 from leanstep._tables.changes import Skipped
 
 _SPAN, _DRIFT = len(Span._fields), len(Drift._fields)
@@ -38,6 +39,7 @@ def encode(steps: Sequence[Skipped]) -> Schedule:
     for effect, catch_up, count in steps:
         if isinstance(effect, Idle):
             formula, arguments = (catch_up, True), [*effect.span, *(effect.drift or [0] * _DRIFT)]
+            arguments += [] if effect.decay is None else [effect.decay]
         else:
             formula, arguments = (effect.tape, False), [*effect.scalars]
         lines.append([numbers.setdefault(formula, len(numbers)), count, *arguments])
@@ -54,6 +56,10 @@ def encode(steps: Sequence[Skipped]) -> Schedule:
 def decode(schedule: Schedule, kinds: tuple[Kind, ...]) -> list[Skipped]:
     """Return the steps of a table whose weights and slots are of the given kinds."""
     formulas = dict(enumerate(_check(kinds, **formula) for formula in schedule.formulas))
+    averaged = {
+        number: tape.uses("average_span") or tape.uses("average_drift")
+        for number, (tape, _) in formulas.items()
+    }
     steps = []
     for number, count, *arguments in schedule.steps.tolist():
         tape, scalars = formulas[number]
@@ -61,7 +67,8 @@ def decode(schedule: Schedule, kinds: tuple[Kind, ...]) -> list[Skipped]:
             raise ValueError(f"the step after {count} is incomplete")
         if scalars is None:
             drift = Drift(*arguments[_SPAN : _SPAN + _DRIFT])
-            idle = Idle(Span(*arguments[:_SPAN]), drift if drift.eps else None)
+            decay = arguments[_SPAN + _DRIFT] if averaged[number] else None
+            idle = Idle(Span(*arguments[:_SPAN]), drift if drift.eps else None, decay)
             steps.append(Skipped(idle, tape, int(count)))
         else:
             steps.append(Skipped(Update(tape, arguments[:scalars]), None, int(count)))
@@ -73,9 +80,9 @@ def _check(
 ) -> tuple[Tape, int | None]:
     """Return a formula's tape, and its number of scalars unless it is a closed form."""
     scalars = sum(name == "scalar" for name, *_ in operations)
-    leaves = {"span": _SPAN} if closed else {"scalar": scalars, "grad": 1}
+    leaves = {"span": _SPAN, "average_span": FACTORS} if closed else {"scalar": scalars, "grad": 1}
     leaves["tensor"] = len(kinds)
-    arity = _ARITY | {"drift" if closed else "row_mean": 1}
+    arity = _ARITY | dict.fromkeys(DRIFTS if closed else ["row_mean"], 1)
     for at, (name, *operands) in enumerate(operations):
         if name == "constant":
             sound = len(operands) == 1 and type(operands[0]) is float

@@ -11,6 +11,9 @@ from leanstep._jit import struct
 #: The floats in a `Span`.
 SPAN = 6
 
+#: What stands for a span in the history of a moving average. See averages.py.
+FACTORS = 3
+
 #: Entries per block. See spans.py.
 BLOCK = 64
 
@@ -20,8 +23,10 @@ LONGEST_PANEL = 512
 
 Header, HEADER = struct(
     # `size` is a power of two, and `now` a position. No panel but the newest `growing` is open.
-    # The coefficients of the first `ages` ages are tabulated. The last six are addresses.
-    "size now cautious growing ages recent entries blocks drafts step work",
+    # The coefficients of the first `ages` ages are tabulated, in `width` floats each.
+    "size now cautious growing ages width "
+    # Addresses. The last three are 0 unless there is a moving average.
+    "recent entries blocks drafts step work averages average_blocks average_drafts",
     # The relative error allowed in the drift, and the factor below which state counts as gone.
     "tolerance tiny",
 )
@@ -38,6 +43,15 @@ ENTRY = np.dtype(
     ]
 )
 
+AVERAGE_ENTRY = np.dtype(
+    [
+        ("factors", np.float64, FACTORS),
+        ("count", np.int64),
+        ("a", np.float64, NODES),
+        ("b", np.float64, NODES),
+    ]
+)
+
 #: What a panel needs only while it still grows.
 DRAFT = np.dtype(
     [("open", np.int64), ("origin", np.float64), ("moments", np.float64, 2 * NODES + 1)]
@@ -46,5 +60,6 @@ DRAFT = np.dtype(
 #: The shape of the scratch space in which a quadrature is worked out.
 WORK = (NODES + 5, 2 * NODES + 1)
 
-#: The step being recorded: a `Span`, then a `Drift`, whose `eps` is 0 if there is none.
-STEP = SPAN + 3
+#: The step being recorded: a `Span`, then a `Drift`, whose `eps` is 0 if there is none, and then
+#: the decay of any moving average.
+STEP = SPAN + 4

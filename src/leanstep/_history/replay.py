@@ -55,6 +55,10 @@ class Replay:
         self._records[self._kept] = count, *update.scalars
         self._kept, self.steps = self._kept + 1, self.steps + 1
 
+    def latest(self) -> Update:
+        """Return the step that was recorded last."""
+        return Update(self.tape, self.scalars()[-1].tolist())
+
     def scalars(self) -> NDArray[np.float64]:
         """Return a row for each step that a row may have missed, the latest last."""
         return self._records[: self._kept, 1:]

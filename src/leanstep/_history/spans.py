@@ -33,7 +33,7 @@ def _then(a: Any, b: Any) -> Any:
 
 
 @helper
-def _load(address: int) -> Any:
+def load(address: int) -> Any:
     span = view(address, SPAN, np.float64)
     return span[0], span[1], span[2], span[3], span[4], span[5]
 
@@ -50,13 +50,13 @@ def _store(address: int, span: Any) -> None:
 def extend(header: Any) -> None:
     """Add the step that leads from `header.now` to the next position."""
     start = header.now & -BLOCK
-    first, step = header.entries + start * _ENTRY_SIZE, _load(header.step)
+    first, step = header.entries + start * _ENTRY_SIZE, load(header.step)
     for entry in range(first, header.entries + (header.now + 1) * _ENTRY_SIZE, _ENTRY_SIZE):
-        _store(entry, _then(_load(entry), step))
+        _store(entry, _then(load(entry), step))
     if header.now == start + BLOCK - 1:
         for number in range(header.size // BLOCK):
             block = header.blocks + number * _BLOCK_SIZE
-            _store(block, _then(_load(block), _load(first)))
+            _store(block, _then(load(block), load(first)))
         _store(header.blocks + start // BLOCK * _BLOCK_SIZE, _IDENTITY)
     _store(header.entries + ((header.now + 1) & (header.size - 1)) * _ENTRY_SIZE, _IDENTITY)
 
@@ -64,8 +64,8 @@ def extend(header: Any) -> None:
 @helper
 def since(header: Any, stamp: int) -> Any:
     """Return the span from `stamp` until now."""
-    start, span = header.now & -BLOCK, _load(header.entries + stamp * _ENTRY_SIZE)
+    start, span = header.now & -BLOCK, load(header.entries + stamp * _ENTRY_SIZE)
     if stamp & -BLOCK == start:
         return span
-    span = _then(span, _load(header.blocks + stamp // BLOCK * _BLOCK_SIZE))
-    return _then(span, _load(header.entries + start * _ENTRY_SIZE))
+    span = _then(span, load(header.blocks + stamp // BLOCK * _BLOCK_SIZE))
+    return _then(span, load(header.entries + start * _ENTRY_SIZE))

@@ -69,10 +69,11 @@ class Drift(NamedTuple):
 
 
 class Idle(NamedTuple):
-    """What one step does to a row whose gradient is zero."""
+    """What one step does to a row whose gradient is zero. `decay` is a moving average's."""
 
     span: Span = Span()
     drift: Drift | None = None
+    decay: float | None = None
 
 
 class NoClosedFormError(Exception):

@@ -16,16 +16,17 @@ from leanstep._rules.rule import Kind
 Op: TypeAlias = tuple[Any, ...]
 
 #: Leaves that are the same all along a row: one of the `scalar`s, a field of the missed steps'
-#: `span`, a `constant`, and the `weight` of an id in its bag.
-_ROW_LEAVES = frozenset({"scalar", "span", "constant", "weight"})
+#: `span` or of their `average_span`, a `constant`, and the `weight` of an id in its bag.
+_ROW_LEAVES = frozenset({"scalar", "span", "average_span", "constant", "weight"})
 
 #: The other leaves are one of the table's `tensor`s, the `grad` or a `zero` in its place, a plane
 #: of a `buffer` outside the table, and three words: a constant `word`, the element's `index`, and
 #: the rounding `key`.
 LEAVES = _ROW_LEAVES | {"tensor", "grad", "zero", "buffer", "word", "index", "key"}
 
-#: Besides the operations below there are `where`, `drift` (see rule.py) and `ftz`, which changes
-#: nothing but lets the tape's kernels flush denormal numbers to zero.
+#: Besides the operations below there are `where` and `ftz`, which changes nothing but lets the
+#: tape's kernels flush denormal numbers to zero. For the drifts, see rule.py and average.py.
+DRIFTS = frozenset({"drift", "average_drift"})
 UNARY = frozenset({"neg", "abs", "sqrt", "sign", "exp", "log"})
 BINARY = frozenset(
     {"add", "sub", "mul", "div", "pow", "maximum", "minimum", "lt", "le", "gt", "ge"}
@@ -62,7 +63,7 @@ class Tape:
             elif name in LEAVES or name in REDUCTIONS:
                 flags.append(name in _ROW_LEAVES or name in REDUCTIONS)
             else:
-                flags.append(name != "drift" and all(flags[i] for i in operands))
+                flags.append(name not in DRIFTS and all(flags[i] for i in operands))
         return tuple(flags)
 
     @functools.cached_property

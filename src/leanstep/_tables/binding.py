@@ -12,6 +12,7 @@ from torch import Tensor
 from leanstep import _backends
 from leanstep._backends.base import Columns, int64_at
 from leanstep._dtensors import is_dtensor, local
+from leanstep._rules.average import AVERAGE
 from leanstep._rules.encoding import Format
 from leanstep._rules.rule import Kind
 from leanstep._tables import gradient, weight
@@ -55,6 +56,7 @@ class Binding:
     ) -> None:
         self.param, self.state, self.encodings, self.setup = param, state, encodings, setup
         self.names = stored_names(list(encodings))
+        self._average = AVERAGE.name if any(e.slot is AVERAGE for e in encodings) else None
         self.tensors = (param, *(state[name] for name in self.names))
         self.dtype, self.device = param.dtype, param.device
         self.is_plain = param.dim() > 0 and not param.is_complex()
@@ -153,12 +155,12 @@ class TableBinding(Binding):
             tensors = list(map(weakref.ref, self.tensors[1:]))
             self.rows.on_growth = functools.partial(_follow_growth, tensors)
 
-    def _fresh_rows(self) -> list[Tensor]:
+    def _fresh_rows(self) -> list[Tensor | None]:
         row = torch.empty((1, *self.table.row_shape), dtype=self.dtype, device=self.device)
         fresh: dict[str, Tensor] = {}
         for encoded, value in self.encodings.items():
             fresh |= zip(encoded.names, entries.start(encoded, row, value), strict=True)
-        return [fresh[name] for name in self.names]
+        return [None if name == self._average else fresh[name] for name in self.names]
 
     def attach(self, costs: Costs) -> None:
         """Make this the optimizer whose steps the table's rows may miss."""

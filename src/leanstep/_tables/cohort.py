@@ -150,13 +150,14 @@ class Cohort:
         size = min(max(size, _SHORTEST_HISTORY), _LONGEST_HISTORY)
         if any(table.storage.grows for table in tables):
             size = _LONGEST_HISTORY
+        averaged = isinstance(skipped.effect, Idle) and skipped.effect.decay is not None
         if not isinstance(skipped.effect, Idle):
             longest = None if leader.storage.on_disk else 2 * _REPLAY_ROUND + 1
             history = Replay(skipped.effect.tape, longest)
-        elif isinstance(history, History) and history.size == size:
+        elif isinstance(history, History) and (history.size, history.averaged) == (size, averaged):
             history.restart()
         else:
-            history = History(size, double=leader.columns.dtype is torch.float64)
+            history = History(size, double=leader.columns.dtype is torch.float64, averaged=averaged)
         for table in tables:
             table.clear_stamps()
         self.backlog = Backlog(history, skipped.catch_up)

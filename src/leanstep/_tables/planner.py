@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from leanstep import _backends
+from leanstep._rules import average
 from leanstep._rules.rule import Hyper, Rule, Slot, only_decay
 from leanstep._tables import state as entries
 from leanstep._tables import weight
+from leanstep._tables.averages import Averaging
 from leanstep._tables.binding import Binding, TableBinding
 from leanstep._tables.costs import Costs
 from leanstep._tables.dense_gradients import DenseGradients
@@ -54,13 +56,16 @@ class Planner:
         caller: The name to put in messages.
         rule: The optimizer's rule.
         by_entry: As in `Step`.
+        averaging: The optimizer's moving average, if it has one.
 
     Attributes:
         bindings: By the parameter's `id`.
     """
 
-    def __init__(self, caller: str, rule: Rule, *, by_entry: bool) -> None:
-        self._caller, self._rule, self._by_entry = caller, rule, by_entry
+    def __init__(
+        self, caller: str, rule: Rule, *, by_entry: bool, averaging: Averaging | None
+    ) -> None:
+        self._caller, self._own_rule, self._by_entry = caller, rule, by_entry
         lazy = "weight_decay=0" if rule.idle is only_decay else "lazy=True"
         self.costs, self.dense_gradients = Costs(caller, lazy), DenseGradients()
         self.bindings: dict[int, Binding] = {}
@@ -69,11 +74,25 @@ class Planner:
         self._holdings: list[Any] = []  # the groups and the state's items, when last looked at
         self._positions: dict[int, int] = {}  # of each parameter among all, by its id
         self._plans, self._any_aliased = 0, False
+        self.set_averaging(averaging)
+
+    def set_averaging(self, averaging: Averaging | None) -> None:
+        self._averaging, self._options = averaging, {}
+        self._rule = self._own_rule if averaging is None else average.with_slot(self._own_rule)
 
     def plan(self, groups: ParamGroups, states: States, read: ReadOptions) -> Step:
         """Check every gradient, and return the step that is to be taken."""
+        decay = None
+        if self._averaging is not None:
+            self._averaging.refuse_if_applied(f"{self._caller}.step")
+            decay = self._averaging.decay
         step = Step(
-            self._caller, self._rule, self.costs, self.dense_gradients, by_entry=self._by_entry
+            self._caller,
+            self._own_rule,
+            self.costs,
+            self.dense_gradients,
+            by_entry=self._by_entry,
+            decay=decay,
         )
         forced, rebound = _backends.forced(), False
         self._plans += 1
@@ -93,10 +112,12 @@ class Planner:
                 self._routines.pop(number, None)
             for _, param in enumerate(params) if routine is None else routine.others:
                 grad = param.grad
-                if grad is None:
+                if grad is None and (decay is None or not states.get(param)):
                     continue
                 state, binding = states[param], self.bindings.get(id(param))
-                by_rows = type(grad) is Gradient or grad.layout is not torch.strided
+                by_rows = type(grad) is Gradient or (
+                    grad is not None and grad.layout is not torch.strided
+                )
                 is_bound = binding is not None and (binding.table is not None or not by_rows)
                 if binding is None or not is_bound or not binding.is_current(state, setup):
                     if id(param) not in self._positions:
@@ -104,7 +125,10 @@ class Planner:
                     del binding  # It holds the memory, which the new one must find free.
                     index, rebound = self._positions[id(param)], True
                     binding = self.bind(h, param, index, state, as_table=by_rows)
-                step.add(binding, grad)
+                if grad is None:
+                    step.add_paused(binding)
+                else:
+                    step.add(binding, grad)
             due = routine is None and self._plans % _STEPS_BETWEEN_ROUTINES == 2 and not rebound
             if due and (routine := step.make_routine(params)) is not None:
                 self._routines[number] = routine

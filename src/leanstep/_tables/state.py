@@ -16,12 +16,13 @@ from leanstep import _backends
 from leanstep._backends.base import HALF, Columns, as_real, check_memory, working_dtype
 from leanstep._dtensors import from_local, has_whole_rows, lies_like, local, spread_like
 from leanstep._rules import stored
+from leanstep._rules.average import AVERAGE
 from leanstep._rules.encoding import Format, noise_key
 from leanstep._rules.rule import Hyper, Kind, Role, Rule, Slot
 from leanstep._rules.tape import Tape, Update
 from leanstep._shards import is_shard
 from leanstep._tables.encoded import Encoded
-from leanstep._tables.weight import Weight, storage_for
+from leanstep._tables.weight import Weight, current_memory, storage_for
 from leanstep._tables.wrapper import memory_of
 from leanstep._torch import is_ordinary, without_overrides
 
@@ -75,7 +76,8 @@ def slot_bits(rule: Rule, h: Hyper) -> tuple[float, ...]:
     """Return the bits that a group's options allow each of the rule's slots."""
     bits = getattr(h, "state_bits", 32)
     exact = (
-        s.kind is not Kind.ELEMENT or (s.exact_if and getattr(h, s.exact_if)) for s in rule.slots
+        s.kind is not Kind.ELEMENT or s is AVERAGE or (s.exact_if and getattr(h, s.exact_if))
+        for s in rule.slots
     )
     return tuple([32 if is_exact else bits for is_exact in exact])
 
@@ -212,7 +214,10 @@ def conform(
         wanted, held = encoding_of(slot, rule, h, param), held_encoding(slot, state)
         if held is None or (state[held.names[0]].is_meta and not param.is_meta):
             state |= zip(wanted.names, start(wanted, param, initial(slot, h)), strict=True)
-            made = True
+            if slot is AVERAGE:
+                local(state[slot.name]).copy_(current_memory(local(param)))
+            else:
+                made = True
         elif not _fits(wanted, param, state):
             convert(held, wanted, param, state)
     return made

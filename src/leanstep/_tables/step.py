@@ -14,10 +14,12 @@ from torch import Tensor
 from leanstep import _backends, _dtensors
 from leanstep._backends import cpu
 from leanstep._backends.base import BagRows, Columns, Groups, as_real, check_memory
+from leanstep._history import Replay
 from leanstep._rows import RowGradient, check_ids
+from leanstep._rules import average
 from leanstep._rules.recorder import record_catch_up, record_update
-from leanstep._rules.rule import Hyper, Idle, L2DecayError, NoClosedFormError, Rule, Slot
-from leanstep._rules.tape import Update
+from leanstep._rules.rule import Hyper, Idle, Kind, L2DecayError, NoClosedFormError, Rule, Slot
+from leanstep._rules.tape import Tape, Update
 from leanstep._shards import is_shard, over_shards
 from leanstep._tables import dense_gradients
 from leanstep._tables.binding import Binding, TableBinding
@@ -62,13 +64,22 @@ class Step:
         dense: Its record of tables' dense gradients.
         by_entry: Whether a gradient that lists single elements updates those alone, rather than
             the rows that hold them.
+        decay: That of the optimizer's moving average, if it has one.
     """
 
     def __init__(
-        self, caller: str, rule: Rule, costs: Costs, dense: DenseGradients, *, by_entry: bool
+        self,
+        caller: str,
+        rule: Rule,
+        costs: Costs,
+        dense: DenseGradients,
+        *,
+        by_entry: bool,
+        decay: float | None,
     ) -> None:
         self._caller, self._rule, self._costs, self._by_entry = caller, rule, costs, by_entry
-        self._dense_gradients = dense
+        self._dense_gradients, self._decay = dense, decay
+        self._paused: list[tuple[Binding, _Batch]] = []
         self._bindings: list[Binding] = []
         self._plans: list[Callable[[], None]] = []
         self._actions: list[Callable[[], object]] = []
@@ -76,7 +87,7 @@ class Step:
         self._wasted: list[tuple[torch.Size, dense_gradients.Diagnosis]] = []
 
     def begin_group(self, h: Hyper, slots: tuple[Slot, ...]) -> None:
-        self._h, self._slots = h, slots
+        self._h, self._slots = h, slots if self._decay is None else slots[:-1]  # the rule's own
         self._batches: dict[tuple[Any, ...], _Batch] = {}
 
     def add(self, binding: Any, grad: Tensor) -> None:
@@ -137,7 +148,16 @@ class Step:
             return _backends.read_gradient(self._caller, grad)
         alone = _Batch(self._h, self._slots, [binding], [grad])
         self._plans.append(functools.partial(self._plan_entries, alone))
+        if self._decay is not None:
+            self.add_paused(binding)
         return None
+
+    def add_paused(self, binding: Binding) -> None:
+        """Note a parameter whose moving average takes this step without it."""
+        if isinstance(binding, TableBinding):
+            binding.attach(self._costs)
+        binding.columns.check_memory()
+        self._paused.append((binding, _Batch(self._h, self._slots)))
 
     def add_routine(self, routine: Routine, grads: list[Tensor]) -> None:
         batch = _Batch(self._h, self._slots, routine.bindings, grads)
@@ -159,6 +179,8 @@ class Step:
         try:
             for plan in self._plans:
                 plan()
+            if self._paused:
+                self._plan_pauses()
         finally:
             self._plans.clear()
         for obstacle, shapes in self._obstacles.items():
@@ -180,7 +202,12 @@ class Step:
         self._costs.steps += 1
 
     def _update(
-        self, batch: _Batch, bindings: Sequence[Binding], gradients: Callable[[], Sequence[Tensor]]
+        self,
+        batch: _Batch,
+        bindings: Sequence[Binding],
+        gradients: Callable[[], Sequence[Tensor]],
+        *,
+        replayed: bool = False,
     ) -> Update:
         """Return the rule's step. Only a rule with a `total` asks for the summed `gradients`."""
         h, rule = batch.h, self._rule
@@ -189,7 +216,7 @@ class Step:
         if h.step < 1:
             raise ValueError(f"{self._caller}: a parameter's step count is {h.step - 1}. Reset it.")
         if rule.total is None:
-            return record_update(rule, batch.slots, h)
+            return self._record(batch, replayed)
         held = [ctypes.c_double.from_address(t.state[rule.total.name].data_ptr()) for t in bindings]
         added = _backends.select(bindings[0].columns, by_row=True).sums_of_squares(gradients())
         for i, binding in enumerate(bindings):
@@ -207,10 +234,26 @@ class Step:
         self._actions.append(functools.partial(_store, held, totals.tolist()))
         setattr(h, rule.total.name, totals)  # Each formula gives all the tables' scalars at once.
         with np.errstate(all="ignore", divide="raise"):
-            tape, scalars, _ = record_update(rule, batch.slots, h)
+            tape, scalars, _ = self._record(batch, replayed)
         return Update(
             tape, np.stack(np.broadcast_arrays(*scalars), 1).ravel().tolist(), len(scalars)
         )
+
+    def _record(self, batch: _Batch, replayed: bool) -> Update:
+        update = record_update(self._rule, batch.slots, batch.h)
+        if self._decay is None:
+            return update
+        return average.averaging(update, self._decay, can_pause=replayed)
+
+    def _is_lazy(self, h: Hyper) -> bool:
+        return self._rule.idle is None or getattr(h, "lazy", False)
+
+    def _catch_up(self, batch: _Batch) -> Tape:
+        if self._decay is None:
+            return record_catch_up(self._rule, batch.slots)
+        stands_still = self._is_lazy(batch.h) or self._rule.catch_up is None
+        own = None if stands_still else record_catch_up(self._rule, batch.slots)
+        return average.catching_up(own, (Kind.ELEMENT, *[slot.kind for slot in batch.slots]))
 
     def _plan_dense(self, batch: _Batch) -> None:
         update = self._update(batch, batch.bindings, lambda: batch.values)
@@ -222,20 +265,28 @@ class Step:
         self._actions.append(functools.partial(backend.step_dense, update, columns, batch.values))
 
     def _plan_sparse(self, batch: _Batch) -> None:
-        bindings, h = batch.bindings, batch.h
+        bindings = batch.bindings
         tables: list[Table] = list(map(_table, bindings))
         for table in tables:
             if table.promotion is not None and not next(table.promotion, False):
                 table.promotion = None
         idle = self._idle(batch, tables)
-        if idle is _STILL:
+        if idle is _STILL and self._decay is None:
             self._plan_lazily(batch, tables)
             return
-        update = self._update(batch, bindings, list)
-        if isinstance(idle, Idle) and not (bindings[0].first and h.step > 1):
-            skipped = Skipped(idle, record_catch_up(self._rule, batch.slots), h.step - 1)
-        else:  # A slot that joins late starts out inconsistent, so its first step is replayed too.
-            skipped = Skipped(update, None, h.step - 1)
+        # A slot that joins late starts out inconsistent, so its first step is replayed too.
+        count = bindings[0].count.value
+        is_late = bindings[0].first and count > 0 and idle is not _STILL
+        replayed = is_late or not isinstance(idle, Idle)
+        update = (
+            None if self._rule.total else self._update(batch, bindings, list, replayed=replayed)
+        )
+        if isinstance(idle, Idle) and not replayed:
+            effect = idle if self._decay is None else Idle(idle.span, idle.drift, self._decay)
+            skipped = Skipped(effect, self._catch_up(batch), count)
+        else:
+            assert update is not None  # A rule with a total is lazy.
+            skipped = Skipped(update, None, count)
         swept = set()
         for binding in bindings:
             if type(idle) is Idle and not binding.table.lent and not binding.aliased:
@@ -244,8 +295,37 @@ class Step:
                 swept.add(binding.table)
         for cohort, members in Cohort.gather(tables):
             groups, values = self._group(batch, tables, members)
-            step = (cohort, members, update, skipped, groups, values, swept)
+            own = update or self._update(
+                batch,
+                [bindings[tables.index(table)] for table in members],
+                functools.partial(members[0].backend.sum_duplicates, groups, values),
+            )
+            step = (cohort, members, own, skipped, groups, values, swept)
             self._actions.append(functools.partial(_step_cohort, *step))
+
+    def _plan_pauses(self) -> None:
+        """Plan for the averages of parameters that take no step of their own."""
+        assert self._decay is not None
+        together: dict[object, list[tuple[Any, _Batch]]] = {}
+        for binding, batch in self._paused:
+            if (table := binding.table) is None:
+                self._actions.append(functools.partial(_average_alone, binding, self._decay))
+            else:
+                together.setdefault(table.cohort if table.behind else table, []).append(
+                    (binding, batch)
+                )
+        for pairs in together.values():
+            (leader, batch), tables = pairs[0], [binding.table for binding, _ in pairs]
+            # It must continue the tables' history, or else they would all have to catch up.
+            history, catch_up = leader.table.backlog or (None, self._catch_up(batch))
+            like = history.latest() if isinstance(history, Replay) else catch_up
+            skipped = Skipped(average.pause(like, self._decay), catch_up, leader.count.value)
+            swept = {binding.table for binding, _ in pairs if not self._can_wait(binding, _STILL)}
+            for cohort, members in Cohort.gather(tables):
+                nothing = [torch.empty(0, dtype=torch.int64, device=leader.device)] * len(members)
+                groups = members[0].backend.group(self._caller, nothing, [1] * len(members))
+                step = (cohort, members, None, skipped, groups, [], swept)
+                self._actions.append(functools.partial(_step_cohort, *step))
 
     def _plan_lazily(self, batch: _Batch, tables: list[Table]) -> None:
         groups, values = self._group(batch, tables, tables)
@@ -273,7 +353,7 @@ class Step:
     def _idle(self, batch: _Batch, tables: list[Table]) -> Idle | NoClosedFormError:
         """Say what the step does to the rows that aren't listed: `_STILL` if nothing."""
         h, leader = batch.h, batch.bindings[0]
-        if self._rule.idle is None or getattr(h, "lazy", False):
+        if self._is_lazy(h):
             return _STILL
         h.step = max(leader.count.value, 0) + 1
         h.first = leader.first or h.step == 1
@@ -310,7 +390,7 @@ class Step:
 
     def _plan_entries(self, batch: _Batch) -> None:
         (binding,), (grad,) = batch.bindings, batch.values
-        if len(binding.names) > len(batch.slots):
+        if len(binding.names) > len(binding.encodings):
             raise ValueError(
                 f"{self._caller}: a gradient lists single elements, but 8-bit state is stored by "
                 "whole rows. Use state_bits=16. Nothing was updated."
@@ -321,7 +401,13 @@ class Step:
             check_ids(f"{self._caller} (dimension {axis})", ids, grad.shape[axis])
         indices, values = sparse_parts(grad.to(binding.dtype).coalesce())
         update = self._update(batch, [binding], list)
-        binding.prepare_for_all_rows()
+        if self._decay is None:
+            binding.prepare_for_all_rows()
+        else:  # The averages take their step afterwards, with those of all other elements.
+            update = average.leaving_it_out(update)
+            binding.table.settle(indices[0])
+            binding.table.changes = None
+            binding.columns.choose_noise(binding.count.value)
         binding.cost = _SPARSE
         self._actions.append(functools.partial(_step_entries, binding, update, indices, values))
 
@@ -329,6 +415,12 @@ class Step:
 def _store(targets: Sequence[ctypes.c_double], values: Sequence[float]) -> None:
     for target, value in zip(targets, values, strict=True):
         target.value = value
+
+
+def _average_alone(binding: Binding, decay: float) -> None:
+    columns = binding.columns
+    pair = Columns(columns.weights, [columns.tensors[len(binding.encodings)]])
+    _backends.select(pair, by_row=False).step_dense(average.alone(decay), [pair], [pair.weights])
 
 
 def _step_lazily(tables: list[Table], update: Update, groups: Groups, values: list[Tensor]) -> None:
@@ -339,7 +431,7 @@ def _step_lazily(tables: list[Table], update: Update, groups: Groups, values: li
 def _step_cohort(
     cohort: Cohort,
     tables: list[Table],
-    update: Update,
+    update: Update | None,
     skipped: Skipped,
     groups: Groups,
     values: list[Tensor],

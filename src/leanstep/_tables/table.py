@@ -40,6 +40,7 @@ class State:
         columns: Their memory, by the names and in the order of `stored_names`.
         seed: That of its stochastic rounding, as a 0-d int64.
         fresh: For each column, what a row holds before it is first trained, if rows come and go.
+            None stands for the row's weights.
         on_growth: Called when the columns have got longer.
         is_in_use: Returns the binding of the optimizer that still has it, or None.
     """
@@ -51,7 +52,7 @@ class State:
         seed: Tensor | None = None,
     ) -> None:
         self.encodings, self.columns, self.seed = list(encodings), dict(columns or {}), seed
-        self.fresh: list[Tensor] = []
+        self.fresh: list[Tensor | None] = []
         self.on_growth: Callable[[], None] = lambda: None
         self.is_in_use: Callable[[], object] = lambda: None
 
@@ -78,8 +79,11 @@ class Table(Member):
         is_quiet: Whether it is too small for a step of every row to be worth a warning.
         on_write: If its rows are not simply those of one table, this is shown each operator that
             writes to its weights. It returns the result, or `NotImplemented` to let it run.
+        shows_average: Whether its weights are a moving average's for now, unknown to `changes`.
         has_rows: Whether our kernels can look rows up in it.
     """
+
+    shows_average = False
 
     def __init__(
         self, weights: Tensor, storage: Storage = FIXED, index: Index | None = None
@@ -199,7 +203,7 @@ class Table(Member):
                 if self.costs is not None and not self.is_quiet:
                     self.costs.note_sweep(cause, self.shape, start)
 
-    def make_current(self, rows: Tensor | range | None, cause: str) -> None:
+    def make_current(self, rows: Tensor | range | None, cause: str | None) -> None:
         """Bring some rows up to date in memory, or all of them for None."""
         if self.lent:
             self.columns.check_memory()

@@ -293,6 +293,14 @@ def table_of(tensor: Tensor) -> Table | None:
     return tensor._table if tensor.is_whole() else None
 
 
+def current_memory(tensor: Tensor) -> Tensor:
+    """Return a tensor's memory with every row current. Let go of it before the next step."""
+    if not isinstance(tensor, Weight):
+        return tensor.data
+    tensor._table.make_current(None, None)
+    return tensor._real()
+
+
 def storage_for(param: Tensor) -> Storage:
     return param._table.storage if isinstance(param, Weight) else FIXED
 

@@ -4,6 +4,7 @@ from leanstep.optim._adam import Adam, AdamW
 from leanstep.optim._classic import SGD, Adadelta, Adagrad, RMSprop
 from leanstep.optim._clip import clip_grad_norm_, clip_grad_value_
 from leanstep.optim._custom import from_rule
+from leanstep.optim._ema import EMA
 from leanstep.optim._lazy import (
     Ftrl,
     RowWiseAdagrad,
@@ -15,6 +16,7 @@ from leanstep.optim._lazy import (
 from leanstep.optim._optimizer import Optimizer
 
 __all__ = [
+    "EMA",
     "SGD",
     "Adadelta",
     "Adagrad",

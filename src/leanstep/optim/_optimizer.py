@@ -13,10 +13,13 @@ from torch.optim.optimizer import ParamsT
 from leanstep import _options
 from leanstep._backends.base import refuse_capture
 from leanstep._interrupts import Uninterrupted
+from leanstep._rules.average import AVERAGE
 from leanstep._rules.rule import Hyper, Rule
 from leanstep._tables import gradient, modules, weight
 from leanstep._tables import state as entries
+from leanstep._tables.averages import Averaging
 from leanstep._tables.binding import Binding, TableBinding
+from leanstep._tables.index import is_left_out
 from leanstep._tables.lock import LOCK
 from leanstep._tables.planner import Planner
 from leanstep._tables.table import Table
@@ -61,6 +64,8 @@ class Optimizer(torch.optim.Optimizer):
     _listed: set[Tensor] | None = None
     #: Likewise, what `sparse_modules` gave at its start.
     _modules: dict[int, torch.nn.Module] | None = None
+    #: Set by an `EMA`.
+    _averaging: Averaging | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         """Let a class be called with a saved group's options, as torch's can be."""
@@ -97,7 +102,9 @@ class Optimizer(torch.optim.Optimizer):
     @eager
     def _forget(self) -> None:
         _sparse_operators.install()
-        self._planner = Planner(type(self).__name__, self._rule, by_entry=self._by_entry)
+        self._planner = Planner(
+            type(self).__name__, self._rule, by_entry=self._by_entry, averaging=self._averaging
+        )
 
     def _read(self, group: Mapping[str, Any], *, running: bool = True) -> Hyper:
         """Check a group's options, and return them as the rule takes them."""
@@ -160,6 +167,24 @@ class Optimizer(torch.optim.Optimizer):
             if isinstance(binding, TableBinding):
                 binding.attach(self._planner.costs)
                 yield binding
+
+    def _averages(self) -> dict[Tensor, Tensor]:
+        """Return the moving averages, by parameter. One that has no state is its own average."""
+        if self._averaging is None:
+            return {}
+        return {b.param: b.state[AVERAGE.name] for b in self._bindings(self.state)}
+
+    def _restart_averages(self, averaging: Averaging | None) -> None:
+        """Drop any moving averages. With `averaging`, start new ones from the weights."""
+        with Uninterrupted(LOCK):
+            self.flush()
+            for state in self.state.values() if averaging or self._averaging else ():
+                state.pop(AVERAGE.name, None)
+            self._averaging = averaging
+            self._planner.set_averaging(averaging)
+            self._make_state()
+            for _ in self._attached(self.state):
+                pass
 
     def _apply_state_bits(self) -> None:
         """Convert state to its group's width now. Otherwise the next step would."""
@@ -302,6 +327,11 @@ class Optimizer(torch.optim.Optimizer):
         """Return the state, up to date, in the format of torch's optimizer of the same name."""
 
         def export(_: Any, packed: dict[str, Any]) -> dict[str, Any]:
+            if self._averaging is not None and not is_left_out():  # `leanstep.save` takes them.
+                packed["state"] = {
+                    key: {name: value for name, value in entry.items() if name != AVERAGE.name}
+                    for key, entry in packed["state"].items()
+                }
             return _state_dict.export(
                 packed, self.param_groups, int(self._iteration), self._step_format
             )
@@ -315,6 +345,7 @@ class Optimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of a state dict, ours or torch's. One that doesn't fit changes nothing."""
         loaded: _state_dict.Loaded
+        averages = self._averages()
 
         # Torch would cast all state to the parameter's dtype, so it is only shown the groups.
         # Doing this in hooks keeps users' own hooks on the outside, where they see everything.
@@ -336,8 +367,12 @@ class Optimizer(torch.optim.Optimizer):
         def install(_: Any) -> None:
             self.state.update(loaded.state)
             self._iteration.fill_(loaded.iteration)
+            for param, average in averages.items():
+                self.state[param].setdefault(AVERAGE.name, average)
             self._make_state()
-            for _ in self._attached(loaded.state):  # Tables then let go of the state they had.
+            for _ in self._attached(
+                loaded.state.keys() | averages.keys()
+            ):  # Tables then let go of the state they had.
                 pass
 
         with (
@@ -362,7 +397,11 @@ class Optimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         growing = [p for _, p, _ in self._parameters() if index_of(p) is not None]
         owners = [(p, weight.storage_for(p), index_of(p)) for p in growing]
-        return super().__getstate__() | {"_iteration": self._iteration, "_owners": owners}
+        return super().__getstate__() | {
+            "_iteration": self._iteration,
+            "_owners": owners,
+            "_averaging": self._averaging,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for param, storage, index in state.pop("_owners", ()):  # A copy of a parameter has neither.

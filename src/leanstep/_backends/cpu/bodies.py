@@ -220,8 +220,8 @@ class _Writer:
     def _row_value(self, at: int) -> Reg:
         """Emit a value that is the same all along the row, in float64."""
         b, (name, *operands) = self.b, self.tape.ops[at]
-        if name in ("scalar", "span"):
-            base = self.job["scalars"] if name == "scalar" else self.coefficients
+        if name in ("scalar", "span", "average_span"):
+            base = self.job["scalars"] if name == "scalar" else self._coefficients_for(name)
             return b.read(base, I64(operands[0]), torch.float64, 1)
         if name == "constant":
             return ir.Constant(ir.VectorType(F64, 1), operands)
@@ -272,8 +272,8 @@ class _Writer:
                     return b.words(I64(first) if name == "word" else self.job["noise"], lanes)
                 case "index":
                     return b.words(self._index(self.row, column), lanes, rising=True)
-                case "drift":
-                    return self._drift(value_at(first))
+                case "drift" | "average_drift":
+                    return self._drift(self._coefficients_for(name), value_at(first))
             return b.apply(name, [value_at(i) for i in (first, *others)], self.element)
 
         return value_at
@@ -298,14 +298,23 @@ class _Writer:
             turn[:] = b.integer(links, turn[0]), b.fadd(turn[1], read(turn[0]))
         return turn[1]
 
-    def _drift(self, root: Reg) -> Reg:
+    def _length(self, coefficients: Reg) -> Reg:
         b = self.b
-        count = b.read(self.coefficients, I64(TERMS - 1), torch.float64, 1)
+        count = b.read(coefficients, I64(TERMS - 1), torch.float64, 1)
         count = b.fptosi(b.extract_element(count, I64(0)), I64)
-        stop = b.add(I64(TERMS), b.add(count, count))
+        return b.add(I64(TERMS), b.add(count, count))
+
+    def _coefficients_for(self, operation: str) -> Reg:
+        """Emit the address of the weights' coefficients, or of the average's, which follow them."""
+        if not operation.startswith("average"):
+            return self.coefficients
+        return self.b.add(self.coefficients, self.b.mul(self._length(self.coefficients), I64(8)))
+
+    def _drift(self, coefficients: Reg, root: Reg) -> Reg:
+        b, stop = self.b, self._length(coefficients)
 
         def coefficient(index: Reg) -> Reg:
-            value = b.read(self.coefficients, index, torch.float64, 1)
+            value = b.read(coefficients, index, torch.float64, 1)
             return b.splat(value, self.element, root.type.count)
 
         with b.loop(I64(TERMS), "<", stop, b.constant(0, root)) as turn:

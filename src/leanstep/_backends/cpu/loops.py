@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from leanstep._history.history import RECENT_WIDTH, TERMS, write_coefficients
+from leanstep._history.history import TERMS, write_coefficients
 from leanstep._history.layout import ENTRY, HEADER
 from leanstep._jit import (
     Kernel,
@@ -43,7 +43,6 @@ LINE = 64  # bytes in a cache line
 _LEAD = 32  # A row's stamp and first lines are prefetched so many rows ahead,
 _AHEAD = 16  # and the rest of it so many.
 _HASHED_AHEAD = 32
-_RECENT_TERMS = (RECENT_WIDTH - TERMS) // 2
 _ENTRY = ENTRY.itemsize
 
 #: What a row task's `fault` becomes, unless it is 1 plus the position of an id out of range.
@@ -153,10 +152,11 @@ def _some_rows(
     bags, pooled = view(job.bags, 1 << 62, np.int64), job.bags != 0
     listed, placed, aged = job.ids != 0, job.places != 0, task.history != 0
     stamps, min_age, new_stamp = view(stamps_at, 1 << 62, np.int32), task.min_age, task.new_stamp
-    now = mask = ages = recent = entries = 0
+    now = mask = ages = recent = entries = size = 0
     if aged:
         now, mask, ages = header.now, header.size - 1, header.ages
-        recent, entries = header.recent - 8 * RECENT_WIDTH, header.entries  # Ages start at 1.
+        size = 8 * header.width
+        recent, entries = header.recent - size, header.entries  # Ages start at 1.
     described = -1
     for i in range(first, min(first + _LEAD, last) if listed else 0):
         row = ids[np.uint64(i)]
@@ -174,7 +174,7 @@ def _some_rows(
             if aged:  # The rows streaming past keep evicting what a catch-up will look up.
                 stamp = int64(stamps[np.uint64(ids[soon])])
                 age = (now - stamp) & mask
-                ahead = recent + 8 * RECENT_WIDTH * age if age <= ages else entries + stamp * _ENTRY
+                ahead = recent + size * age if age <= ages else entries + stamp * _ENTRY
                 prefetch(ahead)
                 prefetch(ahead + LINE)
         place = places[np.uint64(i)] if placed else i
@@ -182,15 +182,15 @@ def _some_rows(
         age = (now - stamp) & mask
         if age < min_age:
             continue
-        known = recent + 8 * RECENT_WIDTH * age
+        known = recent + size * age
         if age == 0:
             call(fresh, at, row, place, 0, i)
-        elif age <= ages and view(known, TERMS, np.float64)[TERMS - 1] <= _RECENT_TERMS:
+        elif age <= ages and view(known, TERMS, np.float64)[TERMS - 1] >= 0:
             call(behind, at, row, place, known, i)
         else:
             if stamp != described:
                 described = stamp
-                needed = write_coefficients(header, stamp, scratch, room)
+                needed = write_coefficients(header, stamp, scratch, room, new_stamp >= 0)
                 if needed > room:
                     return i, needed
             call(behind, at, row, place, scratch, i)

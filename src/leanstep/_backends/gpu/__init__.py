@@ -165,7 +165,8 @@ def _run_rows(task: Rows) -> None:
 
 def _run(task: Elements | Rows) -> None:
     variant = task.variant
-    if selfcheck.passes(task, variant):
+    # The device has no copy of a moving average's history.
+    if not variant.tape.uses("average_span") and selfcheck.passes(task, variant):
         task.launch(lower(variant))
     else:
         task.run_portably()

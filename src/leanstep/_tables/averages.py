@@ -1,0 +1,61 @@
+"""An optimizer's moving average, outside the steps that update it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from leanstep._dtensors import local
+from leanstep._tables.storage import FIXED, Column
+from leanstep._tables.table import State
+from leanstep._tables.weight import current_memory, table_of
+
+
+@dataclass
+class Averaging:
+    """What an optimizer shares with its `EMA`. The averages themselves are a slot of its state."""
+
+    decay: float
+    is_applied: bool = False
+
+    def refuse_if_applied(self, caller: str) -> None:
+        if self.is_applied:
+            raise RuntimeError(
+                f"{caller}: inside `with ema.applied()` the parameters hold their averages, not "
+                "the trained weights. Leave that block first. Nothing was changed."
+            )
+
+
+@torch.inference_mode(False)
+def show(param: Tensor, average: Tensor) -> Callable[[], None]:
+    """Write an average over its parameter, and return what undoes that.
+
+    Neither counts as an edit, for autograd or for the next incremental save.
+    """
+    weights, table = current_memory(local(param)), table_of(param)
+    trained = State()
+    if table is not None and table.storage.grows:
+        # As state, the copy grows with the table, and is told of rows that go to new ids.
+        kept = table.storage.zeros("trained", weights.shape, weights.dtype, weights.device)
+        trained.columns["weight"] = Column(kept.copy_(weights), table.storage)
+        trained.fresh = [None]
+        table.states.add(trained)
+    else:
+        trained.columns["weight"] = Column(weights.clone(), FIXED)
+    weights.copy_(current_memory(local(average)))
+    torch.clear_autocast_cache()
+    changes = table and table.changes
+    if table is not None:
+        table.shows_average = True
+
+    def restore() -> None:
+        current_memory(local(param)).copy_(trained.columns["weight"].tensor)
+        torch.clear_autocast_cache()
+        if table is not None:
+            table.states.discard(trained)
+            table.shows_average = False
+        if (now := table_of(param)) is not None and now.changes is not changes:
+            now.changes = None
+
+    return restore
