@@ -10,7 +10,7 @@ QUICK = [name for name in CHECKS if "convergence" not in name]
 
 def test_the_registry_lists_every_optimizer():
     public = {getattr(optim, name) for name in optim.__all__}
-    classes = {cls for cls in public if isinstance(cls, type)} - {optim.Optimizer}
+    classes = {cls for cls in public if isinstance(cls, type)} - {optim.Optimizer, optim.EMA}
     assert {config.cls for config in EVERY_OPTIMIZER} == classes
     assert len(classes) == 12
 

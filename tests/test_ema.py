@@ -1,6 +1,7 @@
 """The moving average, against one that is taken of every weight after every step."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -114,17 +115,27 @@ def test_the_portable_back_end(config, monkeypatch):
     assert error_from_torch(config, 20) < 1e-8
 
 
+@pytest.mark.parametrize("config", [ADAMW, LAZY[3]], ids=str)
+def test_the_triton_back_end(config, kernels, monkeypatch):
+    found = averages(sparse_average(config, 5, rows=50)[2])
+    monkeypatch.setenv("LEANSTEP_BACKEND", "portable")
+    twin = make_model(rows=50)
+    assert error(found, dense_average(twin, config(twin.parameters()), 5)) < 1e-12
+
+
 @pytest.mark.parametrize(("dtype", "bits"), [(torch.bfloat16, 32), (torch.float32, 8)])
 def test_narrow_weights_and_state_have_a_float32_average(dtype, bits):
     config, twin = (
         Config(optim.AdamW, {"lr": 0.01, "state_bits": bits}),
         make_model(dtype, sparse=False),
     )
-    expected = dense_average(twin, config(twin.parameters()), 30)
+    exact = make_model(dtype, sparse=False).double()
+    expected = dense_average(exact, torch.optim.AdamW(exact.parameters(), lr=0.01), 30)
+    stepwise = dense_average(twin, config(twin.parameters()), 30)
     model, _, ema = sparse_average(config, 30, dtype)
     before, found = weights(model), averages(ema)
     assert {e.dtype for e in found} == {torch.float32}
-    assert (found[0] - expected[0])[:40].abs().mean() < 0.005
+    assert (found[0] - expected[0]).abs().mean() < 1.5 * (stepwise[0] - expected[0]).abs().mean()
     with ema.applied():
         assert error(weights(model), [e.to(dtype) for e in found]) == 0
     assert error(weights(model), before) == error(averages(ema), found) == 0
@@ -230,6 +241,20 @@ def test_checkpoints_with_and_without_an_average(tmp_path):
         leanstep.load(tmp_path / "without", model, [optimizer, ema])
     leanstep.load(tmp_path / "without", model, optimizer)
     assert error(averages(ema), weights(other)) == 0
+
+
+#: Two parts, which hold `sparse_average(ADAMW, steps, rows=50)` after 3 steps and after 6.
+SAVED = Path(__file__).parent / "checkpoint" / "data" / "format-2-ema"
+
+
+def test_what_was_saved_with_an_average_still_loads():
+    expected = averages(sparse_average(ADAMW, 6, rows=50)[2])
+    model, optimizer, ema = sparse_average(ADAMW, 0, rows=50)
+    leanstep.load(SAVED, model, [optimizer, ema])
+    assert error(averages(ema), expected) < 1e-12
+    ema = sparse_average(ADAMW, 0, rows=50)[2]
+    ema.load_state_dict(torch.load(Path(__file__).parent / "data" / "ema-format-1.pt"))
+    assert error(averages(ema), expected) < 1e-12
 
 
 def dynamic_run(**options):

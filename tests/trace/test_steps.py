@@ -22,7 +22,9 @@ from tests.trace.helpers import (
     training_step,
 )
 
-OPTIMIZERS = [name for name in optim.__all__ if name[0].isupper() and name != "Optimizer"]
+OPTIMIZERS = [
+    name for name in optim.__all__ if name[0].isupper() and name not in ("Optimizer", "EMA")
+]
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

@@ -56,10 +56,7 @@ def encode(steps: Sequence[Skipped]) -> Schedule:
 def decode(schedule: Schedule, kinds: tuple[Kind, ...]) -> list[Skipped]:
     """Return the steps of a table whose weights and slots are of the given kinds."""
     formulas = dict(enumerate(_check(kinds, **formula) for formula in schedule.formulas))
-    averaged = {
-        number: tape.uses("average_span") or tape.uses("average_drift")
-        for number, (tape, _) in formulas.items()
-    }
+    averaged = {number: tape.uses("average_span") for number, (tape, _) in formulas.items()}
     steps = []
     for number, count, *arguments in schedule.steps.tolist():
         tape, scalars = formulas[number]
@@ -80,7 +77,9 @@ def _check(
 ) -> tuple[Tape, int | None]:
     """Return a formula's tape, and its number of scalars unless it is a closed form."""
     scalars = sum(name == "scalar" for name, *_ in operations)
-    leaves = {"span": _SPAN, "average_span": FACTORS} if closed else {"scalar": scalars, "grad": 1}
+    leaves = (
+        {"span": _SPAN, "average_span": FACTORS + 1} if closed else {"scalar": scalars, "grad": 1}
+    )
     leaves["tensor"] = len(kinds)
     arity = _ARITY | dict.fromkeys(DRIFTS if closed else ["row_mean"], 1)
     for at, (name, *operands) in enumerate(operations):

@@ -81,18 +81,27 @@ def factors_since(header: Any, stamp: int) -> Any:
 
 
 @helper
-def terms_since(header: Any, stamp: int, terms: Any) -> int:
-    """Like `panels.since`, for what the drift has done to the average."""
+def terms_since(header: Any, stamp: int, terms: Any) -> tuple[int, float]:
+    """Like `panels.since`, for what the drift has done to the average.
+
+    That is the terms, plus a share of the weights' own drift, which is returned too. The share is
+    the one that spares the first panel's terms from being evaluated twice.
+    """
     entries = view(header.entries, header.size, ENTRY)
     averages = view(header.averages, header.size, AVERAGE_ENTRY)
-    count, momentum, root = 0, 1.0, 1.0
+    count, momentum, root, share, first = 0, 1.0, 1.0, 0.0, True
     while stamp != header.now and not panels.has_died(header, momentum, root):
         entry, own = entries[stamp], averages[stamp]
         stamp = int64(entry.end)
         taken, _, kept = factors_since(header, stamp)
-        if taken != 0:
-            count = panels.add_terms(entry, momentum * taken, root, header.tiny, terms, count)
+        left = spans.since(header, stamp)[0]
+        if first and left > 1e-3:
+            share = taken / left
+        elif taken != share * left:
+            scale = momentum * (taken - share * left)
+            count = panels.add_terms(entry, scale, root, header.tiny, terms, count)
+        first = False
         if kept > 0.1 * header.tolerance * abs(taken):
             count = panels.add_terms(own, momentum * kept, root, header.tiny, terms, count)
         momentum, root = momentum * entry.momentum, max(root * entry.root, 1e-100)
-    return count
+    return count, share

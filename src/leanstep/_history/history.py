@@ -24,12 +24,12 @@ from leanstep._jit import Kernel, helper, struct, view
 from leanstep._rules.rule import Idle, Span
 
 #: A row's *coefficients* are its `Span`, the number of terms in its drift, and the terms. Those of
-#: a moving average are laid out alike, with its factors at the start of the span.
+#: a moving average are laid out alike, with its factors and its share of the drift for a span.
 TERMS = SPAN + 1
 
 #: The floats that `History.tabulate` keeps for an age, without and with a moving average. If they
 #: are too few, the number of terms is given as -1.
-_RECENT_WIDTH, _RECENT_WIDTH_WITH_AVERAGE = 16, 40
+_RECENT_WIDTH, _RECENT_WIDTH_WITH_AVERAGE = 16, 32
 _MOST_RECENT = 2048
 
 _Query, _QUERY = struct("header stamps count out width needed of_average")
@@ -58,8 +58,9 @@ def _write_average(header: Any, stamp: int, address: int, room: int) -> int:
     factors, out = averages.factors_since(header, stamp), view(address, TERMS, np.float64)
     for i in range(FACTORS):
         out[i] = 0.0 if abs(factors[i]) < header.tiny else factors[i]
-    count = averages.terms_since(header, stamp, view(address + 8 * TERMS, room - TERMS, np.float64))
-    out[SPAN] = count
+    terms = view(address + 8 * TERMS, room - TERMS, np.float64)
+    count, share = averages.terms_since(header, stamp, terms)
+    out[FACTORS], out[SPAN] = share, count
     return TERMS + 2 * count
 
 

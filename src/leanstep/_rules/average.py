@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from leanstep._rules.recorder import Recorder, Value
 from leanstep._rules.rule import Drift, Idle, Kind, Rule, Slot
@@ -59,6 +60,21 @@ def leaving_it_out(update: Update) -> Update:
     return Update(update.tape, [*update.scalars[:-1], 0.0])
 
 
+class _CatchUp(Recorder):
+    """Records no operation twice. Once `for_average`, a drift is what it has done to that."""
+
+    for_average = False
+
+    def apply(self, name: str, *operands: Any) -> Value:
+        op = (name, *map(self.position, operands))
+        value = (
+            Value(self, self.ops.index(op)) if op in self.ops else super().apply(name, *operands)
+        )
+        if name == "drift" and self.for_average:
+            return self.leaf("average_span", 3) * value + self.apply("average_drift", *operands)
+        return value
+
+
 @functools.cache
 def catching_up(catch_up: Tape | None, kinds: tuple[Kind, ...]) -> Tape:
     """Extend a rule's catch-up to the average. Without one, the weights have stood still.
@@ -66,7 +82,7 @@ def catching_up(catch_up: Tape | None, kinds: tuple[Kind, ...]) -> Tape:
     The average is a linear function of the same things as the weights are. So the part that comes
     from their momentum is the rule's own formula, at a weight of 0, with the average's factors.
     """
-    recorder = Recorder()
+    recorder = _CatchUp()
     old, e = _tensors(recorder, kinds)
     from_p, from_m, kept = (recorder.leaf("average_span", i) for i in range(3))
     lost = recorder.leaf("constant", 1.0) - kept
@@ -74,9 +90,9 @@ def catching_up(catch_up: Tape | None, kinds: tuple[Kind, ...]) -> Tape:
     if catch_up is not None:
         leaves: dict[Op, Value] = {("tensor", i): value for i, value in enumerate(old)}
         new = recorder.splice(catch_up, leaves)
-        ops = (("average_drift", *op[1:]) if op[0] == "drift" else op for op in catch_up.ops)
+        recorder.for_average = True
         leaves |= {("tensor", 0): recorder.leaf("constant", 0.0), ("span", 1): from_m}
-        coasted = recorder.splice(intern(tuple(ops), catch_up.outputs, kinds, ()), leaves)[0]
+        coasted = recorder.splice(catch_up, leaves)[0]
         extra = (from_p - lost) * old[0] + coasted
     return recorder.finish([*new, _towards(e, old[0], lost, extra)], (*kinds, Kind.ELEMENT))
 

@@ -154,7 +154,12 @@ class Cohort:
         if not isinstance(skipped.effect, Idle):
             longest = None if leader.storage.on_disk else 2 * _REPLAY_ROUND + 1
             history = Replay(skipped.effect.tape, longest)
-        elif isinstance(history, History) and (history.size, history.averaged) == (size, averaged):
+        # An average takes steps of which no back end hears, so a mirror could miss the restart.
+        elif (
+            isinstance(history, History)
+            and history.size == size
+            and not (averaged or history.averaged)
+        ):
             history.restart()
         else:
             history = History(size, double=leader.columns.dtype is torch.float64, averaged=averaged)

@@ -157,7 +157,7 @@ class Step:
         if isinstance(binding, TableBinding):
             binding.attach(self._costs)
         binding.columns.check_memory()
-        self._paused.append((binding, _Batch(self._h, self._slots)))
+        self._paused.append((binding, _Batch(self._h, self._slots, [binding])))
 
     def add_routine(self, routine: Routine, grads: list[Tensor]) -> None:
         batch = _Batch(self._h, self._slots, routine.bindings, grads)
@@ -248,10 +248,15 @@ class Step:
     def _is_lazy(self, h: Hyper) -> bool:
         return self._rule.idle is None or getattr(h, "lazy", False)
 
-    def _catch_up(self, batch: _Batch) -> Tape:
+    def _catch_up(self, batch: _Batch, idle: object) -> Tape:
         if self._decay is None:
             return record_catch_up(self._rule, batch.slots)
-        stands_still = self._is_lazy(batch.h) or self._rule.catch_up is None
+        # With weight decay, a step leaves rows alone only while its learning rate is 0.
+        stands_still = (
+            self._is_lazy(batch.h)
+            or self._rule.catch_up is None
+            or (idle == _STILL and not batch.h.weight_decay)
+        )
         own = None if stands_still else record_catch_up(self._rule, batch.slots)
         return average.catching_up(own, (Kind.ELEMENT, *[slot.kind for slot in batch.slots]))
 
@@ -283,7 +288,7 @@ class Step:
         )
         if isinstance(idle, Idle) and not replayed:
             effect = idle if self._decay is None else Idle(idle.span, idle.drift, self._decay)
-            skipped = Skipped(effect, self._catch_up(batch), count)
+            skipped = Skipped(effect, self._catch_up(batch, idle), count)
         else:
             assert update is not None  # A rule with a total is lazy.
             skipped = Skipped(update, None, count)
@@ -317,15 +322,21 @@ class Step:
         for pairs in together.values():
             (leader, batch), tables = pairs[0], [binding.table for binding, _ in pairs]
             # It must continue the tables' history, or else they would all have to catch up.
-            history, catch_up = leader.table.backlog or (None, self._catch_up(batch))
+            history, catch_up = leader.table.backlog or (
+                None,
+                self._catch_up(batch, self._idle(batch, tables)),
+            )
             like = history.latest() if isinstance(history, Replay) else catch_up
             skipped = Skipped(average.pause(like, self._decay), catch_up, leader.count.value)
             swept = {binding.table for binding, _ in pairs if not self._can_wait(binding, _STILL)}
             for cohort, members in Cohort.gather(tables):
                 nothing = [torch.empty(0, dtype=torch.int64, device=leader.device)] * len(members)
                 groups = members[0].backend.group(self._caller, nothing, [1] * len(members))
-                step = (cohort, members, None, skipped, groups, [], swept)
-                self._actions.append(functools.partial(_step_cohort, *step))
+                self._actions.append(
+                    functools.partial(
+                        _step_cohort, cohort, members, None, skipped, groups, [], swept
+                    )
+                )
 
     def _plan_lazily(self, batch: _Batch, tables: list[Table]) -> None:
         groups, values = self._group(batch, tables, tables)
@@ -353,7 +364,7 @@ class Step:
     def _idle(self, batch: _Batch, tables: list[Table]) -> Idle | NoClosedFormError:
         """Say what the step does to the rows that aren't listed: `_STILL` if nothing."""
         h, leader = batch.h, batch.bindings[0]
-        if self._is_lazy(h):
+        if self._rule.idle is None or self._is_lazy(h):
             return _STILL
         h.step = max(leader.count.value, 0) + 1
         h.first = leader.first or h.step == 1

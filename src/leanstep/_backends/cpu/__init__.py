@@ -269,12 +269,15 @@ def step_rows(
 
 def _reader(table: Columns, backlog: Backlog | None, pooling: str) -> tuple[Any, "array[int]"]:
     """Return the backlog, and a launch that reads the table: a task, and then its one job."""
+    given = backlog
+    if backlog is not None and 0 not in backlog.catch_up.writes:  # type: ignore[union-attr]
+        backlog = None  # Only the state is behind.
     history = 0 if backlog is None else backlog.history.address  # type: ignore[union-attr]
     addresses = table.addresses()
     task = loops.RowTask(0, _ALL, 0, 1, 8 * (TENSORS + len(addresses)), history, 0, -1, table.rows)
     job = [*_reading(table.layout, backlog and backlog.catch_up, pooling), *[0] * (TENSORS - 3)]
     job[FIELD["stamps"]] = 0 if backlog is None else table.stamps.data_ptr()
-    return backlog, array("q", bytes(task)) + array("q", job + addresses)
+    return given, array("q", bytes(task)) + array("q", job + addresses)
 
 
 def read_rows(
@@ -298,7 +301,12 @@ def read_rows(
     if count * (table.width + _WAIT) < _WORTH_SHARING:
         loops.over_rows.call(address)
     else:
-        _share_out(loops.RowTask.from_buffer(launch), count, table.width + _WAIT, backlog)
+        _share_out(
+            loops.RowTask.from_buffer(launch),
+            count,
+            table.width + _WAIT,
+            backlog if launch[_TASK["history"]] else None,
+        )
     if fault := launch[_TASK["fault"]]:
         if fault == loops.BAD_OFFSETS:
             raise OffsetsError
