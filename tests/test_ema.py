@@ -119,7 +119,7 @@ def test_the_portable_back_end(config, monkeypatch):
 def test_the_triton_back_end(config, kernels, monkeypatch):
     found = averages(sparse_average(config, 5, rows=50)[2])
     monkeypatch.setenv("LEANSTEP_BACKEND", "portable")
-    twin = make_model(rows=50)
+    twin = make_model(rows=50, sparse=config is not ADAMW)
     assert error(found, dense_average(twin, config(twin.parameters()), 5)) < 1e-12
 
 

@@ -40,7 +40,7 @@ def caught_up(schedule, stop, ages, start):
     p, m, v = (tensor.cpu().double() for tensor in start)
     root = v.sqrt()
     for step in range(stop - max(ages), stop):
-        span, drift = schedule(step)
+        span, drift, _ = schedule(step)
         new = [span.p * p + span.p_from_m * m, span.m_from_p * p + span.m * m, span.v * v, root]
         if drift is not None:
             new[3] = root * drift.root_decay
