@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from leanstep import _ddp
-from leanstep._shards import is_shard
 from leanstep._models import adapters, bare
+from leanstep._shards import is_shard
 from leanstep._tables import gradient, modules
 from leanstep._tables.weight import Weight, overlapping
 from leanstep._warnings import DenseCostWarning

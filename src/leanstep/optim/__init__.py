@@ -4,8 +4,8 @@ from leanstep.optim._adam import Adam, AdamW
 from leanstep.optim._classic import SGD, Adadelta, Adagrad, RMSprop
 from leanstep.optim._clip import clip_grad_norm_, clip_grad_value_
 from leanstep.optim._custom import from_rule
-from leanstep.optim._from_torch import from_torch
 from leanstep.optim._ema import EMA
+from leanstep.optim._from_torch import from_torch
 from leanstep.optim._lazy import (
     Ftrl,
     RowWiseAdagrad,
