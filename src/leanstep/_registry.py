@@ -6,7 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 
 #: The living modules that hold tables, by `id`.
 TABLE_MODULES: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
@@ -66,6 +69,15 @@ def _note(module: nn.Module, name: str, param: Any) -> None:
             setattr(param, SPARSIFIED, True)
             for follow in ON_NEW_WEIGHT:
                 follow(param)
+        if name.startswith("weight_"):  # `weight_norm` and pruning add such.
+            _note_computed_weight(module, "parametrizations", None)
+
+
+def _note_computed_weight(module: nn.Module, name: str, _: Any) -> None:
+    """Undo `sparsify` if a weight is to be computed: few operators take a sparse gradient."""
+    if name == "parametrizations" and SPARSIFIED in vars(module):
+        module.sparse = False  # type: ignore[assignment]
 
 
 register_module_parameter_registration_hook(_note)
+register_module_module_registration_hook(_note_computed_weight)

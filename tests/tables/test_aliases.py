@@ -68,6 +68,16 @@ def test_any_other_holder_keeps_the_table_current_while_it_lives(name, steps_bef
     twins.check()
 
 
+def test_a_kept_state_dict_of_the_optimizer_follows_it_as_torchs_does():
+    twins = Twins().train(3)
+    kept = [opt.state_dict() for _, opt in twins.sides]
+    twins.train(3)
+    for (_, opt), state in zip(twins.sides, kept, strict=True):
+        assert state["state"][0]["step"] == 6
+        opt.load_state_dict(state)
+    twins.train(3).check()
+
+
 def test_state_that_is_kept_is_current_when_it_is_saved():
     twins = Twins().train()
     kept = [(m.state_dict(), o.state_dict()["state"][0]) for m, o in twins.sides]

@@ -60,6 +60,10 @@ CHEAP = {
         g.index_fill(0, IDS[:1], 0).index_add(0, IDS + 1, g.new_ones(4, 4)).norm(),
         g.index_put((IDS[:1],), g.new_ones(4)).index_copy(0, IDS[:1] + 1, g.new_ones(1, 4)).norm(),
     ),
+    "freeze old rows": lambda g: (g[:-10].zero_(), g[5:].mul_(2), g.norm())[2],
+    "clear by a mask": lambda g: g.masked_fill_((torch.arange(20) > 5)[:, None], 0).norm(),
+    "by row": lambda g: (g.norm(dim=1), g.abs().amax(1, keepdim=True)),
+    "elements": lambda g: torch.tensor([g[3, 0], g[4, 1]]),
     "foreach": lambda g: (torch._foreach_mul_([g], 2.0), torch._foreach_norm([g]))[1],
     "replace": lambda g: setattr(g, "data", g.data * 3),
     "a copy is its own": lambda g: (g.clone().mul_(2).norm(), copy.deepcopy(g).zero_().norm()),
@@ -67,7 +71,7 @@ CHEAP = {
 DEAR = {
     "std": lambda g: g.std(),
     "histogram": lambda g: torch.histc(g, bins=5),
-    "by row": lambda g: g.norm(dim=1),
+    "by column": lambda g: g.norm(dim=0),
     "column": lambda g: g[:, 0].mul_(2).sum(),
     "numpy": lambda g: g.numpy().__imul__(2).copy(),
     "list": lambda g: g.tolist(),
@@ -126,7 +130,9 @@ def test_a_big_upstream_gradient_may_be_filled_again(module, way):
 
 
 @pytest.mark.parametrize("sparse", [False, True], ids=["sparsified", "sparse=True"])
-@pytest.mark.parametrize("name", sorted(CHEAP.keys() - {"mask", "mask rows"}))
+@pytest.mark.parametrize(
+    "name", sorted(CHEAP.keys() - {"mask", "mask rows", "clear by a mask", "by row"})
+)
 def test_everyday_uses_need_no_memory_for_the_whole_table(name, sparse):
     table = leanstep.sparsify(nn.Embedding(1, 4, sparse=sparse))
     table.weight.data = torch.ones(1, 4).double().expand(2**40, 4)
@@ -285,6 +291,47 @@ def test_a_gradient_that_a_hook_keeps_is_stored_as_a_copy_of_its_rows():
     table(IDS).sum().backward()
     assert is_listed(table.weight.grad.mul_(2))
     assert (kept[0].sum(), table.weight.grad.sum()) == (16, 32)
+
+
+def test_a_dense_use_on_every_step_is_reported_and_a_single_one_leaves_no_cost():
+    table = leanstep.sparsify(nn.Embedding(2**16, 4))
+    opt = optim.AdamW(table.parameters())
+
+    def train(steps, use):
+        for _ in range(steps):
+            opt.zero_grad(set_to_none=False)
+            table(IDS).sum().backward()
+            use(table.weight.grad)
+            opt.step()
+
+    train(1, lambda grad: grad.numpy().max())
+    train(8, id)
+    assert is_listed(table.weight.grad)
+    with pytest.warns(leanstep.DenseCostWarning, match="std.* of .grad"):
+        train(6, torch.std)
+
+
+def tanh_of_weight(table):
+    return nn.utils.parametrize.register_parametrization(table, "weight", nn.Tanh())(IDS)
+
+
+def after_an_inner_step(table):
+    (grad,) = torch.autograd.grad(table(IDS).square().sum(), table.weight, create_graph=True)
+    return torch.func.functional_call(table, {"weight": table.weight - 0.1 * grad}, IDS)
+
+
+def normalised(table):
+    return nn.utils.parametrizations.weight_norm(table)(IDS)
+
+
+@pytest.mark.parametrize("rows", [tanh_of_weight, after_an_inner_step, normalised])
+def test_a_weight_may_be_computed_after_sparsify(rows):
+    results = []
+    for table in pair():
+        table.zero_grad()
+        rows(table).sin().sum().backward()
+        results.append([param.grad.to_dense().clone() for param in table.parameters()])
+    assert_close(*results)
 
 
 def test_gradients_can_be_batched():

@@ -96,6 +96,13 @@ class Costs:
             "update only the rows that a batch touched, which gives other results.",
         )
 
+    def note_dense_uses(self, uses: dict[str, float], shape: Sequence[int]) -> None:
+        """Count as sweeps the uses of a gradient that needed every row, and forget them."""
+        while uses:
+            cause, seconds = uses.popitem()
+            if math.prod(shape) >= SMALLEST_TOLD_OF:
+                self.note_sweep(f"{cause} of .grad", shape, time.perf_counter() - seconds)
+
     def note_sweep(self, cause: str, shape: Sequence[int], start: float) -> None:
         """Count a sweep that has just ended. Warn if they come on every step, or take most time."""
         seconds = time.perf_counter() - start if math.prod(shape) >= SMALLEST_TOLD_OF else 0.0

@@ -1,6 +1,7 @@
 """A table's gradient: a list of rows that is a dense tensor to whoever asks."""
 
 import functools
+import time
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -74,7 +75,8 @@ class Gradient(Wrapper):
         rows = self._rows
         if rows.dense is None:
             with _torch.untraced(), torch.inference_mode(False), torch.no_grad():
-                rows.dense = rows.to_dense()
+                rows.make_dense(cause)
+        assert rows.dense is not None
         with torch.inference_mode(self.is_inference()):
             return Geometry.of(self).over(rows.dense.untyped_storage())
 
@@ -217,6 +219,35 @@ Gradient._shortcuts |= {
 }
 
 
+def _scale_rows(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Clear or scale a slice of the rows, as `grad[:-10].zero_()` does to freeze them."""
+    grad, *rest = args
+    if type(grad) is not Gradient or not grad.numel():
+        return NotImplemented
+    rows = grad._rows
+    if grad._is_whole:
+        if func is aten.zero_.default and rows.dense is not None and not rows.is_dense_held():
+            rows.dense = None
+        return NotImplemented
+    whole, own = grad._whole(), Geometry.of(grad)
+    covered = own.rows_in(whole)
+    shape = torch.Size((len(covered), *rows.shape[1:]))
+    if own != whole._replace(shape=shape, offset=covered.start * rows.width) or not rows.is_list:
+        return NotImplemented
+    if not all(type(x) is not Gradient and _suits_any_shape(x, grad) for x in rest):
+        return NotImplemented
+    if func(rows.blank(1), *rest).any():
+        return NotImplemented
+    ids, values = rows.distinct()
+    inside = (ids >= covered.start) & (ids < covered.stop)
+    values[inside] = func(values[inside], *rest)
+    return grad
+
+
+for _operator in (aten.zero_.default, aten.fill_.Scalar, aten.fill_.Tensor, aten.mul_.Tensor):
+    Gradient._shortcuts[_operator] = _scale_rows
+
+
 def _euclidean_norm(tensor: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
     """`torch.norm` sends a sparse tensor to a deprecated operator, which would warn."""
     return torch.linalg.vector_norm(tensor, 2, dim or None, keepdim)
@@ -286,8 +317,10 @@ def _on_dense(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         covered = geometry.rows_in(whole)
         is_alone = sum(view._rows is rows for view in views) == 1
         if rows.dense is None and not may_keep and is_alone and 0 < len(covered) < rows.shape[0]:
-            ids = torch.arange(covered.start, covered.stop, device=grad.device)
-            block = rows.read(ids)
+            start, ids = time.perf_counter(), torch.arange(covered.start, covered.stop)
+            block = rows.read(ids := ids.to(grad.device))
+            if 2 * len(covered) > rows.shape[0]:
+                rows.dense_uses[str(func)] = time.perf_counter() - start
             if is_written:
                 blocks.append((rows, ids, block))
             skipped = covered.start * rows.width * whole.dtype.itemsize // grad.itemsize

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -28,6 +29,7 @@ class GradientRows:
         fill: The 0-d value of every element that isn't listed, unless that is known to be zero.
         dense: If it is not None, it has taken over, and `parts` only says which rows were listed.
         answers_sparse: Whether the user asked for a sparse gradient, and may treat it as one.
+        dense_uses: What needed every row, of this or of a gradient made from it, and its seconds.
         over_shards: If this is a shard's gradient, it stacks a 0-d tensor from every shard.
     """
 
@@ -44,6 +46,7 @@ class GradientRows:
         """The part's values may be `BagRows`, which a step can take as they are."""
         values: Any = part.values
         self.shape, self.dtype, self.device = shape, values.dtype, values.device
+        self.dense_uses: dict[str, float] = {}
         if type(values) is BagRows:
             self._of_bags = part
         else:
@@ -58,7 +61,7 @@ class GradientRows:
         """Return the rows of another gradient of the same table."""
         other = type(self)(self.shape, part)
         other.are_distinct, other.answers_sparse = distinct, self.answers_sparse
-        other.over_shards = self.over_shards
+        other.over_shards, other.dense_uses = self.over_shards, self.dense_uses
         return other
 
     def copy(self) -> Self:
@@ -164,6 +167,10 @@ class GradientRows:
         if self.dense is not None:
             return self.dense.clone()
         return self.blank(self.shape[0]).index_copy_(0, *self.distinct())
+
+    def make_dense(self, cause: str | None) -> None:
+        start, self.dense = time.perf_counter(), self.to_dense()
+        self.dense_uses[cause or "a read"] = time.perf_counter() - start
 
     def _find(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Tell which of some ids are listed, and where those are."""

@@ -104,6 +104,19 @@ def _masked(func: Any, args: Sequence[Any]) -> Any:
     return rows if func is aten.mul_.Tensor else rows.like(RowGradient(ids, values), distinct=True)
 
 
+def _masked_fill(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Clear the elements that a plain mask names."""
+    rows, mask, value = args
+    if not isinstance(rows, GradientRows) or type(mask) is not Tensor or value or not rows.is_list:
+        return _pointwise(func, args, kwargs)
+    ends = zip(reversed(mask.shape), reversed(rows.shape), strict=False)
+    if mask.dim() > len(rows.shape) or not all(n in (1, size) for n, size in ends):
+        return NotImplemented
+    ids, values = rows.distinct()
+    values = func(values, mask.expand(rows.shape)[ids], value)
+    return rows if written_arguments(func) else rows.like(RowGradient(ids, values), distinct=True)
+
+
 def _clone(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     layout = kwargs.get("memory_format")
     if layout not in (None, torch.preserve_format, torch.contiguous_format):
@@ -132,6 +145,8 @@ def _reduction(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     dimensions = len(rows.shape)
     listed = [] if dim is None else [dim] if isinstance(dim, int) else dim
     is_total = sorted(d + dimensions * (d < 0) for d in listed) == list(range(dimensions))
+    if sorted(d + dimensions * (d < 0) for d in listed) == list(range(1, dimensions)) != []:
+        return _of_each_row(func, args, kwargs)
     if given.pop("keepdim", False) or (listed and not is_total):
         return NotImplemented
     values = rows.distinct().values.reshape(-1)
@@ -148,6 +163,13 @@ def _reduction(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             return NotImplemented
         return (values.sum(dtype=working_dtype(dtype)) / rows.shape.numel()).to(dtype)
     return packet(torch.cat([values, filler]) if absent else values)
+
+
+def _of_each_row(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    rows, *rest = args
+    ids, values = rows.distinct()
+    blank, listed = (func(part, *rest, **kwargs) for part in (rows.blank(1), values))
+    return blank.expand(rows.shape[0], *blank.shape[1:]).index_copy(0, ids, listed)
 
 
 def _norm(rows: GradientRows, values: Tensor, absent: int, given: dict[str, Any]) -> Any:
@@ -193,6 +215,7 @@ def on_named_rows(func: Any, args: Sequence[Any], kwargs: dict[str, Any], ids: T
 
 _SHORTCUTS: dict[Any, Shortcut] = {
     **dict.fromkeys((aten.add.Tensor, aten.add_.Tensor, aten.sub.Tensor, aten.sub_.Tensor), _add),
+    **dict.fromkeys((aten.masked_fill.Scalar, aten.masked_fill_.Scalar), _masked_fill),
     aten.clone.default: _clone,
     aten._to_copy.default: _cast,
     aten.zero_.default: _zero,

@@ -46,6 +46,18 @@ def _kept(values: Tensor) -> Tensor:
     return values.clone(memory_format=torch.contiguous_format)
 
 
+class _TakesSparse(torch.autograd.Function):
+    """Passes a gradient on. A weight that is computed from it may meet a `sparse=True` lookup."""
+
+    @staticmethod
+    def forward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad.to_dense()
+
+
 def _is_ordinary_pass(grad: Tensor) -> bool:
     """Tell whether nothing is to be differentiated again, batched or traced."""
     return type(grad) is Tensor and not torch.is_grad_enabled() and _torch.has_storage(grad)
@@ -56,7 +68,9 @@ def _gradient(ctx: Any, param: Tensor, ids: Tensor, values: Any, *, copy: bool) 
     shape = param.shape
     of_bags = type(values) is BagRows
     if not of_bags and not _is_ordinary_pass(values):
-        return values.new_zeros(shape).index_add(0, ids, values)  # That has a derivative.
+        dense = values.new_zeros(shape).index_add(0, ids, values)  # That has a derivative.
+        is_plain = type(dense) is Tensor and not is_recording()
+        return _TakesSparse.apply(dense) if dense.requires_grad and is_plain else dense
     if not of_bags and ids.shape[0] > shape[0]:
         rows = GradientRows(shape, GradientRows(shape, RowGradient(ids, values)).distinct())
     else:
@@ -96,7 +110,7 @@ class _Lookup(torch.autograd.Function):
         if type(grad) is not Tensor or grad.is_sparse:
             ids, grad = _through_another_lookup(ids, grad)
         if ids.ndim != 1:
-            ids, grad = ids.view(-1), grad.flatten(0, ids.ndim - 1) if ids.ndim else grad[None]
+            ids, grad = ids.view(-1), grad.reshape(ids.numel(), *param.shape[1:])
         if padding is not None:
             kept = (ids != padding).nonzero()[:, 0]
             ids, grad = ids[kept], grad[kept]

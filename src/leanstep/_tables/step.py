@@ -113,6 +113,8 @@ class Step:
         if binding.is_flattened:
             grad = (grad if grad.layout is torch.strided else grad.to_dense()).reshape(-1)
         is_ours = type(grad) is Gradient and grad._is_whole
+        if is_ours and (uses := grad._rows.dense_uses):  # type: ignore[attr-defined]
+            self._costs.note_dense_uses(uses, grad.shape)
         if (found := grad._rows.for_step() if is_ours else self._read(binding, grad)) is None:  # type: ignore[attr-defined]
             return
         ids, values = found if type(found) is RowGradient else (None, found)

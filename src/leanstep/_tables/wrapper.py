@@ -229,6 +229,13 @@ class Wrapper(Tensor):
         """Return the values as a plain tensor."""
         return torch.empty_like(self, requires_grad=False).copy_(self.detach())
 
+    @_torch.eager
+    def __float__(self) -> float:
+        """`torch.tensor([weight[0, 0]])` asks for this with tensor classes switched off."""
+        if self.numel() != 1:
+            return super().__float__()
+        return float(self._run(aten._local_scalar_dense.default, (self,), {}))
+
     def tolist(self) -> Any:
         return self._copy().tolist()
 

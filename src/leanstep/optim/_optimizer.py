@@ -102,6 +102,7 @@ class Optimizer(torch.optim.Optimizer):
     @eager
     def _forget(self) -> None:
         _sparse_operators.install()
+        self._kept_steps = vars(self).get("_kept_steps", _state_dict.KeptSteps())
         self._planner = Planner(
             type(self).__name__, self._rule, by_entry=self._by_entry, averaging=self._averaging
         )
@@ -270,6 +271,8 @@ class Optimizer(torch.optim.Optimizer):
                 self._planner.plan(self.param_groups, self.state, self._read).run()
                 iteration = ctypes.c_int64.from_address(self._iteration.data_ptr())
                 iteration.value += 1
+                if self._kept_steps:
+                    self._kept_steps.follow()
                 if iteration.value == 1:
                     self._drop_unused_state()
             finally:
@@ -333,12 +336,13 @@ class Optimizer(torch.optim.Optimizer):
                     for key, entry in packed["state"].items()
                 }
             return _state_dict.export(
-                packed, self.param_groups, int(self._iteration), self._step_format
+                packed, self.param_groups, int(self._iteration), self._step_format, self._kept_steps
             )
 
         self._drop_unused_state()
         self._apply_state_bits()
         with LOCK, self.register_state_dict_post_hook(export, prepend=True):
+            self._kept_steps.follow()
             return super().state_dict()
 
     @eager

@@ -7,6 +7,7 @@ optimizer holds it: see `_tables/state.py`. A group with sharded tables also has
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -32,8 +33,26 @@ StepFormat = Literal["float", "int", "absent"]
 Group = tuple[dict[str, Any], Hyper]
 
 
+class KeptSteps(list[tuple[weakref.ref[Tensor], Tensor]]):
+    """The `step` of each state dict that is still held, with the count that it was made from.
+
+    As in torch, the moments in a state dict go on changing, so its step must too.
+    """
+
+    def follow(self) -> None:
+        self[:] = [pair for pair in self if pair[0]() is not None]
+        for reference, count in self:
+            if (step := reference()) is not None:
+                with torch.inference_mode(step.is_inference()):
+                    step.fill_(count)
+
+
 def export(
-    packed: Mapping[str, Any], groups: list[dict[str, Any]], iteration: int, step_format: StepFormat
+    packed: Mapping[str, Any],
+    groups: list[dict[str, Any]],
+    iteration: int,
+    step_format: StepFormat,
+    kept: KeptSteps,
 ) -> dict[str, Any]:
     """Finish what `torch.optim.Optimizer.state_dict` has packed."""
 
@@ -43,7 +62,10 @@ def export(
         if step_format == "int":
             return int(value)
         dtype = torch.float32 if int(value) <= 2**24 else torch.float64
-        return torch.tensor(int(value), dtype=dtype, device="cpu")
+        step = torch.tensor(int(value), dtype=dtype, device="cpu")
+        if isinstance(value, Tensor):
+            kept.append((weakref.ref(step), value))
+        return step
 
     state = {
         key: {name: convert(name, value) for name, value in entry.items()}
@@ -54,6 +76,8 @@ def export(
     for saved_group, group in zip(packed["param_groups"], groups, strict=True):
         for key, param in zip(saved_group["params"], group["params"], strict=True):
             if key in state and (index := index_of(param)) is not None:
+                if STEP in state[key] and isinstance(state[key][STEP], Tensor):
+                    state[key][STEP] = state[key][STEP].clone()  # Its rows are copies too.
                 state[key] = _keyed_state.export(index, len(param), state[key])
     marks = {_FORMAT_KEY: FORMAT, _ITERATION_KEY: iteration}
     pairs = zip(packed["param_groups"], groups, strict=True)
