@@ -231,7 +231,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--flights", type=int, help="use only the first so many")
     parser.add_argument("--items", type=int, default=1_000_000, help="the size of the catalogue")
-    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--steps", type=int, default=500)
     options = parser.parse_args(arguments)
     data = load(options.items, options.flights)
     batches = list(data.batches(options.steps))
