@@ -231,7 +231,7 @@ def test_recorded(how):
     forward = (
         ours
         if how == "traced"
-        else torch.compile(ours, backend="eager", fullgraph=how == "compiled")
+        else torch.compile(ours, backend="aot_eager", fullgraph=how == "compiled")
     )
     optimizer, its_optimizer = ADAMW(ours.parameters()), ADAMW(plain.parameters())
 

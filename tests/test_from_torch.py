@@ -119,3 +119,14 @@ def test_what_cannot_be_carried_over_is_refused(message):
     assert type(opt) is kind
     assert opt.state is state
     assert "lazy" not in opt.param_groups[0]
+
+
+def test_an_adagrad_that_has_not_stepped_may_hold_a_dynamic_table():
+    tables = [leanstep.nn.DynamicEmbedding(4, seed=0) for _ in range(2)]
+    converted = optim.from_torch(torch.optim.Adagrad(tables[0].parameters(), lr=0.1))
+    for table, opt in zip(
+        tables, (converted, optim.Adagrad(tables[1].parameters(), lr=0.1)), strict=True
+    ):
+        table(torch.tensor([5, 9])).sum().backward()
+        opt.step()
+    torch.testing.assert_close(*(table(torch.tensor([5, 9])) for table in tables))

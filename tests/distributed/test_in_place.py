@@ -166,6 +166,8 @@ WRITES = [
     lambda w: w.data.__setitem__(7, w.data[10]),
     lambda w: setattr(w, "data", F.normalize(w.data)),
     nn.init.eye_,
+    lambda w: nn.init.constant_(w[0], 7),
+    lambda w: w[2:5, 1:].data.fill_(6),
 ]
 
 

@@ -179,6 +179,18 @@ class _Whole(torch.autograd.Function):
         return grad, None
 
 
+class _ViewOfRows(torch.autograd.Function):
+    """A view of some rows, whose gradient goes to a fetched copy of them."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, view: StandIn) -> Tensor:
+        return view._alias(Geometry.of(view))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.to_dense(), None
+
+
 @eager
 def _call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     first = args[0] if args else None
@@ -315,13 +327,15 @@ def _getitem(weight: Tensor, key: Any) -> Tensor | None:
         return None
     if not all(type(part) in (int, slice) or part is ... for part in rest):
         return None
-    # With gradients off, a slice has to be a view, since it may be written to.
     learns = needs_grad(weight._cut.weight if weight._is_root else weight)
+    place = ids
     if learns and type(ids) is slice and ids != slice(None):
         ids = torch.arange(*ids.indices(len(weight))) if range(len(weight))[ids] else None
     elif (learns and type(ids) is int) or (type(ids) is list and {*map(type, ids)} == {int}):
         ids = torch.tensor(ids)
     rows = _gather(weight, wrapped(ids, len(weight))) if is_ids(ids) else None
+    if rows is not None and type(place) in (int, slice):  # It may be written to.
+        rows = _ViewOfRows.apply(rows, _current(weight).detach()[place])
     return rows[(slice(None),) * ids.dim() + (*rest,)] if rows is not None and rest else rows
 
 

@@ -216,6 +216,10 @@ class EmbeddingCollection(torch.nn.Module):
 
 def read(weight: Tensor, lookup: Lookup) -> Tensor:
     _, ids, offsets, weights, mode, padding = lookup
+    if mode is None and padding is not None and torch.compiler.is_compiling():
+        # Torch's sparse gradient drops the padding by an operator that a graph can't hold.
+        rows = F.embedding(ids, weight, sparse=True)
+        return rows.where((ids != padding)[..., None], rows.detach())
     if mode is None:
         return F.embedding(ids, weight, padding, sparse=True)
     options: dict[str, Any] = {"per_sample_weights": weights, "padding_idx": padding}

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from leanstep._options import REFUSED
+from leanstep._tables.weight import index_of
 from leanstep.optim._adam import Adam, AdamW
 from leanstep.optim._classic import SGD, Adadelta, Adagrad, RMSprop
 from leanstep.optim._lazy import SparseAdam
@@ -99,9 +100,11 @@ def _copy_of(optimizer: torch.optim.Optimizer, kind: type[Optimizer]) -> Optimiz
     ours = kind([dict(group) for group in groups], **options)
     # The optimizer's own `state_dict` would run the user's hooks, which may change anything.
     params, numbers = [param for group in groups for param in group["params"]], itertools.count()
+    # Torch's Adagrad makes state before any step, and has no ids for a dynamic table's rows.
+    held = {p for p in params if p in state and (index_of(p) is None or state[p].get("step", 1))}
     ours.load_state_dict(
         {
-            "state": {number: state[p] for number, p in enumerate(params) if p in state},
+            "state": {number: state[p] for number, p in enumerate(params) if p in held},
             "param_groups": [g | {"params": [next(numbers) for _ in g["params"]]} for g in groups],
         }
     )
