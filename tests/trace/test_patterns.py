@@ -16,6 +16,8 @@ import leanstep
 from tests.trace.patterns import CALLBACK, FOLLOWED, LOG, MANAGED, PRELUDE, RECORD, SPACE, WEIGHT
 
 REFUSED = {
+    "weak reference is alive": ("r = weakref.ref(a)", "(1 if r() is None else 2)"),
+    "`weak`": ("a.weak = weakref.ref(a)", "o = a.weak()\nreturn x * (o.v if o else 0)"),
     "`lock`": ("lock = threading.Lock()", "with lock:\n return x"),
     "`mutex`": ("q = queue.Queue()", "q.qsize()"),
     "kept in C": ("p = ThreadPoolExecutor()", "p.submit(int).result()\np.shutdown()"),

@@ -67,6 +67,7 @@ class Names:
         exposed: Values that are handed to C code which reads attributes.
         passed: Values that take part in a call.
         readers: Those of `READERS` that are handed on, to be called elsewhere.
+        tested: What is called without arguments, for a result that may be None or false.
     """
 
     variables: set[str] = field(default_factory=set)
@@ -84,6 +85,7 @@ class Names:
     exposed: set[tuple[Path, Reach]] = field(default_factory=set)
     passed: set[Path] = field(default_factory=set)
     readers: set[str] = field(default_factory=set)
+    tested: set[str] = field(default_factory=set)
 
     def update(self, other: "Names") -> None:
         for role, names in vars(other).items():
@@ -172,6 +174,9 @@ class _Reader(Bytecode):
         texts = [s.value for s in self.steps[at:call] if s[0] == "LOAD_CONST" and type(s[1]) is str]
         for names, path in self._paths_in(steps):
             names.passed.add(path)
+        if all(self.steps[i].operation == "PRECALL" for i in arguments) and self._is_tested(call):
+            loads = [at] if at < call else self._spine(steps.start, call)[-1:]  # as in `refs[i]()`
+            line.tested.update(self.steps[i].value for i in loads)
         if reach := self._reach(call):
             self._expose(call, reach)
         if name in ("getattr", "hasattr"):
@@ -196,6 +201,16 @@ class _Reader(Bytecode):
             if self._is_harmless(arguments) and first + len(self.path(first)) == at + 1:
                 self._logged.update(steps)
                 line.logs.add(self.path(first))
+
+    def _is_tested(self, index: int) -> bool:
+        """Tell whether a step's value, or the variable that gets it, is tested for being there."""
+        first, *rest = (step for step in self.steps[index + 1 : index + 4] if step[0] != "COPY")
+        if first.operation == "STORE_FAST" and self.steps[index].operation == "CALL":
+            load = ("LOAD_FAST", first.value)
+            return any(self._is_tested(i) for i, step in enumerate(self.steps) if step[:2] == load)
+        if first[:2] == ("LOAD_CONST", None):
+            return bool(rest) and rest[0].operation in ("IS_OP", "COMPARE_OP")
+        return "_IF_" in first.operation or first.operation in ("TO_BOOL", "UNARY_NOT")
 
     def _reach(self, call: int) -> Reach | None:
         """Return how much the reader that a call makes or is given may read, if there is one."""

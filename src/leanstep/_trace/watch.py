@@ -375,6 +375,9 @@ class Watch:
         if value is np or issubclass(type(value), np.ndarray | np.generic | np.ufunc):
             self._ask(np.geterr)
             self._ask(np.get_printoptions)
+        if issubclass(type(value), weakref.ref) and contents.referent(value) is not None:
+            for name in self._aliases[id(value)] & self.names.tested:  # A graph keeps it alive.
+                self.refuse(unfollowed(name, "a test of whether a weak reference is alive"))
 
     def _with_aliases(self, names: set[str]) -> set[str]:
         """Add the other names of each container that has one of these."""
