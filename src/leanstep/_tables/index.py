@@ -39,6 +39,9 @@ class Index:
     def check_use(self, operator: Any, args: Sequence[Any]) -> None:
         """Raise if an operator on the weights or their state would take rows' numbers for ids."""
 
+    def note_result(self, rows: int, args: Sequence[Any], result: Any) -> None:
+        """See what an operator has made of the weights, which have so many rows."""
+
 
 @contextlib.contextmanager
 def left_out() -> Iterator[None]:

@@ -153,12 +153,15 @@ class Weight(Wrapper):
                 if (result := on_write(func, args, kwargs)) is not NotImplemented:
                     return result
         cause, used = str(func.overloadpacket), []
+        hashed: list[tuple[Index, int]] = []
         indexed, ids = rows_named(func, args, kwargs) or (None, None)
 
         def current(weight: Weight, is_written: bool) -> Tensor:
             table, column = weight._table, weight._column
             if table.index is not None:
                 table.index.check_use(func, args)
+                if column is table.weights and not is_written:
+                    hashed.append((table.index, len(column.tensor)))
             if table.moves(column):
                 used.append((table, column))
                 is_indexed = weight is indexed and weight._keeps_rows()
@@ -172,7 +175,10 @@ class Weight(Wrapper):
 
         with Uninterrupted(LOCK):
             try:
-                return call_with(Weight, current, func, args, kwargs)
+                result = call_with(Weight, current, func, args, kwargs)
+                for index, length in hashed:
+                    index.note_result(length, args, result)
+                return result
             finally:
                 for table, column in used:
                     table.lend_if_held(column, cause)
