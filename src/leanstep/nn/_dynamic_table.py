@@ -504,7 +504,7 @@ class DynamicTable(nn.Module):
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        with LOCK:  # The ids and the rows must be those of one moment.
+        with self._index.own_use():  # The ids and the rows must be those of one moment.
             memo[id(self)] = copied = type(self).__new__(type(self))
             copied.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return copied

@@ -32,7 +32,7 @@ _BLOCK = 2**20  # the most elements that are drawn or copied at once
 #: What a copy takes over, beside the vocabulary.
 _KEPT = (
     *("caller", "limits", "storage", "std", "seed", "initializer"),
-    *("given_seed", "has_probe"),
+    *("given_seed", "has_probe", "is_seed_shared"),
 )
 
 
@@ -47,7 +47,12 @@ class HashedIndex(Index):
         initializer: What `nn.init` has put in the place of N(0, std^2).
         followers: The indexes of tables that keep each id in the same row as this one does.
         has_probe: Whether row 0 is still as `initialize` left it.
+        is_seed_shared: Whether other ranks have to start ids as this one does.
+        last_copied: The layout of the rows when a plain tensor was last made of them.
     """
+
+    is_seed_shared = False
+    last_copied: tuple[int, int] | None = None
 
     def __init__(
         self, caller: str, limits: Limits, std: float, seed: int | None, storage: GrowingStorage
@@ -61,7 +66,7 @@ class HashedIndex(Index):
 
     def __getstate__(self) -> dict[str, Any]:
         with LOCK:
-            state = {name: vars(self)[name] for name in _KEPT}
+            state = {name: getattr(self, name) for name in _KEPT}
             return state | {"_vocabulary": self._copy_vocabulary()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -75,7 +80,7 @@ class HashedIndex(Index):
         self.weight: Callable[[], Any] = lambda: None
         self.followers: weakref.WeakSet[HashedIndex] = weakref.WeakSet()
         self._leader: weakref.ref[HashedIndex] | None = None
-        self._steps_seen, self._is_own_use = 0, False
+        self._steps_seen, self.is_own_use = 0, False
         self._prefetched = False  # whether the user has, since the last training lookup
         self._version: int | None = None  # the weight's, at the last training lookup
         self._unclaimed: list[tuple[dict[str, Any], Tensor, dict[str, Tensor]]] = []
@@ -106,18 +111,22 @@ class HashedIndex(Index):
 
     def check_use(self, operator: Any, args: Sequence[Any]) -> None:
         with LOCK:
-            if not self._is_own_use:
+            if not self.is_own_use:
                 _uses.check(self, operator, args)
+
+    def note_result(self, rows: int, args: Sequence[Any], result: Any) -> None:
+        if not self.is_own_use:
+            _uses.note(self, rows, args, result)
 
     @contextlib.contextmanager
     def own_use(self) -> Iterator[None]:
         """Let the table itself use the numbers of its rows."""
         with LOCK:
-            before, self._is_own_use = self._is_own_use, True
+            before, self.is_own_use = self.is_own_use, True
             try:
                 yield
             finally:
-                self._is_own_use = before
+                self.is_own_use = before
 
     # Starts
 
@@ -130,6 +139,11 @@ class HashedIndex(Index):
         """Whether the table has yet to see its first id."""
         vocabulary = self.vocabulary
         return vocabulary.admitted.top == 1 and not vocabulary.clock
+
+    def reseed(self, generator: torch.Generator | None = None) -> None:
+        """Have the next initializer draw other starts, unless the seed has to stay."""
+        if self.given_seed is None and not self.is_seed_shared:
+            self.seed = _starts.new_seed(generator)
 
     def initialize(self, distribution: Distribution) -> None:
         """Give every id, present or to come, its start under another distribution."""
@@ -171,7 +185,7 @@ class HashedIndex(Index):
             return None
         with LOCK:
             if (leader := self._leader() if self._leader else None) is None or self.optimizers:
-                self._stop_following()
+                self.stop_following()
                 return None
             return leader
 
@@ -179,7 +193,7 @@ class HashedIndex(Index):
         """Take another table's ids, now and from now on. Those that are new start as its rows."""
         weight, theirs = self.weight(), leader.weight()
         with Uninterrupted(LOCK), torch.no_grad():
-            self._stop_following()
+            self.stop_following()
             ids, rows = leader.entries()
             old_rows = torch.from_numpy(self.vocabulary.admitted.find(ids.numpy()))
             kept = weight[old_rows[old_rows > 0]]
@@ -193,7 +207,7 @@ class HashedIndex(Index):
                 weight[part] = theirs[part].to(weight.dtype)
             weight[rows[old_rows > 0]] = kept
 
-    def _stop_following(self) -> None:
+    def stop_following(self) -> None:
         if self._leader is not None:
             if (leader := self._leader()) is not None:
                 leader.followers.discard(self)
@@ -202,7 +216,7 @@ class HashedIndex(Index):
 
     def _stand_alone(self) -> None:
         for index in (self, *self.followers):
-            index._stop_following()
+            index.stop_following()
 
     def _copy_vocabulary(self) -> Vocabulary:
         vocabulary = copy.deepcopy(self.vocabulary)
@@ -310,7 +324,7 @@ class HashedIndex(Index):
     ) -> None:
         """Set the rows of distinct ids, after admitting those that have none."""
         with Uninterrupted(LOCK), torch.no_grad():
-            self._stop_following()
+            self.stop_following()
             rows = self.vocabulary.admitted.find(ids)
             is_new, enough = rows == 0, np.full_like(ids, self.limits.min_count)
             reserve = functools.partial(self.reserve, weight)
@@ -354,7 +368,7 @@ class HashedIndex(Index):
 
     def remove(self, ids: Int64s) -> None:
         with Uninterrupted(LOCK):
-            self._stop_following()
+            self.stop_following()
             self.vocabulary.remove(ids)
             self._report(ids.copy())
 

@@ -40,6 +40,7 @@ class IdMap:
 
     Attributes:
         top: The first row that has never been given out.
+        history: How often this map, and each that it is a copy of, has added ids, by their names.
     """
 
     def __init__(self) -> None:
@@ -48,12 +49,24 @@ class IdMap:
         self._free, self._free_count = np.zeros(1, np.int32), 0
         # No result depends on the salt. It keeps outsiders from choosing ids that collide.
         self._salt = secrets.randbits(63)
+        self._name = secrets.randbits(63)
+        self.history: dict[int, int] = {}
         self._locate()
         self.forget_order()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"history": {}} | state, _name=secrets.randbits(63))
         self._locate()
+
+    @property
+    def layout(self) -> tuple[int, int]:
+        """A mark that no other map has, and that changes whenever a row is given to an id."""
+        return self._name, self.history.get(self._name, 0)
+
+    def has_had_all_of(self, other: "IdMap") -> bool:
+        """Tell whether each of another map's ids is in this one, or is known to have been."""
+        is_ahead = all(self.history.get(name, 0) >= n for name, n in other.history.items())
+        return is_ahead or bool(self.find(other.ids[other.live_rows()]).all())
 
     def _locate(self) -> None:
         self._addresses = [a.ctypes.data for a in (self._heads, self._chain, self._entries)]
@@ -140,6 +153,8 @@ class IdMap:
         self.reserve(top)
         rows = np.concatenate([reused, np.arange(self.top, top)])
         self.ids[rows], self.last_used[rows], self.top = ids, now, top
+        if len(ids):
+            self.history[self._name] = self.layout[1] + 1
         self._buckets = self._run(_loops.link, rows, wanted_buckets=top * 3 // 2).buckets
         return rows
 

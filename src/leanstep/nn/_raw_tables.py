@@ -58,6 +58,7 @@ class RawTables(nn.Module):
     def restart(self) -> None:
         for name in self._keys:
             index = self.table(name)._index
+            index.reseed()
             index.initialize(index.distribution)
 
     @eager

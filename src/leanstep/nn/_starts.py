@@ -40,9 +40,10 @@ class Distribution(NamedTuple):
         return self.mean - radius, self.mean + radius
 
 
-def new_seed() -> int:
+def new_seed(generator: torch.Generator | None = None) -> int:
     """Draw a table's seed from torch's generator, whatever the default device is."""
-    return int(torch.randint(2**63 - 1, (), device="cpu"))
+    device = "cpu" if generator is None else generator.device
+    return int(torch.randint(2**63 - 1, (), generator=generator, device=device))
 
 
 def encode(seed: int, initializer: Distribution | None) -> list[int]:

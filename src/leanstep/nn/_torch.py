@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.nn.parallel import DistributedDataParallel
 
 from leanstep._torch import current_backward
+from leanstep.nn._callers import frames
 
 
 def retains_graph() -> bool:
@@ -36,10 +38,19 @@ def is_recomputing() -> bool:
 def inside_function() -> bool:
     """Tell whether an autograd function, such as a reentrant checkpoint, turned gradients off.
 
-    It turns forward-mode gradients off as well, which `no_grad` doesn't.
+    It turns forward-mode gradients off as well, which `no_grad` doesn't. A function that
+    has no place in a graph, as under an outer `no_grad`, doesn't count.
     """
     is_on = torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled()
-    return not is_on and not torch.is_inference_mode_enabled()
+    if is_on or torch.is_inference_mode_enabled():
+        return False
+    contexts = [
+        frame.f_locals.get(frame.f_code.co_varnames[0])
+        for frame in frames()
+        if frame.f_code.co_name == "forward" and frame.f_code.co_argcount
+    ]
+    nodes: list[Any] = [ctx for ctx in contexts if isinstance(ctx, BackwardCFunction)]
+    return not nodes or any(node.next_functions for node in nodes)
 
 
 def next_node() -> int:

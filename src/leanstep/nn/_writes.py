@@ -4,6 +4,7 @@ An initializer is meant for the ids to come as well. Arithmetic between two tabl
 equal ids, wherever their rows lie. Any other write changes the rows that there are.
 """
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,8 @@ import torch
 from torch import Tensor
 
 from leanstep._tables.weight import Weight
+from leanstep.nn import _uses
+from leanstep.nn._callers import is_averaging
 from leanstep.nn._starts import Distribution
 
 if TYPE_CHECKING:
@@ -20,24 +23,47 @@ if TYPE_CHECKING:
 
 aten = torch.ops.aten
 
+_COPIES = (aten.copy_, aten._foreach_copy_)
+
 
 def on_write(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Serve as `Table.on_write`."""
     if func.namespace != "aten":
         return NotImplemented
     if isinstance(args[0], list):  # A foreach operator has a list for each operand.
-        for place, target in enumerate(args[0]):
-            if _index_of(target) is not None:
-                _prepare(func, target, [a[place] for a in args[1:] if isinstance(a, list)])
-        return NotImplemented
+        lists = [a for a in args[1:] if isinstance(a, list)]
+        writes = [(target, [a[place] for a in lists]) for place, target in enumerate(args[0])]
+        return _write(func, args, kwargs, writes)
     target, index = args[0], _index_of(args[0])
     if index is None:
         return NotImplemented
     if target.is_whole() and (wanted := _distribution(func, args, kwargs, index)) is not None:
+        if func.overloadpacket in (aten.normal_, aten.uniform_):
+            index.reseed(kwargs.get("generator"))
         index.initialize(wanted)
         return target
-    _prepare(func, target, [*args[1:], *kwargs.values()])
-    return NotImplemented
+    return _write(func, args, kwargs, [(target, [*args[1:], *kwargs.values()])])
+
+
+def _write(
+    func: Any, args: Sequence[Any], kwargs: dict[str, Any], writes: list[tuple[Any, list[Any]]]
+) -> Any:
+    """Prepare each target for its operands. A copy of a table joins it only while it is made."""
+    snapshots = []
+    for target, operands in writes:
+        if (index := _index_of(target)) is None or index.is_own_use:
+            continue
+        _prepare(func, target, operands)
+        is_copy = func.overloadpacket in _COPIES and _index_of(operands[0]) not in (None, index)
+        if is_copy and target.is_whole() and not is_averaging():
+            snapshots.append(index)
+    if not snapshots:
+        return NotImplemented
+    with contextlib.ExitStack() as stack:
+        for index in snapshots:
+            stack.callback(index.stop_following)
+            stack.enter_context(index.own_use())
+        return func(*args, **kwargs)
 
 
 def _index_of(value: Any) -> "HashedIndex | None":
@@ -83,8 +109,9 @@ def _prepare(func: Any, target: Weight, operands: Sequence[Any]) -> None:
     index, name = _index_of(target), func.overloadpacket.__name__
     assert index is not None
     sources = [value for value in operands if _index_of(value) not in (None, index)]
+    _uses.check_operands(index, name, target, operands)
     for source in sources:
-        _align(name, target, source)
+        _align(func, target, source)
     if sources or index.leader is not None:
         return
     goes_on = index.has_probe and func is aten.copy_.default and target.is_whole()
@@ -105,15 +132,23 @@ def _is_harmless(func: Any, target: Weight, operands: Sequence[Any]) -> bool:
     return (clears and target.dim() == 1) or func.overloadpacket is aten._foreach_zero_
 
 
-def _align(name: str, target: Weight, source: Weight) -> None:
+def _align(func: Any, target: Weight, source: Weight) -> None:
     """Have two tables keep each id in the same row."""
     ours, theirs = _index_of(target), _index_of(source)
+    name = func.overloadpacket.__name__
     assert ours is not None
     assert theirs is not None
     if ours.vocabulary is theirs.vocabulary:
         return
     fits = target.is_whole() and source.is_whole() and target.shape[1] == source.shape[1]
     if fits and not ours.optimizers and not ours.followers:
+        loses_none = theirs.vocabulary.admitted.has_had_all_of(ours.vocabulary.admitted)
+        if not (loses_none or func.overloadpacket in _COPIES or is_averaging()):
+            raise RuntimeError(
+                f"{ours.caller}: {name} would give it the other table's ids, and so drop those "
+                "that only it has. First `assign` their rows to the other table, or `remove` "
+                "them from this one. The table was not changed."
+            )
         ours.follow(theirs.leader or theirs)
         target.follow_column()
         source.follow_column()
