@@ -71,6 +71,7 @@ def sharing() -> Sharing:
 def take_first_seed(caller: str, table: DynamicTable) -> None:
     """Have every rank start its rows from rank 0's seed."""
     table._index.seed = _group.gather_objects(caller, table._index.seed)[0]
+    table._index.is_seed_shared = True
 
 
 def describe_replica(name: str, table: DynamicTable) -> str:
