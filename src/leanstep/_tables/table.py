@@ -80,10 +80,13 @@ class Table(Member):
         on_write: If its rows are not simply those of one table, this is shown each operator that
             writes to its weights. It returns the result, or `NotImplemented` to let it run.
         shows_average: Whether its weights are a moving average's for now, unknown to `changes`.
+        rounded: If a replica's, the rows that `settle` has rounded. None once they are too many.
         has_rows: Whether our kernels can look rows up in it.
     """
 
     shows_average = False
+    rounded: list[Tensor] | None = None
+    rounded_count = 0
 
     def __init__(
         self, weights: Tensor, storage: Storage = FIXED, index: Index | None = None
@@ -189,6 +192,15 @@ class Table(Member):
                 chosen = self.backend.group("lookup", [ids], [self.columns.rows])
             if (backlog := self.backlog) is not None:
                 self.backend.settle_rows([self.columns], backlog, chosen)
+                if self.rounded is not None and self.state.seed is not None:
+                    self._note_rounded(rows if isinstance(rows, range) else chosen.ids())
+
+    def _note_rounded(self, rows: Tensor | range) -> None:
+        self.rounded_count += len(rows)
+        if self.rounded is None or self.rounded_count > self.columns.rows:
+            self.rounded = None
+        elif len(rows):
+            self.rounded.append(self._as_ids(rows).clone())
 
     def flush(self, cause: str | None = None) -> None:
         """Bring every row up to date. Give a `cause` unless the user asked for this."""
@@ -260,13 +272,13 @@ class Table(Member):
         """Call this before current rows are written outside a step. None stands for all."""
         if self.changes is None:
             return
-        if isinstance(rows, range):
-            rows = torch.arange(rows.start, rows.stop)
         known = rows is not None and not self.lent
         if not known or not self.changes.edited(self.columns, self._as_ids(rows)):
             self.changes = None
 
     def _as_ids(self, rows: Any) -> Tensor:
+        if isinstance(rows, range):
+            rows = torch.arange(rows.start, rows.stop)
         return rows.reshape(-1).to(self.device, torch.int64)
 
     def note_step(self, rows: Tensor, skipped: Skipped | None) -> None:
