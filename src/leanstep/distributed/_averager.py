@@ -4,6 +4,7 @@
 were trainable when it was made. The rest is averaged here, at the end of each backward pass.
 """
 
+import itertools
 import weakref
 from typing import Any
 
@@ -13,7 +14,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from leanstep._tables.elements import as_tables
-from leanstep.distributed import _group, _replicas, _stepping, _torch
+from leanstep._tables.state import SEED
+from leanstep._tables.weight import Weight
+from leanstep.distributed import _group, _replicas, _rounding, _stepping, _torch
 from leanstep.distributed._sharded import find_shards
 from leanstep.nn._torch import inside_ddp
 
@@ -54,6 +57,10 @@ class Averager:
         self._averages, self._averaged_last = 0, False
         self._averages_at_step: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self._progress = _replicas.Progress()
+        #: The tables that this rank rounds, and that all do. Under ZeRO, only a table's owner does.
+        self._rounded_here: set[int] = set()
+        self._rounded: set[int] = set()
+        _rounding.watch(self._replicas(model).values())
 
         for param in reduced:
             get_gradient_edge(param).node.metadata[_HEARD_BY_DDP] = True  # type: ignore[index]
@@ -114,6 +121,7 @@ class Averager:
 
     def _on_gradient(self, param: Tensor) -> None:
         if not self._is_on_duty:
+            self._averaged_last = False
             return
         if id(param) in self._reduced:
             # A move to another device and back gives it a new node, to which DDP doesn't listen.
@@ -149,8 +157,11 @@ class Averager:
         progress, self._progress = self._progress, _replicas.Progress()
         if by_ddp or any(param.requires_grad for param in replicas.values()):
             hooked = wrapper if _torch.has_comm_hook(wrapper) and not by_ddp else None
-            with _group.using(self._group()), as_tables(list(replicas.values())) as params:
-                _replicas.average(params, progress, hooked)
+            own = list(replicas.values())
+            flags = [id(param) in self._rounded_here or _rounding.rounds(param) for param in own]
+            with _group.using(self._group()), as_tables(own) as params:
+                flags = _replicas.average(params, progress, flags, hooked)
+            self._rounded.update(itertools.compress(map(id, own), flags))
         self._averages, self._averaged_last = self._averages + 1, True
 
     def _in_its_group(self) -> bool:
@@ -169,12 +180,14 @@ class Averager:
             return
         before = self._averages_at_step.get(optimizer, 0)
         self._averages_at_step[optimizer] = self._averages
+        is_averaged = self._averaged_last and before != self._averages
+        if is_averaged or not self._is_guest:
+            self._round_alike(optimizer)
         if self._is_guest:
             self._progress.has_stepped |= self._is_on_duty
             # A step may come between a call and its backward pass, or in Lightning, inside a call.
             self._is_on_duty &= self._called_to_sync is not None or inside_ddp()
             return
-        is_averaged = self._averaged_last and before != self._averages
         if is_averaged:
             _torch.require_reduced(self._wrapper())
         if (self._has_shards or not is_averaged) and self._in_its_group():
@@ -186,6 +199,14 @@ class Averager:
             if any(param.grad is not None for param in replicas.values()):
                 check(f"{type(optimizer).__name__}.step", replicas)
         self._progress.has_stepped = True
+
+    def _round_alike(self, optimizer: torch.optim.Optimizer) -> None:
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        tables = (param for param in params if isinstance(param, Weight))
+        self._rounded_here.update(id(p) for p in tables if SEED in optimizer.state.get(p, ()))
+        if (rounded := [p for p in params if id(p) in self._rounded]) and self._in_its_group():
+            with _group.using(self._group()):
+                _rounding.round_alike(f"{type(optimizer).__name__}.step", rounded)
 
 
 def _can_learn(param: Tensor) -> bool:

@@ -50,19 +50,23 @@ class _SparseGradient(NamedTuple):
 
 
 @torch.no_grad()
-def average(params: Sequence[Tensor], progress: Progress, hooked: nn.Module | None = None) -> None:
+def average(
+    params: Sequence[Tensor], progress: Progress, flags: Sequence[bool], hooked: nn.Module | None
+) -> list[bool]:
     """Replace each parameter's gradient by its mean over the ranks.
 
     A rank that has no gradient counts as zero. If no rank has one, none is made. `hooked` is a DDP
-    whose communication hook is to average the dense gradients.
+    whose communication hook is to average the dense gradients. One of the `flags` rides along for
+    each parameter, and the result says which of them every rank has set.
     """
     ranks = _group.position()[1]
     own = [_distinct_rows(param.grad, ranks) for param in params]
     header = [len(rows.ids) if isinstance(rows, RowGradient) else rows for rows in own]
     headers = _opening.announce(
-        _CALLER, "average", [progress.skipped, progress.has_stepped, *header]
+        _CALLER, "average", [progress.skipped, progress.has_stepped, *header, *flags]
     )
-    skips, steps, *counts = zip(*headers, strict=True)
+    skips, steps, *columns = zip(*headers, strict=True)
+    counts, votes = columns[: len(params)], columns[len(params) :]
     _require_one_step(skips, steps)
 
     dense: dict[int, Tensor] = {}
@@ -82,6 +86,7 @@ def average(params: Sequence[Tensor], progress: Progress, hooked: nn.Module | No
         _average_dense(bucket, ranks)
     for gradients in sparse.values():
         _average_sparse(gradients)
+    return list(map(all, votes))
 
 
 def _require_one_step(skips: Sequence[int], steps: Sequence[int]) -> None:

@@ -1,0 +1,70 @@
+"""Replicas in fewer than 32 bits stay equal, whatever one rank reads by itself."""
+
+import io
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import leanstep
+from leanstep.distributed import parallelize
+
+ROWS = 2048
+
+READS = {
+    "save": lambda model: torch.save(model.state_dict(), io.BytesIO()),
+    "norm": lambda model: model.first.weight.norm(),
+    "slice": lambda model: model.first.weight[100:900].sum(),
+    "many slices": lambda model: [model.first.weight[:1500].sum() for _ in range(2)],
+    "rows": lambda model: model.first.weight[torch.arange(0, ROWS, 2), 0],
+    "lookup": lambda model: model(torch.arange(0, ROWS, 2)),
+    "held": lambda model: model.first.weight.untyped_storage(),
+    "flush": lambda model: leanstep.flush(model.first),
+}
+
+
+class Model(nn.Module):
+    def __init__(self, dtype):
+        super().__init__()
+        self.first, self.second = (nn.Embedding(ROWS, 8, dtype=dtype) for _ in range(2))
+
+    def forward(self, ids):
+        return (self.first(ids) * self.second(ids)).float().sin().sum()
+
+
+def train(wrap, dtype, name, options):
+    warnings.simplefilter("ignore", leanstep.DenseCostWarning)
+    results = {}
+    for case, read in READS.items():
+        model = leanstep.sparsify(Model(dtype))
+        wrapped = wrap(model)
+        optimizer = getattr(leanstep.optim, name)(model.parameters(), lr=0.05, **options)
+        kept = []
+        for step in range(8):
+            optimizer.zero_grad()
+            wrapped(torch.randint(ROWS, (200,))).backward()
+            if (step, dist.get_rank()) == (5, 1):
+                with torch.no_grad():
+                    kept.append(read(model))
+            optimizer.step()
+            if (step, dist.get_rank()) == (2, 0):
+                with torch.no_grad():
+                    read(model)
+        results[case] = [param.detach().clone() for param in model.parameters()]
+    return results
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        (DistributedDataParallel, torch.bfloat16, "AdamW", {}),
+        (parallelize, torch.float32, "AdamW", {"state_bits": 8}),
+        (parallelize, torch.bfloat16, "Adam", {"weight_decay": 0.1}),
+    ],
+    ids=["bfloat16", "8-bit state", "replayed"],
+)
+def test_one_rank_may_read_alone(ranks, setup):
+    torch.testing.assert_close(*ranks(2, train, *setup), rtol=0, atol=0)
