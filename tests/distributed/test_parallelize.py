@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -180,11 +181,7 @@ def run_as_if_on_nccl():
 
     def record(_, bucket):
         reduced.append(bucket.buffer().layout)
-        return (
-            dist.all_reduce(bucket.buffer(), async_op=True)
-            .get_future()
-            .then(lambda f: f.value()[0])
-        )
+        return allreduce_hook(None, bucket)
 
     model = parallelize(Model("sparse", "sharded"))
     model.register_comm_hook(None, record)
@@ -195,4 +192,4 @@ def run_as_if_on_nccl():
 
 
 def test_no_sparse_tensor_reaches_a_collective(ranks):
-    assert ranks(2, run_as_if_on_nccl) == [[torch.strided] * 2] * 2
+    assert ranks(2, run_as_if_on_nccl) == [[torch.strided] * 3] * 2  # a trial and two steps

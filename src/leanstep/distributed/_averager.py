@@ -16,7 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 from leanstep._tables.elements import as_tables
 from leanstep._tables.state import SEED
 from leanstep._tables.weight import Weight
-from leanstep.distributed import _group, _replicas, _rounding, _stepping, _torch
+from leanstep.distributed import _comm_hooks, _group, _replicas, _rounding, _stepping, _torch
 from leanstep.distributed._sharded import find_shards
 from leanstep.nn._torch import inside_ddp
 
@@ -70,6 +70,9 @@ class Averager:
         has_others = any(p.requires_grad and id(p) not in self._reduced for p in model.parameters())
         may_miss = has_others and getattr(wrapper, "find_unused_parameters", False)
         self._has_shards = bool(find_shards(model))
+        others = (p for p in self._replicas(model).values() if id(p) not in self._reduced)
+        has_tables = any(p.requires_grad or isinstance(p, Weight) for p in others)
+        self._must_check_hook = self._has_shards or has_tables
         if self._has_shards or may_miss or not reduced:
             self._take_over(wrapper)
         if earlier := _AVERAGERS.get(model):
@@ -89,6 +92,12 @@ class Averager:
         _torch.stop_reducing(wrapper)
         self._reduced, self._reduced_as = set(), {}
 
+    def _check_hook(self, wrapper: Any) -> None:
+        if self._must_check_hook and _torch.comm_hook(wrapper) and self._in_its_group():
+            with _group.using(self._group()):
+                _comm_hooks.require_averaging(wrapper)
+            self._must_check_hook = False
+
     def before_forward(self, wrapper: Any) -> None:
         """Note a call of the wrapper with gradients on."""
         if _torch.is_joining(wrapper):
@@ -96,6 +105,8 @@ class Averager:
                 "DistributedDataParallel.join: a rank that has run out of batches would not take "
                 "part in the tables' exchanges. Give every rank as many batches, even empty ones."
             )
+        if wrapper.require_backward_grad_sync:
+            self._check_hook(wrapper)
         if not self._reduced_as:
             _torch.forget_graph(wrapper)
         else:
@@ -154,9 +165,10 @@ class Averager:
                     f"The parameter {name!r} was added or replaced after the model was wrapped, so "
                     "it may differ between the ranks. Wrap the model again, as with parallelize."
                 )
+        self._check_hook(wrapper)  # The model itself may have been called.
         progress, self._progress = self._progress, _replicas.Progress()
         if by_ddp or any(param.requires_grad for param in replicas.values()):
-            hooked = wrapper if _torch.has_comm_hook(wrapper) and not by_ddp else None
+            hooked = wrapper if _torch.comm_hook(wrapper) and not by_ddp else None
             own = list(replicas.values())
             flags = [id(param) in self._rounded_here or _rounding.rounds(param) for param in own]
             with _group.using(self._group()), as_tables(own) as params:

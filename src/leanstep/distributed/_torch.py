@@ -214,9 +214,21 @@ class Guest:
         return type(ddp)._post_forward(ddp, output)
 
 
-def has_comm_hook(wrapper: nn.Module | None) -> bool:
-    """Tell whether `register_comm_hook` has been called."""
-    return bool(getattr(wrapper, "_comm_hooks", None))
+def comm_hook(wrapper: nn.Module | None) -> Any:
+    """Return what `register_comm_hook` was given, or None. DDP takes only one."""
+    return next((hook for hook, _ in getattr(wrapper, "_comm_hooks", ())), None)
+
+
+def empty_buckets(ddp: Any) -> list[Any]:
+    """Return buckets like DDP's own, but full of zeros."""
+    return ddp.reducer._get_zeros_like_grad_buckets()
+
+
+def run_comm_hook(ddp: Any, buckets: list[Any]) -> None:
+    """Replace the contents of some buckets by what DDP's communication hook makes of them."""
+    futures = [ddp.reducer._run_comm_hook(bucket) for bucket in buckets]
+    for bucket, future in zip(buckets, futures, strict=True):
+        bucket.set_buffer(future.wait())
 
 
 def through_comm_hook(ddp: Any, grads: Mapping[int, Tensor]) -> dict[int, Tensor]:
@@ -224,15 +236,14 @@ def through_comm_hook(ddp: Any, grads: Mapping[int, Tensor]) -> dict[int, Tensor
 
     Returns the result for each parameter that has a place in a bucket.
     """
-    buckets = ddp.reducer._get_zeros_like_grad_buckets()
+    buckets = empty_buckets(ddp)
     results: dict[int, Tensor] = {}
     for bucket in buckets:
         for param, place in zip(bucket.parameters(), bucket.gradients(), strict=True):
             if id(param) in grads:
                 place.copy_(grads[id(param)])
-    futures = [ddp.reducer._run_comm_hook(bucket) for bucket in buckets]
-    for bucket, future in zip(buckets, futures, strict=True):
-        bucket.set_buffer(future.wait())
+    run_comm_hook(ddp, buckets)
+    for bucket in buckets:
         results.update(zip(map(id, bucket.parameters()), bucket.gradients(), strict=True))
     return results
 
