@@ -180,3 +180,20 @@ def penalise():
 
 def test_a_sum_over_the_shard_in_the_loss_is_one_over_the_table(ranks):
     assert_close(ranks(2, penalise)[0], penalise())
+
+
+def scales(table):
+    fills = [nn.init.xavier_uniform_, nn.init.xavier_normal_]
+    for fill in (nn.init.kaiming_uniform_, nn.init.kaiming_normal_):
+        fills += [fill, functools.partial(fill, mode="fan_out")]
+    views = table.weight, table.weight.data, table.weight.T
+    return [fill(view).std().item() for fill in fills for view in views]
+
+
+def scales_of_a_shard():
+    return scales(ShardedEmbedding(2001, 32))
+
+
+def test_fans_are_those_of_the_whole_table(ranks):
+    for found in ranks(2, scales_of_a_shard):
+        assert found == pytest.approx(scales(nn.Embedding(2001, 32)), rel=0.03)

@@ -13,11 +13,11 @@ from torch.utils.hooks import unserializable_hook
 from leanstep import _shards, optim
 from leanstep._tables import gradient
 from leanstep._tables.gradient import Gradient
-from leanstep._tables.weight import table_of
+from leanstep._tables.weight import current_memory, table_of
 from leanstep._torch import accumulation_hooks, named_arguments, never_compiled
 from leanstep.distributed import _group, _stepping
 from leanstep.distributed._layout import Layout, over_ranks
-from leanstep.distributed._torch import OwnerMark, OwnerPair
+from leanstep.distributed._torch import OwnerMark, OwnerPair, fans_being_used
 
 aten = torch.ops.aten
 
@@ -62,20 +62,40 @@ def was_stepped(weight: Tensor) -> bool:
 # Starting values
 
 
-def draw_apart(weight: Tensor, rank: int) -> None:
+def draw_apart(weight: Tensor, layout: Layout) -> None:
     """Have random fills give this shard numbers of its own, even if the ranks were seeded alike."""
     if (table := table_of(weight)) is not None:
-        table.on_write = functools.partial(_use_own_generator, rank)
+        table.on_write = functools.partial(_fill_as_part, layout)
 
 
-def _use_own_generator(rank: int, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if torch.Tag.nondeterministic_seeded in func.tags:
-        # One draw, whatever the shard's length, so that generators that were in step stay so.
-        source = kwargs.get("generator")
-        device = "cpu" if source is None else source.device
-        seed = int(torch.randint(2**62, (), generator=source, device=device)) + 0x9E3779B1 * rank
-        kwargs["generator"] = torch.Generator(args[0].device).manual_seed(seed)
-    return NotImplemented
+def _fill_as_part(layout: Layout, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if torch.Tag.nondeterministic_seeded not in func.tags:
+        return NotImplemented
+    # One draw, whatever the shard's length, so that generators that were in step stay so.
+    target, source = args[0], kwargs.get("generator")
+    device = "cpu" if source is None else source.device
+    seed = int(torch.randint(2**62, (), generator=source, device=device)) + 0x9E3779B1 * layout.rank
+    kwargs["generator"] = torch.Generator(target.device).manual_seed(seed)
+    if (factor := _fan_correction(target, layout)) == 1:
+        return NotImplemented
+    memory = current_memory(target)
+    target._table.note_edit(None)
+    func(memory, *args[1:], **kwargs).mul_(factor)
+    return target
+
+
+def _fan_correction(target: Any, layout: Layout) -> float:
+    """If `xavier_*` or `kaiming_*` is filling a shard, return the table's scale over the shard's.
+
+    They have taken the shard's number of rows for a fan, and offer no way to be told of another.
+    """
+    counted = fans_being_used(target)
+    own, stride = layout.own_rows, target._table.weights.tensor.stride(0)
+    dims = list(zip(target.shape, target.stride(), strict=True))
+    if not own or (own, stride) not in dims or dims.index((own, stride)) not in counted:
+        return 1
+    fan = sum(map(target.size, counted))
+    return math.sqrt(fan / (fan - own + layout.rows))
 
 
 @torch.no_grad()

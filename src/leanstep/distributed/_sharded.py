@@ -205,7 +205,7 @@ class ShardedTable(Shard):
             own_tables(self)
         if weight is not None and _group.has_peers():
             _shard_weights.mark(weight, self._layout)
-            _shard_weights.draw_apart(weight, self._layout.rank)
+            _shard_weights.draw_apart(weight, self._layout)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         shape = (self._layout.own_rows, self.embedding_dim)

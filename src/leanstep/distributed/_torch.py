@@ -5,6 +5,7 @@ A test in tests/distributed fails when a new torch changes one of them.
 
 import contextlib
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
@@ -263,6 +264,19 @@ def has_hooks(module: nn.Module) -> bool:
 def has_gradient_hooks(param: Tensor) -> bool:
     """Tell whether `register_hook` has been called on a tensor."""
     return bool(param._backward_hooks)
+
+
+def fans_being_used(tensor: Tensor) -> tuple[int, ...]:
+    """If `nn.init` is filling a tensor now, return the dimensions whose sizes set the scale."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        name = frame.f_code.co_name
+        is_init = frame.f_globals is vars(nn.init) and name.startswith(("xavier_", "kaiming_"))
+        if is_init and frame.f_locals["tensor"] is tensor:
+            mode = frame.f_locals.get("mode", "").lower()
+            return {"fan_in": (1,), "fan_out": (0,)}.get(mode, (0, 1))
+        frame = frame.f_back
+    return ()
 
 
 def uncompiled(model: nn.Module) -> nn.Module:
