@@ -11,6 +11,9 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 #: The living modules that hold tables, by `id`.
 TABLE_MODULES: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
+#: The living `optim.EMA`s. Each began as a copy of its own rank's weights.
+AVERAGES: weakref.WeakSet[Any] = weakref.WeakSet()
+
 #: Marks a module or a parameter that was dense until `sparsify`. Its gradient must still seem so.
 SPARSIFIED = "_leanstep_sparsified"
 

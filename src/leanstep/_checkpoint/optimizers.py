@@ -176,7 +176,7 @@ class OptimizerContents:
         """Once everything is loaded, drop averages that aren't wanted, or start missing ones."""
         decay = notes.get("ema_decay")
         if self._averaging is not None and decay is not None:
-            self._averaging.decay = float(decay)
+            self._averaging.decay, self._averaging.is_new = float(decay), False
         elif self._averaging is not None:
             _unwrapped(self._optimizer)._restart_averages(self._averaging)
         elif decay is not None:

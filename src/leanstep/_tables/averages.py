@@ -18,6 +18,8 @@ class Averaging:
 
     decay: float
     is_applied: bool = False
+    #: Whether the averages are still the first copy: neither stepped nor loaded.
+    is_new: bool = True
 
     def refuse_if_applied(self, caller: str) -> None:
         if self.is_applied:

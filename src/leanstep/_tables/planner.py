@@ -86,7 +86,7 @@ class Planner:
         decay = None
         if self._averaging is not None:
             self._averaging.refuse_if_applied(f"{self._caller}.step")
-            decay = self._averaging.decay
+            decay, self._averaging.is_new = self._averaging.decay, False
         step = Step(
             self._caller,
             self._own_rule,

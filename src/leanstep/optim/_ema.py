@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep import _options, _shards
+from leanstep import _options, _registry, _shards
 from leanstep._dtensors import local
 from leanstep._interrupts import Uninterrupted
 from leanstep._rules.average import AVERAGE
 from leanstep._tables.averages import Averaging, show
 from leanstep._tables.lock import LOCK
-from leanstep._tables.weight import current_memory, index_of
+from leanstep._tables.weight import Weight, current_memory, index_of
 from leanstep._torch import eager
 from leanstep.optim import _keyed_state
 from leanstep.optim._optimizer import Optimizer
@@ -60,6 +60,17 @@ class EMA:
             raise ValueError(f"EMA: the rule has state named {_NAME!r}. Give that another name.")
         self._optimizer, self._averaging = inner, Averaging(_checked("EMA", decay))
         inner._restart_averages(self._averaging)
+        _registry.AVERAGES.add(self)
+
+    def _start_again(self, model: torch.nn.Module) -> None:
+        """Copy a model's weights again, now that they are rank 0's, unless training has begun."""
+        if self._optimizer._averaging is not self._averaging or not self._averaging.is_new:
+            return
+        params = set(model.parameters())
+        with Uninterrupted(LOCK), torch.no_grad():
+            for param, average in self._averages("EMA").values():
+                if param in params:
+                    _copy_weights(param, average)
 
     @property
     def decay(self) -> float:
@@ -153,7 +164,7 @@ class EMA:
                 _check_entry(f"{caller} (parameter {position})", param, saved[position])
             for position, (param, average) in averages.items():
                 _load_entry(param, average, saved[position])
-            self.decay = decay
+            self.decay, self._averaging.is_new = decay, False
 
 
 def _checked(caller: str, decay: Any) -> float:
@@ -174,10 +185,15 @@ def _check_entry(caller: str, param: Tensor, entry: Mapping[str, Any]) -> None:
         )
 
 
+def _copy_weights(param: Tensor, average: Tensor) -> None:
+    current_memory(local(average)).copy_(current_memory(local(param)))
+    if isinstance(param, Weight):
+        param._table.note_edit(None)
+
+
 def _load_entry(param: Tensor, average: Tensor, entry: Mapping[str, Tensor]) -> None:
     if (index := index_of(param)) is None:
         average.copy_(entry[_NAME])
         return
-    current_memory(average).copy_(current_memory(local(param)))  # for ids that the entry lacks
-    param._table.note_edit(None)  # type: ignore[attr-defined]
+    _copy_weights(param, average)  # for ids that the entry lacks
     index.place_state({_NAME: average}, entry["ids"].cpu(), {_NAME: entry[_NAME].cpu()})
