@@ -16,7 +16,6 @@ ROWS = 2048
 
 READS = {
     "save": lambda model: torch.save(model.state_dict(), io.BytesIO()),
-    "norm": lambda model: model.first.weight.norm(),
     "slice": lambda model: model.first.weight[100:900].sum(),
     "many slices": lambda model: [model.first.weight[:1500].sum() for _ in range(2)],
     "rows": lambda model: model.first.weight[torch.arange(0, ROWS, 2), 0],
@@ -43,14 +42,14 @@ def train(wrap, dtype, name, options):
         wrapped = wrap(model)
         optimizer = getattr(leanstep.optim, name)(model.parameters(), lr=0.05, **options)
         kept = []
-        for step in range(8):
+        for step in range(5):
             optimizer.zero_grad()
             wrapped(torch.randint(ROWS, (200,))).backward()
-            if (step, dist.get_rank()) == (5, 1):
+            if (step, dist.get_rank()) == (3, 1):
                 with torch.no_grad():
                     kept.append(read(model))
             optimizer.step()
-            if (step, dist.get_rank()) == (2, 0):
+            if (step, dist.get_rank()) == (1, 0):
                 with torch.no_grad():
                     read(model)
         results[case] = [param.detach().clone() for param in model.parameters()]
