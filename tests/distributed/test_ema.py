@@ -1,7 +1,11 @@
 """A moving average of sharded and replicated tables is that of one process."""
 
+import functools
+import pickle
+
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 import leanstep
 from leanstep.distributed import ShardedDynamicEmbedding, ShardedEmbedding, parallelize
@@ -52,3 +56,30 @@ def test_two_ranks_average_as_one_does(ranks, tmp_path):
     leanstep.load(tmp_path / "two", model, [optimizer, ema])
     for values in (*found, averaged(model, ema)):
         torch.testing.assert_close(values, expected, rtol=0, atol=1e-10)
+
+
+def start_before_wrapping(path):
+    sharding = functools.partial(parallelize, shard="0")
+    for wrap in (DistributedDataParallel, parallelize, sharding):
+        for sparse, load in ((False, None), (True, None), (True, "dict"), (True, "checkpoint")):
+            model = nn.Sequential(nn.Embedding(60, 2, sparse=sparse), nn.Linear(2, 2))
+            optimizer = leanstep.optim.SGD(model.parameters(), lr=0.1)
+            ema = leanstep.optim.EMA(optimizer)
+            if load is not None:
+                state = ema.state_dict()
+                for entry in state["state"].values():
+                    next(iter(entry.values())).zero_()
+            if load == "dict":
+                ema.load_state_dict(state)
+            elif load == "checkpoint":
+                leanstep.save(path, model, [optimizer, ema])
+                leanstep.load(path, model, [optimizer, ema])
+            wrapped = wrap(model)
+            expected = torch.zeros(60, 2) if load else model(IDS)
+            torch.testing.assert_close(averaged(model, ema), expected, rtol=0, atol=0)
+            if not sparse and wrap is DistributedDataParallel:
+                pickle.dumps(wrapped)
+
+
+def test_an_average_from_before_wrapping_starts_at_rank_0s_weights_unless_loaded(ranks, tmp_path):
+    ranks(2, start_before_wrapping, tmp_path / "saved")

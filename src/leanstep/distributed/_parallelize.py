@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from leanstep import _ddp
 from leanstep._torch import eager
 from leanstep.distributed import _averager, _choice, _group, _in_place, _replicated, _torch
 from leanstep.distributed._sharded import CUT_TABLES, Shard, find_shards
@@ -146,6 +147,8 @@ def parallelize(
 
     for tensor in unsynced if _group.has_peers() and syncs else ():
         _group.broadcast(_CALLER, tensor.detach())
+    if _group.has_peers():
+        _ddp.restart_averages(model)
     wrapped._start_averaging()
     return wrapped
 
