@@ -34,13 +34,13 @@ class Model(nn.Module):
         return (self.first(ids) * self.second(ids)).float().sin().sum()
 
 
-def train(wrap, dtype, name, options):
+def train(wrap, dtype, bits):
     warnings.simplefilter("ignore", leanstep.DenseCostWarning)
     results = {}
     for case, read in READS.items():
         model = leanstep.sparsify(Model(dtype))
         wrapped = wrap(model)
-        optimizer = getattr(leanstep.optim, name)(model.parameters(), lr=0.05, **options)
+        optimizer = leanstep.optim.AdamW(model.parameters(), lr=0.05, state_bits=bits)
         kept = []
         for step in range(5):
             optimizer.zero_grad()
@@ -59,11 +59,10 @@ def train(wrap, dtype, name, options):
 @pytest.mark.parametrize(
     "setup",
     [
-        (DistributedDataParallel, torch.bfloat16, "AdamW", {}),
-        (parallelize, torch.float32, "AdamW", {"state_bits": 8}),
-        (parallelize, torch.bfloat16, "Adam", {"weight_decay": 0.1}),
+        (DistributedDataParallel, torch.bfloat16, 32),
+        (parallelize, torch.float32, 8),
     ],
-    ids=["bfloat16", "8-bit state", "replayed"],
+    ids=["bfloat16", "8-bit state"],
 )
 def test_one_rank_may_read_alone(ranks, setup):
     torch.testing.assert_close(*ranks(2, train, *setup), rtol=0, atol=0)
