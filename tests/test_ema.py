@@ -168,6 +168,26 @@ def test_applied_shows_the_averages_and_leaves_no_trace():
     assert error(weights(model) + averages(ema), weights(twin[0]) + averages(twin[2])) < 1e-12
 
 
+@pytest.mark.parametrize("change", ["assign", "load", "another step", "shard"])
+def test_a_change_that_leaving_would_undo_is_refused_while_applied(change):
+    table, ids = leanstep.nn.DynamicEmbedding(2), torch.tensor([1, 5])
+    optimizer, other = optim.AdamW(table.parameters()), optim.SGD(table.parameters(), lr=1)
+    ema = optim.EMA(optimizer)
+    table(ids).sum().backward()
+    optimizer.step()
+    trained = table(ids).detach()
+    changes = {
+        "assign": lambda: table.assign(ids + 4, torch.ones(2, 2)),
+        "load": lambda: table.load_state_dict(leanstep.nn.DynamicEmbedding(2).state_dict()),
+        "another step": other.step,
+        "shard": lambda: leanstep.distributed.parallelize(table, shard="weight"),
+    }
+    with ema.applied(), pytest.raises(RuntimeError, match="Leave that block"):
+        changes[change]()
+    assert table.ids().tolist() == [1, 5]
+    assert torch.equal(table(ids), trained)
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_state_dicts_resume_a_run_in_any_order(order):
     saved, twin = sparse_average(ADAMW, 12), sparse_average(ADAMW, 20)

@@ -23,10 +23,20 @@ class Averaging:
 
     def refuse_if_applied(self, caller: str) -> None:
         if self.is_applied:
-            raise RuntimeError(
-                f"{caller}: inside `with ema.applied()` the parameters hold their averages, not "
-                "the trained weights. Leave that block first. Nothing was changed."
-            )
+            raise _applied(caller)
+
+
+def refuse_if_shown(caller: str, param: Tensor) -> None:
+    """Refuse a change to a table that leaving `applied()` would undo, or only half undo."""
+    if (table := table_of(param)) is not None and table.shows_average:
+        raise _applied(caller)
+
+
+def _applied(caller: str) -> RuntimeError:
+    return RuntimeError(
+        f"{caller}: inside `with ema.applied()` the parameters hold their averages, not the "
+        "trained weights. Leave that block first. Nothing was changed."
+    )
 
 
 @torch.inference_mode(False)

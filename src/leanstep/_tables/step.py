@@ -22,6 +22,7 @@ from leanstep._rules.rule import Hyper, Idle, Kind, L2DecayError, NoClosedFormEr
 from leanstep._rules.tape import Tape, Update
 from leanstep._shards import is_shard, over_shards
 from leanstep._tables import dense_gradients, diagnosis
+from leanstep._tables.averages import refuse_if_shown
 from leanstep._tables.binding import Binding, TableBinding
 from leanstep._tables.changes import Skipped
 from leanstep._tables.cohort import Cohort
@@ -106,6 +107,7 @@ class Step:
                 "bfloat16. Nothing was updated."
             )
         if table is not None and table.state is not binding.rows:
+            refuse_if_shown(self._caller, param)  # Another optimizer's average may be applied.
             binding.attach(self._costs)
         if table is None or table.lent:
             binding.columns.check_memory()

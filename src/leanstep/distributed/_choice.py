@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from leanstep._patterns import matching
+from leanstep._tables.averages import refuse_if_shown
 from leanstep._tables.weight import Weight, index_of, overlapping, why_not_a_weight
 from leanstep._torch import is_ordinary
 from leanstep.distributed import _group, _torch
@@ -121,6 +122,7 @@ def _in_plain_containers(model: nn.Module) -> Iterator[object]:
 
 
 def _check_parameter(path: str, param: Tensor) -> None:
+    refuse_if_shown("parallelize", param)
     if is_lazy(param) or not _has_memory(param) or not param.shape[1:].numel():
         _refuse(
             path,

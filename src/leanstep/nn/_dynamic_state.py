@@ -24,6 +24,7 @@ from torch import Tensor
 
 from leanstep._interrupts import Uninterrupted
 from leanstep._tables.any_length import AnyLength
+from leanstep._tables.averages import refuse_if_shown
 from leanstep._tables.lock import LOCK
 from leanstep.nn import _starts
 from leanstep.nn._hashed_index import block_length
@@ -144,6 +145,7 @@ class IfChanged:
 
 def _load(table: "DynamicTable", saved: dict[str, Any], *, assign: bool) -> None:
     """Replace a table's contents, or raise `ValueError`. Ids that stay keep their state."""
+    refuse_if_shown(table._caller(), table.weight)
     saved = _completed(saved, table.embedding_dim)
     ids, times, values = saved["row_ids"].cpu(), saved["last_used"].cpu(), saved["rows"]
     own = table._owns(ids).nonzero()[:, 0]

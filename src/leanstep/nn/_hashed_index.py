@@ -13,6 +13,7 @@ from torch import Tensor
 
 from leanstep._backends.cpu import threads
 from leanstep._interrupts import Uninterrupted
+from leanstep._tables.averages import refuse_if_shown
 from leanstep._tables.index import Index
 from leanstep._tables.lock import LOCK
 from leanstep._tables.table import Table
@@ -323,6 +324,7 @@ class HashedIndex(Index):
         self, caller: str, weight: Weight, ids: Int64s, values: Tensor, busy: Int64s
     ) -> None:
         """Set the rows of distinct ids, after admitting those that have none."""
+        refuse_if_shown(caller, weight)
         with Uninterrupted(LOCK), torch.no_grad():
             self.stop_following()
             rows = self.vocabulary.admitted.find(ids)
