@@ -33,12 +33,14 @@ class Use(NamedTuple):
         is_whole: Whether it needed every row.
         is_square: Whether it was given the table twice, as in `weight * weight`.
         with_sparse: Whether it was also given a sparse tensor.
+        span: The rows that it was given, if they were a slice of the table.
     """
 
     operator: str
     is_whole: bool
     is_square: bool
     with_sparse: bool
+    span: range | None
 
 
 class _Sweeps(NamedTuple):
@@ -67,12 +69,15 @@ class Costs:
         self._uses: weakref.WeakKeyDictionary[Any, tuple[int, dict[Use, None]]]
         self._uses = weakref.WeakKeyDictionary()  # by column: the latest step with any, and those
 
-    def note_use(self, column: Any, func: Any, args: Sequence[Any], *, is_whole: bool) -> None:
+    def note_use(self, column: Any, func: Any, args: Sequence[Any], rows: Any) -> None:
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
         is_square = len(tensors) == 2 and tensors[0] is tensors[1]
         with_sparse = any(tensor.layout is not torch.strided for tensor in tensors)
-        use = Use(str(func.overloadpacket), is_whole, is_square, with_sparse)
-        self._uses[column] = self.steps, dict.fromkeys([*self.uses(column), use])
+        span = rows if isinstance(rows, range) else None
+        if self._uses.get(column, (None,))[0] != self.steps:
+            self._uses[column] = self.steps, {}
+        use = Use(str(func.overloadpacket), rows is None, is_square, with_sparse, span)
+        self._uses[column][1][use] = None
 
     def uses(self, column: Any) -> list[Use]:
         """Return the uses of a table's weights since the last step."""

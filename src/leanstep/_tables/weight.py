@@ -165,7 +165,7 @@ class Weight(Wrapper):
                 rows = ids if is_indexed else column.rows_reached(Geometry.of(weight))
                 table.make_current(rows, cause)
                 if table.costs is not None and weight.requires_grad and torch.is_grad_enabled():
-                    table.costs.note_use(column, func, args, is_whole=rows is None)
+                    table.costs.note_use(column, func, args, rows)
                 if is_written:
                     table.note_edit(rows)
             return weight._real()

@@ -154,6 +154,15 @@ class EmbeddingCollection(torch.nn.Module):
         first = stack.firsts[stack.names.index(name)]
         return self.weights[str(stack.width)][first : first + self._shapes[name][0]]
 
+    def _tables_in(self, param: Tensor) -> dict[range, str]:
+        """Return the names of the tables that lie in a parameter, by their rows."""
+        return {
+            range(first, first + rows): name
+            for stack in self._stacks
+            if self.weights[str(stack.width)] is param
+            for name, first, rows in zip(stack.names, stack.firsts, stack.rows, strict=True)
+        }
+
     def forward(self, ids: Ids, as_dict: bool = False) -> Any:
         if self._sequences and not as_dict:
             refuse(
