@@ -1,6 +1,7 @@
 """Peft's adapters on an embedding cost their rows, and train as they do under torch."""
 
 import copy
+import warnings
 
 import peft
 import pytest
@@ -146,3 +147,22 @@ def test_a_big_adapter_that_costs_every_row_is_named(cause):
 
     with pytest.warns(leanstep.DenseCostWarning, match=cause):
         steps()
+
+
+@pytest.mark.parametrize("rows", [30, 2**16])
+@pytest.mark.parametrize("cause", ["max_norm", "scale_grad_by_freq", "several active adapters"])
+def test_tokens_that_copy_a_big_table_are_named_once(cause, rows):
+    options = {"max_norm": {cause: 100.0}, "scale_grad_by_freq": {cause: True}}.get(cause, {})
+    model = leanstep.sparsify(nn.Sequential(nn.Embedding(rows, 4, **options)))
+    model = peft.get_peft_model(model, CONFIGS["tokens"]())
+    if not options:
+        model.add_adapter("b", peft.TrainableTokensConfig(target_modules=["0"], token_indices=[7]))
+        model.base_model.set_adapter(["default", "b"])
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        with model.disable_adapter():
+            model(torch.tensor([3]))
+        assert not caught
+        for _ in range(2):
+            model(torch.tensor([3]))
+    told = [(warning.category, cause in str(warning.message)) for warning in caught]
+    assert told == [(leanstep.DenseCostWarning, True)] * (rows > 30)

@@ -9,11 +9,20 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from leanstep._registry import BY_COLUMNS, EVERY_NAME, SPARSIFIED, mark_parameters
+from leanstep._tables.costs import SMALLEST_TOLD_OF
 from leanstep._tables.gradient import is_sparsified
 from leanstep._torch import untraced
+from leanstep._warnings import warn_dense_cost
 
 #: Marks an embedding that `sparsify` has seen, even if it was left dense: peft may wrap it later.
 _SEEN = "_leanstep_seen"
+
+_COPIED = (
+    "Peft copies a whole table of shape {shape} in each forward pass, because its trainable tokens "
+    "are used with {cause}. {repair}."
+)
+_NO_EQUAL = "Without that option a lookup costs only its rows, but gives other results"
+_ONE_ADAPTER = "One adapter that holds the tokens of all of them gives the same results cheaply"
 
 
 def serve(model: nn.Module) -> None:
@@ -65,13 +74,16 @@ class _NewTokens:
     def __init__(self, layer: nn.Module) -> None:
         self.layer: Any = layer
         self._sorted: dict[str, tuple[list[int], tuple[Tensor, Tensor] | None]] = {}
+        self._has_warned = False
 
     def __call__(self, x: Tensor, active_adapters: Sequence[str], *args: Any, **kwargs: Any) -> Any:
         layer, base = self.layer, self.layer.base_layer
         names = [name for name in active_adapters if name in layer.trainable_tokens_delta]
-        is_plain = base.max_norm is None and not base.scale_grad_by_freq and not x.is_nested
-        is_on = len(names) == 1 and not layer.disable_adapters and not layer.merged
-        if not (is_plain and is_on and (tokens := self._tokens(names[0], len(base.weight)))):
+        is_on = bool(names) and not layer.disable_adapters and not layer.merged
+        if is_on and (obstacle := self._obstacle(names)):
+            self._warn(*obstacle)
+            is_on = False
+        if not is_on or x.is_nested or not (tokens := self._tokens(names[0], len(base.weight))):
             return type(layer).forward_adapters(layer, x, active_adapters, *args, **kwargs)
         known, order = (tensor.to(x.device) for tensor in tokens)
         places = torch.searchsorted(known, x.long().contiguous()).clamp_(max=len(known) - 1)
@@ -82,6 +94,21 @@ class _NewTokens:
         rows = new.where((known[places] == x)[..., None], rows)
         scale = layer._get_embed_scale() if hasattr(layer, "_get_embed_scale") else None
         return rows if scale is None else rows * scale.to(rows.dtype)
+
+    def _obstacle(self, names: Sequence[str]) -> tuple[str, str] | None:
+        """Return the setting that needs peft's own lookup, if any does, and a repair."""
+        if self.layer.base_layer.max_norm is not None:
+            return "max_norm", _NO_EQUAL
+        if self.layer.base_layer.scale_grad_by_freq:
+            return "scale_grad_by_freq", _NO_EQUAL
+        return ("several active adapters", _ONE_ADAPTER) if len(names) > 1 else None
+
+    def _warn(self, cause: str, repair: str) -> None:
+        if self._has_warned or torch.compiler.is_compiling():  # A warning would break the graph.
+            return
+        if (weight := self.layer.base_layer.weight).numel() >= SMALLEST_TOLD_OF:
+            self._has_warned = True
+            warn_dense_cost(_COPIED.format(shape=tuple(weight.shape), cause=cause, repair=repair))
 
     def _tokens(self, name: str, rows: int) -> tuple[Tensor, Tensor] | None:
         """Return an adapter's tokens in order, and the row of each, unless they are irregular."""
