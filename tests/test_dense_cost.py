@@ -143,7 +143,7 @@ DENSE_GRADIENTS = {
     "not squared.*No cheaper": lambda w, *_: 5 * w.norm(),
     "not squared.*no fixed": lambda w, *_: 1e-3 * w.square().sum().sqrt(),
     "schedule or clipping": lambda w, rows, batch, step: 0.1 * (step + 1) * w.square().sum(),
-    "norm of each of the table's rows": lambda w, *_: w.norm(dim=1).sum(),
+    "norm of each row of the whole table": lambda w, *_: w.norm(dim=1).sum(),
     r"aten\.pow`\) whose coefficient is zero": lambda w, *_: 0 * w.square().sum(),
     r"aten\.mul`\) whose coefficient is zero": lambda w, *_: 0 * (w * w).sum(),
     "sparse matrix.*graph propagation": lambda w, _, batch, step: (graph(w) @ w)[batch].sum(),
@@ -169,6 +169,60 @@ def test_the_advised_weight_decay_gives_the_same_weights():
     decay = float(re.search(r"weight_decay=(\S+)", str(caught[0].message))[1])
     with warnings.catch_warnings(action="ignore"):  # So small a table is not worth a replay.
         torch.testing.assert_close(train(lambda *_: 0, weight_decay=decay), penalised)
+
+
+def train_collections(penalty, layout=("ijk",), decays=(0,)):
+    """Train three tables, with `penalty(i, j, k)` in the loss, and return their weights."""
+    torch.manual_seed(0)
+    sizes = {"i": (6000, 16), "j": (11000, 16), "k": (40, 16)}
+    starts = {name: torch.randn(size) for name, size in sizes.items()}
+    parts = [leanstep.nn.EmbeddingCollection({n: sizes[n] for n in names}) for names in layout]
+
+    def tables():
+        return [c.table(n) for c, names in zip(parts, layout, strict=True) for n in names]
+
+    with torch.no_grad():
+        for table, start in zip(tables(), starts.values(), strict=True):
+            table.copy_(start)
+    groups = zip(parts, decays, strict=True)
+    opt = optim.SGD([{"params": c.parameters(), "weight_decay": d} for c, d in groups], lr=0.1)
+    for batch in torch.randint(40, (3, 4, 1)):
+        opt.zero_grad()
+        rows = [c(batch.expand(-1, len(names))) for c, names in zip(parts, layout, strict=True)]
+        (torch.cat(rows, 1).sum() + penalty(*tables())).backward()
+        opt.step()
+    return [table.detach().clone() for table in tables()]
+
+
+ON_SOME_ROWS = {
+    r"L2.*rows 17,000 to 17,039 .*'k', of shape \(40, 16\).*own": lambda i, j, k: (k * k).sum(),
+    r"L2.*'j'.*own.*weight_decay=4 ": lambda i, j, k: i.square().sum() + 2 * j.square().sum(),
+    r"L2 penalty on the whole table in the loss\. Take": lambda *w: sum((t * t).sum() for t in w),
+    r"L2 penalty on some of rows.*own": lambda i, j, k: j[::2].square().sum(),
+    r"L2 penalty on some of rows 6,100 to 6,999 in the loss,.*own": lambda i, j, k: (j * j)[
+        100:1000
+    ].sum(),
+    r"'i'.*coefficient is zero\. Leave": lambda i, j, k: 0 * i.square().sum(),
+    r"L2.*'i'.*own.*weight_decay=0\.02 ": lambda i, j, k: (0.1 * i).square().sum(),
+    r"'i'.*not squared.*own": lambda i, j, k: 0.05 * i.norm(),
+    r"L1 penalty on rows 10 to 5,999 in.*own": lambda i, j, k: i[10:].abs().sum(),
+    r"a penalty on rows 0 to 5,999.*aten\.pow.*own": lambda i, j, k: 0.01 * i.pow(4).sum(),
+}
+
+
+@pytest.mark.parametrize("message", ON_SOME_ROWS)
+def test_a_penalty_is_named_with_the_rows_that_have_it(message):
+    with pytest.warns(leanstep.DenseCostWarning, match=message) as caught:
+        train_collections(ON_SOME_ROWS[message])
+    assert len(caught) == 1
+
+
+def test_the_advice_for_one_table_of_a_collection_gives_the_same_weights():
+    with pytest.warns(leanstep.DenseCostWarning, match="'i'.*collection of their own") as caught:
+        penalised = train_collections(lambda i, j, k: 0.0123 * i.square().sum())
+    decay = float(re.search(r"weight_decay=(\S+)", str(caught[0].message))[1])
+    repaired = train_collections(lambda *_: 0, ("i", "jk"), (decay, 0))
+    torch.testing.assert_close(repaired, penalised)
 
 
 @pytest.mark.parametrize("cause", ["set_to_none", "such as a hook"])

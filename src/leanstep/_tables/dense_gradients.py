@@ -1,6 +1,7 @@
 """Notices a table that is sparse but gets dense gradients, or one that wasn't but could be."""
 
 import collections
+import functools
 import weakref
 from collections.abc import Sequence
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from leanstep._registry import BY_COLUMNS, SPARSIFIED, UNNAMED
+from leanstep._registry import BY_COLUMNS, SPARSIFIED, TABLE_MODULES, UNNAMED
 from leanstep._tables import elements, gradient, modules, weight
 from leanstep._tables.binding import Binding
 from leanstep._tables.costs import SMALLEST_TOLD_OF, Costs
@@ -50,18 +51,19 @@ class DenseGradients:
             return None
         if key in self._judged or param.numel() < SMALLEST_TOLD_OF or not binding.is_plain:
             return None
-        weights = binding.columns.weights
+        weights, uses = binding.columns.weights, self._costs.uses(table.weights)
         if binding.is_flattened:
             weights, grad = (tensor.view(param.shape).t() for tensor in (weights, grad))
+            uses = [use._replace(span=None) for use in uses]  # Those count elements, not ids.
         samples = self._samples.setdefault(key, collections.deque(maxlen=_DENSE_STEPS))
-        samples.append(sample(binding.count.value, weights, grad))
+        samples.append(sample(binding.count.value, weights, grad, uses))
         is_kept, self._last[key] = self._last.get(key) is param.grad, param.grad  # type: ignore[assignment]
         if len(samples) < _DENSE_STEPS or samples[-1].step - samples[0].step >= _OUT_OF:
             return None
         self._judged.add(key)
         if table.index is None and not modules.is_meant_to_be_sparse(param):
             return None
-        found = diagnose(samples, self._costs.uses(table.weights), is_kept=is_kept)
+        found = diagnose(samples, uses, functools.partial(_name_rows, param), is_kept=is_kept)
         if BY_COLUMNS in vars(param) and not elements.can_hold(binding.encodings):
             found = STATE_BY_ROWS
         self.causes[binding] = found
@@ -87,6 +89,17 @@ class DenseGradients:
                 f"index_select, leanstep.sparsify(model, {name!r}) gives the same results at the "
                 "cost of those rows.",
             )
+
+
+def _name_rows(param: Tensor, rows: range) -> str:
+    """Say which rows of a parameter these are, and which table if they are one of a collection."""
+    text = f"rows {rows.start:,} to {rows.stop - 1:,}"
+    for module in list(TABLE_MODULES.values()):
+        tables_in = getattr(module, "_tables_in", None)
+        if tables_in is not None and (name := tables_in(param).get(rows)) is not None:
+            shape = (len(rows), *param.shape[1:])
+            return f"{text} (the collection's table {name!r}, of shape {shape})"
+    return text
 
 
 def messages(caller: str, found: Sequence[tuple[torch.Size, Diagnosis]]) -> dict[str, str]:
