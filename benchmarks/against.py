@@ -57,7 +57,7 @@ def start(source: Path, *arguments: str, **variables: str) -> "subprocess.Popen[
 
 def row(name: str, rounds: list[list[float]]) -> list[str]:
     before, now = map(statistics.median, zip(*rounds, strict=True))
-    return [name, f"{before:.2f}", f"{now:.2f} ({before / now:.2f}x)"]
+    return [name, f"{before:.3g}", f"{now:.3g} ({before / now:.3g}x)"]
 
 
 def steps(sources: list[Path]) -> Iterator[list[str]]:

@@ -30,8 +30,9 @@ def test_arguments_of_the_wrong_kind_are_named(tmp_path, call):
     model = torch.nn.Linear(2, 2)
     for arguments, message in [
         ((model, tmp_path), "path has the type Linear. The path comes first"),
+        ((tmp_path, model, {}), "optimizer has the type dict"),
         ((tmp_path, model.state_dict()), "model has the type OrderedDict"),
-        ((tmp_path, model, [torch.optim.SGD(model.parameters())]), "optimizer has the type list"),
+        ((tmp_path, model, [torch.optim.SGD(model.parameters())] * 2), "got 2 optimizers"),
     ]:
         with pytest.raises(TypeError, match=message):
             call(*arguments)

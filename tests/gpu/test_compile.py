@@ -34,7 +34,8 @@ def test_every_kernel_compiles_to_exact_vector_code():
         assert {kernel["mode"] for kernel in kernels} == set(get_args(Mode))
         assert len({kernel["dtype"] for kernel in kernels}) == 4
         operations = {name for kernel in kernels for name in kernel["operations"]}
-        assert operations == LEAVES | UNARY | BINARY | ON_WORDS | REDUCTIONS | OTHERS
+        portable = {"average_span"}  # A tape that has it is played by the portable back end.
+        assert operations == (LEAVES | UNARY | BINARY | ON_WORDS | REDUCTIONS | OTHERS) - portable
 
     for kernel in report["kernels"]:
         assert kernel["binary"] > 0
