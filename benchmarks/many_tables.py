@@ -93,15 +93,29 @@ def fbgemm(work: Workload) -> Step:
     return stepper(work, tables, arrange, None)
 
 
+def on_threads(count: int, step: Step) -> Step:
+    def run() -> None:
+        if torch.get_num_threads() != count:
+            torch.set_num_threads(count)
+        step()
+
+    return run
+
+
 def collections() -> Iterator[list[object]]:
+    """FBGEMM can be faster on one thread than on all, so it is given the better of the two."""
+    threads = torch.get_num_threads()
     for work in WORKLOADS:
+        theirs = fbgemm(work)
         steps = {
-            "FBGEMM": fbgemm(work),
-            "row-wise": collection(work, leanstep.optim.RowWiseAdagrad),
-            "AdamW": collection(work, leanstep.optim.AdamW),
+            "FBGEMM, one thread": on_threads(1, theirs),
+            "FBGEMM": on_threads(threads, theirs),
+            "row-wise": on_threads(threads, collection(work, leanstep.optim.RowWiseAdagrad)),
+            "AdamW": on_threads(threads, collection(work, leanstep.optim.AdamW)),
         }
-        peer, *ours = race(steps, rounds=9).values()
-        yield [work, f"{peer:.2f}", *(f"{ms:.2f} ({peer / ms:.1f}x)" for ms in ours)]
+        alone, together, *ours = race(steps, rounds=9).values()
+        ratios = (f"{ms:.2f} ({min(alone, together) / ms:.1f}x)" for ms in ours)
+        yield [work, f"{alone:.2f}", f"{together:.2f}", *ratios]
 
 
 def separate_bags() -> Iterator[list[object]]:
@@ -140,7 +154,7 @@ def kinds_of_input() -> Iterator[list[object]]:
 def main() -> None:
     print(machine())
     size = "tables x rows x width, batch"
-    header = [size, "FBGEMM row-wise Adagrad", "RowWiseAdagrad", "AdamW"]
+    header = [size, "FBGEMM, one thread", "FBGEMM, all", "RowWiseAdagrad", "AdamW"]
     print_table("An EmbeddingCollection, in ms", header, collections())
     header = [size, "torch SparseAdam", "AdamW", "RowWiseAdagrad"]
     print_table("Separate nn.EmbeddingBags, in ms", header, separate_bags())

@@ -98,7 +98,7 @@ def main() -> None:
 
     corpus = wordnet.load(args.limit)
     print(f"{len(corpus.train.labels):,} glosses to train on, and a table of {corpus.rows:,} rows.")
-    print("The first run ever also compiles leanstep's kernels, for about ten seconds.", flush=True)
+    print("The first run ever also compiles leanstep's kernels, for some seconds.", flush=True)
     curves = {name: train(name, way, corpus, args.epochs) for name, way in WAYS.items()}
     print(f"\n{'':<20}{'accuracy':>9}{'seconds':>9}")
     for name, curve in curves.items():
