@@ -80,6 +80,8 @@ DEAR = {
     "shift": lambda g: g.add_(1).norm(),
     "new data": lambda g: setattr(g, "data", torch.ones(20, 4).double()),
     "data of another": lambda g: setattr(torch.empty(0).double(), "data", g),
+    "padded bags": lambda g: nn.functional.embedding_bag(IDS[None], g, padding_idx=7),
+    "negative norm of a NaN": lambda g: g.index_fill(0, IDS[:1], math.nan).norm(-1).isnan(),
     "product": lambda g: g.T @ g,
 }
 

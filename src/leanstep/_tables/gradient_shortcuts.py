@@ -178,7 +178,7 @@ def _norm(rows: GradientRows, values: Tensor, absent: int, given: dict[str, Any]
     if not rows.is_list:
         return NotImplemented
     if absent and (order < 0 or not len(values)):
-        values = values.new_zeros(1)  # for the absent elements, which a negative order notices
+        values = torch.cat([values, values.new_zeros(1)])  # A negative order notices the absent.
     return torch.linalg.vector_norm(values, order, dtype=given.get("dtype"))
 
 
@@ -201,6 +201,8 @@ def on_named_rows(func: Any, args: Sequence[Any], kwargs: dict[str, Any], ids: T
         return NotImplemented
     if func.overloadpacket in (aten.gather, aten.scatter_, aten.scatter_add_):
         return NotImplemented  # They hold the index's shape against the number of rows.
+    if "embedding_bag" in func.name():
+        return NotImplemented  # Its padding is a row of the whole.
     check_ids(str(func), ids, rows.shape[0])
     distinct, places = ids.to(rows.parts[0].ids.device, torch.int64).unique(return_inverse=True)
     name = "index" if "index" in given else "indices"
