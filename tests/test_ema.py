@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 
 import leanstep
@@ -87,6 +89,31 @@ def test_it_is_the_average_of_a_lazy_run(config):
     model, _, ema = sparse_average(config, 30, rows=50)
     assert error(averages(ema), expected) < 1e-12
     assert error(weights(model), weights(twin)) == 0
+
+
+@settings(max_examples=8)
+@given(
+    beta1=st.floats(0.0, 0.99),
+    beta2=st.sampled_from([0.5, 0.95, 0.999]),
+    weight_decay=st.sampled_from([0.0, 0.1, 20.0]),
+    decay=st.sampled_from([0.0, 0.5, 0.99, 0.9999]),
+)
+def test_any_schedule_on_fixed_gradients(beta1, beta2, weight_decay, decay):
+    torch.manual_seed(0)
+    ours = nn.Parameter(torch.randn(150, 5, dtype=torch.float64))
+    theirs, e = copy.deepcopy(ours), ours.detach().clone()
+    optimizers = optim.AdamW([ours], eps=1e-4), torch.optim.AdamW([theirs], eps=1e-4)
+    ema = optim.EMA(optimizers[0], decay)
+    for step in range(150):
+        theirs.grad = torch.zeros_like(e)
+        theirs.grad[step] = 10.0 ** -torch.arange(0, 10, 2)
+        ours.grad = theirs.grad.to_sparse(1)
+        for optimizer in optimizers:
+            options = {"lr": 0.002 * (step % 11), "betas": (beta1 * (1 - step % 3 / 50), beta2)}
+            optimizer.param_groups[0].update(options, weight_decay=weight_decay)
+            optimizer.step()
+        e.lerp_(theirs.detach(), 1 - decay)
+    assert error(averages(ema), [e]) < 1e-8
 
 
 def test_gaps_longer_than_the_history_in_both_precisions():

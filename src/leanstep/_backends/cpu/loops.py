@@ -177,6 +177,8 @@ def _some_rows(
                 ahead = recent + size * age if age <= ages else entries + stamp * _ENTRY
                 prefetch(ahead)
                 prefetch(ahead + LINE)
+                if size > 2 * LINE:  # A moving average's coefficients follow.
+                    prefetch(ahead + 2 * LINE)
         place = places[np.uint64(i)] if placed else i
         stamp = int64(stamps[np.uint64(row)]) if aged else 0
         age = (now - stamp) & mask
