@@ -174,9 +174,6 @@ def _detach(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return Gradient.of(grad._rows) if usual else NotImplemented
 
 
-Gradient._shortcuts[aten.detach.default] = _detach
-
-
 def _on_a_copy(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Serve an operator that changes some rows by its in-place form, which costs only those."""
     first, *rest = args
@@ -184,13 +181,6 @@ def _on_a_copy(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return NotImplemented
     in_place = getattr(aten, f"{func.overloadpacket.__name__}_")
     return getattr(in_place, func.__name__.partition(".")[2])(first.clone(), *rest, **kwargs)
-
-
-for _operator in (
-    *(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor, aten.index_put.default),
-    *(aten.index_add.default, aten.index_copy.default),
-):
-    Gradient._shortcuts[_operator] = _on_a_copy
 
 
 def _new_empty_strided(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -211,12 +201,6 @@ def _copy_(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return NotImplemented
     target.take(source.shared_parts())
     return args[0]
-
-
-Gradient._shortcuts |= {
-    aten.new_empty_strided.default: _new_empty_strided,
-    aten.copy_.default: _copy_,
-}
 
 
 def _scale_rows(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -244,8 +228,18 @@ def _scale_rows(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return grad
 
 
-for _operator in (aten.zero_.default, aten.fill_.Scalar, aten.fill_.Tensor, aten.mul_.Tensor):
-    Gradient._shortcuts[_operator] = _scale_rows
+Gradient._shortcuts |= {
+    aten.detach.default: _detach,
+    aten.new_empty_strided.default: _new_empty_strided,
+    aten.copy_.default: _copy_,
+    **dict.fromkeys((aten.index_fill.int_Scalar, aten.index_fill.int_Tensor), _on_a_copy),
+    **dict.fromkeys(
+        (aten.index_put.default, aten.index_add.default, aten.index_copy.default), _on_a_copy
+    ),
+    **dict.fromkeys(
+        (aten.zero_.default, aten.fill_.Scalar, aten.fill_.Tensor, aten.mul_.Tensor), _scale_rows
+    ),
+}
 
 
 def _euclidean_norm(tensor: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:

@@ -90,13 +90,18 @@ def _pointwise(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return result
 
 
+def _broadcasts(operand: Tensor, shape: torch.Size) -> bool:
+    """Tell whether an operand can be expanded to a shape."""
+    ends = zip(reversed(operand.shape), reversed(shape), strict=False)
+    return operand.dim() <= len(shape) and all(n in (1, size) for n, size in ends)
+
+
 def _masked(func: Any, args: Sequence[Any]) -> Any:
     """Multiply by a factor for each row or column, which leaves zeros as they are."""
     rows, factor = args
     if not isinstance(rows, GradientRows) or type(factor) is not Tensor or not rows.is_list:
         return NotImplemented
-    ends = zip(reversed(factor.shape), reversed(rows.shape), strict=False)
-    fits = factor.dim() <= len(rows.shape) and all(n in (1, size) for n, size in ends)
+    fits = _broadcasts(factor, rows.shape)
     if not fits or factor.layout is not torch.strided or not factor.isfinite().all():
         return NotImplemented
     ids, values = rows.distinct()
@@ -109,8 +114,7 @@ def _masked_fill(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     rows, mask, value = args
     if not isinstance(rows, GradientRows) or type(mask) is not Tensor or value or not rows.is_list:
         return _pointwise(func, args, kwargs)
-    ends = zip(reversed(mask.shape), reversed(rows.shape), strict=False)
-    if mask.dim() > len(rows.shape) or not all(n in (1, size) for n, size in ends):
+    if not _broadcasts(mask, rows.shape):
         return NotImplemented
     ids, values = rows.distinct()
     values = func(values, mask.expand(rows.shape)[ids], value)

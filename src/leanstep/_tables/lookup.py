@@ -36,7 +36,7 @@ def needs_grad(param: Tensor) -> bool:
     return param.requires_grad and torch.is_grad_enabled()
 
 
-def _kept(values: Tensor) -> Tensor:
+def copy_of_gradient(values: Tensor) -> Tensor:
     """Copy a gradient, which the caller may fill again, or autograd give to another table too."""
     if values.nbytes >= _SMALLEST_COPIED_LAZILY and values.is_cpu and values.is_contiguous():
         storage = values.untyped_storage()
@@ -58,7 +58,7 @@ class _TakesSparse(torch.autograd.Function):
         return grad.to_dense()
 
 
-def _is_ordinary_pass(grad: Tensor) -> bool:
+def is_ordinary_pass(grad: Tensor) -> bool:
     """Tell whether nothing is to be differentiated again, batched or traced."""
     return type(grad) is Tensor and not torch.is_grad_enabled() and _torch.has_storage(grad)
 
@@ -67,14 +67,14 @@ def _gradient(ctx: Any, param: Tensor, ids: Tensor, values: Any, *, copy: bool) 
     """Return the gradient of a lookup. It is handed the 1-d `ids`, and the `values` or a `copy`."""
     shape = param.shape
     of_bags = type(values) is BagRows
-    if not of_bags and not _is_ordinary_pass(values):
+    if not of_bags and not is_ordinary_pass(values):
         dense = values.new_zeros(shape).index_add(0, ids, values)  # That has a derivative.
         is_plain = type(dense) is Tensor and not is_recording()
         return _TakesSparse.apply(dense) if dense.requires_grad and is_plain else dense
     if not of_bags and ids.shape[0] > shape[0]:
         rows = GradientRows(shape, GradientRows(shape, RowGradient(ids, values)).distinct())
     else:
-        rows = GradientRows(shape, RowGradient(ids, _kept(values) if copy else values))
+        rows = GradientRows(shape, RowGradient(ids, copy_of_gradient(values) if copy else values))
     if not param.is_contiguous():  # Autograd would make ours dense, to lie as `param` does.
         gradient.wrap_sparse_gradients(param)
         return as_sparse(*rows.joined(), shape)
@@ -147,8 +147,8 @@ class _Pool(torch.autograd.Function):
         values: Tensor | BagRows
         if weights is not None:
             values = (grad.contiguous().index_select(0, places) * weights[:, None]).to(param.dtype)
-        elif _is_ordinary_pass(grad) and len(grad) <= min(len(ids), len(param)):
-            values = BagRows(_kept(grad.to(param.dtype)), places)
+        elif is_ordinary_pass(grad) and len(grad) <= min(len(ids), len(param)):
+            values = BagRows(copy_of_gradient(grad.to(param.dtype)), places)
         else:
             values = grad.to(param.dtype).contiguous().index_select(0, places)
         return _gradient(ctx, param, ids, values, copy=False), None, None, None

@@ -83,7 +83,7 @@ def _on_template(name: str) -> Callable[..., Any]:
     """Make a method that needs only the dtype and the device."""
 
     def method(self: "Wrapper", *args: Any, **kwargs: Any) -> Any:
-        return getattr(torch.empty(0, dtype=self.dtype, device=self.device), name)(*args, **kwargs)
+        return getattr(self._make_template(), name)(*args, **kwargs)
 
     return method
 
@@ -207,7 +207,7 @@ class Wrapper(Tensor):
     @data.setter
     def data(self, data: Tensor) -> None:
         # Torch raises here what it would for any tensor, such as for a sparse one.
-        probe = torch.empty(0, dtype=self.dtype, device=self.device)
+        probe = self._make_template()
         template = data._make_template() if isinstance(data, Wrapper) else data
         probe.requires_grad_(self.requires_grad).data = template
         del probe

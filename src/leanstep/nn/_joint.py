@@ -14,7 +14,7 @@ from leanstep._rows import RowGradient
 from leanstep._tables.gradient import gradient_for
 from leanstep._tables.gradient_rows import GradientRows
 from leanstep._tables.lock import LOCK
-from leanstep._tables.lookup import _is_ordinary_pass, _kept
+from leanstep._tables.lookup import copy_of_gradient, is_ordinary_pass
 from leanstep._tables.wrapper import Geometry
 from leanstep.nn._dynamic_table import DynamicTable
 from leanstep.nn._id_map import Int64s
@@ -75,8 +75,8 @@ class _Joint(torch.autograd.Function):
         if grad is None:
             return tuple(grads)
         size, count, _ = grad.shape
-        is_ordinary = _is_ordinary_pass(grad)
-        values = (_kept(grad) if is_ordinary else grad).flatten(0, 1)
+        is_ordinary = is_ordinary_pass(grad)
+        values = (copy_of_gradient(grad) if is_ordinary else grad).flatten(0, 1)
         # Each table's gradient points into `values`, so that nothing has to be transposed.
         starts = torch.arange(count, device="cpu")[:, None]
         places = (starts + torch.arange(0, size * count, count, device="cpu")).unbind()
