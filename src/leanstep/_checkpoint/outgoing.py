@@ -150,8 +150,8 @@ class Outgoing:
             chosen = rows[block.start : block.stop]
             for name, values in self._identify(chosen):
                 writer.add(record.key(name), values)
-            for number, column in enumerate(self._columns):
-                writer.add(record.column(number), column.index_select(0, chosen), copy=False)
+            for number, values in enumerate(table.export(chosen)[: len(self._columns)]):
+                writer.add(record.column(number), values, copy=False)
         if dynamic is not None:
             journal = None if record.whole else self.journal
             rest = dynamic._rest(journal.clock if journal else 0)

@@ -172,6 +172,12 @@ class Table(Member):
             backlog = self._backlog_to_read(ids)
             return out, self.backend.pool_rows(self.columns, backlog, ids, bags, out)
 
+    def export(self, rows: Tensor) -> list[Tensor]:
+        """Return a copy of some rows of each of `columns.tensors`, brought up to date."""
+        with Uninterrupted(LOCK):
+            self.settle(rows)
+            return [tensor.index_select(0, rows) for tensor in self.columns.tensors]
+
     def _backlog_to_read(self, ids: Tensor) -> Backlog | None:
         self.storage.check_process()
         self.columns.check_memory()
