@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from leanstep.qat import _export
+from leanstep.qat._export import export
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +50,7 @@ def timed_export(_exporter_tables, monkeypatch):
 @pytest.fixture
 def quick_export(timed_export, monkeypatch):
     """Also skip the float file, which is written only to be timed."""
-    monkeypatch.setattr(_export._Export, "_time", lambda *_: [1.0, 1.0])
+    monkeypatch.setattr(export._Export, "_time", lambda *_: [1.0, 1.0])
 
 
 @pytest.fixture

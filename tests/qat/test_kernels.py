@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from leanstep.qat import FakeQuantize, MinMaxObserver, _kernels
-from leanstep.qat._grid import UNBOUNDED
+from leanstep.qat import FakeQuantize, MinMaxObserver
+from leanstep.qat._simulate import kernels
+from leanstep.qat._simulate.grid import UNBOUNDED
 
 ODD_VALUES = [0.0, -0.0, 6.0, 1e-40, 3e38, math.inf, -math.inf, math.nan, -math.nan]
 
@@ -41,9 +42,9 @@ def test_the_loops_give_torchs_bits(seed, shape, layout, bounds, odd, flags, thr
             found += [y, leaf.grad]
         return [*found, *quantize.buffers(), *(p.grad for p in quantize.parameters())]
 
-    with mock.patch.object(_kernels, "can_take", return_value=False):
+    with mock.patch.object(kernels, "can_take", return_value=False):
         expected = results()
-    with mock.patch.object(_kernels.threads, "count_for", return_value=threads) as launches:
+    with mock.patch.object(kernels.threads, "count_for", return_value=threads) as launches:
         torch.testing.assert_close(results(), expected, rtol=0, atol=0, equal_nan=True)
     assert launches.call_count >= 3
 

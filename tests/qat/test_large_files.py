@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from leanstep import qat
-from leanstep.qat import _write
+from leanstep.qat._export import write
 
 from .files import run
 from .models import calibrated, distance
@@ -19,7 +19,7 @@ X = torch.linspace(-1, 1, 800).view(4, 200)
 
 @pytest.fixture(autouse=True)
 def _all_weights_are_large(monkeypatch, quick_export):
-    monkeypatch.setattr(_write, "_LARGEST_INLINE_WEIGHTS", 1000)
+    monkeypatch.setattr(write, "_LARGEST_INLINE_WEIGHTS", 1000)
 
 
 def export(file, outputs=200):

@@ -10,7 +10,7 @@ from torch import nn
 
 from leanstep import optim, qat
 from leanstep.nn import DynamicEmbedding, DynamicEmbeddingBag, EmbeddingCollection
-from leanstep.qat._lower_tables import find_rows
+from leanstep.qat._export.lower_tables import find_rows
 
 from .files import run, stored
 from .models import distance, summary

@@ -9,21 +9,21 @@ import torch
 from torch import nn
 
 from leanstep import qat
-from leanstep.qat import _advice, _export, _runtime
+from leanstep.qat._export import advice, export, runtime
 
 from .files import in_openvino, kernel_precisions, run, stored
 from .models import Net, calibrated, distance, images, randomise_norms, summary
 
 
 def test_the_report_compares_with_a_real_float_file(file, timed_export, monkeypatch):
-    plain, x, race, timed = randomise_norms(Net()).eval(), images(16), _runtime.race, []
+    plain, x, race, timed = randomise_norms(Net()).eval(), images(16), runtime.race, []
 
     def watch(files, feed):
         timed.extend(run(each, x)[0] for each in files)
         assert all(0 < seconds < float("inf") for seconds in race(files, feed))
         return [1.0, 3.0]
 
-    monkeypatch.setattr(_runtime, "race", watch)
+    monkeypatch.setattr(runtime, "race", watch)
     with warnings.catch_warnings(action="error"):
         report = qat.export_onnx(calibrated(copy.deepcopy(plain), x), (x,), file)
     assert distance(timed[1], plain(x)) < 1e-5
@@ -54,9 +54,9 @@ def test_a_large_error_against_float_names_its_cause(file, quick_export):
 def test_a_slow_file_names_its_cause(
     config, target, saturates, message, file, quick_export, monkeypatch
 ):
-    monkeypatch.setattr(_export._Export, "_time", lambda *_: [2.0, 1.0])
-    monkeypatch.setattr(_advice, "saturates", lambda: saturates)
-    monkeypatch.setattr(_advice.platform, "machine", lambda: "x86_64")
+    monkeypatch.setattr(export._Export, "_time", lambda *_: [2.0, 1.0])
+    monkeypatch.setattr(advice, "saturates", lambda: saturates)
+    monkeypatch.setattr(advice.platform, "machine", lambda: "x86_64")
     model = calibrated(nn.Linear(2, 2), x := torch.randn(4, 2), config=config)
     with pytest.warns(UserWarning, match=rf"slower than the float one here \(0.50x\).*{message}"):
         qat.export_onnx(model, (x,), file, target=target)
@@ -68,7 +68,7 @@ def test_saturation_is_blamed_only_on_a_cpu_that_saturates(file, quick_export):
     with warnings.catch_warnings(record=True, action="always") as caught:
         report = qat.export_onnx(calibrated(model, x), (x,), file, target="vnni")
     blamed = any("saturate" in str(each.message) for each in caught)
-    assert blamed == _runtime.saturates() == (report.error > 0.1)
+    assert blamed == runtime.saturates() == (report.error > 0.1)
     assert qat.export_onnx(model, (x,), file, target="avx2").error < 1e-3
 
 

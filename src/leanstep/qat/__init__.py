@@ -4,16 +4,16 @@
 docs/quantization.md is the manual.
 """
 
-from ._calibrate import calibrate, sensitivity
-from ._config import QConfig, default_qat_qconfig, qconfig
-from ._export import export_onnx
-from ._fake_quant import FakeQuantize
-from ._fused import ConvBn2d, ConvBnReLU2d
-from ._observers import MinMaxObserver, MovingAverageObserver, MSEObserver
-from ._prepare import prepare
-from ._report import ExportReport
-from ._summary import summary
-from ._switches import (
+from leanstep.qat._calibrate.calibrate import calibrate, sensitivity
+from leanstep.qat._export.export import export_onnx
+from leanstep.qat._export.report import ExportReport
+from leanstep.qat._place.prepare import prepare
+from leanstep.qat._place.summary import summary
+from leanstep.qat._simulate.config import QConfig, default_qat_qconfig, qconfig
+from leanstep.qat._simulate.fake_quant import FakeQuantize
+from leanstep.qat._simulate.fused import ConvBn2d, ConvBnReLU2d
+from leanstep.qat._simulate.observers import MinMaxObserver, MovingAverageObserver, MSEObserver
+from leanstep.qat._simulate.switches import (
     disable_fake_quant,
     disable_observer,
     enable_fake_quant,

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ._nested import map_tensors, tensors
-from ._objects import copy_objects
-from ._observers import Observer
-from ._session import Session, evaluating
+from leanstep.qat._nested import map_tensors, tensors
+from leanstep.qat._objects import copy_objects
+from leanstep.qat._simulate.observers import Observer
+from leanstep.qat._simulate.session import Session, evaluating
 
 Inputs = tuple[Any, ...] | Mapping[str, Any]
 

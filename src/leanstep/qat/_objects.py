@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ._nested import tensors
+from leanstep.qat._nested import tensors
 
 # These are part of the program, not of its data, and a model may well compare them by identity.
 _CODE = (nn.Module, type, ModuleType, FunctionType, BuiltinFunctionType, MethodType)

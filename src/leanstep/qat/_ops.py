@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._grid import Bounds
-from ._nested import tensors
+from leanstep.qat._nested import tensors
+from leanstep.qat._simulate.grid import Bounds
 
 
 class Kind(StrEnum):

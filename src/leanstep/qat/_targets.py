@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from ._plan import Plan, in_use
-from ._state import overriding
+from leanstep.qat._place.plan import Plan, in_use
+from leanstep.qat._simulate.state import overriding
 
 # Pairs of products are summed in int16 on x86 without VNNI: 2 * 255 * 63 fits, 2 * 255 * 127 not.
 WIDEST_SAFE_SIGNED = 7

@@ -1,0 +1,1 @@
+"""Choosing ranges and forms from data."""

@@ -1,0 +1,1 @@
+"""Writing a prepared model as an ONNX file, and checking that file."""

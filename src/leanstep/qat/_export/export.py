@@ -1,0 +1,280 @@
+"""Writing a prepared model as an ONNX file, and checking that file in its runtime."""
+
+import importlib.util
+import itertools
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from leanstep.qat._calibrate.harm import Trials, relative_error, without_ranges
+from leanstep.qat._example import Example, Inputs, as_example, run, serving
+from leanstep.qat._export import advice, runtime, sizes
+from leanstep.qat._export.axes import Axes, Feed, check_axes
+from leanstep.qat._export.collect import Collector
+from leanstep.qat._export.float32 import WithoutAutocast, on_cpu_in_float32, to_cpu_float32
+from leanstep.qat._export.lower import Lowered
+from leanstep.qat._export.names import free_name, name_inputs, name_outputs
+from leanstep.qat._export.probe import Probe
+from leanstep.qat._export.publish import publish, weights_name
+from leanstep.qat._export.report import ExportReport
+from leanstep.qat._export.write import Layout, trace, write
+from leanstep.qat._nested import named_tensors, tensors
+from leanstep.qat._place.plan import Plan, in_use
+from leanstep.qat._place.survey import Findings
+from leanstep.qat._simulate.forward import Reading, plan_of
+from leanstep.qat._simulate.state import overriding
+from leanstep.qat._simulate.tables import is_keyed, is_sharded
+from leanstep.qat._targets import Target, find_target, regridded
+
+
+def export_onnx(
+    model: nn.Module,
+    example_inputs: Inputs,
+    path: str | os.PathLike[str],
+    *,
+    signed_weights: bool = False,
+    target: str | None = None,
+    dynamic_shapes: Mapping[str, Mapping[int, str]] | None = None,
+) -> ExportReport:
+    """Write a prepared model as a Q/DQ ONNX file with integer weights, and check it.
+
+    The file holds the model in `eval()`. Its inputs are named after the parameters of `forward`,
+    and its outputs "output", "output_0" and so on, or after the keys of a dict. It appears at
+    `path` only once it has been run, also at other sizes and on ids from the whole range, and
+    timed against a float file of the same model. A file that isn't the model is refused. If
+    quantization costs much accuracy or speed, a warning says why. Neither the model nor the example
+    is changed. This needs the `onnx` extra.
+
+    Args:
+        model: A prepared model that has been trained or calibrated.
+        example_inputs: The arguments of one call, as a tuple or as a mapping of keywords, taking
+            the same branches as those given to `prepare`. The report is measured on them, so use
+            real data.
+        path: The file to write. Weights of over 2 GiB go beside it, in `<path>.data`, or in
+            `<path>.<token>.data` if there is an older file to replace.
+        signed_weights: Store 8-bit weights as int8, as every `target` does.
+        target: What will run the file: "avx2", "vnni" or "arm" for ONNX Runtime on such a CPU,
+            "openvino" or "tensorrt". The default is right on every CPU, but slower.
+        dynamic_shapes: The names of the axes whose sizes may vary, for each input, as in
+            `{"input_ids": {0: "batch", 1: "length"}}`. First axes vary even if they aren't named.
+
+    Examples:
+        >>> from leanstep.qat import calibrate, prepare
+        >>> x = torch.randn(64, 4)
+        >>> model = prepare(nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2)), (x,))
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     report = export_onnx(calibrate(model, [x]), (x,), Path(folder) / "model.onnx")
+        >>> report.integer_ops, report.float_ops, report.error < 0.01, report.float_error < 0.05
+        ({'QGemm': 2}, {}, True, True)
+    """
+    path, example = Path(path), as_example("export_onnx", example_inputs)
+    plan = plan_of("export_onnx", model)
+    settings = find_target(target, signed_weights, plan)
+    _check_ready(plan)
+    _check_environment(path)
+    _check_tables(model)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".leanstep-") as folder:
+        with torch.inference_mode(False), on_cpu_in_float32(model) as model:
+            blank = without_ranges("export_onnx", plan_of("export_onnx", model))
+            with serving(model), overriding(blank, _in_float="it has no range"):
+                export = _Export(model, example.map(to_cpu_float32), settings, path, Path(folder))
+                report, complaints = export.run(dynamic_shapes, target)
+        for complaint in complaints:
+            warnings.warn(f"export_onnx: {complaint}", stacklevel=2)
+        publish(export.draft, path)
+    return report
+
+
+class _Export:
+    """The making and the checking of one file, in a folder of its own.
+
+    Attributes:
+        draft: Where the file waits, with nothing beside it but its weights.
+    """
+
+    def __init__(
+        self, model: nn.Module, example: Example, target: Target, path: Path, folder: Path
+    ) -> None:
+        self.model, self.example, self.target = model, example, target
+        self.path, self.folder, self.draft = path, folder, folder / "draft" / path.name
+        self.plan, self._fused = plan_of("export_onnx", model), folder / "fused.onnx"
+        self.feed = name_inputs(model, example)
+
+    def run(self, dynamic_shapes: object, name: str | None) -> tuple[ExportReport, list[str]]:
+        """Write the draft. Return its report, and what to warn of."""
+        axes, findings = check_axes(dynamic_shapes, self.feed), Findings(self.plan)
+        with overriding(self.plan.quantizers.values(), _in_float="it is the float model"):
+            in_float, floats = self._lower(findings)
+        expected = dict(zip(floats, self._simulate(self.feed), strict=True))
+        self._check_ranges(findings, expected)
+        noise = relative_error([list(expected.values())], [list(floats.values())])
+        results, kernel_error = self._write(axes, noise)
+        if kernel_error > advice.LARGE_ERROR and "MatMulNBits" in self._operators()[0]:
+            self.target = self.target._replace(float_products=True)  # Outliers spoil that kernel.
+            results, kernel_error = self._write(axes, noise)
+        error = relative_error([results], [list(expected.values())])
+        advice.check_error(error, kernel_error, noise, self.plan, self.target, name)
+        seconds, float_seconds = self._time(in_float, axes, list(expected))
+        report = ExportReport(
+            self.path,
+            sum(part.stat().st_size for part in self.draft.parent.iterdir()),
+            *self._operators(),
+            error=runtime.distance(results, expected),
+            float_error=relative_error([results], [list(floats.values())]),
+            speedup=float_seconds / seconds,
+        )
+        with WithoutAutocast():
+            complaints = [
+                advice.on_error(report.error, kernel_error, self.plan, self.target, name),
+                advice.on_float_error(report, noise, self._trials),
+                advice.on_speed(report, float_seconds, self.plan, self.target, name),
+            ]
+        return report, [complaint for complaint in complaints if complaint]
+
+    def _write(self, axes: Axes, noise: float) -> tuple[list[Tensor], float]:
+        """Write the draft, and check it. Return its results, and their error on its own grids."""
+        shutil.rmtree(self.draft.parent, ignore_errors=True)
+        self.draft.parent.mkdir()
+        with regridded(self.plan, self.target):
+            lowered, expected = self._lower(Findings(self.plan))
+            program = trace(lowered, self.feed, axes)
+            assumed = sizes.find_assumptions(program.exported_program, self.feed, axes)
+            probe = Probe(program, self.feed)
+            layout = Layout([*self.feed, *expected], assumed.limits, weights_name(self.path))
+            write(program.model, lowered, layout, self.draft)
+            self._check_ids(probe, lowered)
+            del program, probe, lowered
+            first, own = runtime.load(self.draft, self.target, self.feed, self._fused)
+            results = own(self.feed)
+            error = runtime.distance(results, expected)
+            names = {name for named in axes.values() for name in named.values()}
+            declared = {  # The exporter may have found that other axes must match the named ones.
+                given.name: {axis: name for axis, name in enumerate(given.shape) if name in names}
+                for given in first.session.get_inputs()
+            }
+            if "batch" not in names:
+                sizes.check_another_batch(first, self.feed)
+            tolerance = advice.LARGE_ERROR + 2 * error
+            sizes.check_named_axes(own, self.feed, declared, self._simulate, tolerance)
+            # On a single sample, one rounding that falls the other way can be as large as them all.
+            sizes.check_assumptions(own, self.feed, assumed, self._simulate, tolerance + noise)
+        return results, error
+
+    def _check_ids(self, probe: Probe, lowered: Lowered) -> None:
+        if probe.model is None:
+            return
+        count, file = len(probe.model.graph.outputs), self.folder / "probe.onnx"
+        names = [free_name(f"probe_{i}", self.feed) for i in range(count)]
+        write(probe.model, lowered, Layout([*self.feed, *names], {}, "probe.data"), file)
+        for runner in dict.fromkeys(runtime.load(file, self.target, self.feed)):
+            probe.check(runner, self.target.int32)
+
+    def _check_ranges(self, findings: Findings, expected: dict[str, Tensor]) -> None:
+        unlike = {q: reason for q, reason in findings.unlike_ranges().items() if in_use(q)}
+        if unlike:
+            with overriding(unlike, _in_float="to see what it loses"):
+                spared = self._simulate(self.feed)
+            advice.check_ranges(next(iter(unlike.values())), expected, spared)
+
+    def _lower(self, findings: Findings) -> tuple[Lowered, dict[str, Tensor]]:
+        """Return the model ready for the exporter, and its outputs by name."""
+        collector = Collector(findings, self.target)
+        with WithoutAutocast():
+            outputs = run("export_onnx", self.model, self.example, collector)
+        _check_example(collector, outputs)
+        lowered = Lowered(self.model, self.plan, collector.constants, self.target, self.example)
+        return lowered, name_outputs(outputs, taken=self.feed)
+
+    def _simulate(self, feed: Feed) -> list[Tensor]:
+        example = self.example.with_tensors(feed.values())
+        session = Reading if feed is self.feed else sizes.Resized
+        with WithoutAutocast():
+            return tensors(run("export_onnx", self.model, example, session(self.plan)))
+
+    def _trials(self) -> Trials:
+        return Trials("export_onnx", self.model, self.plan, [self.example])
+
+    def _operators(self) -> tuple[dict[str, int], dict[str, int]]:
+        return runtime.count_operators(self._fused)
+
+    def _time(self, in_float: Lowered, axes: Axes, outputs: list[str]) -> list[float]:
+        """Return the seconds that the draft takes, and that the same model takes in float."""
+        file, layout = self.folder / "float.onnx", Layout([*self.feed, *outputs], {}, "float.data")
+        with overriding(self.plan.quantizers.values(), _in_float="it is the float model"):
+            write(trace(in_float, self.feed, axes).model, in_float, layout, file)
+        return runtime.race([self.draft, file], self.feed)
+
+
+def _check_tables(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if is_sharded(module):
+            raise TypeError(
+                f"export_onnx: {name or 'the model'} is a {type(module).__name__}, of which this "
+                "rank has only some rows. Load a checkpoint into a prepared model with a plain "
+                "table, and export that. Nothing was written."
+            )
+        if is_keyed(module) and not type(module).forward.__module__.startswith("leanstep."):
+            raise TypeError(
+                f"export_onnx: {type(module).__name__} overrides a dynamic table's forward, which "
+                "the file replaces with a search. Do that work in a module that holds the table. "
+                "Nothing was written."
+            )
+
+
+def _check_ready(plan: Plan) -> None:
+    for name, quantize in plan.in_use().items():
+        if not quantize.fake_quant_enabled:
+            raise RuntimeError(
+                f"export_onnx: fake quantization is off in {name}, so the file wouldn't compute "
+                "what the model does. Call model.apply(qat.enable_fake_quant) first."
+            )
+    without_ranges("export_onnx", plan)
+
+
+def _check_environment(path: Path) -> None:
+    for package in ("onnx", "onnxscript", "onnxruntime"):
+        if importlib.util.find_spec(package) is None:
+            raise ImportError(f"export_onnx: {package} is missing. Install leanstep's onnx extra.")
+    if path.is_dir():
+        raise IsADirectoryError(f"export_onnx: {path} is a folder. Pass the name of a file.")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"export_onnx: there is no folder {path.parent}. Create it first.")
+
+
+def _check_example(collector: Collector, outputs: object) -> None:
+    if collector.path != collector.plan.path:
+        raise ValueError(
+            "export_onnx: the example takes another path through the model than the one that "
+            "prepare saw, and a file holds one path. Pass inputs that take the same branches."
+        )
+    if norm := collector.unfoldable(outputs):
+        raise ValueError(
+            f"export_onnx: prepare folded the batch norm {norm} into the layer before it, but "
+            "something else now uses that layer's result. Add layers and hooks before prepare. "
+            "Nothing was written."
+        )
+    for name, share in collector.clipped.items():
+        if share > advice.LARGE_ERROR:
+            raise ValueError(
+                f"export_onnx: the range of {name} clips {share:.0%} of its weight, which has "
+                "changed since, or is a moving average that began with no range. Call "
+                "qat.calibrate(model, batches). Nothing was written."
+            )
+    if not tensors(outputs):
+        raise TypeError(
+            f"export_onnx: the model returned a {type(outputs).__name__} with no tensor to be "
+            "found in it. Return tensors, alone or in tuples, lists, dicts or dataclasses."
+        )
+    named = itertools.chain(named_tensors(outputs, "output"), collector.constants.named_buffers())
+    for name, values in named:
+        if values.is_floating_point() and values.isnan().any():
+            raise ValueError(
+                f"export_onnx: {name} holds NaN. Check the example, the weights and the batch "
+                "norms' running statistics."
+            )

@@ -1,0 +1,1 @@
+"""Deciding where a model's quantizers go."""

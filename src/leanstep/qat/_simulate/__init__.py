@@ -1,0 +1,1 @@
+"""Rounding in the forward pass, as the integer model will: quantizers, observers and layers."""
