@@ -121,6 +121,11 @@ def call(function: int, a: int, b: int, c: int, d: int, e: int) -> None:
     raise NotImplementedError
 
 
+def ask(function: int, a: int, b: int, c: int, d: int) -> int:
+    """Like `call`, for a function that takes four integers and returns an int64."""
+    raise NotImplementedError
+
+
 def allocate(size: int) -> int:
     """Return the address of `size` bytes of zeros, for `free`. NumPy's are slow to compile."""
     raise NotImplementedError

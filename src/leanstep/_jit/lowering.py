@@ -42,6 +42,11 @@ def _call(context: Any, builder: Any, kind: Any, function: Any, *operands: Any) 
     builder.call(builder.inttoptr(function, pointer), operands)
 
 
+def _ask(context: Any, builder: Any, kind: Any, function: Any, *operands: Any) -> Any:
+    pointer = ir.FunctionType(_I64, [_I64] * 4).as_pointer()
+    return builder.call(builder.inttoptr(function, pointer), operands)
+
+
 def _allocate(context: Any, builder: Any, kind: Any, size: Any) -> Any:
     signature = ir.FunctionType(_BYTES, [_I64, _I64])
     calloc = cgutils.get_or_insert_function(builder.module, signature, "calloc")
@@ -64,6 +69,7 @@ _OPERATIONS: dict[str, tuple[_Emit, Callable[..., Any]]] = {
     "prefetch": (_prefetch, lambda address: types.none),
     "fetch_add": (_fetch_add, lambda address, amount: types.int64),
     "call": (_call, lambda function, a, b, c, d, e: types.none),
+    "ask": (_ask, lambda function, a, b, c, d: types.int64),
     "allocate": (_allocate, lambda size: types.int64),
     "free": (_free, lambda address: types.none),
 }

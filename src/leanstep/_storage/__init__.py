@@ -1,0 +1,1 @@
+"""Where a table's rows can lie besides a tensor of fixed size: in growing memory, or on disk."""
