@@ -45,6 +45,8 @@ _HELD = Obstacle(
 )
 _OVERRIDDEN = Obstacle("its class overrides torch's operators")
 
+_GRAD = vars(torch._C.TensorBase)["grad"]
+
 #: The tables of parameters that were made plain again, by storage. Their aliases may live on.
 _VACANT: weakref.WeakValueDictionary[int, Table] = weakref.WeakValueDictionary()
 
@@ -68,6 +70,12 @@ class _WhileCompiling:
         raise AttributeError("__tensor_unflatten__")
 
 
+def _set_gradient(weight: Tensor, grad: Tensor | None) -> None:
+    """Torch frees the old gradient before it forgets it. Another thread could take it meanwhile."""
+    _kept = _GRAD.__get__(weight)
+    _GRAD.__set__(weight, grad)
+
+
 class Weight(Wrapper):
     """A view of one of a table's columns. The parameter is one, and so is each alias of it.
 
@@ -80,6 +88,8 @@ class Weight(Wrapper):
     #: That table, if this is its weights row for row, and our kernels can look rows up in those.
     _readable: Table | None = None
     _plain_class: type[Tensor] = Parameter
+
+    grad = property(_GRAD.__get__, _set_gradient, _GRAD.__delete__)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return cls._plain_class(*args, **kwargs)  # `type(weight)(data)` makes an ordinary one.
