@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from leanstep import distributed, nn, ops, optim, qat, testing
     from leanstep._checkpoint import load, save
     from leanstep._models import sparsify, summary
+    from leanstep._models.prefetch import hit_rate, prefetch
     from leanstep._tables.flush import flush
     from leanstep._tables.lookup import gather
     from leanstep._trace import GradManager, trace
@@ -21,10 +22,12 @@ __all__ = [
     "distributed",
     "flush",
     "gather",
+    "hit_rate",
     "load",
     "nn",
     "ops",
     "optim",
+    "prefetch",
     "qat",
     "save",
     "sparsify",
@@ -38,6 +41,7 @@ _MODULE_OF = {
     **dict.fromkeys(("GradManager", "trace"), "_trace"),
     **dict.fromkeys(("load", "save"), "_checkpoint"),
     **dict.fromkeys(("sparsify", "summary"), "_models"),
+    **dict.fromkeys(("hit_rate", "prefetch"), "_models.prefetch"),
     "flush": "_tables.flush",
     "gather": "_tables.lookup",
 }

@@ -9,10 +9,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from leanstep.nn import _memory, _vocabulary, hash_ids
+from leanstep._storage import growing
+from leanstep._storage.id_loops import scramble
+from leanstep._storage.id_map import NONE, IdMap
+from leanstep.nn import _vocabulary, hash_ids
 from leanstep.nn._hashing import starts
-from leanstep.nn._id_map import NONE, IdMap
-from leanstep.nn._loops import scramble
 from tests.dynamic.helpers import EXTREMES
 
 
@@ -102,9 +103,9 @@ def test_a_full_map_evicts(monkeypatch):
 
 
 def test_a_large_tensor_grows_where_it_lies():
-    small = _memory.zeros((10, 64), torch.float32).fill_(1)
-    large = _memory.grow(small, 200_000)
-    larger = _memory.grow(large, 1_000_000)
+    small = growing.zeros((10, 64), torch.float32).fill_(1)
+    large = growing.grow(small, 200_000)
+    larger = growing.grow(large, 1_000_000)
     assert larger.data_ptr() == large.data_ptr()
     assert larger.untyped_storage().nbytes() == larger.nbytes
     assert larger[:11, 0].tolist() == [1] * 10 + [0]
@@ -113,7 +114,7 @@ def test_a_large_tensor_grows_where_it_lies():
 
 def test_more_memory_than_the_machine_has_is_an_error():
     with pytest.raises(MemoryError, match="directory"):
-        _memory.zeros((2**31, 2**20), torch.float32)
+        growing.zeros((2**31, 2**20), torch.float32)
 
 
 @pytest.mark.parametrize("width", [1, 7, 64])

@@ -127,6 +127,8 @@ class Columns:
         contiguous: Whether every tensor is row-major.
         flat: Whether every tensor fills one block of memory, all in the same order.
         stamps: For each row, as int32, the step at which it was last current. See `_history`.
+        numbers: If this is a cache, the table's row in each of its own, as int64. Stochastic
+            rounding goes by that.
         seed_source: Where the optimizer's state has the seed of any stochastic rounding.
         seed: That seed, as of the latest step.
         noise: The key for that step's rounding.
@@ -135,6 +137,7 @@ class Columns:
     """
 
     stamps: Tensor
+    numbers: Tensor | None = None
 
     def __init__(
         self, param: Tensor, state: Sequence[Tensor] = (), formats: Formats | None = None

@@ -113,7 +113,8 @@ class Interpreter:
                 return _as_words(torch.full((), word, device=table.device))
             case "index":
                 columns = torch.arange(table.width, device=table.device)
-                return _as_words(self.ids()[:, None] * table.width + columns).view(self._shape())
+                rows = self.ids() if table.numbers is None else table.numbers[self.ids()]
+                return _as_words(rows[:, None] * table.width + columns).view(self._shape())
         value = take(table.tensors[number], self._rows)
         if tape.kinds[number] is not Kind.ELEMENT:
             return value.to(self._wide).reshape(self._column)

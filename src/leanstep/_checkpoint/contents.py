@@ -84,7 +84,7 @@ class ModelContents:
             self._state = self.module.state_dict(keep_vars=True)
         dynamic = self._modules_by_key(DynamicTable, "weight")
         for module in dynamic.values():
-            module._index.storage.check_process()
+            module.weight._table.storage.check_process()
             if caller == "save":
                 module._check_loaded()
         # Hooks may rename keys, as checkpoint_wrapper's do, so parameters are known by identity.

@@ -7,13 +7,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from leanstep._checkpoint import index, records, schedule, tensors, torch_index, watching
+from leanstep._checkpoint import index, records, tensors, torch_index, watching
 from leanstep._checkpoint.contents import ModelContents
 from leanstep._checkpoint.index import Part
 from leanstep._checkpoint.manifest import Manifest, damaged, understanding
 from leanstep._checkpoint.records import Record
 from leanstep._checkpoint.tensors import Entry
 from leanstep._rules.rule import Kind
+from leanstep._tables import schedule
 from leanstep._tables.binding import TableBinding
 from leanstep._tables.changes import Changes, Journal, Skipped
 from leanstep._tables.table import Table

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from leanstep._checkpoint import claim
-from leanstep.nn._files import is_working_space
+from leanstep._storage.directory import is_working_space
 
 FORMAT = 2
 

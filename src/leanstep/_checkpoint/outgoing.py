@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from leanstep._checkpoint import compaction, records, schedule, tensors, watching
+from leanstep._checkpoint import compaction, records, tensors, watching
 from leanstep._checkpoint.compaction import Estimate
 from leanstep._checkpoint.contents import ModelContents
 from leanstep._checkpoint.records import Record
 from leanstep._checkpoint.tensors import Entry
 from leanstep._checkpoint.writer import Writer
+from leanstep._tables import schedule
 from leanstep._tables.binding import TableBinding
 from leanstep._tables.changes import Journal
 from leanstep._tables.modules import is_table_module, table_weights

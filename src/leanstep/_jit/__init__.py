@@ -15,7 +15,7 @@ import numpy as np
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 # Numba's cache notices changes to a kernel's own file only, but kernels inline all of these.
-_SOURCES = ("_jit/*", "_history/*", "_backends/cpu/loops.py")
+_SOURCES = ("_jit/*", "_history/*", "_backends/cpu/loops.py", "_storage/id_loops.py")
 
 _unregistered: list[Callable[..., Any]] = []
 

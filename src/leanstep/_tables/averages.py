@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from leanstep._dtensors import local
+from leanstep._tables.cached import CachedTable
 from leanstep._tables.storage import FIXED, Column
 from leanstep._tables.table import State
-from leanstep._tables.weight import current_memory, table_of
+from leanstep._tables.weight import copy_all, current_memory, table_of
 
 
 @dataclass
@@ -45,24 +46,29 @@ def show(param: Tensor, average: Tensor) -> Callable[[], None]:
 
     Neither counts as an edit, for autograd or for the next incremental save.
     """
-    weights, table = current_memory(local(param)), table_of(param)
-    trained = State()
+    table, trained = table_of(param), State()
+    if isinstance(table, CachedTable):
+        kept: Column = table.new_column(table.weights.field, table.weights.field)
+    elif table is not None and table.storage.grows:
+        zeros = table.storage.zeros("trained", param.shape, param.dtype, param.device)
+        kept = Column(zeros.copy_(current_memory(param)), table.storage)
+    else:
+        kept = Column(current_memory(local(param)).clone(), FIXED)
     if table is not None and table.storage.grows:
         # As state, the copy grows with the table, and is told of rows that go to new ids.
-        kept = table.storage.zeros("trained", weights.shape, weights.dtype, weights.device)
-        trained.columns["weight"] = Column(kept.copy_(weights), table.storage)
-        trained.fresh = [None]
+        trained.columns["weight"], trained.fresh = kept, [None]
         table.states.add(trained)
-    else:
-        trained.columns["weight"] = Column(weights.clone(), FIXED)
-    weights.copy_(current_memory(local(average)))
+    copy_all(local(param), local(average))
     torch.clear_autocast_cache()
     changes = table and table.changes
     if table is not None:
         table.shows_average = True
 
     def restore() -> None:
-        current_memory(local(param)).copy_(trained.columns["weight"].tensor)
+        if isinstance(table, CachedTable):
+            table.copy_column(table.weights, kept)
+        else:
+            current_memory(local(param)).copy_(kept.tensor)
         torch.clear_autocast_cache()
         if table is not None:
             table.states.discard(trained)

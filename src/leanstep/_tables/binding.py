@@ -174,12 +174,12 @@ class TableBinding(Binding):
             table.flush("a second optimizer on the same parameter")
         table.attach(self.rows)
         # A user who asked for a sparse table is told of any cost. `sparsify` takes them all.
-        table.costs, is_small = costs, table.columns.size < SMALLEST_TOLD_OF
+        table.costs, is_small = costs, table.shape.numel() < SMALLEST_TOLD_OF
         table.is_quiet = is_small and gradient.is_sparsified(self.param)
         self._choose_backends()
         # A GPU's row kernels are made for one width.
         row = None if table.backend in (_backends.cpu, _backends.portable) else table.row_shape
-        self.sparse_kind = (self.dense_kind, table.backend, row, table.storage.on_disk)
+        self.sparse_kind = (self.dense_kind, table.backend, row, table.storage.on_disk and table)
 
     @property
     def columns(self) -> Columns:

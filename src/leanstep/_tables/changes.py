@@ -9,6 +9,7 @@ Each method that is told of a change returns whether the changes are still known
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
@@ -17,6 +18,7 @@ from leanstep._backends import memory
 from leanstep._backends.base import Columns
 from leanstep._rules.rule import Idle
 from leanstep._rules.tape import Tape, Update
+from leanstep._storage.id_map import IdMap, to_array
 
 # Beyond these, keeping track would cost more than the whole save or load that it spares.
 _MOST_CHECKSUMS, _MOST_STEPS = 4, 2**17
@@ -103,9 +105,14 @@ class Journal(Changes):
         self.steps: list[Skipped] = []
         self.removals: list[Tensor] = []
         self._flags = torch.empty(0, dtype=torch.bool, device=columns.device)
+        self._listed = IdMap()
         self._spare_removals = 2 * columns.rows + _MOST_STEPS
 
     def edited(self, columns: Columns, rows: Tensor) -> bool:
+        if columns.numbers is not None:  # A table on disk has memory only for rows that it touches.
+            touched = to_array(rows)
+            self._listed.add(np.unique(touched[self._listed.find(touched) == 0]), 1)
+            return True
         if len(self._flags) < columns.rows:
             length = max(columns.rows, 2 * len(self._flags))
             with torch.inference_mode(False):
@@ -127,6 +134,8 @@ class Journal(Changes):
 
     def rows(self) -> Tensor:
         """Return the rows that may have changed, in ascending order."""
+        if len(self._listed):
+            return torch.from_numpy(np.sort(self._listed.ids[self._listed.live_rows()]))
         words = self._flags.view(torch.int64).nonzero()[:, 0]  # Eight rows are checked at once.
         word, byte = self._flags.view(-1, 8)[words].nonzero().unbind(1)
         return words[word] * 8 + byte

@@ -27,7 +27,8 @@ _REPLAY_ROUND = 128
 _STEPS_BETWEEN_CHECKS = 16
 
 
-def _record(history: Any, skipped: Skipped) -> None:
+def record(history: Any, skipped: Skipped) -> None:
+    """Add a step to a `History` or a `Replay`."""
     if isinstance(skipped.effect, Idle):
         history.advance(skipped.effect)
     else:
@@ -48,6 +49,16 @@ class Member:
     storage: Storage
     behind = False
     cohort: "Cohort | None" = None
+
+    @property
+    def rows_in_memory(self) -> range:
+        return range(self.columns.rows)
+
+    def note_skipped(self, skipped: Skipped) -> None:
+        """Hear of a step that has been added to its history."""
+
+    def note_swept(self, backlog: Backlog) -> None:
+        """Hear that all its rows in memory have caught up with a backlog."""
 
     def clear_stamps(self) -> None:
         """Give every row the stamp 0."""
@@ -129,12 +140,15 @@ class Cohort:
         try:
             if update is not None:
                 tables[0].backend.step_rows(update, columns, groups, values, self.backlog)
-            _record(history, skipped)
+            record(history, skipped)
         except BaseException:
             stamped = (own.stamps[groups.ids(i)[:1]] == stamp for i, own in enumerate(columns))
             if history.now != stamp and any(map(torch.any, stamped)):  # The rows were written.
-                _record(history, skipped)
+                record(history, skipped)
             raise
+        finally:
+            if history.now == stamp:  # A table on disk has a cohort to itself.
+                tables[0].note_skipped(skipped)
 
     def _continues_with(self, tables: Sequence[Member], skipped: Skipped) -> bool:
         if self.backlog is None or self.backlog.catch_up is not skipped.catch_up:
@@ -148,7 +162,9 @@ class Cohort:
         leader, history = tables[0], self.backlog and self.backlog.history
         size = 1 << (max(t.columns.rows for t in tables) // _ROWS_PER_ENTRY).bit_length()
         size = min(max(size, _SHORTEST_HISTORY), _LONGEST_HISTORY)
-        if any(table.storage.grows for table in tables):
+        if leader.storage.on_disk:
+            size = _SHORTEST_HISTORY
+        elif any(table.storage.grows for table in tables):
             size = _LONGEST_HISTORY
         averaged = isinstance(skipped.effect, Idle) and skipped.effect.decay is not None
         if not isinstance(skipped.effect, Idle):
@@ -196,10 +212,11 @@ class Cohort:
     def flush(self, tables: Sequence[Member]) -> None:
         """Bring every row of some of the tables up to date."""
         if tables and self.backlog is not None:
-            columns = list(map(_columns, tables))
-            tables[0].backend.settle_rows(columns, self.backlog, [range(c.rows) for c in columns])
+            columns, rows = list(map(_columns, tables)), [t.rows_in_memory for t in tables]
+            tables[0].backend.settle_rows(columns, self.backlog, rows)
             for table in tables:
                 table.behind = False
+                table.note_swept(self.backlog)
 
     def stamp(self, table: Member, rows: Tensor | slice) -> None:
         """Mark some of a table's rows as current."""

@@ -73,6 +73,8 @@ def _rows(key: Tensor, ids: Tensor, like: Tensor) -> Tensor:
     if column is table.weights and table.has_rows:
         return table.read(plain(ids.long()))
     with LOCK:
+        if table.storage.on_disk:
+            return table.copy_rows(column.field, ids.flatten()).unflatten(0, ids.shape)  # type: ignore[attr-defined]
         table.settle(ids)
         return column.tensor[ids]
 
@@ -80,7 +82,10 @@ def _rows(key: Tensor, ids: Tensor, like: Tensor) -> Tensor:
 def _values(key: Tensor, like: Tensor, shape: Any, strides: Any, offset: int) -> Tensor:
     (table, column), geometry = _find(key), Geometry(torch.Size(shape), strides, offset, like.dtype)
     with LOCK:
-        table.make_current(column.rows_reached(geometry), "a compiled function")
+        rows, cause = column.rows_reached(geometry), "a compiled function"
+        if table.storage.on_disk:
+            return table.borrow(column, rows, cause).view(geometry).clone()
+        table.make_current(rows, cause)
         return geometry.over(column.tensor.untyped_storage()).clone()
 
 

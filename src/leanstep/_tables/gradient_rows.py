@@ -14,6 +14,7 @@ from leanstep._backends.base import BagRows, Columns
 from leanstep._rows import RowGradient
 from leanstep._rules import stored
 from leanstep._rules.tape import Update
+from leanstep._storage.budget import require_memory
 from leanstep._torch import storage_of, storage_users
 
 # A list that accumulates is summed once it is longer than its table, and has so many elements.
@@ -166,6 +167,8 @@ class GradientRows:
         """Return the whole gradient, in new memory."""
         if self.dense is not None:
             return self.dense.clone()
+        if self.device.type == "cpu":  # Its table may be larger than memory.
+            require_memory(self.shape.numel() * self.dtype.itemsize, "A dense use of a gradient")
         return self.blank(self.shape[0]).index_copy_(0, *self.distinct())
 
     def make_dense(self, cause: str | None) -> None:

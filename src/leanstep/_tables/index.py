@@ -13,6 +13,8 @@ from typing import Any
 
 from torch import Tensor
 
+from leanstep._tables.storage import Storage
+
 _left_out = contextvars.ContextVar("left_out", default=False)
 
 
@@ -21,8 +23,11 @@ class Index:
 
     Attributes:
         optimizers: Those that have state for the table, which must grow with it.
+        storage: That of the table in memory, and so of any copy of it.
         steps: How many they have taken.
     """
+
+    storage: Storage
 
     def __init__(self) -> None:
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()

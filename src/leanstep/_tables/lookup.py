@@ -15,6 +15,7 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 from leanstep import _torch
 from leanstep._backends.base import BagRows, Bags, OffsetsError, check_memory, plain, working_dtype
 from leanstep._backends.portable import find_bags
+from leanstep._nest import map_tensors
 from leanstep._registry import SPARSIFIED
 from leanstep._rows import ID_DTYPES, RowGradient, as_rows, as_sparse, check_ids
 from leanstep._tables import elements, gradient
@@ -381,6 +382,11 @@ def _intercept(operator: Any, kernel: Callable[..., Any]) -> None:
     def serve(*args: Any) -> Any:
         if isinstance(args[0], Weight) and (index := args[0]._table.index) is not None:
             index.check_use(operator, args)
+        if isinstance(args[0], Weight) and args[0]._table.storage.on_disk:
+            ids = args[2] if operator is aten.index_select.default else args[1]
+            if isinstance(ids, Tensor) and not ids.is_cpu:  # Only the batch's rows travel.
+                on_host = serve(args[0], *map_tensors(Tensor, Tensor.cpu, args[1:]))
+                return map_tensors(Tensor, lambda rows: rows.to(ids.device), on_host)
         if (result := kernel(*args)) is not None:
             return result
         if isinstance(param := args[0], Weight):

@@ -21,8 +21,9 @@ from leanstep._rules.encoding import Format, noise_key
 from leanstep._rules.rule import Hyper, Kind, Role, Rule, Slot
 from leanstep._rules.tape import Tape, Update
 from leanstep._shards import cut_state, is_shard, uncut_state
+from leanstep._tables import offloaded
 from leanstep._tables.encoded import Encoded
-from leanstep._tables.weight import Weight, current_memory, storage_for
+from leanstep._tables.weight import Weight, copy_all, storage_for
 from leanstep._tables.wrapper import memory_of
 from leanstep._torch import is_ordinary, without_overrides
 
@@ -218,7 +219,7 @@ def conform(
         if held is None or (state[held.names[0]].is_meta and not param.is_meta):
             state |= zip(wanted.names, start(wanted, param, initial(slot, h)), strict=True)
             if slot is AVERAGE:
-                local(state[slot.name]).copy_(current_memory(local(param)))
+                copy_all(local(state[slot.name]), local(param))
             else:
                 made = True
         elif not _fits(wanted, param, state):
@@ -264,6 +265,9 @@ def _allocate(encoded: Encoded, param: Tensor) -> list[Tensor]:
 
 def start(encoded: Encoded, param: Tensor, value: float) -> list[Tensor]:
     """Return a slot's tensors, with `value` in every element."""
+    if (table := offloaded.offloaded_table(param)) is not None:
+        row = param.new_empty((1, *param.shape[1:]))
+        return [offloaded.filled(table, rows[0]) for rows in start(encoded, row, value)]
     tensors = _allocate(encoded, local(param))
     if value and encoded.format.has_scales:
         for rows in _chunks(local(param)):
@@ -280,8 +284,16 @@ def _as_wholes(encoded: Encoded, param: Tensor, parts: list[Tensor]) -> list[Ten
 
 def convert(held: Encoded, wanted: Encoded, param: Tensor, state: dict[str, Any]) -> None:
     """Replace a slot in `state` by a copy in another format, without a float32 copy of it all."""
-    given = (memory_of(state[name], "converting the state").detach() for name in held.names)
-    sources = [local(spread_like(param, tensor)).to_dense() for tensor in given]
+    table, given = offloaded.offloaded_table(param), [state[name] for name in held.names]
+    are_its_own = table and all(
+        offloaded.offloaded_table(t) is table and t.is_whole() for t in given
+    )
+    if are_its_own and held.format.has_scales == wanted.format.has_scales:
+        copies = map(offloaded.copied, given, wanted.dtypes(param))
+        state |= zip(wanted.names, copies, strict=True)
+        return
+    real = (memory_of(tensor, "converting the state").detach() for tensor in given)
+    sources = [local(spread_like(param, tensor)).to_dense() for tensor in real]
     for source in sources:
         check_memory("a parameter's state", source)
     targets = _allocate(wanted, local(param))

@@ -30,6 +30,7 @@ from leanstep._tables.costs import Costs, Obstacle
 from leanstep._tables.dense_gradients import DenseGradients
 from leanstep._tables.gradient import Gradient
 from leanstep._tables.routine import Routine, can_join
+from leanstep._tables.storage import FIXED
 from leanstep._tables.table import Table
 from leanstep._tables.wrapper import Wrapper
 from leanstep._torch import sparse_parts
@@ -82,6 +83,7 @@ class Step:
         self._dense_gradients, self._decay = dense, decay
         self._paused: list[tuple[Binding, _Batch]] = []
         self._bindings: list[Binding] = []
+        self._lenders: list[Any] = []  # tables on disk, of whose rows copies may be out
         self._plans: list[Callable[[], None]] = []
         self._actions: list[Callable[[], object]] = []
         self._obstacles: dict[Obstacle, list[Sequence[int]]] = {}
@@ -120,6 +122,11 @@ class Step:
         if (found := grad._rows.for_step() if is_ours else self._read(binding, grad)) is None:  # type: ignore[attr-defined]
             return
         ids, values = found if type(found) is RowGradient else (None, found)
+        if table is not None and table.storage.on_disk:
+            if ids is None:  # Such a step lists every row, and works if the cache holds them all.
+                ids = torch.arange(len(values), device="cpu")
+            ids = table.resident(self._caller, ids)
+            self._lenders.append(table)
         if type(values) is BagRows and (
             table.backend is not cpu or values.dtype is not binding.dtype
         ):
@@ -162,6 +169,9 @@ class Step:
         """Note a parameter whose moving average takes this step without it."""
         if isinstance(binding, TableBinding):
             binding.attach(self._costs)
+            if binding.table.storage.on_disk:
+                binding.table.check_lent_memory()
+                self._lenders.append(binding.table)
         binding.columns.check_memory()
         self._paused.append((binding, _Batch(self._h, self._slots, [binding])))
 
@@ -203,6 +213,8 @@ class Step:
             binding.first = False
             if binding.table is not None and binding.table.index is not None:
                 binding.table.index.steps += 1
+        for table in self._lenders:
+            table.fill_loans()
         if self._bindings:  # The kernels write behind autograd's back, and it must notice.
             torch.autograd.graph.increment_version(list(map(_param, self._bindings)))
         self._costs.steps += 1
@@ -388,7 +400,7 @@ class Step:
         """Decide whether this step may leave a table's rows behind, and note what it costs."""
         table = binding.table
         obstacle = _ALIASED if binding.aliased else binding.obstacle()
-        is_small = table.columns.size < _SMALLEST_REPLAYED and not table.storage.grows
+        is_small = table.columns.size < _SMALLEST_REPLAYED and table.storage is FIXED
         if obstacle is None and not isinstance(idle, Idle) and idle.args and is_small:
             repair = "Use AdamW, whose decay has one" if isinstance(idle, L2DecayError) else ""
             cause = f"{idle} leaves no closed form for the steps that a row misses"
@@ -407,6 +419,11 @@ class Step:
 
     def _plan_entries(self, batch: _Batch) -> None:
         (binding,), (grad,) = batch.bindings, batch.values
+        if binding.table.storage.on_disk:
+            raise ValueError(
+                f"{self._caller}: a gradient lists single elements, but an offloaded table is "
+                "stored by whole rows. Look whole rows up. Nothing was updated."
+            )
         if len(binding.names) > len(binding.encodings):
             raise ValueError(
                 f"{self._caller}: a gradient lists single elements, but 8-bit state is stored by "

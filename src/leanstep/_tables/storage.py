@@ -34,7 +34,7 @@ class Storage:
 
     Attributes:
         grows: Whether `longer` works.
-        on_disk: Whether the memory is a file's, so that housekeeping must not go through it all.
+        on_disk: Whether the rows lie on disk, so that the table's memory is only a cache of them.
     """
 
     grows = on_disk = False
@@ -54,7 +54,7 @@ class Storage:
         return False
 
     def check_process(self) -> None:
-        """Raise if the memory is shared with the process from which this one was forked."""
+        """Raise if the rows' files belong to the process from which this one was forked."""
 
 
 #: The storage of every table that doesn't grow.
@@ -91,6 +91,11 @@ class Column:
         self._is_shared = not self._is_ours and memory.is_shared(tensor)
         self._is_borrowed = not self._is_ours and memory.is_borrowed(tensor)
 
+    @property
+    def capacity(self) -> int:
+        """The bytes that its views can reach."""
+        return self.tensor.untyped_storage().nbytes()
+
     def grow(self, longer: Tensor, *, lent: bool) -> None:
         if lent:
             self._earlier.append(self.tensor)
@@ -105,8 +110,8 @@ class Column:
 
     def is_held(self, own_views: int = 0) -> bool:
         """Tell whether anything but the table, with its `own_views`, has hold of the storage."""
-        self._earlier = [tensor for tensor in self._earlier if _is_held(tensor, 0)]
-        return bool(self._earlier) or _is_held(self.tensor, own_views)
+        self._earlier = [tensor for tensor in self._earlier if is_held(tensor, 0)]
+        return bool(self._earlier) or is_held(self.tensor, own_views)
 
     def obstacle(self, own_views: int) -> Obstacle | None:
         """Say how the memory could be read without the table's knowing, if it could."""
@@ -122,6 +127,6 @@ class Column:
         return _HELD if self.is_held(own_views) else None
 
 
-def _is_held(tensor: Tensor, own_views: int) -> bool:
+def is_held(tensor: Tensor, own_views: int) -> bool:
     # The tensor is one user of its storage, and the `Storage` object that is made here another.
     return _references(tensor) > _NO_REFERENCES or storage_users(storage_of(tensor)) > 2 + own_views

@@ -87,11 +87,14 @@ class Table(Member):
     shows_average = False
     rounded: list[Tensor] | None = None
     rounded_count = 0
+    loans: Sequence[Any] = ()
 
     def __init__(
-        self, weights: Tensor, storage: Storage = FIXED, index: Index | None = None
+        self, weights: Tensor | Column, storage: Storage = FIXED, index: Index | None = None
     ) -> None:
-        self.storage, self.index, self.weights = storage, index, Column(weights, storage)
+        self.storage, self.index = storage, index
+        self.weights = weights if isinstance(weights, Column) else Column(weights, storage)
+        weights = self.weights.tensor
         self.dtype, self.device = weights.dtype, weights.device
         self.row_shape = tuple(weights.shape[1:])
         self.has_rows = weights.dim() > 0 and self.dtype in (*_READABLE, *_COMPLEX)
@@ -156,7 +159,7 @@ class Table(Member):
         with LOCK:
             backlog = self.cohort.backlog if self.behind else None  # type: ignore[union-attr]
             needs_no_replay = backlog is None or backlog.catch_up is not None
-            if needs_no_replay and self._reads_at_once and not self.storage.on_disk:
+            if needs_no_replay and self._reads_at_once:
                 self.backend.read_rows(self.columns, backlog, ids, out)
                 return out
             with Uninterrupted():
@@ -179,7 +182,6 @@ class Table(Member):
             return [tensor.index_select(0, rows) for tensor in self.columns.tensors]
 
     def _backlog_to_read(self, ids: Tensor) -> Backlog | None:
-        self.storage.check_process()
         self.columns.check_memory()
         if (backlog := self.backlog) is None or backlog.catch_up is not None:
             return backlog
@@ -190,6 +192,9 @@ class Table(Member):
 
     def settle(self, rows: Tensor | range) -> None:
         """Bring some rows, and their state, up to date in memory. A bad id is an `IndexError`."""
+        self._settle(rows)
+
+    def _settle(self, rows: Tensor | range) -> None:
         with Uninterrupted(LOCK), _for_real():
             self.columns.check_memory()
             chosen: Any = [rows]
@@ -298,15 +303,29 @@ class Table(Member):
     def write(self, ids: Tensor, contents: Iterable[Tensor]) -> None:
         """Overwrite distinct rows of each of `columns.tensors`. They are then current."""
         with Uninterrupted(LOCK), _for_real(), torch.no_grad():
-            for tensor, rows in zip(self.columns.tensors, contents, strict=True):
-                tensor[ids] = rows.to(tensor.device, tensor.dtype)
-            self.note_overwritten(ids)
+            pairs = list(zip(self._active, contents, strict=True))
+            for part, places in self.places(ids, self._active):
+                for column, rows in pairs:
+                    column.tensor[places] = rows[part].to(self.device, column.tensor.dtype)
 
-    def note_overwritten(self, ids: Tensor) -> None:
-        """Take rows as current whose weights and state were all replaced, under the lock."""
+    def places(self, rows: Tensor, columns: Iterable[Column]) -> Iterator[tuple[slice, Tensor]]:
+        """Yield parts of some distinct rows, each with where it lies in the columns' tensors.
+
+        The caller holds the lock, and overwrites those `columns`. The rows are then current.
+        """
+        self.columns.check_memory()
+        yield slice(None), rows
         if self.cohort is not None:
-            self.cohort.stamp(self, ids)
-        self.note_edit(ids)
+            self.cohort.stamp(self, rows)
+        self.note_edit(rows)
+
+    def resident(self, caller: str, ids: Tensor) -> Tensor:
+        """Return where the rows that a step will write lie in `columns`."""
+        return ids
+
+    def column_for(self, tensor: Tensor) -> Column:
+        """Return a new column for a piece of state."""
+        return Column(tensor, self.storage)
 
     def grow(self, rows: int) -> None:
         """Lengthen the weights and all state, with no sweep, or raise and change nothing."""

@@ -20,7 +20,7 @@ from leanstep._tables.lock import LOCK
 from leanstep._tables.rows_named import rows_named
 from leanstep._tables.storage import FIXED, Column, Storage
 from leanstep._tables.table import State, Table
-from leanstep._tables.wrapper import Geometry, Wrapper, call_with, memory_of
+from leanstep._tables.wrapper import STORAGE, Geometry, Wrapper, call_with, memory_of
 from leanstep._torch import (
     IS_PARAMETER,
     is_exporting,
@@ -44,6 +44,8 @@ _HELD = Obstacle(
     "Call leanstep.sparsify(model) before that is made",
 )
 _OVERRIDDEN = Obstacle("its class overrides torch's operators")
+
+_MOST_PRINTED = 2**20  # elements
 
 _GRAD = vars(torch._C.TensorBase)["grad"]
 
@@ -105,19 +107,32 @@ class Weight(Wrapper):
         self._readable = table_of(self) if self._table.has_rows else None
 
     def _alias(self, geometry: Geometry) -> "Weight":
-        return _weight_class(Parameter).of(self._table, self._column, geometry)
+        return weight_class(Parameter).of(self._table, self._column, geometry)
 
     def _capacity(self) -> int:
-        return self._column.tensor.untyped_storage().nbytes()
+        return self._column.capacity
 
     def _real(self) -> Tensor:
         """Return the memory as it is, with whatever rows are behind."""
-        self._table.storage.check_process()
+        if self._table.storage.on_disk:
+            return self._lend(None)
         with untraced(), torch.inference_mode(self.is_inference()):
             return Geometry.of(self).over(self._column.tensor.untyped_storage())
 
+    def _borrow(self, rows: Tensor | range | None, cause: str, *, is_written: bool) -> Any:
+        """Return a copy of the `rows` of a table on disk, and the loan that it lies in."""
+        loan = self._table.borrow(self._column, rows, cause)  # type: ignore[attr-defined]
+        loan.may_change |= is_written
+        with untraced(), torch.inference_mode(self.is_inference()):
+            return loan.view(Geometry.of(self)), loan
+
     def _lend(self, cause: str | None) -> Tensor:
         with LOCK:
+            if self._table.storage.on_disk:
+                rows = None if cause == STORAGE else self._column.rows_reached(Geometry.of(self))
+                real, loan = self._borrow(rows, cause or "a use of its memory", is_written=True)
+                loan.is_addressed = True
+                return real
             real = self._real()  # Now that it is held, no step can take the memory back.
             if self._table.moves(self._column):
                 self._table.lend(cause)
@@ -162,6 +177,8 @@ class Weight(Wrapper):
             with LOCK:
                 if (result := on_write(func, args, kwargs)) is not NotImplemented:
                     return result
+        if func is aten.copy_.default and _copies_on_disk(*args[:2]):
+            return args[0]
         cause, used = str(func.overloadpacket), []
         hashed: list[tuple[Index, int]] = []
         indexed, ids = rows_named(func, args, kwargs) or (None, None)
@@ -171,11 +188,14 @@ class Weight(Wrapper):
             if table.index is not None:
                 table.index.check_use(func, args)
                 if column is table.weights and not is_written:
-                    hashed.append((table.index, len(column.tensor)))
-            if table.moves(column):
+                    hashed.append((table.index, column.geometry.shape[0]))
+            if table.moves(column) or table.storage.on_disk:
                 used.append((table, column))
                 is_indexed = weight is indexed and weight._keeps_rows()
                 rows = ids if is_indexed else column.rows_reached(Geometry.of(weight))
+                if table.storage.on_disk:
+                    rows = None if "as_strided" in cause or cause == "aten.set_" else rows
+                    return weight._borrow(rows, cause, is_written=is_written)[0]
                 table.make_current(rows, cause)
                 if table.costs is not None and weight.requires_grad and torch.is_grad_enabled():
                     table.costs.note_use(column, func, args, rows)
@@ -200,15 +220,31 @@ class Weight(Wrapper):
         if self._table.index is not None:
             self._table.index.check_use(aten.set_data.default, (self, data))
         with Uninterrupted(LOCK):
+            if self._table.storage.on_disk and self.is_whole() and data.shape == self.shape:
+                self._assign_on_disk(data)
+                return
             old, real = self._table, memory_of(data, "Tensor.data = table")
             if old.moves(self._column):  # Its state may move on to the new table.
                 old.flush("Tensor.data = ...")
                 old.attach(State())
             old.version += 1
             is_parameter = self._column is old.weights and IS_PARAMETER in vars(self)
-            table = Table(real, old.storage, old.index) if is_parameter else Table(real)
+            storage = FIXED if old.storage.on_disk else old.storage
+            table = Table(real, storage, old.index) if is_parameter else Table(real)
             table.on_write = old.on_write if is_parameter else None
             self._move_to(table, table.weights)
+
+    def _assign_on_disk(self, data: Tensor) -> None:
+        """Take other values, but stay on disk and on the host."""
+        table: Any = self._table
+        if self._column is not table.weights or IS_PARAMETER not in vars(self):
+            self._move_to(table, table.column_for(data))
+            table.version += 1
+            return
+        if data.dtype is not self.dtype:
+            table.cast(data.dtype)
+            self._move_to(table, table.weights)
+        table.overwrite(table.weights, data)
 
     def _move_to(self, table: Table, column: Column) -> None:
         self._table, self._column = table, column
@@ -223,6 +259,9 @@ class Weight(Wrapper):
         super()._expose(cause, as_plain=as_plain)
         if as_plain and self.requires_grad:
             gradient.wrap_sparse_gradients(self)  # Its lookups are now torch's own.
+
+    def _copy(self) -> Tensor:
+        return self.detach().clone() if self._table.storage.on_disk else super()._copy()
 
     def is_shared(self) -> bool:
         return self._column.tensor.is_shared()
@@ -275,6 +314,8 @@ class Weight(Wrapper):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         is_symbol = compiled.symbol_of(self) is not None
+        if not is_symbol and self._table.storage.on_disk and self.numel() > _MOST_PRINTED:
+            return f"an offloaded table of shape {tuple(self.shape)} and {self.dtype}"
         return f"a table of shape {tuple(self.shape)}" if is_symbol else super().__repr__()
 
 
@@ -286,10 +327,10 @@ class _RelatedToParameters(type(Parameter)):  # type: ignore[misc]
 
 
 @functools.cache
-def _weight_class(plain: type[Tensor]) -> type[Weight]:
+def weight_class(plain: type[Tensor]) -> type[Weight]:
     """Return the class of the weights that stand for tensors of a `plain` class."""
     if plain is Tensor:
-        return _weight_class(Parameter)
+        return weight_class(Parameter)
     bases = (Weight,) if plain is Parameter else (Weight, plain)
     return _RelatedToParameters("Weight", bases, {"_plain_class": plain, "__module__": __name__})
 
@@ -303,6 +344,19 @@ def _hook_for(func: Any, args: Sequence[Any]) -> Any:
         if is_weights and target._table.on_write is not None:
             return target._table.on_write
     return None
+
+
+def _copies_on_disk(target: Any, source: Any) -> bool:
+    """Copy one whole column of a table on disk to another, if that is what these are."""
+    if not all(isinstance(t, Weight) and t.is_whole() for t in (target, source)):
+        return False
+    table = target._table
+    if not table.storage.on_disk or source._table is not table or source.shape != target.shape:
+        return False
+    if target._column is not source._column:
+        table.copy_column(target._column, source._column)
+        table.note_edit(None)
+    return True
 
 
 def _user_attributes(weight: Weight) -> dict[str, Any]:
@@ -322,6 +376,14 @@ def current_memory(tensor: Tensor) -> Tensor:
         return tensor.data
     tensor._table.make_current(None, None)
     return tensor._real()
+
+
+def copy_all(target: Tensor, source: Tensor) -> None:
+    """Copy a parameter to its state, or back, unknown to autograd and to the table's `changes`."""
+    if isinstance(target, Weight) and target._table.storage.on_disk:
+        target._table.copy_column(target._column, source._column)  # type: ignore[attr-defined]
+    else:
+        current_memory(target).copy_(current_memory(source))
 
 
 def storage_for(param: Tensor) -> Storage:
@@ -347,7 +409,7 @@ def own(param: Tensor, storage: Storage = FIXED, index: Index | None = None) -> 
     """Return a parameter's table, which is made if need be, or None if it can't have one."""
     with Uninterrupted(LOCK), untraced():
         if (table := table_of(param)) is not None:
-            if index is not None:
+            if index is not None and not table.storage.on_disk:
                 table.storage, table.index = storage, index
             return table
         if param.is_meta or param.layout is not torch.strided or why_not_a_weight(param):
@@ -367,8 +429,10 @@ def own_state(tensor: Tensor, table: Table) -> Column:
     """Return the column of a piece of state, and make the tensor a `Weight` of it if it can be."""
     if isinstance(tensor, Weight) and tensor._table is table and tensor.is_whole():
         return tensor._column
-    column = Column(memory_of(tensor, "moving state to another parameter"), table.storage)
-    if why_not_a_weight(tensor) is None:  # If not, it holds the memory, and `reclaim` will notice.
+    if (obstacle := why_not_a_weight(tensor)) is not None and table.storage.on_disk:
+        raise RuntimeError(f"A tensor can't be an offloaded table's state: {obstacle.cause}.")
+    column = table.column_for(memory_of(tensor, "moving state to another parameter"))
+    if obstacle is None:  # If not, it holds the memory, and `reclaim` will notice.
         become(tensor, table, column)
     return column
 
@@ -379,7 +443,7 @@ def become(tensor: Tensor, table: Table, column: Column) -> None:
         tensor._move_to(table, column)
         return
     with torch.inference_mode(tensor.is_inference()):
-        weight = _weight_class(type(tensor)).of(table, column, column.geometry)
+        weight = weight_class(type(tensor)).of(table, column, column.geometry)
         if isinstance(tensor, Parameter):
             setattr(weight, IS_PARAMETER, True)
         gradient.stop_wrapping_sparse_gradients(tensor)
@@ -389,7 +453,7 @@ def become(tensor: Tensor, table: Table, column: Column) -> None:
 def make_plain(weight: Weight) -> None:
     """Undo `own`. Where that can't be done, the weight at least shows C++ its memory."""
     with Uninterrupted(LOCK), untraced():
-        if weight._table.index is not None:  # It has to grow, which only a `Weight` can.
+        if weight._table.storage is not FIXED:  # Only a `Weight` can grow, or lie on disk.
             weight._table.flush()
         elif swap.is_held(weight) or not weight.is_leaf:
             weight._expose(None)
@@ -430,6 +494,7 @@ def separate(params: Sequence[Tensor]) -> bool:
 
 def overlapping(params: Sequence[Tensor]) -> set[int]:
     """Return the `id`s of the parameters that share an element with another of them."""
-    real = {id(p): p._real() if isinstance(p, Weight) else p for p in params}
+    in_memory = (p for p in params if not storage_for(p).on_disk)
+    real = {id(p): p._real() if isinstance(p, Weight) else p for p in in_memory}
     found = memory.overlapping(real.values())
     return {key for key, tensor in real.items() if id(tensor) in found}

@@ -20,6 +20,9 @@ aten = torch.ops.aten
 
 _DATA = vars(torch._C.TensorBase)["data"]
 
+#: The one cause for lending memory that gives more away than the tensor itself can reach.
+STORAGE = "Tensor.untyped_storage"
+
 #: The views that are wrappers again, and so cost nothing until they are used.
 VIEWS = frozenset(
     {
@@ -223,7 +226,7 @@ class Wrapper(Tensor):
     def untyped_storage(self) -> Any:
         if _torch.is_compiling():  # The compiler is only describing its inputs.
             return self._empty_storage()
-        return self._lend("Tensor.untyped_storage").untyped_storage()
+        return self._lend(STORAGE).untyped_storage()
 
     def _copy(self) -> Tensor:
         """Return the values as a plain tensor."""

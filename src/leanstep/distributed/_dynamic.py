@@ -10,6 +10,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from leanstep._storage.directory import refuse_others
+from leanstep._storage.id_loops import scramble
+from leanstep._storage.id_map import Int64s
 from leanstep._tables.lock import LOCK
 from leanstep._tables.weight import Weight
 from leanstep._torch import eager
@@ -17,11 +20,9 @@ from leanstep.distributed import _exchange, _group, _opening, _shard_weights
 from leanstep.distributed._layout import Layout
 from leanstep.distributed._routing import Request
 from leanstep.distributed._sharded import OWNER_KEY, Query, Shard, before_exchange, exchange
-from leanstep.nn import _dynamic_state, _files
+from leanstep.nn import _dynamic_state
 from leanstep.nn._dynamic import DynamicEmbedding, DynamicEmbeddingBag
 from leanstep.nn._dynamic_table import DynamicTable, Sharing, distinct_rows
-from leanstep.nn._id_map import Int64s
-from leanstep.nn._loops import scramble
 from leanstep.nn._pending import replace_node
 from leanstep.nn._vocabulary import Limits, Vocabulary
 
@@ -101,7 +102,7 @@ class ShardedDynamicTable(Shard, DynamicTable):
                 )
             limits = limits._replace(max_rows=layout.own_rows)
         if directory is not None and directory.exists():
-            _files.refuse_others(directory, "rank-[0-9]*")
+            refuse_others(directory, "rank-[0-9]*")
         return limits, directory and directory / f"rank-{layout.rank}"
 
     def _adopt_weight(self) -> None:
@@ -192,7 +193,9 @@ class ShardedDynamicTable(Shard, DynamicTable):
     @eager
     def prefetch(self, ids: Tensor) -> None:
         """Have their owners start to read some ids' rows from disk. Every rank must call this."""
-        super().prefetch(ids if self._index.directory is None else self._to_owners("prefetch", ids))
+        super().prefetch(
+            self._to_owners("prefetch", ids) if self.weight._table.storage.on_disk else ids
+        )
 
     def _rows_of(self, ids: Tensor) -> Tensor:
         if _group.has_peers():
@@ -265,7 +268,8 @@ def keep_own_ids(caller: str, table: ShardedDynamicTable, *, sync: bool) -> None
         index._stand_alone()
         table._share, index.limits = None, table._own_part(None)[0]
         index.vocabulary.limits = index.limits
-        if not (index.steps and index.optimizers):  # No state is worth keeping in its place.
+        is_trained = index.steps and index.optimizers
+        if not (is_trained or weight._table.storage.on_disk):  # Nothing is worth keeping in place.
             index._vocabulary = Vocabulary(index.limits)
             with index.own_use():
                 weight.data = index.storage.zeros("weight", (1, table.embedding_dim), weight.dtype)

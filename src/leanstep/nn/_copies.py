@@ -33,11 +33,17 @@ def by_rows(index: "HashedIndex", values: Sequence[Any], rows: int) -> list[Tens
     """Pick the plain tensors that have an entry for each row. The gradient follows the ids."""
     flat = [v for value in values for v in (value if isinstance(value, list | tuple) else [value])]
     # A deep copy of `weight` alone is a `Weight` that has no ids.
-    flat = [v._real() if isinstance(v, Weight) and index_of(v) is None else v for v in flat]
+    flat = [v._real() if _is_copy_in_memory(v) else v for v in flat]
     plain = [v for v in flat if isinstance(v, Tensor)]
     dense = [v for v in plain if is_ordinary(v) and v.layout is torch.strided and not v.is_nested]
     grad = getattr(index.weight(), "grad", None)
     return [v for v in dense if v.shape[:1] == (rows,) and v is not grad]
+
+
+def _is_copy_in_memory(value: Any) -> bool:
+    return (
+        isinstance(value, Weight) and index_of(value) is None and not value._table.storage.on_disk
+    )
 
 
 def _origin_of(tensor: Tensor) -> _Origin:

@@ -27,8 +27,9 @@ class DynamicEmbedding(DynamicTable):
         seed: A row's start depends on this and on its id, and on nothing else. By default it is
             drawn from torch's generator, and loading a saved table brings that table's.
         padding_idx: An id that is never admitted, and so always reads as zeros.
-        directory: Keep the rows and their optimizer state in memory-mapped files here. It must be
+        directory: Keep the rows and their optimizer state in files here. It must be
             new or empty. The files are working space, and are deleted with the table.
+        memory: With a `directory`, the bytes of its cache. See `leanstep.offload`.
         device: Where results go. The table itself stays in host memory.
         dtype: The dtype of the rows.
 
@@ -66,7 +67,8 @@ class DynamicEmbeddingBag(DynamicTable):
         seed: A row's start depends on this and on its id, and on nothing else. By default it is
             drawn from torch's generator, and loading a saved table brings that table's.
         padding_idx: An id that is never admitted, and is left out of its bag.
-        directory: Keep the rows and their optimizer state in memory-mapped files here.
+        directory: Keep the rows and their optimizer state in files here.
+        memory: With a `directory`, the bytes of its cache. See `leanstep.offload`.
         device: Where results go. The table itself stays in host memory.
         dtype: The dtype of the rows.
 
@@ -91,6 +93,7 @@ class DynamicEmbeddingBag(DynamicTable):
         seed: int | None = None,
         padding_idx: int | None = None,
         directory: str | os.PathLike[str] | None = None,
+        memory: int | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -104,6 +107,7 @@ class DynamicEmbeddingBag(DynamicTable):
             seed=seed,
             padding_idx=padding_idx,
             directory=directory,
+            memory=memory,
             device=device,
             dtype=dtype,
         )

@@ -14,14 +14,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from leanstep._options import NON_NEGATIVE, number
+from leanstep._storage.budget import Budget
+from leanstep._storage.id_map import NONE, Int64s, to_array
 from leanstep._tables.index import is_left_out
 from leanstep._tables.lock import LOCK
 from leanstep._tables.lookup import needs_grad
+from leanstep._tables.offloaded import offload_parameter, offloaded_table
 from leanstep._tables.weight import Weight, own
 from leanstep._torch import eager, is_recording
 from leanstep.nn import _dynamic_state, _writes
 from leanstep.nn._hashed_index import HashedIndex
-from leanstep.nn._id_map import NONE, Int64s, to_array
 from leanstep.nn._loaders import Inbox, is_vacancy
 from leanstep.nn._storage import GrowingStorage
 from leanstep.nn._torch import inside_ddp, inside_function, is_recomputing
@@ -55,6 +57,7 @@ class DynamicTable(nn.Module):
         seed: int | None = None,
         padding_idx: int | None = None,
         directory: str | os.PathLike[str] | None = None,
+        memory: int | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -78,11 +81,18 @@ class DynamicTable(nn.Module):
         self._device = torch.get_default_device() if device is None else torch.device(device)
         dtype = self._checked_dtype(dtype or torch.get_default_dtype())
         limits, path = self._own_part(None if directory is None else Path(directory))
-        self._index = HashedIndex(caller, limits, std, seed, storage := GrowingStorage(path))
+        self._index = HashedIndex(caller, limits, std, seed, storage := GrowingStorage())
         # Accelerate's `init_empty_weights` would move a registered one to the meta device.
         zeros = storage.zeros("weight", (1, self.embedding_dim), dtype)
         self._parameters["weight"] = nn.Parameter(zeros)
         self._adopt_weight()
+        if path is not None:
+            offload_parameter(self.weight, path, Budget(memory))
+        elif memory is not None:
+            raise ValueError(
+                f"{caller}: memory={memory} bounds the cache of a table on disk. Give it a "
+                "`directory` too, or bound a table in memory with `max_rows`."
+            )
 
     def _own_part(self, directory: Path | None) -> tuple[Limits, Path | None]:
         """Return the limits and the directory for the rows that this process holds."""
@@ -239,10 +249,11 @@ class DynamicTable(nn.Module):
 
     def _check_weight(self) -> None:
         weight, index = self._parameters.get("weight"), self._index
-        index.storage.check_process()
         with LOCK:  # The kernels trust it to have these rows.
             table: Any = getattr(weight, "_readable", None)
             fits = table is not None and table.index is index
+            if fits:
+                table.storage.check_process()
             fits = fits and table.row_shape == (self.embedding_dim,)
             fits = fits and table.shape[0] >= index.vocabulary.admitted.top
         if weight is None or not (fits and weight.is_cpu and weight.is_contiguous()):
@@ -524,7 +535,8 @@ class DynamicTable(nn.Module):
         index = self._index
         options = {**self._limits._asdict(), "std": index.std, "seed": index.given_seed}
         options["padding_idx"] = self.padding_idx
-        options["directory"] = index.directory and repr(str(index.directory.path))
+        on_disk = offloaded_table(self.weight)
+        options["directory"] = on_disk and repr(str(on_disk.cache.directory.path))
         defaults = {"min_count": 1, "std": 1.0}
         shown = [
             f"{name}={value}" for name, value in options.items() if value != defaults.get(name)

@@ -13,22 +13,25 @@ from torch import Tensor
 
 from leanstep._backends.cpu import threads
 from leanstep._interrupts import Uninterrupted
+from leanstep._storage.id_map import Int64s, to_array
 from leanstep._tables.averages import refuse_if_shown
 from leanstep._tables.index import Index
 from leanstep._tables.lock import LOCK
+from leanstep._tables.offloaded import offloaded_table
+from leanstep._tables.storage import Column
 from leanstep._tables.table import Table
 from leanstep._tables.weight import Weight
 from leanstep.nn import _loops, _other_optimizers, _starts, _uses
-from leanstep.nn._files import Directory
-from leanstep.nn._id_map import Int64s, to_array
 from leanstep.nn._pending import Pending
 from leanstep.nn._replays import Replays
 from leanstep.nn._starts import Distribution
 from leanstep.nn._storage import GrowingStorage
 from leanstep.nn._torch import version_of
-from leanstep.nn._vocabulary import Limits, Vocabulary
+from leanstep.nn._vocabulary import Admission, Limits, Vocabulary
 
 _BLOCK = 2**20  # the most elements that are drawn or copied at once
+
+_ROW_ZERO = np.zeros(1, np.int64)
 
 #: What a copy takes over, beside the vocabulary.
 _KEPT = (
@@ -76,13 +79,11 @@ class HashedIndex(Index):
 
     def _start_unattached(self) -> None:
         super().__init__()
-        self.directory, self.pending = self.storage.directory, Pending(self)
-        self.replays = Replays()
+        self.pending, self.replays = Pending(self), Replays()
         self.weight: Callable[[], Any] = lambda: None
         self.followers: weakref.WeakSet[HashedIndex] = weakref.WeakSet()
         self._leader: weakref.ref[HashedIndex] | None = None
         self._steps_seen, self.is_own_use = 0, False
-        self._prefetched = False  # whether the user has, since the last training lookup
         self._version: int | None = None  # the weight's, at the last training lookup
         self._unclaimed: list[tuple[dict[str, Any], Tensor, dict[str, Tensor]]] = []
 
@@ -155,11 +156,12 @@ class HashedIndex(Index):
             table.make_current(None, "an initializer")
             table.note_edit(None)
             for part, values in self._draw(weight, ids.numpy()):
-                _scatter(table.weights.tensor, rows.numpy()[part], values)
+                _write(table, rows.numpy()[part], {table.weights: values})
             # Until the next lookup, row 0 shows how far the rows will reach. So an initializer
             # that goes on to cut off the tails has to write again, and is not taken for this one.
             probe = torch.tensor(distribution.reach(), dtype=torch.float64, device="cpu")
-            table.weights.tensor[0] = probe.repeat(weight.shape[1])[: weight.shape[1]]
+            probe = probe.repeat(weight.shape[1])[None, : weight.shape[1]].to(weight.dtype)
+            _write(table, _ROW_ZERO, {table.weights: probe})
             self.has_probe = True
 
     def _draw(self, weight: Weight, ids: Int64s) -> Iterator[tuple[slice, Tensor]]:
@@ -232,7 +234,7 @@ class HashedIndex(Index):
 
     def _table_of(self, weight: Weight) -> Table:
         """Return the table, with all its optimizers' state, for rows to be written or added."""
-        self.storage.check_process()
+        weight._table.storage.check_process()
         for optimizer in self.optimizers:  # The user may have replaced a tensor.
             for _ in optimizer._bindings({weight}):
                 pass
@@ -254,23 +256,21 @@ class HashedIndex(Index):
 
     def cast(self, weight: Weight, dtype: torch.dtype) -> None:
         with LOCK, torch.inference_mode(False), torch.no_grad():
-            values = self.storage.zeros("weight", weight.shape, dtype).copy_(weight)
-            with self.own_use():
-                weight.data = values
+            if (table := offloaded_table(weight)) is not None:
+                table.cast(dtype)
+                weight._move_to(table, table.weights)
+            else:
+                values = self.storage.zeros("weight", weight.shape, dtype).copy_(weight)
+                with self.own_use():
+                    weight.data = values
             if weight.grad is not None:
                 weight.grad = weight.grad.to(dtype)
             self._table_of(weight)
 
     def prefetch(self, weight: Weight, ids: Int64s) -> None:
-        if self.directory is not None:
+        if (table := offloaded_table(weight)) is not None:
             with LOCK:
-                self._read_ahead(self.directory, weight, self.vocabulary.admitted.find(ids))
-                self._prefetched = True
-
-    def _read_ahead(self, directory: Directory, weight: Weight, rows: Int64s) -> None:
-        table = weight._table
-        columns = {table.weights, *(c for state in table.states for c in state.columns.values())}
-        directory.prefetch([column.tensor for column in columns], rows)
+                table.prefetch(torch.from_numpy(self.vocabulary.admitted.find(ids)))
 
     # Lookups. The caller holds the lock.
 
@@ -291,17 +291,12 @@ class HashedIndex(Index):
             self._count_other_steps(weight)
         vocabulary, self._unclaimed = self.vocabulary, []
         is_first = not vocabulary.clock and self.is_blank
-        if is_first and not self.has_probe and weight._table.weights.tensor[0].any():
+        if is_first and not self.has_probe and _row_zero(weight).any():
             raise RuntimeError(
                 f"{caller}: `weight` was given values before it had any rows, so no id will get "
                 "them. Say how rows start with `std=`, or in place, with nn.init."
             )
         rows, are_known = vocabulary.use(ids)
-        # Page faults read one page at a time, and a disk is several times as fast with many.
-        waiting = self.directory if self.directory and self.directory.is_missing_pages() else None
-        if waiting is not None and not self._prefetched:
-            self._read_ahead(waiting, weight, rows)
-        self._prefetched = False
         if are_known:
             return self.clear_row_zero(weight, rows) if self.has_probe else rows
         with Uninterrupted():
@@ -313,11 +308,9 @@ class HashedIndex(Index):
                 lambda: self.busy_rows(weight) if busy is None else busy,
                 functools.partial(self.reserve, weight),
             )
-            if waiting is not None:
-                self._read_ahead(waiting, weight, admission.rows)
-            for part, values in self._draw(weight, admission.ids):
-                self._start_rows(weight, admission.rows[part], values)
-            self._report(admission.evicted)
+            with self._starting(admission):
+                for part, values in self._draw(weight, admission.ids):
+                    self._start_rows(weight, admission.rows[part], values)
         return self.clear_row_zero(weight, rows)
 
     def assign(
@@ -331,12 +324,23 @@ class HashedIndex(Index):
             is_new, enough = rows == 0, np.full_like(ids, self.limits.min_count)
             reserve = functools.partial(self.reserve, weight)
             admission = self.vocabulary.admit(caller, ids, rows, enough, lambda: busy, reserve)
-            if is_new.any():
-                self._start_rows(weight, rows[is_new], values[is_new])
-            self._report(admission.evicted)
+            with self._starting(admission):
+                if is_new.any():
+                    self._start_rows(weight, rows[is_new], values[is_new])
             self.clear_row_zero(weight, rows)
             if not is_new.all():
                 weight[torch.from_numpy(rows[~is_new])] = values[~is_new]
+
+    @contextlib.contextmanager
+    def _starting(self, admission: Admission) -> Iterator[None]:
+        """Take an admission back if its rows can't be written, as when a disk is full."""
+        try:
+            yield
+        except OSError:
+            self.vocabulary.remove(admission.ids)
+            raise
+        finally:
+            self._report(admission.evicted)
 
     def _start_rows(self, weight: Weight, rows: Int64s, values: Tensor) -> None:
         for index, its_weight in [(self, weight), *self._following()]:
@@ -345,8 +349,8 @@ class HashedIndex(Index):
     def clear_row_zero(self, weight: Weight, rows: Int64s) -> Int64s:
         """Undo any write that has been through all of the rows. Return `rows`."""
         is_read = self.has_probe or np.count_nonzero(rows) < len(rows)
-        if is_read and weight._table.weights.tensor[0].any():
-            self._reset(weight, np.zeros(1, np.int64), weight.new_zeros(1, weight.shape[1]))
+        if is_read and _row_zero(weight).any():
+            self._reset(weight, _ROW_ZERO, weight.new_zeros(1, weight.shape[1]))
         self.has_probe = False
         return rows
 
@@ -358,14 +362,11 @@ class HashedIndex(Index):
     def _reset(self, weight: Weight, rows: Int64s, values: Tensor) -> None:
         """Give rows new weights, one for each or one for all, and fresh state in each optimizer."""
         table = self._table_of(weight)
-        table.columns.check_memory()
-        _scatter(table.weights.tensor, rows, values)
+        contents = {table.weights: values}
         for state in table.states:
             for column, row in zip(state.columns.values(), state.fresh, strict=True):
-                _scatter(
-                    column.tensor, rows, values.to(column.tensor.dtype) if row is None else row
-                )
-        table.note_overwritten(torch.from_numpy(rows))
+                contents[column] = values.to(column.geometry.dtype) if row is None else row
+        _write(table, rows, contents)
         self.pending.forget(weight, rows)
 
     def remove(self, ids: Int64s) -> None:
@@ -383,7 +384,7 @@ class HashedIndex(Index):
             weight._table.changes = None
             self.vocabulary.clear(keep, self.busy_rows(weight))
             self._version = None
-            self.clear_row_zero(weight, np.zeros(1, np.int64))
+            self.clear_row_zero(weight, _ROW_ZERO)
 
     def restore(self, weight: Weight, ids: Int64s, times: Int64s) -> Int64s:
         """Return the rows of distinct ids. Those that had none get zeros, with fresh state."""
@@ -422,6 +423,22 @@ class HashedIndex(Index):
             for part in rows.nonzero()[:, 0].split(block_length(values)):
                 entry[name][rows[part]] = values[part].to(entry[name].dtype)
         return rows == 0
+
+
+def _row_zero(weight: Weight) -> Tensor:
+    table = weight._table
+    return (
+        table.read(torch.from_numpy(_ROW_ZERO))
+        if table.storage.on_disk
+        else table.weights.tensor[0]
+    )
+
+
+def _write(table: Table, rows: Int64s, contents: dict[Column, Tensor]) -> None:
+    """Overwrite some rows of some columns, each with values for every row or with one for all."""
+    for part, places in table.places(torch.from_numpy(rows), contents):
+        for column, values in contents.items():
+            _scatter(column.tensor, places.numpy(), values[part] if len(values) > 1 else values)
 
 
 def _scatter(target: Tensor, rows: Int64s, source: Tensor) -> None:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from leanstep._backends.base import working_dtype
 from leanstep._backends.cpu import threads
+from leanstep._storage.id_map import Int64s
 from leanstep.nn import _loops
-from leanstep.nn._id_map import Int64s
 
 
 def hash_ids(strings: Iterable[str]) -> Tensor:

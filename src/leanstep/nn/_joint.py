@@ -11,13 +11,13 @@ from leanstep import _torch
 from leanstep._backends.base import BagRows, Bags
 from leanstep._interrupts import Uninterrupted
 from leanstep._rows import RowGradient
+from leanstep._storage.id_map import Int64s
 from leanstep._tables.gradient import gradient_for
 from leanstep._tables.gradient_rows import GradientRows
 from leanstep._tables.lock import LOCK
 from leanstep._tables.lookup import copy_of_gradient, is_ordinary_pass
 from leanstep._tables.wrapper import Geometry
 from leanstep.nn._dynamic_table import DynamicTable
-from leanstep.nn._id_map import Int64s
 from leanstep.nn._torch import inside_ddp, running_node, saving_hook
 
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from leanstep._rows import RowGradient
+from leanstep._storage.id_map import NONE, Int64s, to_array
 from leanstep._tables.gradient import Gradient, gradient_for, lengthen, rows_of
 from leanstep._tables.index import Index
 from leanstep._tables.weight import Weight
-from leanstep.nn._id_map import NONE, Int64s, to_array
 from leanstep.nn._torch import retains_graph
 
 

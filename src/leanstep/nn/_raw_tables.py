@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from leanstep._backends.base import working_dtype
+from leanstep._storage.id_map import Int64s, to_array
 from leanstep._torch import eager, is_observed
 from leanstep.nn import _joint
 from leanstep.nn._batches import joined_offsets, positions
 from leanstep.nn._config import FeatureConfig, TableConfig, refuse
 from leanstep.nn._dynamic import DynamicEmbedding
-from leanstep.nn._id_map import Int64s, to_array
 from leanstep.nn._inputs import Field, Inputs
 
 

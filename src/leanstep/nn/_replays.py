@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import xxhash
 
+from leanstep._storage.id_map import Int64s
 from leanstep._torch import current_backward
 from leanstep.nn import _torch
-from leanstep.nn._id_map import Int64s
 
 _MOST_KEPT = 4096
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from leanstep._storage.id_map import Int64s
 from leanstep.nn._hashing import starts
-from leanstep.nn._id_map import Int64s
 
 _NO_INITIALIZER, _NORMAL, _UNIFORM = range(3)
 

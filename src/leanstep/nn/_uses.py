@@ -96,7 +96,7 @@ def note(index: "HashedIndex", rows: int, args: Sequence[Any], result: Any) -> N
 
 def check_operands(index: "HashedIndex", name: str, target: Weight, given: Sequence[Any]) -> None:
     """Refuse to write with plain tensors whose rows may belong to other ids."""
-    rows = len(target._column.tensor)
+    rows = target._column.geometry.shape[0]
     is_copy = name in ("copy_", "_foreach_copy_", "assigning `data`")
     if is_copy and index.is_blank and target.dim() == 2 and _are_new_zeros(index, given[0]):
         raise RuntimeError(

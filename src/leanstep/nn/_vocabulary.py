@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leanstep.nn._id_map import MOST_ROWS, NONE, IdMap, Int64s
-from leanstep.nn._memory import with_room
+from leanstep._storage.growing import with_room
+from leanstep._storage.id_map import MOST_ROWS, NONE, IdMap, Int64s
 
 #: The clock counts steps in its high bits, and the step's training lookups in these low ones.
 LOOKUP_BITS = 24

@@ -13,7 +13,7 @@ from leanstep._interrupts import Uninterrupted
 from leanstep._rules.average import AVERAGE
 from leanstep._tables.averages import Averaging, show
 from leanstep._tables.lock import LOCK
-from leanstep._tables.weight import Weight, current_memory, index_of
+from leanstep._tables.weight import Weight, copy_all, index_of
 from leanstep._torch import eager
 from leanstep.optim import _keyed_state
 from leanstep.optim._optimizer import Optimizer
@@ -186,7 +186,7 @@ def _check_entry(caller: str, param: Tensor, entry: Mapping[str, Any]) -> None:
 
 
 def _copy_weights(param: Tensor, average: Tensor) -> None:
-    current_memory(local(average)).copy_(current_memory(local(param)))
+    copy_all(local(average), local(param))
     if isinstance(param, Weight):
         param._table.note_edit(None)
 

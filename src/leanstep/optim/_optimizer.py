@@ -399,8 +399,8 @@ class Optimizer(torch.optim.Optimizer):
         return group, self._read(group)
 
     def __getstate__(self) -> dict[str, Any]:
-        growing = [p for _, p, _ in self._parameters() if index_of(p) is not None]
-        owners = [(p, weight.storage_for(p), index_of(p)) for p in growing]
+        growing = [(p, index_of(p)) for _, p, _ in self._parameters()]
+        owners = [(p, index.storage, index) for p, index in growing if index is not None]
         return super().__getstate__() | {
             "_iteration": self._iteration,
             "_owners": owners,

@@ -96,6 +96,11 @@ def _gradients(values: Sequence[Any]) -> tuple[Sequence[Tensor], list[int], list
     return *_all_plain([own.values if type(own) is BagRows else own for own in values]), bags
 
 
+def _memory_of(table: Columns) -> list[int]:
+    """Return the end of a job on rows: its last field, and the address of each tensor."""
+    return [0 if table.numbers is None else table.numbers.data_ptr(), *table.addresses()]
+
+
 def _records(*fields: Iterable[int]) -> "array[int]":
     """Lay records end to end, given each field's value in all of them."""
     return array("q", list(itertools.chain.from_iterable(zip(*fields, strict=False))))
@@ -137,7 +142,7 @@ def sum_duplicates(groups: Groups, values: Sequence[Tensor]) -> list[Tensor]:
         sums.append(own.new_empty((count, *own.shape[1:]), dtype=working_dtype(own.dtype)))
         body = bodies.body(stored.SUM, "row", (sums[-1].dtype,), own.dtype, own.shape[1:].numel())
         firsts, links = (plan + 8 * (start + part * total) for part in (1, 2))
-        jobs.extend((body, 0, 0, count, 0, 0, 0, 0, 0, at, firsts, links, 0, 0, bags))
+        jobs.extend((body, 0, 0, count, 0, 0, 0, 0, 0, at, firsts, links, 0, 0, bags, 0))
         jobs.append(sums[-1].data_ptr())
     _launch(loops.RowTask(new_stamp=-1, limit=-1), jobs, len(values), sum(groups.counts), 64)
     return sums
@@ -259,7 +264,7 @@ def step_rows(
         prepared = {} if table.prepared is None else table.prepared
         if key not in prepared:
             stamps = 0 if backlog is None else table.stamps.data_ptr()
-            prepared[key] = _stepping(table.layout, *key[:2]), stamps, table.addresses()
+            prepared[key] = _stepping(table.layout, *key[:2]), stamps, _memory_of(table)
         (code, stamps, tensors), ids = prepared[key], plan + 8 * start
         words += (*code, count, ids, 0, stamps, numbers, table.noise)
         words += (grad, ids + part, ids + 2 * part, 0, 0, bags, *tensors)
@@ -273,11 +278,11 @@ def _reader(table: Columns, backlog: Backlog | None, pooling: str) -> tuple[Any,
     if backlog is not None and 0 not in backlog.catch_up.writes:  # type: ignore[union-attr]
         backlog = None  # Only the state is behind.
     history = 0 if backlog is None else backlog.history.address  # type: ignore[union-attr]
-    addresses = table.addresses()
-    task = loops.RowTask(0, _ALL, 0, 1, 8 * (TENSORS + len(addresses)), history, 0, -1, table.rows)
-    job = [*_reading(table.layout, backlog and backlog.catch_up, pooling), *[0] * (TENSORS - 3)]
+    size = 8 * (TENSORS + len(table.tensors))
+    task = loops.RowTask(0, _ALL, 0, 1, size, history, 0, -1, table.rows)
+    job = [*_reading(table.layout, backlog and backlog.catch_up, pooling), *[0] * (TENSORS - 4)]
     job[FIELD["stamps"]] = 0 if backlog is None else table.stamps.data_ptr()
-    return given, array("q", bytes(task)) + array("q", job + addresses)
+    return given, array("q", bytes(task)) + array("q", job + _memory_of(table))
 
 
 def read_rows(
@@ -336,7 +341,7 @@ def settle_rows(
     else:
         parts = [(len(part), 0, part.start) for part in rows]
     fields = [
-        (*part, table.stamps.data_ptr(), 0, table.noise, *[0] * 6, *table.addresses())
+        (*part, table.stamps.data_ptr(), 0, table.noise, *[0] * 6, *_memory_of(table))
         for table, part in zip(tables, parts, strict=True)
     ]
     if isinstance(backlog.history, Replay):

@@ -200,6 +200,16 @@ class _Writer:
             return column
         return self.b.add(self.b.mul(row, I64(self.width)), column)
 
+    def _number(self) -> Reg:
+        """Emit the number that the row has in its table, of which the memory may be a cache."""
+        if self.mode != "row":
+            return self.row
+        b, numbers = self.b, self.job["numbers"]
+        has_any = b.icmp_signed("!=", numbers, I64(0))
+        # Any memory spares a branch.
+        address = b.select(has_any, numbers, b.function.args[0])
+        return b.select(has_any, b.integer(address, b.select(has_any, self.row, I64(0))), self.row)
+
     def _plane(self, number: int) -> Reg:
         return self.b.add(self.job["values"], self.b.mul(self.job["plane"], I64(number)))
 
@@ -271,7 +281,7 @@ class _Writer:
                 case "word" | "key":
                     return b.words(I64(first) if name == "word" else self.job["noise"], lanes)
                 case "index":
-                    return b.words(self._index(self.row, column), lanes, rising=True)
+                    return b.words(self._index(self._number(), column), lanes, rising=True)
                 case "drift" | "average_drift":
                     return self._drift(self._coefficients_for(name), value_at(first))
             return b.apply(name, [value_at(i) for i in (first, *others)], self.element)

@@ -33,7 +33,9 @@ _, JOB = struct(
     # of each id in a gradient; the ids' weights in their bags; the bytes in a plane of the buffer.
     "values places links weights plane "
     # The bag of each place, if the gradient has a row for each bag.
-    "bags"
+    "bags "
+    # `Columns.numbers`, if there are any.
+    "numbers"
 )
 FIELD = {name: i for i, name in enumerate(JOB.names or ())}
 TENSORS = len(FIELD)

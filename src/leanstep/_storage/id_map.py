@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from leanstep._backends.cpu import threads
 from leanstep._jit import Kernel
-from leanstep.nn import _loops
-from leanstep.nn._memory import with_room
+from leanstep._storage import id_loops
+from leanstep._storage.growing import with_room
 
 Int64s = NDArray[np.int64]
 
@@ -116,21 +116,21 @@ class IdMap:
     def find(self, ids: Int64s) -> Int64s:
         """Return the row of each id, or 0."""
         rows = np.empty_like(ids)
-        self._run(_loops.find, rows, threads.count_for(16 * len(ids)), keys=ids.ctypes.data)
+        self._run(id_loops.find, rows, threads.count_for(16 * len(ids)), keys=ids.ctypes.data)
         return rows
 
     def find_and_touch(self, ids: Int64s, now: int) -> tuple[Int64s, bool]:
         """Return what `find` does, and whether every id has a row. Only then are they touched."""
         if threads.count_for(16 * len(ids)) == 1:
             rows = np.empty_like(ids)
-            return rows, self._run(_loops.use, rows, keys=ids.ctypes.data, clock=now).clock > 0
+            return rows, self._run(id_loops.use, rows, keys=ids.ctypes.data, clock=now).clock > 0
         if are_known := np.count_nonzero(rows := self.find(ids)) == len(ids):
             self.touch(rows, now)
         return rows, bool(are_known)
 
     def touch(self, rows: Int64s, now: int) -> None:
         """Note that rows are being used. Those that are free stay so."""
-        self._run(_loops.touch, rows, clock=now)
+        self._run(id_loops.touch, rows, clock=now)
 
     def top_after(self, added: int, removed: int, busy: Int64s) -> int:
         """Tell what `top` will be after a `remove` and an `add` of so many rows."""
@@ -155,7 +155,7 @@ class IdMap:
         self.ids[rows], self.last_used[rows], self.top = ids, now, top
         if len(ids):
             self.history[self._name] = self.layout[1] + 1
-        self._buckets = self._run(_loops.link, rows, wanted_buckets=top * 3 // 2).buckets
+        self._buckets = self._run(id_loops.link, rows, wanted_buckets=top * 3 // 2).buckets
         return rows
 
     def _take_free(self, count: int, busy: Int64s) -> Int64s:
@@ -172,7 +172,7 @@ class IdMap:
     def remove(self, rows: Int64s) -> None:
         """Free distinct rows that are in use."""
         self._free = with_room(self._free, self._free_count + len(rows))
-        self._run(_loops.unlink, rows)
+        self._run(id_loops.unlink, rows)
         self.last_used[rows] = 0
         self._free[self._free_count : self._free_count + len(rows)] = rows
         self._free_count += len(rows)
@@ -226,12 +226,12 @@ class IdMap:
         self._horizon = new = min(max(estimate, before - 1), now - 1)
         blocks = ((start, times[start : start + 2**16]) for start in range(0, self.top, 2**16))
         rows = np.concatenate([i + np.flatnonzero((t > old) & (t <= new)) for i, t in blocks])
-        rows = rows[np.argsort(_loops.scramble(self.ids[rows]))]
+        rows = rows[np.argsort(id_loops.scramble(self.ids[rows]))]
         self._queue = rows[np.argsort(times[rows], kind="stable")].astype(np.int32)
 
     def _run(self, kernel: Kernel, rows: Int64s, thread_count: int = 1, **more: int) -> Any:
         """Run a kernel over a batch, and return its task as it left it."""
         batch = rows.ctypes.data, len(rows)
-        task = _loops.Batch(0, *self._addresses, self._buckets, self._salt, *batch, **more)
+        task = id_loops.Batch(0, *self._addresses, self._buckets, self._salt, *batch, **more)
         threads.run(kernel, task, thread_count)
         return task

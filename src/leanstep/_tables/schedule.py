@@ -7,9 +7,11 @@ row. One from a file is checked here, operation by operation, before anything is
 
 import json
 import zlib
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,24 +35,40 @@ class Schedule(NamedTuple):
         return json.dumps(self.formulas).encode()
 
 
-def encode(steps: Sequence[Skipped]) -> Schedule:
-    numbers: dict[tuple[Tape | None, bool], int] = {}
-    lines = []
-    for effect, catch_up, count in steps:
+class Steps:
+    """Collects steps as the lines of a schedule, which take far less memory."""
+
+    def __init__(self, steps: Iterable[Skipped] = ()) -> None:
+        self._numbers: dict[tuple[Tape | None, bool], int] = {}
+        self._values, self._widths = array("d"), array("q")
+        for skipped in steps:
+            self.append(skipped)
+
+    def append(self, skipped: Skipped) -> None:
+        effect, catch_up, count = skipped
         if isinstance(effect, Idle):
             formula, arguments = (catch_up, True), [*effect.span, *(effect.drift or [0] * _DRIFT)]
             arguments += [] if effect.decay is None else [effect.decay]
         else:
             formula, arguments = (effect.tape, False), [*effect.scalars]
-        lines.append([numbers.setdefault(formula, len(numbers)), count, *arguments])
-    width = max(map(len, lines))
-    padded = [line + [0] * (width - len(line)) for line in lines]
-    formulas = [
-        {"closed": closed, "operations": tape.ops, "outputs": tape.outputs}
-        for tape, closed in numbers
-        if tape is not None
-    ]
-    return Schedule(formulas, torch.tensor(padded, dtype=torch.float64, device="cpu"))
+        self._values.extend([self._numbers.setdefault(formula, len(self._numbers)), count])
+        self._values.extend(arguments)
+        self._widths.append(2 + len(arguments))
+
+    def schedule(self) -> Schedule:
+        widths = np.array(self._widths)
+        lines = np.zeros((len(widths), widths.max(initial=0)))
+        lines[np.arange(lines.shape[1]) < widths[:, None]] = self._values
+        formulas = [
+            {"closed": closed, "operations": tape.ops, "outputs": tape.outputs}
+            for tape, closed in self._numbers
+            if tape is not None
+        ]
+        return Schedule(formulas, torch.from_numpy(lines))
+
+
+def encode(steps: Iterable[Skipped]) -> Schedule:
+    return Steps(steps).schedule()
 
 
 def decode(schedule: Schedule, kinds: tuple[Kind, ...]) -> list[Skipped]:
