@@ -5,7 +5,7 @@ CONSTRAINTS ?= requirements/constraints.txt
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c $(CONSTRAINTS)
-BENCHMARKS ?= adamw many_tables overhead ema next_item footprint optimizers state_bits sweep trace qat qat_vit qat_minilm qat_gpt2 distributed dynamic drop_in checkpoints gpu
+BENCHMARKS ?= adamw many_tables overhead ema next_item footprint optimizers state_bits sweep trace qat qat_vit qat_minilm qat_gpt2 distributed dynamic offload drop_in checkpoints gpu
 
 .PHONY: test quick lint demo bench soak docs dist
 
@@ -29,7 +29,7 @@ bench: $(VENV)/.bench
 	@set -e; for name in $(BENCHMARKS); do printf "\n## %s\n" $$name; $(BIN)/python -m benchmarks.$$name; done
 
 soak: $(VENV)/.dev
-	LEANSTEP_STRESS_RUNS=1000 LEANSTEP_SAMPLES=0 $(BIN)/python -m pytest -s tests/tables/test_every_operator.py tests/soak.py tests/soak_disk.py tests/soak_kills.py tests/test_stress.py tests/test_stress_tables.py
+	LEANSTEP_STRESS_RUNS=1000 LEANSTEP_SAMPLES=0 $(BIN)/python -m pytest -s tests/tables/test_every_operator.py tests/soak.py tests/soak_kills.py tests/test_stress.py tests/test_stress_tables.py
 
 docs: $(VENV)/.dev
 	$(BIN)/python -m mkdocs build

@@ -5,7 +5,6 @@ import io
 import itertools
 import os
 import random
-import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -236,8 +235,6 @@ def test_features_combine(cell, ranks, tmp_path):
         pytest.importorskip("triton")
         if torch.cuda.is_available():
             pytest.skip("These tables are in host memory, and Triton is not interpreting.")
-    if cell.kind == "on disk" and sys.platform != "linux":
-        pytest.skip("A table on disk needs Linux.")
     if cell.kind == "sharded":  # Both ranks get the whole batch, so their average is its gradient.
         ranks(2, run, cell, tmp_path)
     else:

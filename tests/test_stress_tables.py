@@ -4,7 +4,6 @@ import copy
 import io
 import itertools
 import os
-import sys
 import tempfile
 import warnings
 from pathlib import Path
@@ -31,7 +30,7 @@ LIMITS = st.fixed_dictionaries(
         "max_idle": st.sampled_from([None, 4, 30]),
     }
 )
-ON_DISK = st.booleans() if sys.platform == "linux" else st.just(False)
+ON_DISK = st.booleans()
 #: Places in `IDS`. Three such batches fit the smallest table.
 PLACES = st.lists(st.integers(0, 40) | st.integers(0, len(IDS) - 1), max_size=6).map(
     lambda places: torch.tensor(places, dtype=torch.int64)

@@ -62,7 +62,7 @@ def test_every_method_is_safe_beside_training(tmp_path):
     assert not errors
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="`directory` needs Linux")
+@pytest.mark.skipif(sys.platform != "linux", reason="It forks.")
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_can_t_write_its_parent_s_files(tmp_path):
     tables = table_of(directory=tmp_path / "rows"), table_of()
@@ -79,14 +79,13 @@ def test_a_forked_child_can_t_write_its_parent_s_files(tmp_path):
         lambda: copy.deepcopy(table),
         table.state_dict,
         optimizer.state_dict,
+        optimizer.step,
     ]
     if not (child := os.fork()):
         try:
             for call in refused:
                 with pytest.raises(RuntimeError, match="another process"):
                     call()
-            optimizer.step()  # It writes to pages of the child's own.
-            leanstep.flush(table)
             os._exit(0)
         except BaseException:
             traceback.print_exc()

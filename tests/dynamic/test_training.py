@@ -1,7 +1,6 @@
 """Dynamic tables train as a dense table does, in which admission resets a row."""
 
 import copy
-import sys
 import warnings
 
 import pytest
@@ -53,7 +52,7 @@ def test_every_optimizer(config):
         train_both(*both(config, **LIMITS), stream(40))
 
 
-@pytest.mark.parametrize("on_disk", [False, *[True] * (sys.platform == "linux")])
+@pytest.mark.parametrize("on_disk", [False, True])
 @pytest.mark.parametrize("config", [ADAMW, Config(optim.Adam, {"weight_decay": 0.1})], ids=str)
 def test_rows_that_outwait_the_history_of_a_growing_table(config, on_disk, tmp_path, monkeypatch):
     monkeypatch.setattr(cohort, "_LONGEST_HISTORY", LONGEST_PANEL)  # the least allowed

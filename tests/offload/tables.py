@@ -1,5 +1,8 @@
 """A small table on disk with a smaller cache, and its twin in memory."""
 
+import contextlib
+
+import pytest
 import torch
 from safetensors.torch import save_file
 
@@ -40,6 +43,18 @@ def train(model, optimizer, steps, start=0, rows=ROWS // 2):
         found = model["table"](ids)
         (found - torch.randn(found.shape, generator=generator)).square().mean().backward()
         optimizer.step()
+
+
+@contextlib.contextmanager
+def files_limited_to(size):
+    """Have every write beyond a file's first bytes fail, as on a full disk."""
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def bytes_in(folder):

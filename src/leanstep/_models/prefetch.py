@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from leanstep._tables.modules import is_table_module, table_weights
-from leanstep._tables.offloaded import offloaded_table
+from leanstep._tables.modules import is_table_module
+from leanstep._tables.offloaded import offloaded_table, prefetch_rows
 from leanstep._torch import eager
 
 
@@ -14,10 +14,10 @@ from leanstep._torch import eager
 def prefetch(table: nn.Module | Tensor, ids: Any) -> None:
     """Start to read the rows of a coming batch from disk, and return at once.
 
-    It changes no result, and does nothing for a table in memory. One or two batches ahead is enough.
+    It changes no result, and does nothing for a table in memory. Stay a batch or two ahead.
 
     Args:
-        table: A table of any kind, or a bare parameter. For a sharded one, every rank must call this.
+        table: A table of any kind, or a bare parameter. If sharded, every rank must call this.
         ids: The ids that it will be given. For a collection, its whole input.
 
     Examples:
@@ -36,9 +36,7 @@ def prefetch(table: nn.Module | Tensor, ids: Any) -> None:
     if not isinstance(ids, Tensor) or ids.is_floating_point() or ids.dtype is torch.bool:
         found = ids.dtype if isinstance(ids, Tensor) else type(ids).__name__
         raise TypeError(f"prefetch: ids must be a tensor of integers, not {found}.")
-    weights = [table] if isinstance(table, Tensor) else table_weights(table)
-    for on_disk in filter(None, map(offloaded_table, weights)):
-        on_disk.prefetch(ids.to("cpu", torch.int64))
+    prefetch_rows(table if isinstance(table, Tensor) else table.weight, ids)  # type: ignore[arg-type]
 
 
 def hit_rate(model: nn.Module | Tensor) -> float:

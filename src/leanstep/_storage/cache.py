@@ -75,6 +75,7 @@ class RowCache:
     Attributes:
         slots: The rows in memory. Slot 0 is unused. It is replaced when the fields change.
         capacity: How many there can be.
+        rows_read: How many it has had to get from disk.
         events: All that has been done to every row.
     """
 
@@ -83,7 +84,7 @@ class RowCache:
         self.events: list[Event] = []
         self._holders: weakref.WeakValueDictionary[Field, Any] = weakref.WeakValueDictionary()
         self._logs: dict[tuple[Field, ...], _Records] = {}
-        self._clock = 0
+        self._clock = self.rows_read = 0
         budget.join(self, most_bytes)
         self._allocate()
 
@@ -154,9 +155,9 @@ class RowCache:
         is_missing = slots == 0
         missing, places = np.unique(rows[is_missing], return_inverse=True)
         self.check(caller, missing)
-        if len(rows) > self.capacity:
-            if len(missing) + len(np.unique(slots[~is_missing])) > self.capacity:
-                return False
+        kept = np.unique(slots[~is_missing]) if len(rows) > self.capacity else NONE
+        if len(missing) + len(kept) > self.capacity:
+            return False
         self._map.touch(slots, self._clock)
         parts = [Rows.blank(missing, self.slots.fields)] if blank else self._load(missing)
         self._evict(len(self._map) + len(missing) - self.capacity)
@@ -216,7 +217,7 @@ class RowCache:
 
     def _load(self, rows: Int64s) -> list[Rows]:
         """Read ascending rows that have no slot. They come in several parts, each in any order."""
-        parts = []
+        parts, self.rows_read = [], self.rows_read + len(rows)
         for records in self._logs.values():
             numbers = records.log.find(rows)
             if len(found := np.sort(numbers[numbers >= 0])):

@@ -133,7 +133,7 @@ class CachedTable(Table):
         slots, are_there = self.cache.find(rows := to_array(ids))
         if counts:
             self.lookups += len(rows)
-            self.misses += 0 if are_there else len(rows) - np.count_nonzero(slots)
+            self.misses += 0 if are_there else len(rows) - int(np.count_nonzero(slots))
         if are_there or self.cache.bring(caller, rows, slots):
             return torch.from_numpy(slots)
         return None

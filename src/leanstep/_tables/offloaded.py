@@ -28,6 +28,14 @@ def offloaded_table(tensor: Tensor) -> CachedTable | None:
     return table if isinstance(table, CachedTable) else None
 
 
+def prefetch_rows(weight: Tensor, ids: Tensor) -> None:
+    """Start to read rows, if they are on disk. What stands in for a shard has its own way."""
+    if (own_way := getattr(weight, "_prefetch", None)) is not None:
+        own_way(ids)
+    elif (table := offloaded_table(weight)) is not None:
+        table.prefetch(ids.to("cpu", torch.int64))
+
+
 def why_not_offloaded(param: Tensor, source: Source | None) -> str | None:
     """Say why `offload_parameter` can't take a parameter, if it can't."""
     if offloaded_table(param) is not None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from leanstep._backends import memory
 from leanstep._rows import ID_DTYPES
 from leanstep._tables.modules import own_tables
+from leanstep._tables.offloaded import offloaded_table, prefetch_rows
 from leanstep._torch import is_recording
 from leanstep.distributed import _exchange, _group, _opening, _shard_weights
 from leanstep.distributed._layout import Layout
@@ -159,6 +160,13 @@ class ShardedTable(Shard):
             part = F.pad(part, (0, 0, 0, -(-len(block) // layout.ranks) - len(part)))
             block.copy_(_group.all_gather(caller, part).transpose(0, 1).flatten(0, 1)[: len(block)])
         return whole
+
+    def prefetch(self, ids: Tensor) -> None:
+        """Have their owners start to read some rows from disk. Every rank must call this."""
+        if offloaded_table(self.weight) is not None:
+            own = ids.to("cpu", torch.int64).flatten().unique()
+            asked, layout = torch.cat(_group.gather_objects("prefetch", own)), self._layout
+            prefetch_rows(self.weight, asked[asked % layout.ranks == layout.rank] // layout.ranks)
 
     def _check_call(self, caller: str, ids: Tensor) -> None:
         """Check all that any lookup needs, but for the range of the ids."""

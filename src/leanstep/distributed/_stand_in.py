@@ -64,6 +64,9 @@ class StandIn(Wrapper):
     def _alias(self, geometry: Geometry) -> "StandIn":
         return self._of(self._cut, self._whole, geometry)
 
+    def _prefetch(self, ids: Tensor) -> None:
+        self._cut.prefetch(ids)
+
     def _capacity(self) -> int:
         return self._whole.shape.numel() * self._whole.dtype.itemsize
 

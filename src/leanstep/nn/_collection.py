@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from leanstep._tables.modules import own_tables
+from leanstep._tables.offloaded import prefetch_rows
+from leanstep._torch import eager
 from leanstep.nn import _config, _from_modules, _inputs
 from leanstep.nn._batches import Lookup, Stack, groups_of
 from leanstep.nn._config import FeatureConfig, TableConfig, refuse
@@ -184,6 +186,16 @@ class EmbeddingCollection(torch.nn.Module):
             parts.update(zip(group.columns, batch.split(rows), strict=True))
         ordered = [parts[column] for column in range(len(parts))]
         return dict(zip(self._features, ordered, strict=True)) if as_dict else torch.cat(ordered, 1)
+
+    @eager
+    def prefetch(self, ids: Ids) -> None:
+        """Start to read the rows of a coming batch from disk. See `leanstep.prefetch`."""
+        like = self.weights[self._groups[0].key] if self._groups else self.raw.like()
+        inputs = _inputs.checked(ids, self._features, like.device)
+        for group in self._groups:
+            prefetch_rows(self.weights[group.key], group.batch(inputs, like.dtype).lookup.ids)
+        if len(self._shapes) < len(self._tables):
+            self.raw.prefetch(inputs)
 
     def _look_up(self, inputs: Inputs, lookups: list[Lookup]) -> tuple[list[Any], list[Tensor]]:
         """Read the raw-id tables, and the parameters. A forward pass does so here alone."""

@@ -107,6 +107,10 @@ class RawTables(nn.Module):
         self._check(tables, inputs)
         return {name: (table, self._ids(name, inputs)) for name, table in tables.items()}
 
+    def prefetch(self, inputs: Inputs) -> None:
+        for name in self._readers:
+            self.table(name).prefetch(self._ids(name, inputs))
+
     def _ids(self, name: str, inputs: Inputs) -> Tensor:
         return torch.cat([_field(inputs, column).ids.flatten() for column in self._readers[name]])
 

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from leanstep._backends import memory
 from leanstep._rules.rule import Hyper, Rule
+from leanstep._tables import frozen
 from leanstep._tables import state as entries
 from leanstep._tables.any_length import AnyLength
 from leanstep._tables.index import Index, is_left_out
 from leanstep._tables.lock import LOCK
+from leanstep._tables.offloaded import offloaded_table
 from leanstep._tables.storage import Storage
 from leanstep._tables.weight import index_of, own
 
@@ -37,8 +39,15 @@ def export(index: Index, capacity: int, entry: Entry) -> Entry:
     with LOCK:
         ids, rows = index.entries()
         # A slot that the options no longer call for has stopped growing.
-        live = {k: v[rows] for k, v in by_row.items() if len(v) >= capacity} | {_IDS: ids}
-    return numbers | {name: values.as_subclass(AnyLength) for name, values in live.items()}
+        live = {k: _copy_rows(v, rows) for k, v in by_row.items() if len(v) >= capacity}
+    return numbers | live | {_IDS: ids.as_subclass(AnyLength)}
+
+
+def _copy_rows(state: Any, rows: Tensor) -> Tensor:
+    # Accelerate passes every optimizer through its state dict, whatever its size.
+    if offloaded_table(state) is not None and len(rows):
+        return frozen.freeze(state, rows)
+    return state[rows].as_subclass(AnyLength)
 
 
 @torch.inference_mode(False)
@@ -59,6 +68,12 @@ def load(
     assert index is not None
     nobody = torch.empty(0, dtype=torch.int64, device="cpu")
     ids = nobody if is_left_out() else saved.pop(_IDS, None)
+    numbers, by_row = _split(saved)
+    if offloaded_table(param) is not None and by_row and isinstance(ids, Tensor):
+        our_ids, rows = index.entries()
+        whole = {name: frozen.thaw(value, param, rows) for name, value in by_row.items()}
+        if all(tensor is not None for tensor in whole.values()) and ids.cpu().equal(our_ids):
+            return copy(param, numbers | whole)
     if not isinstance(ids, Tensor) or ids.dtype != nobody.dtype or ids.unique().shape != ids.shape:
         raise ValueError(
             f"{caller}: the parameter is a dynamic table's, so its state needs {_IDS!r}: a 1-d "
