@@ -200,7 +200,8 @@ class TableBinding(Binding):
 
     def prepare_for_all_rows(self) -> None:
         self.table.flush()
-        self.table.changes = None
+        self.table.keep(None)
+        self.table.forget_changes("a step had a dense gradient for it")
         super().prepare_for_all_rows()
 
 

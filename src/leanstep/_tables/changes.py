@@ -18,8 +18,8 @@ from leanstep._backends.base import Columns
 from leanstep._rules.rule import Idle
 from leanstep._rules.tape import Tape, Update
 
-# Beyond these, keeping track would cost more than the whole save or load that it spares.
-_MOST_CHECKSUMS, _MOST_STEPS = 4, 2**17
+# Beyond this, keeping track would cost more than the whole save or load that it spares.
+_MOST_STEPS = 2**17
 
 _SUMMED_AT_ONCE = 2**22  # bytes
 
@@ -64,12 +64,10 @@ class Changes:
     def __init__(self, since: str, clock: int) -> None:
         self.since, self.clock = since, clock
         self._sum_when_lent: int | None = None
-        self._checksums = 0
 
     def lent(self, columns: Columns) -> bool:
         """Note that every row is current, and may be written unseen from now on."""
-        self._checksums += 1
-        self._sum_when_lent = _checksum(columns) if self._checksums <= _MOST_CHECKSUMS else None
+        self._sum_when_lent = _checksum(columns)
         return self._sum_when_lent is not None
 
     def is_as_lent(self, columns: Columns) -> bool:
@@ -124,6 +122,12 @@ class Journal(Changes):
         self._spare_removals -= len(ids)
         self.removals.append(ids)
         return self._spare_removals >= 0
+
+    def prepend(self, earlier: "Journal", columns: Columns) -> None:
+        """Take over the changes before this journal's start, since their save has failed."""
+        self.since, self.clock, self.saved_as = earlier.since, earlier.clock, earlier.saved_as
+        self.steps[:0], self.removals[:0] = earlier.steps, earlier.removals
+        self.edited(columns, earlier.rows())
 
     def rows(self) -> Tensor:
         """Return the rows that may have changed, in ascending order."""

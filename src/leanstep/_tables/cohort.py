@@ -12,6 +12,7 @@ from leanstep._history import History, Replay
 from leanstep._rules.rule import Idle
 from leanstep._rules.tape import Update
 from leanstep._tables.changes import Skipped
+from leanstep._tables.snapshot import Snapshot
 from leanstep._tables.storage import Storage
 
 _T = TypeVar("_T", bound="Member")
@@ -41,6 +42,7 @@ class Member:
         columns: Its memory.
         backend: What works on its rows.
         behind: Whether any row may be behind. If so, the `cohort` has the steps that it missed.
+        snapshot: What a background save is reading. It must be told before any row is written.
     """
 
     columns: Columns
@@ -48,6 +50,7 @@ class Member:
     storage: Storage
     behind = False
     cohort: "Cohort | None" = None
+    snapshot: Snapshot | None = None
 
     def clear_stamps(self) -> None:
         """Give every row the stamp 0."""
@@ -121,7 +124,9 @@ class Cohort:
         self._retire_old_rows(tables)
         assert self.backlog is not None
         history, columns = self.backlog.history, list(map(_columns, tables))
-        for table in tables:
+        for number, table in enumerate(tables):
+            if table.snapshot is not None:
+                table.snapshot.before_step(groups.ids(number))
             table.behind = True
         for own in columns if columns[0].seed_source is not None else ():
             own.choose_noise(skipped.steps)
@@ -190,12 +195,18 @@ class Cohort:
         for table in tables:
             rows = self._round[id(table)]
             parts.append(range(rows * phase // length, rows * (phase + stride) // length))
+            if table.snapshot is not None:
+                first, stamps = parts[-1].start, table.columns.stamps
+                ages = (history.now - stamps[first : parts[-1].stop]) % history.size
+                table.snapshot.before_catch_up(first + (ages >= min_age).nonzero()[:, 0])
         if any(parts):
             tables[0].backend.settle_rows(list(map(_columns, tables)), self.backlog, parts, min_age)
 
     def flush(self, tables: Sequence[Member]) -> None:
         """Bring every row of some of the tables up to date."""
         if tables and self.backlog is not None:
+            for snapshot in filter(None, (table.snapshot for table in tables)):
+                snapshot.before_catch_up(None)
             columns = list(map(_columns, tables))
             tables[0].backend.settle_rows(columns, self.backlog, [range(c.rows) for c in columns])
             for table in tables:

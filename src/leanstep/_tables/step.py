@@ -351,8 +351,8 @@ class Step:
         for binding, table in zip(batch.bindings, tables, strict=True):
             if table.behind:
                 table.flush()
-            if table.lent and binding.obstacle() is not None:
-                table.changes = None
+            if table.lent and (obstacle := binding.obstacle()) is not None:
+                table.forget_changes(obstacle.cause)
             if table.columns.seed_source is not None:
                 table.columns.choose_noise(binding.count.value)
             binding.cost = _SPARSE
@@ -394,7 +394,7 @@ class Step:
             cause = f"{idle} leaves no closed form for the steps that a row misses"
             obstacle = Obstacle(cause, repair)
         elif obstacle is not None:
-            table.changes = None
+            table.forget_changes(obstacle.cause)
         if obstacle is not None:
             if not table.is_quiet:
                 self._obstacles.setdefault(obstacle, []).append(table.shape)
@@ -423,7 +423,8 @@ class Step:
         else:  # The averages take their step afterwards, with those of all other elements.
             update = average.leaving_it_out(update)
             binding.table.settle(indices[0])
-            binding.table.changes = None
+            binding.table.keep(indices[0])
+            binding.table.forget_changes("its gradient lists single elements")
             binding.columns.choose_noise(binding.count.value)
         binding.cost = _SPARSE
         self._actions.append(functools.partial(_step_entries, binding, update, indices, values))
@@ -441,6 +442,9 @@ def _average_alone(binding: Binding, decay: float) -> None:
 
 
 def _step_lazily(tables: list[Table], update: Update, groups: Groups, values: list[Tensor]) -> None:
+    for number, table in enumerate(tables):
+        if table.snapshot is not None:
+            table.keep(groups.ids(number))
     tables[0].backend.step_rows(update, list(map(_columns, tables)), groups, values, None)
     _report(tables, groups, None)
 
@@ -458,7 +462,7 @@ def _step_cohort(
         cohort.step(tables, update, skipped, groups, values)
     except BaseException:
         for table in tables:
-            table.changes = None
+            table.forget_changes("a step failed")
         raise
     finally:
         if swept:

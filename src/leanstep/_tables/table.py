@@ -73,6 +73,7 @@ class Table(Member):
         states: That one, and those of any other optimizers.
         lent: Whether anything else may have hold of the memory. `reclaim` finds out.
         changes: What has changed since a checkpoint, for as long as that is known.
+        why_unknown: What has put an end to the `changes`, for a warning.
         costs: Where sweeps are reported.
         sweeps: How many it has had that the user didn't ask for, by cause.
         version: Counts the times that one of its tensors was given other memory.
@@ -84,7 +85,7 @@ class Table(Member):
         has_rows: Whether our kernels can look rows up in it.
     """
 
-    shows_average = False
+    shows_average, why_unknown = False, ""
     rounded: list[Tensor] | None = None
     rounded_count = 0
 
@@ -126,7 +127,9 @@ class Table(Member):
             same = state.columns == self.state.columns and state.encodings == self.state.encodings
             self.flush()
             if not same:
-                self.lent, self.changes = True, None
+                self.keep(None)
+                self.lent = True
+                self.forget_changes("it was given other optimizer state")
             if self.cohort is not None:
                 self.cohort.size, self.cohort = self.cohort.size - 1, None
             self.state = state
@@ -197,6 +200,8 @@ class Table(Member):
                 ids = rows.reshape(-1).to(self.device)
                 chosen = self.backend.group("lookup", [ids], [self.columns.rows])
             if (backlog := self.backlog) is not None:
+                if self.snapshot is not None:
+                    self.snapshot.before_catch_up(self._as_ids(rows))
                 self.backend.settle_rows([self.columns], backlog, chosen)
                 if self.rounded is not None and self.state.seed is not None:
                     self._note_rounded(rows if isinstance(rows, range) else chosen.ids())
@@ -245,8 +250,9 @@ class Table(Member):
         """Keep every row current from now on, until `reclaim` finds that nobody else can look."""
         with Uninterrupted(LOCK), _for_real():
             self.flush(cause)
+            self.keep(None)
             if not self.lent and self.changes and not self.changes.lent(self.columns):
-                self.changes = None
+                self.forget_changes("its memory was freed")
             self.lent, self.columns.prepared = True, None
 
     def lend_if_held(self, column: Column, cause: str) -> None:
@@ -270,17 +276,29 @@ class Table(Member):
     def check_lent_memory(self) -> None:
         """Forget the `changes` if lent memory has been written."""
         if self.lent and self.changes and not self.changes.is_as_lent(self.columns):
-            self.changes = None
+            self.forget_changes("it was written through NumPy or another holder of its memory")
 
     # Writing
 
+    def keep(self, rows: Tensor | range | None) -> None:
+        """Let a background save copy rows that are about to be written. None stands for all."""
+        if self.snapshot is not None:
+            with Uninterrupted(LOCK), _for_real():
+                if self.snapshot is not None:
+                    self.snapshot.keep(None if rows is None else self._as_ids(rows))
+
+    def forget_changes(self, cause: str) -> None:
+        if self.changes is not None:
+            self.changes, self.why_unknown = None, cause
+
     def note_edit(self, rows: Tensor | range | None) -> None:
         """Call this before current rows are written outside a step. None stands for all."""
+        self.keep(rows)
         if self.changes is None:
             return
         known = rows is not None and not self.lent
         if not known or not self.changes.edited(self.columns, self._as_ids(rows)):
-            self.changes = None
+            self.forget_changes("it was edited as a whole, or while something held its memory")
 
     def _as_ids(self, rows: Any) -> Tensor:
         if isinstance(rows, range):
@@ -289,15 +307,16 @@ class Table(Member):
 
     def note_step(self, rows: Tensor, skipped: Skipped | None) -> None:
         if self.changes and not self.changes.stepped(self.columns, rows, skipped):
-            self.changes = None
+            self.forget_changes("it has taken too many steps since the last save")
 
     def note_removal(self, ids: Tensor) -> None:
         if self.changes and not self.changes.removed(ids):
-            self.changes = None
+            self.forget_changes("too many of its ids were removed since the last save")
 
     def write(self, ids: Tensor, contents: Iterable[Tensor]) -> None:
         """Overwrite distinct rows of each of `columns.tensors`. They are then current."""
         with Uninterrupted(LOCK), _for_real(), torch.no_grad():
+            self.keep(ids)
             for tensor, rows in zip(self.columns.tensors, contents, strict=True):
                 tensor[ids] = rows.to(tensor.device, tensor.dtype)
             self.note_overwritten(ids)

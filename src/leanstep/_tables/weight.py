@@ -311,6 +311,7 @@ def current_memory(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, Weight):
         return tensor.data
     tensor._table.make_current(None, None)
+    tensor._table.keep(None)
     return tensor._real()
 
 

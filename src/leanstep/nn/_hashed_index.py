@@ -359,6 +359,7 @@ class HashedIndex(Index):
         """Give rows new weights, one for each or one for all, and fresh state in each optimizer."""
         table = self._table_of(weight)
         table.columns.check_memory()
+        table.keep(torch.from_numpy(rows))
         _scatter(table.weights.tensor, rows, values)
         for state in table.states:
             for column, row in zip(state.columns.values(), state.fresh, strict=True):
