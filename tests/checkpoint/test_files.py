@@ -12,6 +12,7 @@ from unittest import mock
 
 import pytest
 import torch
+import xxhash
 from torch import nn
 
 import leanstep
@@ -43,6 +44,7 @@ def fill_the_disk(path, limit):
     rank, ranks = position()
     table = leanstep.distributed.ShardedEmbedding(100_000, 8)
     leanstep.save(path / "old", table)
+    torch.distributed.barrier()
     listed, saved = sorted(path.rglob("*")), table.full_weight()
     table.reset_parameters()
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -57,6 +59,7 @@ def fill_the_disk(path, limit):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
     leanstep.load(path / "old", table)
     assert_identical(table.full_weight(), saved)
+    torch.distributed.barrier()
     assert sorted(path.rglob("*")) == listed
 
 
@@ -118,7 +121,7 @@ def test_the_pickled_index_of_format_1_runs_no_code(tmp_path):
     assert not proof.exists()
 
 
-def test_format_2_runs_no_code(tmp_path):
+def test_format_3_runs_no_code(tmp_path):
     path, proof = tmp_path / "saved", tmp_path / "proof"
     leanstep.save(path, Model("sharded"))
     replace_listed(path, ".metadata", pickle.dumps(MakesADirectory(proof)))
@@ -128,7 +131,7 @@ def test_format_2_runs_no_code(tmp_path):
     index, notes = json.loads(file.read_text()), io.BytesIO()
     torch.save({"extra": MakesADirectory(proof)}, notes)
     size = index["files"]["notes"] = (file.parent / "notes").write_bytes(notes.getvalue())
-    index["notes"] = ["notes", 0, size, zlib.crc32(notes.getvalue())]
+    index["notes"] = ["notes", 0, size, xxhash.xxh3_64_intdigest(notes.getvalue())]
     replace_listed(path, "index.json", json.dumps(index).encode())
     refuse(path, ValueError, "other than tensors and plain values")
     assert not proof.exists()
@@ -141,6 +144,7 @@ def test_format_2_runs_no_code(tmp_path):
         lambda index: index["tensors"]["model.head.bias"].update(dtype="load"),
         lambda index: index["tensors"]["model.head.bias"].update(blocks=[]),
         lambda index: index["tensors"]["model.head.bias"].update(shape=[2]),
+        lambda index: index["tensors"]["model.head.bias"]["blocks"][0].__setitem__(5, 10**6),
         lambda index: index.update(notes=["rank-0.distcp", -1, 5, 0]),
         lambda index: index.update(tensors=None),
     ],

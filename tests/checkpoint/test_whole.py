@@ -270,7 +270,7 @@ def date_ahead(file):
         ("*/*.distcp", Path.unlink, ValueError, "is missing"),
         ("*/.metadata", flip_a_bit, ValueError, "has changed"),
         ("checkpoint.json", truncate, ValueError, "can't be understood"),
-        ("checkpoint.json", date_ahead, ValueError, "has format 3"),
+        ("checkpoint.json", date_ahead, ValueError, "has format 4"),
         ("checkpoint.json", Path.unlink, FileNotFoundError, "no save to"),
     ],
 )

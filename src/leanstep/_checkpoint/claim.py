@@ -1,51 +1,84 @@
-"""Keeps two saves to one path apart, on a file system that has no locks."""
+"""Empty files that tell a save which is tidying up that others are at work. Nobody waits for one.
+
+A claim's name says all: its purpose, when it was made, and by which process. One that outlasts its
+process lapses at once on the same host, and elsewhere when it hasn't been renewed for a while.
+"""
 
 import contextlib
-import errno
+import os
+import re
 import secrets
+import socket
 import threading
 import time
+import zlib
 from collections.abc import Iterator
-from pathlib import Path
 
-_HEARTBEAT, _SILENCE, _POLL = 1.0, 120.0, 0.1  # seconds. NFS may cache attributes for 60.
+from leanstep._checkpoint.location import Location
+
+_RENEWAL, _LAPSE = 60.0, 300.0  # seconds
+_CLAIM = re.compile(
+    r"(?P<purpose>saving|loading-[0-9a-f]{16})"
+    r"-(?P<time>[0-9]+)-(?P<host>[0-9a-f]{8})-(?P<process>[0-9]{1,9})-(?P<token>[0-9a-f]{16})"
+)
+
+#: The tokens of the claims that this process holds.
+_held: set[str] = set()
+
+
+def _host() -> str:
+    """Name the space in which process ids have a meaning. A container has its own."""
+    space = os.path.basename(os.path.realpath("/proc/self/ns/pid"))
+    return f"{zlib.crc32(os.fsencode(socket.gethostname() + space)):08x}"
 
 
 @contextlib.contextmanager
-def claimed(path: Path) -> Iterator[None]:
-    """Announce a save with a file, which is kept changing. Raise if another job's is changing."""
-    own, done = path / f"saving-{secrets.token_hex(8)}", threading.Event()
-    own.touch()
-    beating = threading.Thread(target=_beat, args=(own, done), daemon=True)
-    beating.start()
+def claimed(path: Location, purpose: str) -> Iterator[None]:
+    token, done, files = secrets.token_hex(8), threading.Event(), []
+
+    def announce() -> None:
+        files.append(path / f"{purpose}-{int(time.time())}-{_host()}-{os.getpid()}-{token}")
+        files[-1].create().close()
+
+    def renew() -> None:
+        while not done.wait(_RENEWAL):
+            with contextlib.suppress(Exception):
+                announce()
+
+    renewing = threading.Thread(target=renew, daemon=True)
+    renewing.start()
+    _held.add(token)
     try:
-        for other in path.glob("saving-" + "[0-9a-f]" * 16):
-            if other != own and _is_alive(other):
-                raise OSError(
-                    errno.EBUSY,
-                    f"save: another job is saving to {path}, on a file system without locks. Give "
-                    "each job a path of its own. Nothing was written",
-                )
+        announce()
         yield
     finally:
         done.set()
-        beating.join()
-        own.unlink(missing_ok=True)
+        renewing.join()
+        _held.discard(token)
+        for file in files:
+            with contextlib.suppress(Exception):  # It will lapse.
+                file.remove()
 
 
-def _beat(file: Path, done: threading.Event) -> None:
-    while not done.wait(_HEARTBEAT):
-        with contextlib.suppress(OSError):
-            file.touch()
+def purposes(path: Location) -> set[str]:
+    """Return the purposes of the claims that hold, and remove the claims that have lapsed."""
+    found = set()
+    for claim in filter(None, map(_CLAIM.fullmatch, path.names())):
+        if time.time() - int(claim["time"]) < _LAPSE and not _is_abandoned(claim):
+            found.add(claim["purpose"])
+        else:
+            with contextlib.suppress(FileNotFoundError):
+                (path / claim.string).remove()
+    return found
 
 
-def _is_alive(file: Path) -> bool:
-    """Watch a claim until it changes, or goes. Remove it once it has been still for long enough."""
-    with contextlib.suppress(FileNotFoundError):
-        first, started = file.stat().st_mtime, time.monotonic()
-        while max(time.time() - first, time.monotonic() - started) < _SILENCE:
-            time.sleep(_POLL)
-            if file.stat().st_mtime != first:
-                return True
-        file.unlink()
+def _is_abandoned(claim: re.Match[str]) -> bool:
+    if claim["host"] != _host() or os.name != "posix":
+        return False
+    if int(claim["process"]) == os.getpid():
+        return claim["token"] not in _held
+    try:
+        os.kill(int(claim["process"]), 0)  # That sends no signal.
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
     return False

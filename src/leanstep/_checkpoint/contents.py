@@ -1,8 +1,8 @@
 """What a checkpoint holds of a model, and whether it fits another."""
 
 import copy
+import numbers
 import os
-import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -25,12 +25,9 @@ from leanstep.nn._dynamic_table import DynamicTable
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
-#: `Path` makes one slash of a URL's two. A single letter before the colon is a drive.
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(::[A-Za-z0-9+.-]+)*:[/\\]")
-
 
 def check_arguments(caller: str, path: object, model: object, optimizer: object) -> None:
-    """Refuse a URL, and the slips that `torch.save`'s habits lead to."""
+    """Refuse the slips that `torch.save`'s habits lead to."""
     if not isinstance(path, str | os.PathLike):
         name, found, repair = "path", path, "The path comes first, and then the model"
     elif not isinstance(model, nn.Module):
@@ -38,14 +35,16 @@ def check_arguments(caller: str, path: object, model: object, optimizer: object)
     elif optimizer is not None and not hasattr(optimizer, "param_groups"):
         name, found = "optimizer", optimizer
         repair = "Pass the one that trains the tables, and keep others' state dicts in `extra`"
-    elif _URL.match(text := os.fsdecode(path)):
-        raise ValueError(
-            f"{caller}: {text!r} is a URL, and a checkpoint is a directory on a file system. Use a "
-            "local or mounted path, and copy it between saves. Nothing was changed."
-        )
     else:
         return
     raise TypeError(f"{caller}: {name} has the type {type(found).__name__}. {repair}.")
+
+
+def check_count(caller: str, name: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(
+            f"{caller}: {name}={value!r} is no count of saves. Pass an integer of {least} or more."
+        )
 
 
 def is_dense(value: Any) -> bool:

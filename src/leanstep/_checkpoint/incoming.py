@@ -2,15 +2,15 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from leanstep._checkpoint import index, records, schedule, tensors, torch_index, watching
+from leanstep._checkpoint import index, records, schedule, tensors, watching
+from leanstep._checkpoint.chain import Chain
 from leanstep._checkpoint.contents import ModelContents
 from leanstep._checkpoint.index import Part
-from leanstep._checkpoint.manifest import Manifest, damaged, understanding
+from leanstep._checkpoint.manifest import damaged, understanding
 from leanstep._checkpoint.records import Record
 from leanstep._checkpoint.tensors import Entry
 from leanstep._rules.rule import Kind
@@ -20,33 +20,6 @@ from leanstep._tables.table import Table
 from leanstep._tables.weight import table_of
 from leanstep.distributed import _group
 from leanstep.distributed._dynamic import ShardedDynamicTable
-
-
-class Chain:
-    """A checkpoint's parts. Each is opened when it is first needed, which may be never."""
-
-    def __init__(self, path: Path, manifest: Manifest) -> None:
-        self._path, self._manifest = path, manifest
-        self.names = [part.directory for part in manifest.parts]
-        self.last = len(self.names) - 1
-        self._opened: dict[int, tuple[Part, dict[str, Record]]] = {}
-
-    def _open(self, number: int) -> tuple[Part, dict[str, Record]]:
-        if number not in self._opened:
-            path, listing = self._path, self._manifest.parts[number]
-            if self._manifest.format == 1:
-                part = torch_index.open_format_1(path, listing)
-            else:
-                part = index.open_part(path, listing, self.names[number - 1] if number else None)
-            part.check_lengths()
-            self._opened[number] = part, records.read(part)
-        return self._opened[number]
-
-    def part(self, number: int) -> Part:
-        return self._open(number)[0]
-
-    def records(self, number: int) -> dict[str, Record]:
-        return self._open(number)[1]
 
 
 class Incoming:

@@ -1,18 +1,29 @@
-"""A part's index, which says where each block of each tensor lies, and reading by it."""
+"""A part's index, which says where each block of each tensor lies, and reading by it.
+
+`index.json` has the part's `format`, its own `directory` and the one that it `follows`, the lengths
+of its `files`, where its `notes` lie, how its `tables` were saved, the formulas of its `schedules`,
+and its `tensors`. Each tensor has a shape, a dtype and blocks: `[rows, file, start, length,
+checksum, offset]`. The checksum is XXH3-64, and the numbers lie at the offset, as in memory. In
+format 2 the checksum is CRC-32, there is no offset, and a block is read with `torch.load`.
+"""
 
 import io
 import json
 import pickle
 import zlib
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
-from leanstep._checkpoint.manifest import Listing, damaged, file_name, understanding
+from leanstep._checkpoint.location import Location
+from leanstep._checkpoint.manifest import FORMAT, Listing, damaged, file_name, understanding
+from leanstep._checkpoint.reader import Extent, Reader, check_length, needing
 
 NAME = "index.json"
 
@@ -20,20 +31,12 @@ NAME = "index.json"
 DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if type(d) is torch.dtype}
 
 
-class Extent(NamedTuple):
-    """A run of bytes in one of a part's files."""
-
-    file: str
-    start: int
-    length: int
-    crc: int | None  # None in format 1, which has one for each file instead
-
-
 class Block(NamedTuple):
-    """Consecutive rows of a tensor, as `torch.save` writes them. A 0-d tensor has no rows."""
+    """Consecutive rows of a tensor. A 0-d tensor has no rows."""
 
     rows: range
     extent: Extent
+    offset: int | None = None  # where in the extent its numbers begin
 
 
 class Stored(NamedTuple):
@@ -57,7 +60,7 @@ class Part:
         schedules: The formulas of each schedule: see `schedule.py`.
     """
 
-    directory: Path
+    directory: Location
     tensors: dict[str, Stored]
     notes: Extent
     files: dict[str, int]
@@ -65,17 +68,20 @@ class Part:
     follows: str | None = None
     tables: dict[str, Any] = field(default_factory=dict)
     schedules: list[Any] = field(default_factory=list)
+    format: int = FORMAT
+    _reader: Reader = field(init=False)
 
     def encode(self) -> bytes:
         tensors = {
             key: {
                 "shape": shape,
                 "dtype": str(dtype).removeprefix("torch."),
-                "blocks": [[len(rows), *extent] for rows, extent in blocks],
+                "blocks": [[len(rows), *extent, offset] for rows, extent, offset in blocks],
             }
             for key, (shape, dtype, blocks) in self.tensors.items()
         }
         content = {
+            "format": self.format,
             "directory": self.directory.name,
             "follows": self.follows,
             "files": self.files,
@@ -86,11 +92,23 @@ class Part:
         }
         return json.dumps(content, separators=(",", ":")).encode()
 
+    def attach(self, reader: Reader, sizes: dict[str, int]) -> None:
+        """Get ready to read, if the files that are there have the right `sizes`."""
+        self._reader = reader
+        for name, length in self.files.items():
+            check_length(self.directory / name, sizes.get(name), length)
+
     def read(self, key: str, block: Block) -> Tensor:
         """Return a block of a tensor, in host memory."""
         shape, dtype, _ = self.tensors[key]
+        wanted = torch.Size((len(block.rows), *shape[1:]) if shape else ())
+        if not wanted.numel():
+            return torch.empty(wanted, dtype=dtype, device="cpu")
+        if block.offset is not None:
+            content = self._reader.view(self.directory, block.extent)[block.offset :]
+            numbers = np.frombuffer(content, np.uint8, wanted.numel() * dtype.itemsize)
+            return torch.from_numpy(numbers).view(dtype).view(wanted)
         rows = self._load(block.extent)
-        wanted = (len(block.rows), *shape[1:]) if shape else ()
         found = (rows.shape, rows.dtype, rows.layout) if isinstance(rows, Tensor) else None
         if found != (wanted, dtype, torch.strided):
             raise damaged(self.directory / block.extent.file, f"doesn't hold {key} as listed")
@@ -103,46 +121,39 @@ class Part:
         return self._load(self.notes)
 
     def _load(self, extent: Extent) -> Any:
-        file = self.directory / extent.file
-        with file.open("rb") as stream:
-            stream.seek(extent.start)
-            content = stream.read(extent.length)
+        file, content = self.directory / extent.file, self._reader.view(self.directory, extent)
         try:
             return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
         except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
             raise damaged(file, "holds something other than tensors and plain values") from error
 
-    def check_lengths(self) -> None:
-        for name, length in self.files.items():
-            _check_length(self.directory / name, length)
-
     def verify(self, extents: Iterable[Extent]) -> None:
-        """Raise `ValueError` unless these bytes are as they were saved."""
-        for name, start, length, crc in extents:
-            found = 0
-            with (self.directory / name).open("rb") as stream:
-                stream.seek(start)
-                while piece := stream.read(min(length, 2**20)):
-                    found, length = zlib.crc32(piece, found), length - len(piece)
-            if found != crc:
-                raise damaged(self.directory / name, "has changed since it was saved")
+        """Raise `ValueError` unless these bytes are as they were saved. They then stay readable."""
+        checksum = xxhash.xxh3_64_intdigest if self.format >= 3 else zlib.crc32
+
+        def check(share: list[Extent]) -> None:
+            for extent in share:
+                if checksum(self._reader.view(self.directory, extent)) != extent.checksum:
+                    raise damaged(self.directory / extent.file, "has changed since it was saved")
+
+        self._reader.hold(self.directory, extents := list(extents))
+        threads = min(torch.get_num_threads(), 1 + sum(e.length for e in extents) // 2**24)
+        with ThreadPoolExecutor(threads) as pool:
+            others = pool.map(check, [extents[i::threads] for i in range(1, threads)])
+            check(extents[::threads])
+            list(others)
 
 
-def _check_length(file: Path, length: int) -> None:
-    if not file.is_file():
-        raise damaged(file, "is missing")
-    if (found := file.stat().st_size) != length:
-        raise damaged(file, f"has {found} bytes, not the {length} that were saved")
-
-
-def read_listed(path: Path, listing: Listing, name: str) -> bytes:
+def read_listed(path: Location, listing: Listing, name: str) -> bytes:
     """Return a file that the manifest lists, if it is as it was saved."""
     file = path / listing.directory / name
     if name not in listing.files:
         raise damaged(file, "is not listed in the manifest")
     length, crc = listing.files[name]
-    _check_length(file, length)
-    if zlib.crc32(content := file.read_bytes()) != crc:
+    with needing(file):
+        content = file.read()
+    check_length(file, len(content), length)
+    if zlib.crc32(content) != crc:
         raise damaged(file, "has changed since it was saved")
     return content
 
@@ -154,34 +165,34 @@ def extent_in(files: dict[str, int], name: str, start: int, length: int, crc: in
     return Extent(name, start, length, crc)
 
 
-def stored(shape: Iterable[int], dtype: str, blocks: Iterable[tuple[int, Extent]]) -> Stored:
-    """Check what an index says of a tensor. Its blocks are in order, each with its length."""
+def stored(shape: Iterable[int], dtype: str, blocks: Iterable[tuple[Any, ...]]) -> Stored:
+    """Check what an index says of a tensor, whose blocks are in order: rows, extent and offset."""
     size, laid, end = torch.Size(shape), [], 0
-    for rows, extent in blocks:
-        laid.append(Block(range(end, end := end + rows), extent))
+    for rows, *place in blocks:
+        laid.append(block := Block(range(end, end := end + rows), *place))
+        nbytes = (rows if size else 1) * size[1:].numel() * DTYPES[dtype].itemsize
+        if block.offset is not None and block.offset not in range(block.extent.length - nbytes + 1):
+            raise ValueError(f"{nbytes} bytes from {block.offset} on don't lie within their block")
     gaps = sum(len(block.rows) for block in laid) != end or end != (size[0] if size else 0)
     if not laid or gaps or min(size, default=0) < 0:
         raise ValueError(f"the blocks don't make up a tensor of shape {tuple(size)}")
     return Stored(size, DTYPES[dtype], laid)
 
 
-def open_part(path: Path, listing: Listing, follows: str | None) -> Part:
+def open_part(path: Location, listing: Listing, follows: str | None) -> Part:
     """Read the index of a part, which must have been saved right after the part `follows`."""
-    file, encoded = path / listing.directory / NAME, read_listed(path, listing, NAME)
-    with understanding(file):
+    directory, encoded = path / listing.directory, read_listed(path, listing, NAME)
+    with understanding(file := directory / NAME):
         content = json.loads(encoded)
         files = {file_name(name): int(length) for name, length in content["files"].items()}
         tensors = {}
         for key, entry in content["tensors"].items():
-            blocks = [(rows, extent_in(files, *extent)) for rows, *extent in entry["blocks"]]
+            blocks = [(b[0], extent_in(files, *b[1:5]), *b[5:]) for b in entry["blocks"]]
             tensors[key] = stored(entry["shape"], entry["dtype"], blocks)
         notes = extent_in(files, *content["notes"])
         place = content["directory"], content["follows"]
-        by_rows = dict(content["tables"]), list(content["schedules"])
+        rest = dict(content["tables"]), list(content["schedules"]), int(content.get("format", 2))
     if place != (listing.directory, follows):
         raise damaged(file, f"is out of place: it was saved as {place[0]}, after {place[1]}")
     extents = [notes, *(block.extent for tensor in tensors.values() for block in tensor.blocks)]
-    others = {name: digest for name, digest in listing.files.items() if name != NAME}
-    extents += [Extent(name, 0, *digest) for name, digest in others.items()]
-    files |= {name: length for name, (length, _) in others.items()}
-    return Part(file.parent, tensors, notes, files, [*dict.fromkeys(extents)], follows, *by_rows)
+    return Part(directory, tensors, notes, files, [*dict.fromkeys(extents)], follows, *rest)

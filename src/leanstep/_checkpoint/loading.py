@@ -2,15 +2,16 @@
 
 import contextlib
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from leanstep._checkpoint import manifest, records, tensors, watching
-from leanstep._checkpoint.contents import ModelContents, check_arguments, misfit
-from leanstep._checkpoint.incoming import Chain, Incoming
+from leanstep._checkpoint import records, tensors, watching
+from leanstep._checkpoint.chain import Chain, open_chain
+from leanstep._checkpoint.contents import ModelContents, check_arguments, check_count, misfit
+from leanstep._checkpoint.incoming import Incoming
+from leanstep._checkpoint.location import locate
 from leanstep._checkpoint.optimizers import OptimizerContents, Optimizers, take_apart
 from leanstep._checkpoint.tensors import Entry
 from leanstep._interrupts import Uninterrupted
@@ -22,7 +23,9 @@ from leanstep.distributed import _group
 
 
 @eager
-def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers = None) -> Any:
+def load(
+    path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers = None, *, back: int = 0
+) -> Any:
     """Load what `save` wrote, in place. In a process group of any size, every rank must call this.
 
     A table that was sharded loads into a plain one, and the other way round. A checkpoint that is
@@ -33,10 +36,11 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
     that moves its idle rows, such as AdamW's moments, until `leanstep.flush(model)`.
 
     Args:
-        path: The directory that was given to `save`.
+        path: The directory or URL that was given to `save`.
         model: A model with the same names, shapes and dtypes in its state dict.
         optimizer: An optimizer with the same class name and groups. Its options are loaded too.
             Leave it out to load the model alone. With a moving average, pass `[optimizer, ema]`.
+        back: Which of the saves that `keep` has kept: 0 is the last, and 1 the one before.
 
     Returns:
         The `extra` that was saved.
@@ -56,17 +60,21 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
     """
     optimizer, needs_average = take_apart("load", optimizer)
     check_arguments("load", path, model, optimizer)
-    path = Path(path)
-    with Uninterrupted(LOCK), torch.no_grad(), contextlib.ExitStack() as stack:
-        found = _group.from_leader("load", lambda: stack.enter_context(manifest.reading(path)))
-        loading = _group.together("load", _Loading, stack, Chain(path, found), model, optimizer)
+    check_count("load", "back", back, 0)
+    location = locate("load", path)
+
+    def prepare(chain: Chain) -> _Loading:
+        loading = _group.together("load", _Loading, stack, chain, model, optimizer)
         _group.require_same(
             "load", loading.describe(), "Every rank must load alike. Nothing was changed."
         )
         loading.plan()
         _group.together("load", loading.verify)
         _group.together("load", loading.check, needs_average)
-        return loading.overwrite()
+        return loading
+
+    with Uninterrupted(LOCK), torch.no_grad(), contextlib.ExitStack() as stack:
+        return open_chain(stack, location, back, prepare).overwrite()
 
 
 class _Loading:

@@ -1,43 +1,34 @@
 """The one small file that lists a checkpoint's parts. Replacing it publishes a save.
 
-A save writes a new part beside the old ones, which are removed only after the switch, and only
-once no `load` is reading them.
+`checkpoint.json` has the `format`, the `parts` of the last save, and the `earlier` saves that are
+kept, newest first. Each of those has the number of parts `shared` with the save after it, and its
+other `parts`.
+
+A save writes a new part beside the old ones, under a name of its own, so two saves never disturb
+each other and the later one wins. Only removing parts needs care: see `_tidy`.
 """
 
 import contextlib
 import errno
+import itertools
 import json
 import os
 import re
 import secrets
-import shutil
-import sys
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from leanstep._checkpoint import claim
-from leanstep.nn._files import is_working_space
+from leanstep._checkpoint.location import Local, Location
+from leanstep.distributed._group import LostPeerError
 
-FORMAT = 2
+FORMAT = 3
 
-#: Torch's own index, which every base has. A `load` locks it, and so keeps the whole chain.
+#: Torch's own index, which every base has. Only format 1 needs it.
 TORCH_INDEX = ".metadata"
 
 _NAME = "checkpoint.json"
 _PART = re.compile(r"data-(?P<base>[0-9a-f]{16})(?P<increment>-[0-9]+-[0-9a-f]{16})?")
-
-#: How file systems say that they can't lock, or can't sync a directory.
-_UNSUPPORTED = {
-    errno.EACCES,
-    errno.EBADF,
-    errno.EINVAL,
-    errno.ENOLCK,
-    errno.ENOSYS,
-    errno.ENOTSUP,
-    errno.EOPNOTSUPP,
-    524,  # Linux's ENOTSUPP, which some cluster file systems let out
-}
 
 
 class Listing(NamedTuple):
@@ -50,19 +41,14 @@ class Listing(NamedTuple):
     work: int = 0  # how long it takes to load, as the bytes of a base that take as long
 
 
-class Manifest(NamedTuple):
-    format: int
-    parts: list[Listing]
-
-
-def damaged(file: Path, fault: str) -> ValueError:
+def damaged(file: Location, fault: str) -> ValueError:
     return ValueError(
         f"load: {file} {fault}. The checkpoint is damaged: use another copy. Nothing was changed."
     )
 
 
 @contextlib.contextmanager
-def understanding(file: Path) -> Iterator[None]:
+def understanding(file: Location) -> Iterator[None]:
     """Take any error in making sense of a file's content for damage."""
     try:
         yield
@@ -77,20 +63,26 @@ def file_name(name: str) -> str:
     return name
 
 
-def read(path: Path) -> Manifest:
-    """Read the manifest, without looking at the parts that it lists."""
-    file = path / _NAME
-    if not file.is_file():
-        raise FileNotFoundError(
-            f"load: there is no {file}, so no save to {path} has finished. Pass the path that was "
-            "given to save. Nothing was changed."
-        )
-    with understanding(file):
-        content = json.loads(file.read_bytes())
+def is_base(directory: str) -> bool:
+    return directory.count("-") == 1
+
+
+def read(path: Location) -> list[list[Listing]]:
+    """Return the chain of each save that is kept, newest first, without looking at the parts."""
+    try:
+        encoded = (path / _NAME).read()
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    with understanding(path / _NAME):
+        content = json.loads(encoded)
         version = content["format"]
-        if version in (1, FORMAT):
-            base, *increments = map(_listing, [content] if version == 1 else content["parts"])
-            return Manifest(version, [base, *increments])
+        if version in range(1, FORMAT + 1):
+            saves = [[*map(_listing, [content] if version == 1 else content["parts"])]]
+            for save in content.get("earlier", []):
+                saves.append([*saves[-1][: save["shared"]], *map(_listing, save["parts"])])
+            if not all(saves):
+                raise ValueError("a save has no parts")
+            return saves
     raise ValueError(
         f"load: {path} has format {version!r}, and this version of leanstep reads formats up to "
         f"{FORMAT}. Upgrade leanstep. Nothing was changed."
@@ -105,153 +97,133 @@ def _listing(content: dict[str, Any]) -> Listing:
     return Listing(directory, files, int(size), int(work))
 
 
-@contextlib.contextmanager
-def reading(path: Path) -> Iterator[Manifest]:
-    """Read the manifest, and keep saves from removing its parts meanwhile."""
-    manifest = read(path)
-    while True:
-        base = manifest.parts[0].directory
-        with contextlib.ExitStack() as stack:
-            with contextlib.suppress(FileNotFoundError):  # It was replaced, or is damaged.
-                file = stack.enter_context((path / base / TORCH_INDEX).open("rb"))
-                stack.enter_context(_locked(file.fileno(), shared=True))
-            manifest = read(path)
-            if manifest.parts[0].directory == base:
-                yield manifest
-                return
+def _encode(saves: list[list[Listing]]) -> bytes:
+    earlier = []
+    for newer, older in itertools.pairwise(saves):
+        shared = sum(a == b for a, b in zip(newer, older, strict=False))
+        earlier.append({"shared": shared, "parts": [part._asdict() for part in older[shared:]]})
+    parts = [part._asdict() for part in saves[0]]
+    return json.dumps({"format": FORMAT, "parts": parts, "earlier": earlier}).encode() + b"\n"
 
 
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[Manifest | None]:
-    """Make the directory, wait for any other save to it, and return its manifest, if it has one."""
-    if path.exists() and not path.is_dir():
-        raise NotADirectoryError(
-            f"save: {path} is a file, and a checkpoint is a directory. Choose another path."
+def _choose(path: Location, back: int) -> list[Listing]:
+    if not (saves := read(path)):
+        raise FileNotFoundError(
+            f"load: there is no {path / _NAME}, so no save to {path} has finished. Pass the path "
+            "that was given to save. Nothing was changed."
         )
-    if is_working_space(path):  # Its table holds the lock that a save would wait for.
+    if back >= len(saves):
         raise ValueError(
-            f"save: {path} is a dynamic table's `directory`, which is its working space. Choose "
-            "a path outside it."
+            f"load: back={back} needs {back + 1} saves, and {path} keeps {len(saves)}. Pass a "
+            "smaller `back`, or save with a larger `keep`. Nothing was changed."
         )
-    with contextlib.ExitStack() as stack:
-        if not path.exists():
-            path.mkdir(parents=True, exist_ok=True)
-            stack.callback(_remove_if_empty, path)
-            _sync(path.parent)
-        is_locked = False
-        if os.name == "posix":
-            is_locked = stack.enter_context(_locked(stack.enter_context(_opened(path))))
-        if not is_locked:  # Another save would take this one's part for leftovers, and remove it.
-            stack.enter_context(claim.claimed(path))
-        try:
-            manifest = tidy(path)  # A job that keeps dying during its saves would fill the disk.
-        except ValueError as error:
-            raise ValueError(
-                f"save: {path / _NAME} is not a checkpoint that this version of leanstep can "
-                "read, so it won't be replaced. Remove it, or choose another path."
-            ) from error
-        yield manifest
+    return saves[back]
 
 
-def is_complete(path: Path, chain: Sequence[Listing]) -> bool:
+@contextlib.contextmanager
+def reading(path: Location, back: int) -> Iterator[list[Listing]]:
+    """Return the chain of a save. On a file system, ask other saves to leave it there meanwhile.
+
+    An open file would do, but on NFS it doesn't outlast its removal by another host.
+    """
+    chain = _choose(path, back)
+    while isinstance(path, Local):
+        with contextlib.ExitStack() as stack:
+            base = chain[0].directory
+            with contextlib.suppress(OSError):  # A reader need not be allowed to write.
+                stack.enter_context(claim.claimed(path, f"loading-{base.split('-')[1]}"))
+            if (chain := _choose(path, back))[0].directory == base:
+                yield chain
+                return
+    yield chain
+
+
+@contextlib.contextmanager
+def writing(path: Location) -> Iterator[list[Listing]]:
+    """Hold a claim for one save, and tidy up after it. Return the chain that it may extend."""
+    is_new = isinstance(path, Local) and not path.path.exists()
+    path.make_directory()
+    _tidy(path)  # A job that keeps dying during its saves would fill the disk.
+    is_settled = True
+    try:
+        with claim.claimed(path, "saving"):
+            try:
+                chain = next(iter(read(path)), [])
+            except ValueError as error:
+                raise ValueError(
+                    f"save: {path / _NAME} is not a checkpoint that this version of leanstep can "
+                    "read, so it won't be replaced. Remove it, or choose another path."
+                ) from error
+            yield chain if _is_complete(path, chain) else []
+    except (LostPeerError, UnconfirmedError):  # Writes may be under way. The next save tidies.
+        is_settled = False
+        raise
+    finally:
+        if is_settled:
+            _tidy(path)
+        if is_new:
+            with contextlib.suppress(OSError):  # It stays unless it is empty.
+                os.rmdir(str(path))
+
+
+class UnconfirmedError(OSError):
+    """A store hasn't confirmed the write that publishes a save, and may yet carry it out."""
+
+
+def _is_complete(path: Location, chain: Sequence[Listing]) -> bool:
     """Tell whether every part still has the bytes that it was saved with, by their number."""
-    sizes = ([file.stat().st_size for file in (path / part.directory).glob("*")] for part in chain)
-    return [*map(sum, sizes)] == [part.size for part in chain]
+    sizes = path.sizes(part.directory for part in chain)
+    return all(
+        sum(size for name, size in sizes[part.directory].items() if not name.startswith("."))
+        == part.size - part.files.get(TORCH_INDEX, (0, 0))[0]
+        for part in chain
+    )
 
 
-def new_part(path: Path, chain: Sequence[Listing]) -> str:
+def new_part(path: Location, chain: Sequence[Listing]) -> str:
     """Make the directory of a part that is to follow `chain`, and return its name.
 
     No name is ever given twice, so a name stands for one state of one run.
     """
     start = f"{chain[0].directory}-{len(chain):04}" if chain else "data"
     name = f"{start}-{secrets.token_hex(8)}"
-    (path / name).mkdir()
+    (path / name).make_directory()
     return name
 
 
-def publish(path: Path, chain: Sequence[Listing]) -> None:
+def publish(path: Location, chain: Sequence[Listing], keep: int) -> None:
     """Make a chain whose last part is new the checkpoint, in one atomic step."""
-    draft = path / chain[-1].directory / _NAME
-    with draft.open("w", encoding="utf-8") as stream:
-        print(json.dumps({"format": FORMAT, "parts": [p._asdict() for p in chain]}), file=stream)
-        stream.flush()
-        os.fsync(stream.fileno())
-    _sync(draft.parent)
-    _sync(path)
-    draft.replace(path / _NAME)
-    _sync(path)
-    tidy(path)
-
-
-def tidy(path: Path) -> Manifest | None:
-    """Remove the parts of unfinished saves, and of replaced chains that nobody is reading."""
-    manifest = read(path) if (path / _NAME).exists() else None
-    listed = [part.directory for part in manifest.parts] if manifest else []
-    for entry in path.glob("data-*"):
-        if entry.name not in listed and (match := _PART.fullmatch(entry.name)):
-            base = f"data-{match['base']}"
-            if base in listed or not _is_being_read(path / base):
-                shutil.rmtree(entry, ignore_errors=True)
-    return manifest
-
-
-def _is_being_read(base: Path) -> bool:
+    if not _is_complete(path, chain):
+        raise FileNotFoundError(
+            f"save: rank 0 can't see all of {path / chain[-1].directory} and the parts before it. "
+            "Save to a place that all ranks share, and remove nothing there during a save. The "
+            "previous checkpoint is unchanged."
+        )
+    content = _encode([list(chain), *read(path)][:keep])
     try:
-        with (base / TORCH_INDEX).open("r+b") as file, _locked(file.fileno(), wait=False):
-            pass
-        (base / TORCH_INDEX).unlink()  # Windows refuses this while the file is open elsewhere.
-    except FileNotFoundError:
-        return False
-    except OSError:
-        return True
-    return False
-
-
-def _remove_if_empty(path: Path) -> None:
-    with contextlib.suppress(OSError):
-        path.rmdir()
-
-
-@contextlib.contextmanager
-def _opened(directory: Path) -> Iterator[int]:
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-@contextlib.contextmanager
-def _where_supported() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in _UNSUPPORTED:
+        (path / _NAME).replace(content, path / chain[-1].directory)
+    except Exception as error:
+        if isinstance(path, Local):
             raise
+        raise UnconfirmedError(
+            errno.EIO,
+            f"save: the store didn't confirm {path / _NAME} ({error}), so that is the previous "
+            "checkpoint or this one, whole. Save again",
+        ) from error
 
 
-@contextlib.contextmanager
-def _locked(descriptor: int, *, shared: bool = False, wait: bool = True) -> Iterator[bool]:
-    """Hold a lock that the system releases if the process is killed. Tell whether it has any."""
-    if sys.platform == "win32":
-        yield False
-        return
-    import fcntl
+def _tidy(path: Location) -> None:
+    """Remove the parts that no save lists, or can come to list, and that nobody is loading.
 
-    kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
-    is_locked = False
-    with _where_supported():
-        fcntl.flock(descriptor, kind if wait else kind | fcntl.LOCK_NB)
-        is_locked = True
-    try:
-        yield is_locked
-    finally:
-        with _where_supported():  # Closing isn't enough, if a forked child has the descriptor too.
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-
-
-def _sync(directory: Path) -> None:
-    """Have a directory's entries survive a power cut, where the system offers that."""
-    with _where_supported(), _opened(directory) as descriptor:
-        os.fsync(descriptor)
+    The manifest is the same before and after the claims are listed. So at that moment it was
+    current and no save was under way, and any later one builds only on its parts and on new ones.
+    """
+    with contextlib.suppress(Exception):  # No save fails for this. The next one tries again.
+        parts, saves = [*filter(None, map(_PART.fullmatch, path.names()))], read(path)
+        listed = {part.directory for chain in saves for part in chain}
+        unlisted, claims = [p for p in parts if p.string not in listed], claim.purposes(path)
+        if unlisted and "saving" not in claims and read(path) == saves:
+            for part in unlisted:
+                if f"loading-{part['base']}" not in claims:
+                    with contextlib.suppress(OSError):
+                        (path / part.string).remove()

@@ -151,7 +151,7 @@ class Outgoing:
             for name, values in self._identify(chosen):
                 writer.add(record.key(name), values)
             for number, values in enumerate(table.export(chosen)[: len(self._columns)]):
-                writer.add(record.column(number), values, copy=False)
+                writer.add(record.column(number), values)
         if dynamic is not None:
             journal = None if record.whole else self.journal
             rest = dynamic._rest(journal.clock if journal else 0)

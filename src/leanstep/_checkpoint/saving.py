@@ -5,7 +5,6 @@ import io
 import os
 import pickle
 import warnings
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,8 +13,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from leanstep._checkpoint import compaction, manifest, outgoing, records, tensors
 from leanstep._checkpoint.compaction import Estimate
-from leanstep._checkpoint.contents import ModelContents, check_arguments
+from leanstep._checkpoint.contents import ModelContents, check_arguments, check_count
 from leanstep._checkpoint.index import Part
+from leanstep._checkpoint.location import Location, locate
 from leanstep._checkpoint.manifest import Listing
 from leanstep._checkpoint.optimizers import OptimizerContents, Optimizers, take_apart
 from leanstep._checkpoint.outgoing import Outgoing
@@ -56,6 +56,7 @@ def save(
     *,
     extra: Any = None,
     incremental: bool = False,
+    keep: int = 1,
 ) -> None:
     """Write a checkpoint. In a process group, every rank must call this.
 
@@ -63,7 +64,7 @@ def save(
     stays whole. It needs no second copy of a table. Signal handlers run once it has ended.
 
     Args:
-        path: A directory, on a file system that all ranks share. It is made if need be.
+        path: A directory that all ranks share, or a URL such as `s3://bucket/run`.
         model: The model, with or without sharded tables, wrapped or not.
         optimizer: Its optimizer, ours or torch's, or `[optimizer, ema]`.
         extra: Anything small that should be saved in the same step, such as a scheduler's state
@@ -71,6 +72,7 @@ def save(
         incremental: Of each table, write only the rows that have changed since the last
             incremental save to `path`, and the schedule that the other rows have gone through.
             The first save is whole, and so is one now and then, which keeps the chain short.
+        keep: How many saves to keep, this one among them. `load(back=k)` opens an earlier one.
 
     Raises:
         OSError: The disk is full, say. Nothing is left of this save, and no change is lost.
@@ -90,29 +92,22 @@ def save(
     """
     optimizer, _ = take_apart("save", optimizer)
     check_arguments("save", path, model, optimizer)
-    path = Path(path)
+    check_count("save", "keep", keep, 1)
+    location = locate("save", path)
     with Uninterrupted(LOCK), torch.no_grad(), contextlib.ExitStack() as stack:
         saving = _group.together("save", _Saving, model, optimizer, extra, incremental)
         repair = "Every rank must save the same model and optimizer. Nothing was written."
         _group.require_same("save", saving.describe(), repair)
+        chain = _group.from_leader("save", stack.enter_context, manifest.writing(location))
+        chain, work = saving.plan(chain)
+        name = _group.from_leader("save", manifest.new_part, location, chain)
+        part = saving.write(location / name, chain[-1].directory if chain else None)
 
-        def find_chain() -> list[Listing]:
-            found = stack.enter_context(manifest.writing(path))
-            return found.parts if found and manifest.is_complete(path, found.parts) else []
+        def publish() -> None:
+            manifest.publish(location, [*chain, write_index(part)._replace(work=work)], keep)
 
-        chain, work = saving.plan(_group.from_leader("save", find_chain))
-        name = _group.from_leader("save", manifest.new_part, path, chain)
-        try:
-            part = saving.write(path / name, chain[-1].directory if chain else None)
-            _group.from_leader(
-                "save",
-                lambda: manifest.publish(path, [*chain, write_index(part)._replace(work=work)]),
-            )
-        except BaseException as error:
-            # Other ranks may still be writing if one has died. Then the next save tidies up.
-            if _group.position()[0] == 0 and not isinstance(error, _group.LostPeerError):
-                manifest.tidy(path)
-            raise
+        _group.from_leader("save", publish)
+        _group.from_leader("save", stack.close)  # No rank returns before the files are tidy.
         if incremental:
             saving.restart(name)
 
@@ -182,7 +177,7 @@ class _Saving:
             table.record = table.record._replace(whole=False)
         return chain, compaction.work_of(increment, ranks)
 
-    def write(self, directory: Path, follows: str | None) -> Part:
+    def write(self, directory: Location, follows: str | None) -> Part:
         writer, entries = Writer(directory), dict(self._entries)
         schedules: list[Any] = []
         for entry in entries.values():  # The run then rounds just as its resumed copy does.

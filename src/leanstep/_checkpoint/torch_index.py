@@ -1,12 +1,13 @@
 """The index that torch.distributed.checkpoint keeps, which is a pickle.
 
 It is the only index of format 1, and is read without importing or calling anything that it names.
-Format 2 has it in each base for the sake of torch's own loader, and `load` never parses that one.
+Later formats have it in each base for the sake of torch's own loader, and `load` ignores that one.
 """
 
+import functools
 import io
+import os
 import pickle
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,8 +15,10 @@ from torch.distributed.checkpoint import metadata
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from leanstep._checkpoint import index
-from leanstep._checkpoint.index import Extent, Part
+from leanstep._checkpoint.index import Part
+from leanstep._checkpoint.location import Location
 from leanstep._checkpoint.manifest import TORCH_INDEX, Listing, damaged, understanding
+from leanstep._checkpoint.reader import Extent
 
 _NOTES = "leanstep"  # the key of all that isn't a dense tensor
 
@@ -54,7 +57,7 @@ class _Unpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it names {module}.{name}, which no save does")
 
 
-def open_format_1(path: Path, listing: Listing) -> Part:
+def open_format_1(path: Location, listing: Listing) -> Part:
     directory, content = path / listing.directory, index.read_listed(path, listing, TORCH_INDEX)
     try:
         top = _Unpickler(io.BytesIO(content)).load()
@@ -77,7 +80,26 @@ def open_format_1(path: Path, listing: Listing) -> Part:
                 dtype = entry.state["properties"].state[0]
                 tensors[key] = index.stored(entry.state["size"], dtype, blocks)
         extents = [Extent(name, 0, *digest) for name, digest in sorted(listing.files.items())]
-        return Part(directory, tensors, places[_NOTES, None], files, extents)
+        return Part(directory, tensors, places[_NOTES, None], files, extents, format=1)
+
+
+class _Gapped(io.BytesIO):
+    """A stream that sets aside what comes before the one gap that is left in it."""
+
+    head = b""
+
+    def seek(self, *_: int) -> int:
+        self.head = self.getvalue()
+        self.truncate(0)
+        return super().seek(0, os.SEEK_SET)
+
+
+@functools.lru_cache(maxsize=256)
+def wrapping(shape: torch.Size, dtype: torch.dtype) -> tuple[bytes, bytes]:
+    """Return what `torch.save` writes before and after the numbers of a tensor."""
+    with torch.serialization.skip_data(), _Gapped() as stream:
+        torch.save(torch.empty(shape, dtype=dtype, device="cpu"), stream)
+        return stream.head, stream.getvalue()
 
 
 def encode(part: Part) -> bytes:
@@ -85,11 +107,13 @@ def encode(part: Part) -> bytes:
     places = {metadata.MetadataIndex(_NOTES): _StorageInfo(*part.notes[:3])}
     for key, (shape, dtype, blocks) in part.tensors.items():
         chunks = []
-        for rows, extent in blocks:
+        for rows, (file, start, length, _), offset in blocks:
             offsets = torch.Size((rows.start, *[0] * (len(shape) - 1)) if shape else ())
             sizes = torch.Size((len(rows), *shape[1:]) if shape else ())
             chunks.append(metadata.ChunkStorageMetadata(offsets, sizes))
-            places[metadata.MetadataIndex(key, offsets)] = _StorageInfo(*extent[:3])
+            padding = (offset or 0) - len(wrapping(sizes, dtype)[0])
+            place = _StorageInfo(file, start + padding, length - padding)
+            places[metadata.MetadataIndex(key, offsets)] = place
         entries[key] = metadata.TensorStorageMetadata(
             metadata.TensorProperties(dtype), shape, chunks
         )

@@ -1,24 +1,29 @@
 """Writes a part: each rank streams its blocks into one file, and rank 0 adds the index.
 
-The layout is that of torch.distributed.checkpoint, but its writer isn't used. That one keeps a
-copy of all that goes into a file, which would be a second copy of every table.
+A base is laid out as torch.distributed.checkpoint does it, with each block as `torch.save` would
+write it. Torch's own writer isn't used, since it keeps a second copy of every table.
 """
 
 import contextlib
-import os
+import io
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 import torch
+import xxhash
 from torch import Tensor
 
 from leanstep._checkpoint import index, torch_index
-from leanstep._checkpoint.index import Extent, Part
-from leanstep._checkpoint.manifest import TORCH_INDEX, Listing
+from leanstep._checkpoint.index import Part
+from leanstep._checkpoint.location import Location
+from leanstep._checkpoint.manifest import TORCH_INDEX, Listing, is_base
+from leanstep._checkpoint.reader import Extent
 from leanstep.distributed import _group
+
+# In bytes. A piece fits in a core's cache, and a batch is worth a request to the disk.
+_ALIGNMENT, _PIECE, _BATCH = 64, 2**19, 2**23
 
 
 class _Written(NamedTuple):
@@ -27,24 +32,7 @@ class _Written(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
     extent: Extent
-
-
-class _Checksummed:
-    """A stream for `torch.save`, which would turn a full disk into an obscure `RuntimeError`."""
-
-    def __init__(self, stream: BinaryIO) -> None:
-        self._stream, self.crc = stream, 0
-        self.error: OSError | None = None
-
-    def write(self, content: bytes) -> None:
-        self.crc = zlib.crc32(content, self.crc)
-        try:
-            self._stream.write(content)
-        except OSError as error:
-            self.error = error
-
-    def flush(self) -> None:
-        """Leave that until the file is complete."""
+    offset: int
 
 
 class Writer:
@@ -52,41 +40,45 @@ class Writer:
 
     _stream: BinaryIO
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Location) -> None:
         self._directory, self._rank = directory, _group.position()[0]
         self._name = f"rank-{self._rank}.distcp"
+        self._file, self._is_base = directory / self._name, is_base(directory.name)
         self._written: list[_Written] = []
+        self._length = self._sent = 0
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        if not self._directory.is_dir():
+        try:
+            self._stream = self._file.create()
+        except FileNotFoundError as error:
             raise FileNotFoundError(
                 f"save: rank {self._rank} can't see {self._directory}, which rank 0 has made. Save "
                 "to a file system that all ranks share. The previous checkpoint is unchanged."
-            )
-        self._stream = (self._directory / self._name).open("xb")
+            ) from error
         try:
             yield
         finally:
-            with contextlib.suppress(OSError):  # Only a failed save has anything left to flush.
+            with contextlib.suppress(Exception):  # Only a failed save has anything left to flush.
                 self._stream.close()
 
-    def add(self, key: str, rows: Tensor, first_row: int = 0, *, copy: bool = True) -> None:
-        """Write a block. Without `first_row`, blocks follow each other, rank after rank.
+    def add(self, key: str, rows: Tensor, first_row: int = 0) -> None:
+        """Write a block. Without `first_row`, blocks follow each other, rank after rank."""
+        head, tail = torch_index.wrapping(rows.shape, rows.dtype) if self._is_base else (b"", b"")
+        head = bytes(-(self._length + len(head)) % _ALIGNMENT) + head
+        extent = self._write([head], _pieces(rows), [tail])
+        self._written.append(_Written(key, first_row, rows.shape, rows.dtype, extent, len(head)))
 
-        A view needs the `copy`, since `torch.save` would write all of its storage.
-        """
-        if copy:
-            rows = torch.empty(rows.shape, dtype=rows.dtype, device="cpu").copy_(rows)
-        block = rows.cpu()
-        self._written.append(_Written(key, first_row, block.shape, block.dtype, self._save(block)))
-
-    def _save(self, value: Any) -> Extent:
-        start, stream = self._stream.tell(), _Checksummed(self._stream)
-        torch.save(value, stream)  # type: ignore[arg-type]
-        if stream.error is not None:
-            raise stream.error
-        return Extent(self._name, start, self._stream.tell() - start, stream.crc)
+    def _write(self, *sources: Iterable[bytes | memoryview]) -> Extent:
+        start, checksum = self._length, xxhash.xxh3_64()
+        for piece in (piece for source in sources for piece in source):
+            checksum.update(piece)
+            self._stream.write(piece)
+            self._length += len(piece)
+            if self._length - self._sent >= _BATCH:
+                self._file.write_back(self._stream, self._sent)
+                self._sent = self._length
+        return Extent(self._name, start, self._length - start, checksum.intdigest())
 
     def finish(self, notes: dict[str, Any], same: dict[str, str]) -> Part:
         """Add rank 0's notes, put all on disk, and describe the part. Every rank must call this.
@@ -95,13 +87,15 @@ class Writer:
         """
 
         def flush() -> Extent | None:
-            extent = self._save(notes) if self._rank == 0 else None
-            self._stream.flush()
-            os.fsync(self._stream.fileno())
+            extent = None
+            if self._rank == 0:
+                torch.save(notes, encoded := io.BytesIO())
+                extent = self._write([encoded.getvalue()])
+            self._file.commit(self._stream)
             return extent
 
         extent = _group.together("save", flush)
-        shares = _group.gather_objects("save", (self._name, self._stream.tell(), self._written))
+        shares = _group.gather_objects("save", (self._name, self._length, self._written))
         blocks: dict[str, list[_Written]] = defaultdict(list)
         for _, _, written in shares:
             for block in written:
@@ -112,31 +106,27 @@ class Writer:
         return Part(self._directory, tensors, extent or Extent("", 0, 0, 0), files, [])
 
 
+def _pieces(rows: Tensor) -> Iterator[memoryview]:
+    """Yield copies of a tensor's bytes, so that no other thread can make their checksum wrong."""
+    if rows.numel():
+        count = max(1, len(rows) * _PIECE // rows.nbytes) if rows.nbytes > _PIECE else 0
+        for piece in rows.split(count) if count else [rows]:
+            copy = torch.empty(piece.shape, dtype=piece.dtype, device="cpu").copy_(piece)
+            yield copy.view(-1).view(torch.uint8).numpy().data
+
+
 def _join(written: list[_Written]) -> index.Stored:
     written.sort(key=lambda block: block.first_row)
-    blocks = [(block.shape[0] if block.shape else 0, block.extent) for block in written]
-    _, _, shape, dtype, _ = written[0]
-    whole = (sum(rows for rows, _ in blocks), *shape[1:]) if shape else ()
+    blocks = [(b.shape[0] if b.shape else 0, b.extent, b.offset) for b in written]
+    shape, dtype = written[0].shape, written[0].dtype
+    whole = (sum(rows for rows, _, _ in blocks), *shape[1:]) if shape else ()
     return index.stored(whole, str(dtype).removeprefix("torch."), blocks)
 
 
 def write_index(part: Part) -> Listing:
     """On rank 0, complete a part that every rank has finished."""
-    for name, length in part.files.items():
-        file = part.directory / name
-        if not file.is_file() or file.stat().st_size != length:
-            raise FileNotFoundError(
-                f"save: rank 0 can't see all of {file}, which another rank wrote. Save to a file "
-                "system that all ranks share. The previous checkpoint is unchanged."
-            )
-    contents = {index.NAME: part.encode()}
+    (part.directory / index.NAME).write(encoded := part.encode())
     if part.follows is None:
-        contents[TORCH_INDEX] = torch_index.encode(part)
-    for name, content in contents.items():
-        with (part.directory / name).open("xb") as stream:
-            stream.write(content)
-            stream.flush()
-            os.fsync(stream.fileno())
-    files = {name: (len(content), zlib.crc32(content)) for name, content in contents.items()}
-    size = sum(part.files.values()) + sum(map(len, contents.values()))
-    return Listing(part.directory.name, files, size)
+        (part.directory / TORCH_INDEX).write(torch_index.encode(part))
+    files = {index.NAME: (len(encoded), zlib.crc32(encoded))}
+    return Listing(part.directory.name, files, sum(part.files.values()) + len(encoded))
