@@ -24,8 +24,12 @@ class DenseCostWarning(UserWarning):
 
 
 def warn_dense_cost(message: str) -> None:
+    warn(message, DenseCostWarning)
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, DenseCostWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)

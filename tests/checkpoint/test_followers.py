@@ -45,7 +45,7 @@ def test_a_follower_reads_only_new_increments(tmp_path, name, with_optimizer):
     arguments = (tmp_path, run, other.module, *[other.optimizer] * with_optimizer)
     assert [follow(*arguments, increments=n) for n in (2, 1, 3, 0, 1)] == [2, 1, 3, 1, 1]
     moments = len(table_of(other.module.table.weight).state.columns)
-    assert (moments == 0) == (name == "RowWiseAdagrad" and not with_optimizer)
+    assert (moments == 0) == (name != "SGD" and not with_optimizer)
     if with_optimizer:
         other.step = run.step
         assert_close(other.train().weights(), run.train().weights())

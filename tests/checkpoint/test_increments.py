@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import leanstep
-from leanstep._checkpoint import compaction, saving
+from leanstep._checkpoint import compaction
 from leanstep._tables import changes
 from leanstep._tables.cohort import Cohort
 from leanstep.nn import EmbeddingCollection
@@ -353,6 +353,7 @@ def test_a_chain_takes_at_most_twice_the_space_of_a_whole_checkpoint(tmp_path):
     assert_close(Run().load(tmp_path / "chain").weights(), reference("AdamW", 200).weights())
 
 
+@pytest.mark.filterwarnings("ignore:.*no closed form:leanstep.DenseCostWarning")
 def test_steps_that_a_load_must_replay_shorten_the_chain(tmp_path, monkeypatch):
     monkeypatch.setattr(compaction, "_ALLOWANCE", 0)
     for name, options, length in (("AdamW", None, 2), ("Adam", REPLAYED, 1)):
@@ -360,14 +361,15 @@ def test_steps_that_a_load_must_replay_shorten_the_chain(tmp_path, monkeypatch):
         assert len(parts(tmp_path)) == length
 
 
-def test_a_big_table_that_is_always_written_whole_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(saving, "_BIG", 1000)
-    model = Model()
+def test_a_big_table_that_is_always_written_whole_is_named(tmp_path):
+    model = Model(rows=40_000)
     run = Run(model=model)
     run.optimizer = torch.optim.SparseAdam(model.table.parameters())
-    with pytest.warns(leanstep.DenseCostWarning, match="table.weight is written whole each time"):
+    with pytest.warns(
+        leanstep.DenseCostWarning, match="table.weight was written whole.*no optimizer of"
+    ):
         run.save(tmp_path, 4)
-    served = Model(seed=5)
+    served = Model(seed=5, rows=40_000)
     leanstep.load(tmp_path, served)
     assert_identical(weights(served), run.weights())
 
@@ -375,7 +377,7 @@ def test_a_big_table_that_is_always_written_whole_is_named(tmp_path, monkeypatch
 def test_saved_and_loaded_models_are_freed_at_once(tmp_path):
     run, served = Run(model=Several()).save(tmp_path, 2), Several()
     leanstep.load(tmp_path, served)
-    moments = table_of(served.table.weight).columns.tensors[1]
+    moments = table_of(served.table.weight).changes.recent
     held = [weakref.ref(t) for t in (run.module.frozen.weight, served.table.weight, moments)]
     gc.disable()
     try:

@@ -285,7 +285,7 @@ def more_rows(model):
 
 
 def another_dtype(model):
-    model.head.float()
+    model.head.bias = nn.Parameter(model.head.bias.long(), requires_grad=False)
 
 
 def another_layer(model):
@@ -316,7 +316,7 @@ def a_stranger(model):
     ("change", "message"),
     [
         (more_rows, r"shape \(47, 4\).*shape \(48, 4\)"),
-        (another_dtype, "torch.float64, but .*torch.float32"),
+        (another_dtype, "torch.float64, but .*torch.int64"),
         (another_layer, r"the checkpoint lacks \['more.bias', 'more.weight'\]"),
         (no_bias, r"the model lacks \['head.bias'\]"),
         (another_algorithm, "state of AdamW, not Adam"),

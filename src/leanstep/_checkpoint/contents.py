@@ -3,41 +3,39 @@
 import copy
 import numbers
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from leanstep._checkpoint.index import Stored
 from leanstep._checkpoint.tensors import Entry
 from leanstep._tables.index import left_out
+from leanstep._tables.modules import is_table_module, table_weights
 from leanstep._tables.weight import Weight
 from leanstep._torch import is_ordinary
 from leanstep.distributed._cut_table import CutTable
 from leanstep.distributed._layout import Layout
-from leanstep.distributed._parallelize import unwrap
+from leanstep.distributed._parallelize import Parallel, unwrap
 from leanstep.distributed._sharded import OWNER_KEY, OWNER_SUFFIX, find_shards, sharded_tables
-from leanstep.distributed._torch import CHECKPOINT_WRAPPER
+from leanstep.distributed._torch import CHECKPOINT_WRAPPER, uncompiled
 from leanstep.nn import EmbeddingCollection
 from leanstep.nn._dynamic_table import DynamicTable
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
 
-def check_arguments(caller: str, path: object, model: object, optimizer: object) -> None:
+def check_arguments(caller: str, path: object, model: object) -> None:
     """Refuse the slips that `torch.save`'s habits lead to."""
     if not isinstance(path, str | os.PathLike):
-        name, found, repair = "path", path, "The path comes first, and then the model"
-    elif not isinstance(model, nn.Module):
-        name, found, repair = "model", model, "Pass the module itself, not its state dict"
-    elif optimizer is not None and not hasattr(optimizer, "param_groups"):
-        name, found = "optimizer", optimizer
-        repair = "Pass the one that trains the tables, and keep others' state dicts in `extra`"
-    else:
-        return
-    raise TypeError(f"{caller}: {name} has the type {type(found).__name__}. {repair}.")
+        raise wrong_type(caller, "path", path, "The path comes first, and then the model")
+    if not isinstance(model, nn.Module):
+        raise wrong_type(caller, "model", model, "Pass the module itself, not its state dict")
+
+
+def wrong_type(caller: str, name: str, found: object, repair: str) -> TypeError:
+    return TypeError(f"{caller}: {name} has the type {type(found).__name__}. {repair}.")
 
 
 def check_count(caller: str, name: str, value: object, least: int) -> None:
@@ -55,12 +53,18 @@ def misfit(fault: str, repair: str) -> ValueError:
     return ValueError(f"load: {fault}. {repair}. Nothing was changed.")
 
 
-def require_same_names(what: str, saved: Iterable[str], ours: Iterable[str], repair: str) -> None:
-    missing, unexpected = sorted({*ours} - {*saved}), sorted({*saved} - {*ours})
-    faults = [f"the checkpoint lacks {missing[:5]} of {what}"] if missing else []
-    faults += [f"{what} lacks {unexpected[:5]} of the checkpoint"] if unexpected else []
-    if faults:
-        raise misfit(", and ".join(faults), repair)
+def _wrappers(model: nn.Module) -> list[tuple[str, str]]:
+    """List the prefixes of wrapped modules' names, each with its wrapper's, the deepest first."""
+    found = []
+    for path, module in model.named_modules(remove_duplicate=False):
+        inner = (
+            module.module if isinstance(module, Parallel | nn.DataParallel) else uncompiled(module)
+        )
+        for name in (name for name, child in module.named_children() if child is inner):
+            outer = f"{path}.".lstrip(".")
+            for prefix in dict.fromkeys([outer, outer.replace(CHECKPOINT_WRAPPER, "")]):
+                found.append((f"{prefix}{name}.", prefix))
+    return found[::-1]
 
 
 class ModelContents:
@@ -71,10 +75,13 @@ class ModelContents:
         dynamic: Its dynamic tables, likewise. They have no entries.
         params: The parameters among both.
         notes: Its other values.
+
+    Keys leave out the names that DDP and `torch.compile` add, unless the `saved` keys have them.
     """
 
-    def __init__(self, caller: str, model: nn.Module) -> None:
+    def __init__(self, caller: str, model: nn.Module, saved: Collection[str] = ()) -> None:
         self.module = unwrap(model)
+        self._wrappers = _wrappers(self.module)
         for shard in find_shards(self.module).values():
             shard._check_shard(caller)
         tables = sharded_tables(self.module)
@@ -82,6 +89,8 @@ class ModelContents:
         with left_out():
             self._state = self.module.state_dict(keep_vars=True)
         dynamic = self._modules_by_key(DynamicTable, "weight")
+        if any(f"model.{k}" in saved and self._renamed(k) != k for k in (*self._state, *dynamic)):
+            self._wrappers = []
         for module in dynamic.values():
             module._index.storage.check_process()
             if caller == "save":
@@ -98,7 +107,8 @@ class ModelContents:
                     "that does so leave it alone. Nothing was changed."
                 )
         self.names: dict[Tensor, str] = {
-            param: keys.get(param, name) for name, param in self.module.named_parameters()
+            param: self._renamed(keys.get(param, name))
+            for name, param in self.module.named_parameters()
         }
         shards = {shard.weight for shard in find_shards(self.module).values()}
         cut = {table.weight for table in tables.values() if isinstance(table, CutTable)}
@@ -108,16 +118,17 @@ class ModelContents:
             for key, param in params.items()
             if param in shards
         }
-        self.dynamic = {f"model.{key}": module for key, module in dynamic.items()}
+        self.dynamic = {f"model.{self._renamed(key)}": module for key, module in dynamic.items()}
         self.params: dict[str, Tensor] = {key: table.weight for key, table in self.dynamic.items()}
         self.entries: dict[str, Entry] = {}
         self.notes: dict[str, Any] = {}
         for key, value in self._state.items():
             if key in owners:
                 continue
+            name = self._renamed(key)
             # Extra state has whatever shape its module likes, so it can't be filled in place.
             if not is_dense(value) or key.endswith(OWNER_KEY):
-                self.notes[key] = value.detach() if key in params else value
+                self.notes[name] = value.detach() if key in params else value
                 continue
             if (
                 is_lazy(value)
@@ -129,9 +140,33 @@ class ModelContents:
                     "or a DTensor. Materialise the model first. Nothing was changed."
                 )
             if key in params:
-                self.params[f"model.{key}"] = value
+                self.params[f"model.{name}"] = value
             layout = self.layouts.get(value) if key in params else None
-            self.entries[f"model.{key}"] = Entry(value, layout, drifts=key not in params)
+            self.entries[f"model.{name}"] = Entry(value, layout, drifts=key not in params)
+
+    def _renamed(self, key: str) -> str:
+        for inner, outer in self._wrappers:
+            if key.startswith(inner):
+                key = outer + key.removeprefix(inner)
+        return key
+
+    def embeddings(self) -> dict[Tensor, bool]:
+        """Find the table modules' weights, and tell whether their gradients will be sparse."""
+        modules = filter(is_table_module, self.module.modules())
+        return {p: bool(module.sparse) for module in modules for p in table_weights(module)}
+
+    def collections(self) -> dict[str, EmbeddingCollection]:
+        """Find the collections, by the prefixes of their names."""
+        found = self._modules_by_key(EmbeddingCollection, OWNER_KEY)
+        return {self._renamed(key).removesuffix(OWNER_KEY): c for key, c in found.items()}
+
+    def stacks(self) -> dict[str, dict[str, int]]:
+        """For each parameter of a collection, give the lengths of the tables that lie in it."""
+        return {
+            f"model.{prefix}weights.{stack.width}": dict(zip(stack.names, stack.rows, strict=True))
+            for prefix, collection in self.collections().items()
+            for stack in collection._stacks
+        }
 
     def _modules_by_key(self, kind: type[_Module], entry: str) -> dict[str, _Module]:
         """Find the modules of one kind, each by the key of one entry of its state dict."""
@@ -141,52 +176,33 @@ class ModelContents:
             if isinstance(module, kind)
         }
 
-    def check(
-        self, stored: Mapping[str, Stored], dynamic: Mapping[str, Stored], notes: Mapping[str, Any]
-    ) -> None:
-        """Raise `ValueError` unless a checkpoint holds just this model's state."""
-        saved = [key.removeprefix("model.") for key in stored if key.startswith("model.")]
-        repair = "Build the model as it was when it was saved"
-        require_same_names("the model's dynamic tables", dynamic, self.dynamic, repair)
-        self._drop_optional({*saved, *notes})
-        ours = [key.removeprefix("model.") for key in self.entries]
-        require_same_names("the model", saved, ours, repair)
-        require_same_names("the model", notes, self.notes, repair)
-        pairs = {key: (stored[key], e.shape, e.tensor.dtype) for key, e in self.entries.items()}
-        for key, table in self.dynamic.items():
-            shape = torch.Size((*dynamic[key].shape[:1], table.embedding_dim))
-            pairs[key] = dynamic[key], shape, table.weight.dtype
-        for key, (theirs, shape, dtype) in pairs.items():
-            if (theirs.shape, theirs.dtype) != (shape, dtype):
-                raise misfit(
-                    f"{key} was saved with shape {tuple(theirs.shape)} and {theirs.dtype}, but "
-                    f"here has shape {tuple(shape)} and {dtype}",
-                    repair,
-                )
-        for key, collection in self._modules_by_key(EmbeddingCollection, OWNER_KEY).items():
-            if key in notes:  # That only compares the tables' names and sizes with its own.
-                EmbeddingCollection.set_extra_state(collection, notes[key])
+    def drop(self, key: str) -> None:
+        """Leave what has a checkpoint's key out of a load."""
+        for held in (self.entries, self.params, self.dynamic):
+            held.pop(key, None)
+        self.notes.pop(key.removeprefix("model."), None)
 
-    def _drop_optional(self, saved: set[str]) -> None:
-        """Forget what wasn't saved and `load_state_dict` can do without, such as quantizers."""
-        absent = {*(key.removeprefix("model.") for key in self.entries), *self.notes} - saved
-        if absent:  # These are the model's own values, so loading them changes nothing.
-            tables = {key for key, value in self._state.items() if isinstance(value, Weight)}
-            for key in absent - {*self._load_without(absent | tables).missing_keys}:
-                self.entries.pop(f"model.{key}", None)
-                self.params.pop(f"model.{key}", None)
-                self.notes.pop(key, None)
+    def required(self, keys: Collection[str]) -> set[str]:
+        """Tell which keys `load_state_dict` can't do without, as it can without quantizers'."""
+        tables = {self._key(k) for k, value in self._state.items() if isinstance(value, Weight)}
+        # These are the model's own values, so loading them changes nothing.
+        missing = self._load_without({*keys, *tables}).missing_keys
+        return {*keys} & {*map(self._key, missing), *self.dynamic}
+
+    def _key(self, name: str) -> str:
+        return f"model.{self._renamed(name)}"
 
     def finish(self, notes: Mapping[str, Any], followed: Collection[Tensor]) -> None:
         """Once the tensors have been filled, load the rest, and let the model's hooks run."""
-        self._state.update(notes)
-        keys = {key for key, param in self.params.items() if param in followed}
-        self._load_without({key.removeprefix("model.") for key in keys})
+        for key in self._state:
+            if (name := self._renamed(key)) in self.notes:
+                self._state[key] = notes[name]
+        self._load_without({key for key, param in self.params.items() if param in followed})
 
     def _load_without(self, keys: Collection[str]) -> Any:
         state = copy.copy(self._state)  # That keeps the modules' versions.
         for key, value in self._state.items():
-            if key in keys:
+            if self._key(key) in keys:
                 del state[key]
             elif isinstance(value, nn.Parameter):
                 state[key] = value.detach()

@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from leanstep._checkpoint import index, records, schedule, tensors, watching
+from leanstep._checkpoint import index, moments, records, schedule, tensors, watching
 from leanstep._checkpoint.chain import Chain
 from leanstep._checkpoint.contents import ModelContents
 from leanstep._checkpoint.index import Part
@@ -17,7 +18,7 @@ from leanstep._rules.rule import Kind
 from leanstep._tables.binding import TableBinding
 from leanstep._tables.changes import Changes, Journal, Skipped
 from leanstep._tables.table import Table
-from leanstep._tables.weight import table_of
+from leanstep._tables.weight import storage_for, table_of
 from leanstep.distributed import _group
 from leanstep.distributed._dynamic import ShardedDynamicTable
 
@@ -47,6 +48,8 @@ class Incoming:
         self._layout = None if self.dynamic else contents.entries[key].layout
         self._steps: dict[int, list[Skipped]] = {}
         self.follows = False
+        self._changes: Any = None
+        self._recent: moments.Recent | None = None
         self.first, self._with_state = 0, self.is_optimizers or self.record.moves
         self._binding = None if trained is None else trained.get(id(param))
         table = table_of(param)
@@ -63,7 +66,8 @@ class Incoming:
         clock = self.dynamic._index.vocabulary.clock if self.dynamic else 0
         if changes.since not in names or changes.clock != clock:
             return None
-        if self._with_state and not self.can_use(table):
+        is_light = changes.recent is not None and not self.is_optimizers
+        if self._with_state and not is_light and not self.can_use(table):
             return None
         intact = watching.changes_of(table) is changes
         return names.index(changes.since) if intact else None
@@ -80,7 +84,13 @@ class Incoming:
             if record.whole:
                 break
         else:
-            self.follows = True
+            self.follows, self._changes = True, self.kept and self.kept.changes
+
+    def is_as_planned(self) -> bool:
+        """Tell whether the table can still go on from where `plan` found it."""
+        if not self.follows or self.kept is None:
+            return True
+        return table_of(self.param) is self.kept and self.kept.changes is self._changes
 
     def _is_like(self, other: Record) -> bool:
         chain, ours = self._chain, self.record
@@ -103,6 +113,31 @@ class Incoming:
                     steps = torch.cat([*part.read_all(records.schedule_key(which))])
                     encoded = schedule.Schedule(part.schedules[which], steps)
                     self._steps[number] = schedule.decode(encoded, kinds)
+
+    def set_moments_aside(self) -> None:
+        """Spare a follower the state that moves its rows, where `moments.py` can."""
+        before, numbers = (
+            self._changes and self._changes.recent,
+            range(self.first, self._chain.last + 1),
+        )
+        is_sharded = self.dynamic._is_sharded if self.dynamic else self._layout is not None
+        if self.is_optimizers or not self._with_state or (self.follows and before is None):
+            return
+        if (is_sharded and _group.has_peers()) or storage_for(self.param).on_disk:
+            return
+        steps = [self._steps.get(number, []) for number in numbers]
+        if not moments.can_be_set_aside(self.record, [step for own in steps for step in own]):
+            self._changes = False  # If it has been light so far, the load must start again.
+            if self.follows and self.kept is not None:
+                self.kept.changes = None
+            return
+        parts = [
+            (self._chain.part(number), self._chain.records(number)[self._key], own)
+            for number, own in zip(numbers, steps, strict=True)
+        ]
+        self._recent = moments.advance(before or (), parts, self.param.nbytes) if parts else before
+        self._steps = {number: moments.decay_of(own) for number, own in self._steps.items()}
+        self._with_state = False
 
     def make_room(self) -> None:
         """Grow a dynamic table to the size of a whole part now, in case the disk is full."""
@@ -128,24 +163,26 @@ class Incoming:
         """
         record, table = self.record, watching.table_for(self.param)
         with torch.inference_mode(False):  # It is written later, in any mode.
-            for number, name in enumerate(record.state_names if self._with_state else (), 1):
-                stored = self.stored(number)
-                shape = (len(self.param), *stored.shape[1:])
-                if name not in state:
-                    state[name] = table.storage.zeros(name, shape, stored.dtype, table.device)
+            for encoded in record.encodings if self._with_state else ():
+                shapes, dtypes = encoded.shapes(self.param), encoded.dtypes(self.param)
+                for name, shape, dtype in zip(encoded.names, shapes, dtypes, strict=True):
+                    if name not in state:
+                        state[name] = table.storage.zeros(name, shape, dtype, table.device)
+                    state[name] = state[name].to(dtype)
         watching.attach(table, state, record.encodings if self._with_state else ())
         return table
 
     def apply(self, table: Table) -> None:
         """Take a table through the parts that it needs. Every rank must call this."""
         table.changes, dynamic = None, self.dynamic
-        self._binding = None
+        self._binding = self._changes = None
         if table.state.seed is not None and self.record.seed:
             table.state.seed.fill_(self.record.seed)
         for number in range(self.first, self._chain.last + 1):
             part, record = self._chain.part(number), self._chain.records(number)[self._key]
             if record.whole and dynamic is None:
                 table.flush()
+                table.keep(None)
                 columns = zip(record.columns, table.columns.tensors, strict=False)
                 tensors.fill(part, {key: Entry(column, self._layout) for key, column in columns})
                 continue
@@ -153,9 +190,19 @@ class Incoming:
             self._read_rows(table, part, record)
             if dynamic is not None:
                 _group.together("load", self._read_rest, part, record)
+        if self._recent is not None and self.first <= self._chain.last:
+            _group.together("load", self._write_recent, table, self._recent)
         if dynamic is not None:
             dynamic._trim()
         torch.autograd.graph.increment_version(self.param)
+
+    def _write_recent(self, table: Table, recent: moments.Recent) -> None:
+        for ids, weights, *_ in recent:
+            if self.dynamic is None:
+                table.write(ids.to(table.device), [weights])
+            else:  # An id may have lost its row to `max_rows`.
+                rows = torch.from_numpy(self.dynamic._index.vocabulary.admitted.find(ids.numpy()))
+                table.write(rows[rows > 0], [weights[rows > 0]])
 
     def _begin_part(self, table: Table, number: int) -> None:
         part, record = self._chain.part(number), self._chain.records(number)[self._key]
@@ -202,7 +249,7 @@ class Incoming:
     def follow(self, table: Table) -> None:
         """Leave the table so that the next load can start from here."""
         clock = self.dynamic._index.vocabulary.clock if self.dynamic else 0
-        watching.watch(self.param, table, Changes(self._chain.names[-1], clock))
+        watching.watch(self.param, table, Changes(self._chain.names[-1], clock, self._recent))
 
 
 def _read_block(part: Part, keys: list[str], number: int) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from leanstep._checkpoint import records, tensors, watching
 from leanstep._checkpoint.chain import Chain, open_chain
 from leanstep._checkpoint.contents import ModelContents, check_arguments, check_count, misfit
+from leanstep._checkpoint.fitting import Fit
 from leanstep._checkpoint.incoming import Incoming
 from leanstep._checkpoint.location import locate
 from leanstep._checkpoint.optimizers import OptimizerContents, Optimizers, take_apart
@@ -20,11 +22,18 @@ from leanstep._tables.table import Table
 from leanstep._tables.weight import table_of
 from leanstep._torch import eager
 from leanstep.distributed import _group
+from leanstep.distributed._sharded import find_shards
 
 
 @eager
 def load(
-    path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers = None, *, back: int = 0
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    *,
+    strict: bool = True,
+    back: int = 0,
+    collective: bool = True,
 ) -> Any:
     """Load what `save` wrote, in place. In a process group of any size, every rank must call this.
 
@@ -32,15 +41,18 @@ def load(
     damaged or doesn't fit is refused before anything is overwritten. No code is run from its files.
 
     It is safe while another process saves to `path`. Loading an incremental checkpoint into the
-    same model again reads only the increments that are new. For that, each table keeps the state
-    that moves its idle rows, such as AdamW's moments, until `leanstep.flush(model)`.
+    same model again reads only the increments that are new. Without an optimizer, lookups on
+    other threads go on until the new rows are ready to be copied in.
 
     Args:
         path: The directory or URL that was given to `save`.
-        model: A model with the same names, shapes and dtypes in its state dict.
+        model: A model with the same names and shapes in its state dict, in any float dtype.
         optimizer: An optimizer with the same class name and groups. Its options are loaded too.
-            Leave it out to load the model alone. With a moving average, pass `[optimizer, ema]`.
+            Leave it out to load the model alone. It may be a list of optimizers and their `EMA`s.
+        strict: If False, load what matches, and list the rest in one warning. A table that has
+            grown gets its first rows, and a collection's tables go by their names.
         back: Which of the saves that `keep` has kept: 0 is the last, and 1 the one before.
+        collective: If False, read on this rank alone, into a model that has no shards.
 
     Returns:
         The `extra` that was saved.
@@ -58,60 +70,101 @@ def load(
         >>> torch.equal(plain.weight, sharded.full_weight())
         True
     """
-    optimizer, needs_average = take_apart("load", optimizer)
-    check_arguments("load", path, model, optimizer)
+    optimizers, averaged = take_apart("load", optimizer)
+    check_arguments("load", path, model)
     check_count("load", "back", back, 0)
     location = locate("load", path)
+    if not collective and _group.has_peers() and (shards := find_shards(model)):
+        raise ValueError(
+            f"load: collective=False, but {next(iter(shards)) or 'the model'!r} is sharded, so its "
+            "rows are dealt to all ranks. Load on every rank, or into a model with plain tables. "
+            "Nothing was changed."
+        )
 
     def prepare(chain: Chain) -> _Loading:
-        loading = _group.together("load", _Loading, stack, chain, model, optimizer)
+        loading = _group.together("load", _Loading, stack, chain, model)
+        _group.together("load", loading.match, optimizers, averaged, strict)
         _group.require_same(
             "load", loading.describe(), "Every rank must load alike. Nothing was changed."
         )
         loading.plan()
         _group.together("load", loading.verify)
-        _group.together("load", loading.check, needs_average)
+        _group.together("load", loading.work_out)
         return loading
 
-    with Uninterrupted(LOCK), torch.no_grad(), contextlib.ExitStack() as stack:
-        return open_chain(stack, location, back, prepare).overwrite()
+    # The lock is taken late, for the sake of lookups. If a table changes before, start again.
+    lock = LOCK if optimizers else None
+    with contextlib.nullcontext() if collective else _group.using(_group.ALONE), torch.no_grad():
+        while True:
+            with Uninterrupted(lock), contextlib.ExitStack() as stack:
+                loading = open_chain(stack, location, back, prepare)
+                _group.together("load", loading.fit.report)
+                stack.enter_context(lock := LOCK)
+                if all(_group.gather_objects("load", loading.is_as_planned())):
+                    return loading.overwrite()
 
 
 class _Loading:
-    """One rank's share of a load. Only `overwrite` changes the model or the optimizer."""
+    """One rank's share of a load. Only `overwrite` changes the model or the optimizers."""
 
-    def __init__(
-        self, stack: contextlib.ExitStack, chain: Chain, model: nn.Module, optimizer: Any
-    ) -> None:
-        self._stack, self._chain, self._optimizer = stack, chain, optimizer
-        self._contents = contents = ModelContents("load", model)
-        self._state: OptimizerContents | None = None
+    def __init__(self, stack: contextlib.ExitStack, chain: Chain, model: nn.Module) -> None:
+        self._stack, self._chain = stack, chain
         self._last, self._records = chain.part(chain.last), chain.records(chain.last)
         self._catalog = records.catalog(self._last, self._records)
-        self._tables: list[Incoming] = []
+        is_format_1 = self._last.notes.checksum is None
+        self._last.verify(self._last.extents if is_format_1 else [self._last.notes])
+        self._notes = self._last.read_notes()
+        with LOCK:
+            self._contents = ModelContents("load", model, {*self._catalog, *self._records})
+
+    def match(self, optimizers: Sequence[Any], averaged: Sequence[Any], strict: bool) -> None:
+        """Find what in the checkpoint goes where."""
+        contents, notes, last = self._contents, self._notes, self._last
+        dynamic = {k: last.tensors[r.column(0)] for k, r in self._records.items() if r.rows is None}
+        self.fit = Fit(contents, self._catalog, strict)
+        with LOCK:
+            self.fit.compare(dynamic, self._records, notes)
+        saved = [*filter(None, [notes["optimizer"], *notes.get("optimizers", ())])]
+        self._optimizers: list[Any] = []
+        self._states: list[OptimizerContents] = []
+        for optimizer in optimizers:
+            state = OptimizerContents("load", optimizer, contents)
+            if state.prepare(self.fit, saved, needs_average=optimizer in averaged):
+                self._optimizers.append(optimizer)
+                self._states.append(state)
+
         by_rows = {contents.params[key] for key in self._records if key in contents.params}
-        trained, seen = watching.bindings_of(optimizer, by_rows), set()
+        trained = watching.bindings_of(self._optimizers, by_rows)
+        tables: dict[Tensor, Incoming] = {}
         for key, record in self._records.items():
             if key not in (contents.dynamic if record.rows is None else contents.entries):
-                continue  # `check` will refuse that.
+                continue
             param = contents.params[key] if key in contents.params else contents.entries[key].tensor
-            if param not in seen:  # It may be tied.
-                seen.add(param)
-                its_state = f"optimizer.{contents.names.get(param)}."
-                owned = optimizer is not None and record.is_optimizers and key == record.columns[0]
-                owned &= all(column.startswith(its_state) for column in record.columns[1:])
-                self._tables.append(
-                    Incoming(chain, key, param, contents, trained if owned else None)
+            name = record.columns[0].removeprefix("model.")
+            is_wanted = record.is_optimizers and any(s.has_saved(name) for s in self._states)
+            if is_wanted and key == record.columns[0] and contents.names.get(param) != name:
+                fault = f"{key} was trained, but here is not a parameter of its own"
+                raise misfit(fault, "To load the model alone, pass no optimizer")
+            if param not in tables:  # It may be tied.
+                owned = is_wanted and key == record.columns[0]
+                tables[param] = Incoming(
+                    self._chain, key, param, contents, trained if owned else None
                 )
+        self._tables = list(tables.values())
 
     def describe(self) -> list[str]:
         """List what all ranks must agree on."""
         facts = [*tensors.describe(self._contents.entries), *self._contents.dynamic]
-        return [*facts, "no optimizer" if self._optimizer is None else "an optimizer"]
+        return [*facts, *["an optimizer"] * len(self._states), "no optimizer"]
 
     def plan(self) -> None:
         """Find the parts that each table needs, which are the same on every rank."""
-        own = _group.together("load", lambda: [table.find_position() for table in self._tables])
+
+        def find_positions() -> list[int | None]:
+            with LOCK:
+                return [table.find_position() for table in self._tables]
+
+        own = _group.together("load", find_positions)
         positions = zip(*_group.gather_objects("load", own), strict=True)
 
         def go_back() -> None:
@@ -123,7 +176,7 @@ class _Loading:
     def _plain_keys(self) -> list[str]:
         """List the tensors that are read as they stand in the last part."""
         by_rows = {key for record in self._records.values() for key in record.columns}
-        wanted = ("model.",) if self._optimizer is None else ("model.", "optimizer.")
+        wanted = ("model.",) if not self._states else ("model.", "optimizer.")
         keys = (key for key in self._catalog if key not in by_rows and key not in self._records)
         return [key for key in keys if key.startswith(wanted)]
 
@@ -136,54 +189,52 @@ class _Loading:
             chain.part(number).verify(chain.part(number).extents[(rank + number) % ranks :: ranks])
         if first > chain.last:
             blocks = (block for key in self._plain_keys() for block in self._catalog[key].blocks)
-            self._last.verify([self._last.notes, *(block.extent for block in blocks)][rank::ranks])
+            self._last.verify([block.extent for block in blocks][rank::ranks])
 
-    def check(self, needs_average: bool) -> None:
-        self._notes = notes = self._last.read_notes()
-        dynamic = {
-            k: self._last.tensors[r.column(0)] for k, r in self._records.items() if r.rows is None
-        }
-        self._contents.check(self._catalog, dynamic, notes["model"])
-        if self._optimizer is not None:
-            self._state = OptimizerContents("load", self._optimizer, self._contents)
-            self._zeros = self._state.prepare(
-                self._catalog, notes["optimizer"], needs_average=needs_average
-            )
-            served = {table.record.columns[0] for table in self._tables if table.is_optimizers}
-            for key, record in self._records.items():
-                if record.is_optimizers and record.columns[0] not in served:
-                    fault = f"{key} was trained, but here is not a parameter of its own"
-                    raise misfit(fault, "To load the model alone, pass no optimizer")
+    def work_out(self) -> None:
+        """Do all that needs no write to the model."""
         for table in self._tables:
             table.read_schedules()
+            table.set_moments_aside()
             table.make_room()
+
+    def is_as_planned(self) -> bool:
+        return all(table.is_as_planned() for table in self._tables)
 
     def overwrite(self) -> Any:
         """Load everything, and return `extra`."""
-        contents, state = self._contents, self._state
+        contents, stand_ins = self._contents, self.fit.stand_ins
         held: dict[Tensor, dict[str, Tensor]] = {}
         followed_state = {
             t.param: t.kept_state() for t in self._tables if t.follows and t.is_optimizers
         }
-        if state is not None:  # It has the last say, and changes nothing if it refuses.
-            held = _group.together("load", state.load, self._zeros)
-            del self._zeros
-            held |= followed_state
-            for param, slots in followed_state.items():
-                state.adopt(param, slots)
+        for state in self._states:  # It has the last say, and changes nothing if it refuses.
+            held |= _group.together("load", state.load)
+        held |= followed_state
+        self._adopt(followed_state)
         kept = {table.param for table in self._tables if table.follows}
-        watching.forget(set(contents.params.values()) - kept)
+        watching.forget({*contents.params.values(), *stand_ins} - kept)
 
+        targets = {param: held.pop(param) for param in stand_ins if param in held}
+        for param, slots in targets.items():
+            stand_in, prefix = stand_ins[param], f"optimizer.{contents.names[param]}."
+            held[stand_in.entry.tensor] = {
+                s: stand_in.zeros(self._catalog[prefix + s]) for s in slots
+            }
         entries = dict(contents.entries)
         for param, slots in held.items():
             name, layout = contents.names[param], contents.layouts.get(param)
             entries |= {f"optimizer.{name}.{s}": Entry(t, layout) for s, t in slots.items()}
-        tensors.fill(self._last, {key: entries[key] for key in self._plain_keys()})
+        tensors.fill(self._last, {k: entries[k] for k in self._plain_keys() if k in entries})
         del entries
         followed = [(table, self._load_table(table, held)) for table in self._tables]
-        if state is not None:
-            adopted = {param for param in list(held) if state.adopt(param, held.pop(param))}
-            watching.bindings_of(self._optimizer, adopted)  # That converts them to its own width.
+        for param, stand_in in stand_ins.items():
+            stand_in.copy(stand_in.entry.tensor, param.detach())
+            for slot, tensor in held.pop(stand_in.entry.tensor, {}).items():
+                stand_in.copy(tensor, targets[param][slot])
+        held |= targets
+        del targets
+        watching.bindings_of(self._optimizers, self._adopt(held))  # That converts their width.
 
         for incoming, loaded in followed:
             if loaded is not None:
@@ -191,24 +242,29 @@ class _Loading:
         for key, module in contents.dynamic.items():
             module._index.restore_start(self._notes.get("starts", {}).get(key))
         contents.finish(self._notes["model"], {t.param for t, table in followed if table})
-        if state is not None:
-            state.finish(self._notes["optimizer"])
+        for state in self._states:
+            state.finish()
         return self._notes["extra"]
+
+    def _adopt(self, held: dict[Tensor, dict[str, Tensor]]) -> set[Tensor]:
+        """Hand state to its optimizers, and return the parameters for which that was news."""
+        pairs = [(state, param) for state in self._states for param in held if state.has(param)]
+        return {param for state, param in pairs if state.adopt(param, held.pop(param))}
 
     def _load_table(self, incoming: Incoming, held: dict[Tensor, Any]) -> Table | None:
         """Load one table, and return it unless the next load will have to start afresh."""
-        param, state = incoming.param, self._state
-        if not incoming.is_optimizers or state is None:
+        param = incoming.param
+        if not incoming.is_optimizers:
             table = incoming.kept if incoming.follows and incoming.kept else incoming.prepare({})
             self._stack.callback(watching.leave, table)
             incoming.apply(table)
-            if table is table_of(param) and not (state and state.has(param)):
+            if table is table_of(param) and not any(state.has(param) for state in self._states):
                 return table
             table.let_go_of_state()
             return None
 
         tensors = held.pop(param, {})
-        binding = watching.bindings_of(self._optimizer, {param}).get(id(param))
+        binding = watching.bindings_of(self._optimizers, {param}).get(id(param))
         if binding is not None and incoming.can_use(table := binding.table):
             self._stack.callback(watching.leave, table)
             incoming.apply(table)

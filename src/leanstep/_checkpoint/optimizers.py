@@ -5,16 +5,17 @@ name, without the tensors that have rows) and `stored` (the names of those). If 
 average, that is one more piece of state, and the notes have its `ema_decay`.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch import Tensor
 
 from leanstep import _shards, optim
 from leanstep._backends import memory
-from leanstep._checkpoint.contents import ModelContents, is_dense, misfit, require_same_names
-from leanstep._checkpoint.index import Stored
+from leanstep._checkpoint.contents import ModelContents, is_dense, wrong_type
+from leanstep._checkpoint.fitting import Fit
 from leanstep._checkpoint.tensors import Entry
 from leanstep._rules.average import AVERAGE
 from leanstep._rules.encoding import Format
@@ -30,25 +31,41 @@ def _unwrapped(optimizer: Any) -> Any:
     return getattr(optimizer, "optimizer", optimizer)  # Accelerate and Lightning wrap it.
 
 
-def take_apart(caller: str, given: Any) -> tuple[Any, bool]:
-    """Return the optimizer that a call was given, and whether its `EMA` came with it."""
-    items = given if isinstance(given, list | tuple) else [given]
-    averages = [item for item in items if isinstance(item, optim.EMA)]
-    optimizer, *others = [item for item in items if not isinstance(item, optim.EMA)] or [None]
-    if others:
-        raise TypeError(
-            f"{caller}: got {1 + len(others)} optimizers. Pass the one that trains the tables, "
-            "with its EMA if it has one, and keep others' state dicts in `extra`."
-        )
-    averaging = getattr(_unwrapped(optimizer), "_averaging", None)
-    if any(ema._averaging is not averaging for ema in averages):
+def take_apart(caller: str, given: Any) -> tuple[list[Any], list[Any]]:
+    """Return the optimizers that a call was given, and those whose `EMA` came with them."""
+    items = given if isinstance(given, list | tuple) else [] if given is None else [given]
+    optimizers = [item for item in items if not isinstance(item, optim.EMA)]
+    averaged = [item._averaging for item in items if isinstance(item, optim.EMA)]
+    seen: set[Tensor] = set()
+    for optimizer in optimizers:
+        if not hasattr(optimizer, "param_groups"):
+            repair = "Pass optimizers and their EMAs, and keep other state dicts in `extra`"
+            raise wrong_type(caller, "optimizer", optimizer, repair)
+        params = {param for group in optimizer.param_groups for param in group["params"]}
+        if not seen.isdisjoint(params):
+            raise ValueError(
+                f"{caller}: two of the optimizers have the same parameter, and a checkpoint holds "
+                "one state for each. Keep one's state dict in `extra`. Nothing was changed."
+            )
+        seen |= params
+        if (averaging := _averaging(optimizer)) is not None:
+            averaging.refuse_if_applied(caller)
+    owners = [[o for o in optimizers if _averaging(o) is averaging] for averaging in averaged]
+    if not all(owners):
         raise ValueError(
             f"{caller}: an EMA is kept with its optimizer's state, and this one isn't that of an "
             "optimizer in the call. Pass [optimizer, ema]. Nothing was changed."
         )
-    if averaging is not None:
-        averaging.refuse_if_applied(caller)
-    return optimizer, bool(averages)
+    return optimizers, [found[0] for found in owners]
+
+
+def _averaging(optimizer: Any) -> Any:
+    return getattr(_unwrapped(optimizer), "_averaging", None)
+
+
+def _shared(group: Mapping[str, Any], names: Collection[str]) -> int:
+    """Count the parameters of a saved group that have one of some names."""
+    return sum(name in names for name in group["params"])
 
 
 def _can_be_joined(state: Any, shard: Tensor) -> bool:
@@ -71,7 +88,7 @@ class OptimizerContents:
     def __init__(self, caller: str, optimizer: torch.optim.Optimizer, model: ModelContents) -> None:
         self._optimizer, self._model = optimizer, model
         self.is_ours = isinstance(_unwrapped(optimizer), optim.Optimizer)
-        self._averaging = getattr(_unwrapped(optimizer), "_averaging", None)
+        self._averaging = _averaging(optimizer)
         params = [param for group in optimizer.param_groups for param in group["params"]]
         for param in params:
             if param not in model.names:
@@ -82,6 +99,10 @@ class OptimizerContents:
                 )
         _shards.cut_state({} if self.is_ours else optimizer.state)  # Ours see to that themselves.
         self._params = {model.names[param]: param for param in params}
+
+    def has_saved(self, name: str) -> bool:
+        """Tell whether `prepare` has found state for one of its parameters."""
+        return name in self._params and name in self._notes["state"]
 
     def has(self, param: Tensor) -> bool:
         return self._params.get(self._model.names.get(param, "")) is param
@@ -120,48 +141,65 @@ class OptimizerContents:
         notes = {"kind": kind, "groups": groups, "state": state, "stored": stored}
         return entries, notes | ({"ema_decay": self._averaging.decay} if self._averaging else {})
 
-    def prepare(
-        self, stored: Mapping[str, Stored], notes: Mapping[str, Any] | None, *, needs_average: bool
-    ) -> dict[str, Any]:
-        """Check a checkpoint, and return its state dict with zeros for the stored tensors."""
-        model_only = "To load the model alone, pass no optimizer"
-        if notes is None:
-            raise misfit("the checkpoint was saved without an optimizer", model_only)
-        if notes["kind"] != (kind := type(self._optimizer).__name__):
-            raise misfit(f"the checkpoint has the state of {notes['kind']}, not {kind}", model_only)
+    def prepare(self, fit: Fit, saved: Sequence[Any], *, needs_average: bool) -> bool:
+        """Find this optimizer among the `saved` notes, and tell whether it can be loaded."""
+        model_only, kind = "To load the model alone, pass no optimizer", type(self._optimizer)
+        if not saved:
+            fit.note("the checkpoint was saved without an optimizer", model_only)
+            return False
+        self._notes = notes = max(
+            saved, key=lambda n: sum(_shared(group, self._params) for group in n["groups"])
+        )
+        if notes["kind"] != kind.__name__:
+            fault = f"the checkpoint has the state of {notes['kind']}, not {kind.__name__}"
+            fit.note(fault, model_only)
+            return False
         if needs_average and "ema_decay" not in notes:
-            raise misfit("the checkpoint was saved without an EMA", "Load it, and then make one")
+            fit.note("the checkpoint was saved without an EMA", "Load it, and then make one")
         ours, repair = self._optimizer.param_groups, "Group the parameters as they were"
         if len(notes["groups"]) != len(ours):
             counts = f"{len(notes['groups'])} parameter groups, and the optimizer {len(ours)}"
-            raise misfit(f"the checkpoint has {counts}", repair)
+            fit.note(f"the checkpoint has {counts}", repair)
         indices, groups = {name: i for i, name in enumerate(self._params)}, []
-        for i, (saved, group) in enumerate(zip(notes["groups"], ours, strict=True)):
+        for i, group in enumerate(ours):
             names = [self._model.names[param] for param in group["params"]]
-            require_same_names(f"the optimizer's group {i}", saved["params"], names, repair)
-            options = {key: value for key, value in saved.items() if key != "param_names"}
+            choices = [*notes["groups"][i : i + 1], *notes["groups"]]
+            closest = max(choices, key=functools.partial(_shared, names=set(names)))
+            fit.compare_names(f"the optimizer's group {i}", closest["params"], names, repair)
+            theirs = group if names and not _shared(closest, set(names)) else closest
+            options = {key: value for key, value in theirs.items() if key != "param_names"}
             options |= _shards.owner_of(group)
             groups.append(options | {"params": [indices[name] for name in names]})
 
-        for name in notes["state"]:
+        state = {}
+        for name, values in notes["state"].items():
+            if name not in self._params or f"model.{name}" in fit.dropped:
+                continue
             if f"model.{name}" in self._model.dynamic and not self.is_ours:
                 raise _foreign("load", self._optimizer, name)
-        state = {indices[name]: dict(values) for name, values in notes["state"].items()}
-        for name, slots in notes["stored"].items():
-            param = self._params[name]
-            for slot in slots:
-                tensor = stored[f"optimizer.{name}.{slot}"]
-                rows = len(param) if param in self._model.layouts else tensor.shape[0]
-                shape, dtype = (rows, *tensor.shape[1:]), tensor.dtype
-                state[indices[name]][slot] = memory.zeros(shape, dtype, param.device)
-        return {"state": state, "param_groups": groups}
+            slots = notes["stored"][name]
+            state[indices[name]] = dict(values) | {s: self._blank(fit, name, s) for s in slots}
+        self._zeros = {"state": state, "param_groups": groups}
+        return True
 
-    def load(self, zeros: dict[str, Any]) -> dict[Tensor, dict[str, Tensor]]:
-        """Load what `prepare` gave. Return the tensors, by parameter, that are yet to be filled.
+    def _blank(self, fit: Fit, name: str, slot: str) -> Tensor:
+        """Make room for a piece of state. Rows that the checkpoint lacks keep what they have."""
+        param, key = self._params[name], f"optimizer.{name}.{slot}"
+        shape, dtype, _ = fit.stored[key]
+        stand_in, own = fit.stand_ins.get(param), self._optimizer.state.get(param, {}).get(slot)
+        if param in self._model.layouts or (stand_in and shape[0] == stand_in.entry.shape[0]):
+            shape = torch.Size((len(param), *shape[1:]))
+        zeros = memory.zeros(shape, dtype, param.device)
+        keeps = stand_in and isinstance(own, Tensor) and is_dense(own) and own.shape == shape
+        return zeros.copy_(cast(Tensor, own)) if keeps else zeros
+
+    def load(self) -> dict[Tensor, dict[str, Tensor]]:
+        """Load what `prepare` found. Return the tensors, by parameter, that are yet to be filled.
 
         They are the optimizer's own, so that there is never a second copy, unless it holds its
         state in another width than the checkpoint does. Those are for `adopt`.
         """
+        zeros = vars(self).pop("_zeros")
         with left_out():
             self._optimizer.load_state_dict(zeros)
         params, empty = list(self._params.values()), {}
@@ -172,9 +210,9 @@ class OptimizerContents:
             empty[params[index]] = {slot: held[slot] for slot in saved} if fits else saved
         return empty
 
-    def finish(self, notes: Mapping[str, Any]) -> None:
+    def finish(self) -> None:
         """Once everything is loaded, drop averages that aren't wanted, or start missing ones."""
-        decay = notes.get("ema_decay")
+        decay = self._notes.get("ema_decay")
         if self._averaging is not None and decay is not None:
             self._averaging.decay, self._averaging.is_new = float(decay), False
         elif self._averaging is not None:

@@ -1,12 +1,13 @@
 """The tables of a model that is being saved: which rows each has to write, and writing them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from leanstep._checkpoint import compaction, records, schedule, tensors, watching
+from leanstep._checkpoint import compaction, records, schedule, tensors, watching, whole_saves
 from leanstep._checkpoint.compaction import Estimate
 from leanstep._checkpoint.contents import ModelContents
 from leanstep._checkpoint.records import Record
@@ -14,9 +15,9 @@ from leanstep._checkpoint.tensors import Entry
 from leanstep._checkpoint.writer import Writer
 from leanstep._tables.binding import TableBinding
 from leanstep._tables.changes import Journal
-from leanstep._tables.modules import is_table_module, table_weights
+from leanstep._tables.snapshot import Snapshot
 from leanstep._tables.table import Table
-from leanstep._tables.weight import Weight, own
+from leanstep._tables.weight import Weight, own, reclaim
 from leanstep.distributed import _group
 from leanstep.optim import Optimizer
 
@@ -39,7 +40,8 @@ class Outgoing:
     Attributes:
         keys: Those of its weights in the checkpoint. Tied weights have several.
         record: What the index is to say of it.
-        journal: Its changes since the last part of the chain, if they are known.
+        journal: Its changes since its last incremental save, if they are known.
+        why_whole: What keeps this save from writing only those, if anything does.
     """
 
     def __init__(
@@ -57,9 +59,19 @@ class Outgoing:
         self.layout, self.dynamic = contents.layouts.get(param), contents.dynamic.get(self.keys[0])
         self.is_sharded = self.dynamic._is_sharded if self.dynamic else self.layout is not None
         self.is_optimizers = binding is not None
-        self.journal: Journal | None = None
         self.schedule: schedule.Schedule | None = None
         self._changed = torch.empty(0)
+        self._snapshot: Snapshot | None = None
+        self._next_journal: Journal | None = None
+        self._rows, self._clock = table.shape[0], 0
+        if self.dynamic:  # Asking for its vocabulary has it drop its idle ids.
+            vocabulary = self.dynamic._index.vocabulary
+            admitted, self._clock = vocabulary.admitted, vocabulary.clock
+            self._rows, self._waiting = len(admitted), torch.from_numpy(vocabulary.list_waiting())
+            self._keys = admitted.ids[: admitted.top], admitted.last_used[: admitted.top]
+        changes = watching.changes_of(table) if incremental and not table.shows_average else None
+        self.journal = changes if isinstance(changes, Journal) else None
+        self.why_whole = None if self.journal else table.why_unknown or "it was loaded or replaced"
 
         # Before the first step there is no telling whether rows will move by themselves.
         trainer: Any = table.state.is_in_use()
@@ -85,28 +97,55 @@ class Outgoing:
         pairs = zip(self.record.columns, self._columns, strict=True)
         return {} if self.dynamic else {key: Entry(column, self.layout) for key, column in pairs}
 
+    def restart(self) -> None:
+        """Record the changes from now on, for the save after this one."""
+        if not self.table.shows_average:  # The trained weights would come back unseen.
+            keys = self.keys + self.record.columns
+            self._next_journal = Journal(self.table.columns, "", self._clock, keys)
+            watching.watch(self.param, self.table, self._next_journal)
+
+    def freeze(self, backlogs: dict[Any, Any]) -> None:
+        """From now on, go by the table as it is at this moment."""
+        if self.dynamic:
+            self._keys = self._keys[0].copy(), self._keys[1].copy()
+        self._snapshot = Snapshot(self.table, backlogs)
+        if self.table.lent and reclaim(self.table, [self.param]) is not None:
+            self.table.keep(None)
+
+    def finish(self, part: str | None) -> None:
+        """End the save, which has published `part`, or else has failed."""
+        if self._snapshot is not None:
+            self._snapshot.close()
+        if (journal := self._next_journal) is None or self.table.changes is not journal:
+            return
+        if part is not None:
+            journal.since = part
+        elif self.journal is not None:
+            journal.prepend(self.journal, self.table.columns)
+        else:
+            self.table.forget_changes("the save before failed")
+
     def report(self, last_part: str | None) -> Report:
         """Find what has changed since the chain's last part."""
-        rows, waiting = self.table.columns.rows, 0
-        if self.dynamic:  # Asking for its vocabulary has it drop its idle ids.
-            vocabulary = self.dynamic._index.vocabulary
-            rows, waiting = len(vocabulary.admitted), 24 * len(vocabulary.waiting)
-        changes = self.table.changes
-        if not (
-            isinstance(changes, Journal)
-            and not self.table.shows_average
-            and (changes.since, changes.saved_as) == (last_part, self.keys + self.record.columns)
-            and watching.changes_of(self.table)
-        ):
-            return Report(rows, None, 0, waiting)
-        self.journal, self._changed, other = changes, changes.rows(), 0
-        if self.dynamic:
-            self._changed = self.dynamic._rows_to_save(self._changed, since=changes.clock)
-            other = self.dynamic._rest(changes.clock)["waiting"].nbytes
-            other += sum(ids.nbytes for ids in changes.removals)
-        self.schedule = schedule.encode(changes.steps) if changes.steps else None
+        journal, waiting = self.journal, self._waiting.nbytes if self.dynamic else 0
+        wanted = last_part, self.keys + self.record.columns
+        if journal is None or (journal.since, journal.saved_as) != wanted:
+            self.why_whole = self.why_whole or whole_saves.ELSEWHERE
+            return Report(self._rows, None, 0, waiting)
+        self._changed, other = journal.rows(), 0
+        if self.dynamic:  # A lookup changes an id's time, even if no step follows.
+            times = self._keys[1]
+            rows = np.union1d(self._changed.numpy(), np.flatnonzero(times > journal.clock))
+            rows = rows[rows < len(times)]
+            self._changed = torch.from_numpy(rows[times[rows] > 0])
+            other = self._waiting_since(journal.clock).nbytes
+            other += sum(ids.nbytes for ids in journal.removals)
+        self.schedule = schedule.encode(journal.steps) if journal.steps else None
         checksum = self.schedule.checksum() if self.schedule else 0
-        return Report(rows, len(self._changed), checksum, waiting, other)
+        return Report(self._rows, len(self._changed), checksum, waiting, other)
+
+    def _waiting_since(self, clock: int) -> Tensor:
+        return self._waiting[self._waiting[:, 2] > clock]
 
     def _shares(self, reports: list[Report]) -> list[Report]:
         return reports if self.is_sharded else reports[:1]
@@ -122,6 +161,7 @@ class Outgoing:
         size += sum(report.other_bytes for report in shares)
         whole = Estimate(size, len(self._columns), size)
         if any(r.changed is None or r.schedule != reports[0].schedule for r in reports):
+            self.why_whole = self.why_whole or whole_saves.OTHER_RANK
             return whole, None
         assert self.journal is not None
         counts, row_bytes = [report.changed or 0 for report in shares], self._row_bytes + 8 * lists
@@ -132,71 +172,107 @@ class Outgoing:
         if self.schedule is not None:
             size += self.schedule.steps.nbytes + len(self.schedule.describe())
             work += compaction.catching_up(table, self.journal.steps, len(reports))
+        if size >= whole.nbytes:
+            self.note_too_costly()
         return whole, Estimate(size, blocks, work) if size < whole.nbytes else None
 
-    def write_rows(self, writer: Writer) -> None:
-        """Write what isn't in `entries`: the changed rows, or all of a dynamic table's."""
-        record, dynamic, table = self.record, self.dynamic, self.table
-        if record.whole:
-            table.flush()
-            if dynamic is None:
-                return
-            rows = dynamic._live_rows()
+    def note_too_costly(self) -> None:
+        is_replayed = self.journal and any(step.catch_up is None for step in self.journal.steps)
+        self.why_whole = whole_saves.REPLAYED if is_replayed else whole_saves.TOO_MANY
+
+    def write_as_increment(self) -> None:
+        self.record = self.record._replace(whole=False)
+        if self._snapshot is not None:
+            self._snapshot.narrow(self._changed)
+
+    def _export(self, rows: Tensor) -> list[Tensor]:
+        return (self._snapshot or self.table).export(rows)[: len(self._columns)]
+
+    def write(self, writer: Writer) -> None:
+        """Write the table's rows. Every rank must call this."""
+        if self._snapshot is None:  # Every replica does so, and so rounds alike.
+            rows = None if self.record.whole else self._changed
+            _group.together("save", self.table.make_current, rows, None)
+        if self.dynamic or not self.record.whole:
+            _group.together("save", self._write_listed, writer)
+        elif self._snapshot is None:
+            tensors.write(writer, self.entries())
         else:
-            table.settle(rows := self._changed)  # Every replica does so, and so rounds alike.
+            self._write_in_order(writer)
+        if self._snapshot is not None:
+            self._snapshot.close()
+
+    def _write_in_order(self, writer: Writer) -> None:
+        """Write a whole snapshot as `tensors.write` would, with one block for each rank a turn."""
+        (rank, ranks), length = _group.position(), self.record.rows or 0
+        blocks = tensors.cut_list(length, length * self._row_bytes)
+
+        def add(block: range | None, columns: Sequence[Tensor] | None) -> None:
+            if block is not None:
+                columns = columns or self._export(self._ids(block.start, block.stop))
+                for key, values in zip(self.record.columns, columns, strict=True):
+                    writer.add(key, values, block.start)
+
+        for first in range(0, len(blocks), ranks):
+            turn, columns = blocks[first : first + ranks], None
+            if self.layout is not None:  # A turn is laid out like a small table of its own.
+                start, layout = turn[0].start, self.layout
+                small = layout._replace(rows=turn[-1].stop - start)
+                rows = self._ids(start // ranks, start // ranks + small.own_rows)
+                within = [range(block.start - start, block.stop - start) for block in turn]
+                own_rows = _group.together("save", self._export, rows)
+                columns = [next(small.collect("save", own, within)) for own in own_rows]
+            _group.together("save", add, turn[rank] if rank < len(turn) else None, columns)
+
+    def _ids(self, start: int, stop: int) -> Tensor:
+        return torch.arange(start, stop, device=self.table.device)
+
+    def _write_listed(self, writer: Writer) -> None:
+        """Write the changed rows, or all of a dynamic table's."""
+        record, journal = self.record, None if self.record.whole else self.journal
         if not self.is_sharded and _group.position()[0] != 0:
             return
+        rows = self._changed if journal else torch.from_numpy(np.flatnonzero(self._keys[1]))
         for block in tensors.cut_list(len(rows), len(rows) * (self._row_bytes + 16)):
             chosen = rows[block.start : block.stop]
             for name, values in self._identify(chosen):
                 writer.add(record.key(name), values)
-            for number, values in enumerate(table.export(chosen)[: len(self._columns)]):
+            for number, values in enumerate(self._export(chosen)):
                 writer.add(record.column(number), values)
-        if dynamic is not None:
-            journal = None if record.whole else self.journal
-            rest = dynamic._rest(journal.clock if journal else 0)
-            writer.add(record.key(records.WAITING), rest["waiting"])
-            writer.add(record.key(records.CLOCK), rest["clock"][None])
+        if self.dynamic is not None:
+            waiting = self._waiting_since(journal.clock if journal else 0)
+            writer.add(record.key(records.WAITING), waiting)
+            writer.add(record.key(records.CLOCK), waiting.new_tensor([self._clock]))
             removals = journal.removals if journal else []
             writer.add(record.key(records.REMOVED), torch.cat([rows[:0], *removals]))
 
     def _identify(self, rows: Tensor) -> Iterator[tuple[str, Tensor]]:
         if self.dynamic is not None:
-            yield from zip((records.IDS, records.LAST_USED), self.dynamic._keys(rows), strict=True)
+            for name, values in zip((records.IDS, records.LAST_USED), self._keys, strict=True):
+                yield name, torch.from_numpy(values[rows.numpy()])
         elif self.layout is not None:
             yield records.IDS, rows * self.layout.ranks + self.layout.rank
         else:
             yield records.IDS, rows
 
-    def restart(self, part: str) -> None:
-        """Record the changes from now on, as those since a part that has been published."""
-        if self.table.shows_average:  # The trained weights will come back unseen.
-            return
-        clock = self.dynamic._index.vocabulary.clock if self.dynamic else 0
-        journal = Journal(self.table.columns, part, clock, self.keys + self.record.columns)
-        watching.watch(self.param, self.table, journal)
 
-
-def embeddings(model: nn.Module) -> set[Tensor]:
-    """Find the parameters whose gradients will be sparse, if they get any."""
-    tables = filter(is_table_module, model.modules())
-    return {p for t in tables for p in table_weights(t) if t.sparse or not p.requires_grad}
-
-
-def find_tables(contents: ModelContents, optimizer: Any, *, incremental: bool) -> list[Outgoing]:
-    """List the tables that are to be saved by rows."""
+def find_tables(
+    contents: ModelContents, optimizers: Sequence[Any], *, incremental: bool, background: bool
+) -> list[Outgoing]:
+    """List the tables that are to be read by rows."""
     dynamic = {module.weight for module in contents.dynamic.values()}
-    known = embeddings(contents.module) if incremental else set()
-    theirs = {p for group in optimizer.param_groups for p in group["params"]} if optimizer else ()
-    is_ours = isinstance(getattr(optimizer, "optimizer", optimizer), Optimizer)
+    known = {
+        p for p, is_sparse in contents.embeddings().items() if is_sparse or not p.requires_grad
+    }
+    others = (o for o in optimizers if not isinstance(getattr(o, "optimizer", o), Optimizer))
+    unseen = {p for o in others for g in o.param_groups for p in g["params"] if p.requires_grad}
     tables: dict[Tensor, Table] = {}
     for param in dict.fromkeys(contents.params.values()):
-        by_rows = param in known or (incremental and isinstance(param, Weight))
-        unseen = not is_ours and param.requires_grad and param in theirs
-        by_rows = by_rows and param.dim() > 0 and param.dtype in _DTYPES and not unseen
+        by_rows = (incremental or background) and (param in known or isinstance(param, Weight))
+        by_rows = by_rows and param.dim() > 0 and param.dtype in _DTYPES and param not in unseen
         if (by_rows or param in dynamic) and (table := own(param)) is not None:
             tables[param] = table
-    bindings = watching.bindings_of(optimizer, tables)
+    bindings = watching.bindings_of(optimizers, tables)
     return [
         Outgoing(param, table, contents, bindings.get(id(param)), incremental=incremental)
         for param, table in tables.items()

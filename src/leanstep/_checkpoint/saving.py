@@ -4,14 +4,15 @@ import contextlib
 import io
 import os
 import pickle
-import warnings
+from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
-from leanstep._checkpoint import compaction, manifest, outgoing, records, tensors
+from leanstep._checkpoint import background as in_background
+from leanstep._checkpoint import compaction, manifest, outgoing, records, tensors, whole_saves
 from leanstep._checkpoint.compaction import Estimate
 from leanstep._checkpoint.contents import ModelContents, check_arguments, check_count
 from leanstep._checkpoint.index import Part
@@ -21,31 +22,25 @@ from leanstep._checkpoint.optimizers import OptimizerContents, Optimizers, take_
 from leanstep._checkpoint.outgoing import Outgoing
 from leanstep._checkpoint.tensors import Entry
 from leanstep._checkpoint.writer import Writer, write_index
-from leanstep._interrupts import Uninterrupted
 from leanstep._tables.lock import LOCK
 from leanstep._tables.weight import Weight
 from leanstep._torch import eager
-from leanstep._warnings import DenseCostWarning
 from leanstep.distributed import _group
 
-#: For each big table, how many incremental saves in a row have not known what changed in it.
-_UNKNOWN: Any = WeakIdKeyDictionary()
-_BIG, _UNKNOWN_BEFORE_WARNING = 2**26, 4
 
-
-def _check_notes(notes: dict[str, Any]) -> int:
-    """Return the size of the notes, unless they couldn't be loaded."""
+def _copy_notes(notes: dict[str, Any]) -> tuple[dict[str, Any], int]:
+    """Return a copy of the notes, and their size, unless they couldn't be loaded."""
     buffer = io.BytesIO()
     try:
         torch.save(notes, buffer)
-        torch.load(io.BytesIO(buffer.getvalue()), map_location="cpu", weights_only=True)
+        copied = torch.load(io.BytesIO(buffer.getvalue()), map_location="cpu", weights_only=True)
     except (pickle.PickleError, AttributeError, TypeError) as error:
         raise TypeError(
             "save: `extra`, an optimizer's option or a module's extra state holds something that "
             "torch.load(weights_only=True) couldn't read back. Use tensors, numbers, strings, "
             "lists and dicts: a scheduler's state_dict(), not the scheduler. Nothing was written."
         ) from error
-    return buffer.tell()
+    return copied, buffer.tell()
 
 
 @eager
@@ -56,8 +51,9 @@ def save(
     *,
     extra: Any = None,
     incremental: bool = False,
+    background: bool = False,
     keep: int = 1,
-) -> None:
+) -> Future[None] | None:
     """Write a checkpoint. In a process group, every rank must call this.
 
     It replaces the checkpoint at `path` atomically: if the save fails or is killed, that one
@@ -66,12 +62,15 @@ def save(
     Args:
         path: A directory that all ranks share, or a URL such as `s3://bucket/run`.
         model: The model, with or without sharded tables, wrapped or not.
-        optimizer: Its optimizer, ours or torch's, or `[optimizer, ema]`.
+        optimizer: Its optimizer, ours or torch's, or a list of optimizers and their `EMA`s.
         extra: Anything small that should be saved in the same step, such as a scheduler's state
             dict and the position in the data. Rank 0's is kept, and `load` returns it.
         incremental: Of each table, write only the rows that have changed since the last
             incremental save to `path`, and the schedule that the other rows have gone through.
             The first save is whole, and so is one now and then, which keeps the chain short.
+        background: Return a future at once, and write the state as it is now while training
+            goes on. A table's row is copied only if it changes meanwhile; other tensors are
+            copied now. The next save waits for this one, and raises its error if it failed.
         keep: How many saves to keep, this one among them. `load(back=k)` opens an earlier one.
 
     Raises:
@@ -90,41 +89,53 @@ def save(
         ...     leanstep.load(path, table, optimizer)
         {'step': 2}
     """
-    optimizer, _ = take_apart("save", optimizer)
-    check_arguments("save", path, model, optimizer)
+    optimizers, _ = take_apart("save", optimizer)
+    check_arguments("save", path, model)
     check_count("save", "keep", keep, 1)
     location = locate("save", path)
-    with Uninterrupted(LOCK), torch.no_grad(), contextlib.ExitStack() as stack:
-        saving = _group.together("save", _Saving, model, optimizer, extra, incremental)
+    with in_background.turn(), LOCK, torch.no_grad():
+        saving = _group.together("save", _Saving, model, optimizers, extra, incremental, background)
         repair = "Every rank must save the same model and optimizer. Nothing was written."
         _group.require_same("save", saving.describe(), repair)
-        chain = _group.from_leader("save", stack.enter_context, manifest.writing(location))
-        chain, work = saving.plan(chain)
-        name = _group.from_leader("save", manifest.new_part, location, chain)
-        part = saving.write(location / name, chain[-1].directory if chain else None)
-
-        def publish() -> None:
-            manifest.publish(location, [*chain, write_index(part)._replace(work=work)], keep)
-
-        _group.from_leader("save", publish)
-        _group.from_leader("save", stack.close)  # No rank returns before the files are tidy.
-        if incremental:
-            saving.restart(name)
+        try:
+            _group.together("save", saving.begin)
+            if saving.is_frozen:
+                return in_background.start(lambda: saving.run(location, keep))
+        except BaseException:
+            saving.finish(None)
+            raise
+        saving.run(location, keep)
+    done: Future[None] = Future()
+    done.set_result(None)
+    return done if background else None
 
 
 class _Saving:
-    """One rank's share of a save. It has written nothing until `write` is called."""
+    """One rank's share of a save. It has written nothing until `run` is called.
 
-    def __init__(self, model: nn.Module, optimizer: Any, extra: Any, incremental: bool) -> None:
+    Attributes:
+        is_frozen: Whether `begin` sets the state aside, so that `run` needs no lock.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Any],
+        extra: Any,
+        incremental: bool,
+        later: bool,
+    ) -> None:
         self._contents = contents = ModelContents("save", model)
         self._incremental = incremental
-        self._tables = outgoing.find_tables(contents, optimizer, incremental=incremental)
-        self._notes = {"model": contents.notes, "optimizer": None, "extra": extra}
-        self._notes["starts"] = {k: t._index.saved_start() for k, t in contents.dynamic.items()}
-        state: dict[str, Entry] = {}
-        if optimizer is not None:
-            state, self._notes["optimizer"] = self._export(optimizer)
-        self._notes_size = _check_notes(self._notes)
+        self._tables = outgoing.find_tables(
+            contents, optimizers, incremental=incremental, background=later
+        )
+        self.is_frozen = later and not any(t.table.storage.on_disk for t in self._tables)
+        state, (first, *others) = self._export(optimizers)
+        notes = {"model": contents.notes, "optimizer": first, "optimizers": others, "extra": extra}
+        notes["starts"] = {k: t._index.saved_start() for k, t in contents.dynamic.items()}
+        notes["stacks"] = contents.stacks()
+        self._notes, self._notes_size = _copy_notes(notes)
 
         #: The keys of tied weights, each with the key under which they are written.
         self._same: dict[str, str] = {}
@@ -136,9 +147,10 @@ class _Saving:
         entries = contents.entries | dict(sorted(state.items()))
         self._entries = {key: entry for key, entry in entries.items() if key not in by_rows}
 
-    def _export(self, optimizer: Any) -> tuple[dict[str, Entry], dict[str, Any]]:
-        """Take the optimizer's state dict. A table whose state a hook has replaced goes whole."""
-        entries, notes = OptimizerContents("save", optimizer, self._contents).export()
+    def _export(self, optimizers: Sequence[Any]) -> tuple[dict[str, Entry], list[Any]]:
+        """Take the optimizers' state dicts. A table whose state a hook has replaced goes whole."""
+        exports = [OptimizerContents("save", o, self._contents).export() for o in optimizers]
+        entries = {key: entry for own, _ in exports for key, entry in own.items()}
 
         def is_as_held(table: Outgoing) -> bool:
             keys = table.record.columns[1:] if table.is_optimizers and not table.dynamic else ()
@@ -147,16 +159,60 @@ class _Saving:
             return all(isinstance(t, Weight) and t._column is c and t.is_whole() for t, c in pairs)
 
         self._tables = list(filter(is_as_held, self._tables))
-        return entries, notes
+        return entries, [notes for _, notes in exports] or [None]
 
     def describe(self) -> list[str]:
         """List what all ranks must agree on."""
         facts = tensors.describe(self._entries)
         for table in self._tables:
             facts += tensors.describe(table.entries()) or [f"the dynamic {table.record.columns}"]
-        return [*facts, f"incremental={self._incremental}"]
+        return [*facts, f"incremental={self._incremental}", f"background={self.is_frozen}"]
 
-    def plan(self, chain: list[Listing]) -> tuple[list[Listing], int]:
+    def begin(self) -> None:
+        """Fix the moment that is saved."""
+        for key, entry in self._entries.items():
+            if isinstance(entry.tensor, Weight):  # The run then rounds as its resumed copy does.
+                entry.tensor._table.flush()
+            if self.is_frozen:
+                self._entries[key] = entry._replace(tensor=entry.tensor.detach().clone())
+        backlogs: dict[Any, Any] = {}
+        for table in self._tables:
+            if self._incremental:
+                table.restart()
+            if self.is_frozen:
+                table.freeze(backlogs)
+
+    def run(self, location: Location, keep: int) -> None:
+        """Write and publish the checkpoint. Every rank must call this."""
+        published = None
+        try:
+            with contextlib.ExitStack() as stack:
+                chain = _group.from_leader("save", stack.enter_context, manifest.writing(location))
+                chain, work = self._plan(chain)
+                name = _group.from_leader("save", manifest.new_part, location, chain)
+                part = self._write(location / name, chain[-1].directory if chain else None)
+
+                def publish() -> None:
+                    manifest.publish(
+                        location, [*chain, write_index(part)._replace(work=work)], keep
+                    )
+
+                _group.from_leader("save", publish)
+                published = name
+        finally:
+            self.finish(published)
+        if self._incremental:
+            causes: dict[Tensor, str | None] = {t.param: t.why_whole for t in self._tables}
+            unseen = dict.fromkeys(self._contents.embeddings(), whole_saves.UNSEEN)
+            whole_saves.tell(unseen | causes, self._contents.names)
+
+    def finish(self, part: str | None) -> None:
+        self._entries = {}  # A future's error would keep the copies alive.
+        with LOCK:
+            for table in self._tables:
+                table.finish(part)
+
+    def _plan(self, chain: list[Listing]) -> tuple[list[Listing], int]:
         """Decide how to write each table. Return the chain to extend, and the new part's work."""
         last = chain[-1].directory if chain and self._incremental else None
         own = _group.together("save", lambda: [table.report(last) for table in self._tables])
@@ -172,24 +228,20 @@ class _Saving:
         continuing = [t for t, (_, changed) in zip(self._tables, costs, strict=True) if changed]
         sweep = sum(t.size(reports[t]).sweep() for t in self._tables if t.record.moves)
         if not (continuing and compaction.has_room(chain, increment, whole, sweep, ranks)):
+            for table in continuing if len(chain) == 1 else ():  # Else this is a usual compaction.
+                table.note_too_costly()
             return [], whole.nbytes
         for table in continuing:
-            table.record = table.record._replace(whole=False)
+            table.write_as_increment()
         return chain, compaction.work_of(increment, ranks)
 
-    def write(self, directory: Location, follows: str | None) -> Part:
-        writer, entries = Writer(directory), dict(self._entries)
+    def _write(self, directory: Location, follows: str | None) -> Part:
+        writer = Writer(directory)
         schedules: list[Any] = []
-        for entry in entries.values():  # The run then rounds just as its resumed copy does.
-            if isinstance(entry.tensor, Weight):
-                entry.tensor._table.flush()
-        for table in self._tables:
-            entries |= table.entries() if table.record.whole else {}
 
-        def write_rows() -> None:
+        def write_schedules() -> None:
             numbers: dict[tuple[bytes, bytes], int] = {}  # Tables that step together share one.
             for table in self._tables:
-                table.write_rows(writer)
                 if not table.record.whole and (schedule := table.schedule) is not None:
                     content = schedule.describe(), schedule.steps.numpy().tobytes()
                     number = numbers.setdefault(content, len(numbers))
@@ -201,30 +253,15 @@ class _Saving:
 
         with contextlib.ExitStack() as stack:
             _group.together("save", stack.enter_context, writer.opened())
-            _group.together("save", write_rows)
-            tensors.write(writer, entries)
+            _group.together("save", write_schedules)
+            for table in self._tables:
+                table.write(writer)
+            tensors.write(writer, self._entries)
             dynamic = self._contents.dynamic
             part = writer.finish(
                 self._notes, {k: v for k, v in self._same.items() if k not in dynamic}
             )
         part.follows, part.schedules = follows, schedules
-        part.tables = {key: table.record._asdict() for table in self._tables for key in table.keys}
+        listed = [table for table in self._tables if self._incremental or table.dynamic]
+        part.tables = {key: table.record._asdict() for table in listed for key in table.keys}
         return part
-
-    def restart(self, part: str) -> None:
-        """Record the changes from now on, and warn of big tables whose changes are never known."""
-        for table in self._tables:
-            table.restart(part)
-        known = {table.param for table in self._tables if table.journal is not None}
-        embeddings = outgoing.embeddings(self._contents.module)
-        for param in embeddings | {table.param for table in self._tables}:
-            _UNKNOWN[param] = 0 if param in known else _UNKNOWN.get(param, 0) + 1
-            if _UNKNOWN[param] == _UNKNOWN_BEFORE_WARNING and param.nbytes >= _BIG:
-                warnings.warn(
-                    f"save: {self._contents.names[param]} is written whole each time, since "
-                    "leanstep can't tell which of its rows have changed. Give it sparse gradients "
-                    "and an optimizer of leanstep's, keep no NumPy view of it, and always save to "
-                    "one path.",
-                    DenseCostWarning,
-                    stacklevel=4,
-                )

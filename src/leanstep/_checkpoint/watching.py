@@ -17,12 +17,11 @@ from leanstep._tables.wrapper import memory_of
 from leanstep.optim import Optimizer
 
 
-def bindings_of(optimizer: Any, params: Collection[Tensor]) -> dict[int, TableBinding]:
-    """Return what an optimizer of ours has of those parameters that own tables, by their ids."""
-    optimizer = getattr(optimizer, "optimizer", optimizer)  # Accelerate and Lightning wrap it.
-    if not params or not isinstance(optimizer, Optimizer):
-        return {}
-    return {id(b.param): b for b in optimizer._attached(params) if b.is_owned}
+def bindings_of(optimizers: Sequence[Any], params: Collection[Tensor]) -> dict[int, TableBinding]:
+    """Return what optimizers of ours have of those parameters that own tables, by their ids."""
+    inner = (getattr(o, "optimizer", o) for o in optimizers)  # Accelerate and Lightning wrap them.
+    ours = [optimizer for optimizer in inner if params and isinstance(optimizer, Optimizer)]
+    return {id(b.param): b for optimizer in ours for b in optimizer._attached(params) if b.is_owned}
 
 
 def table_for(tensor: Tensor) -> Table:
@@ -44,7 +43,7 @@ def attach(table: Table, tensors: Mapping[str, Tensor], encodings: Sequence[Enco
 def forget(params: Collection[Tensor]) -> None:
     """Stop watching parameters that are about to be overwritten, once their rows have caught up."""
     for table in filter(None, map(table_of, params)):
-        table.changes = None
+        table.changes, table.why_unknown = None, ""
         table.let_go_of_state()
 
 
@@ -56,7 +55,7 @@ def changes_of(table: Table) -> Changes | None:
 
 def watch(param: Tensor, table: Table, changes: Changes) -> None:
     """Have a table report to `changes` from now on."""
-    table.changes = None
+    table.changes, table.why_unknown = None, ""
     if table.lent and weight.reclaim(table, [param]) is not None:
         table.flush()
         if not changes.lent(table.columns):  # Only a checksum can tell of changes.

@@ -7,7 +7,7 @@ Catching up changes the meaning of no row, and is not reported.
 Each method that is told of a change returns whether the changes are still known.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
@@ -59,10 +59,11 @@ class Changes:
     Attributes:
         since: The name of the checkpoint's part that the table was equal to.
         clock: A dynamic table's clock at that time.
+        recent: The rows whose state is still needed, if the table itself holds none.
     """
 
-    def __init__(self, since: str, clock: int) -> None:
-        self.since, self.clock = since, clock
+    def __init__(self, since: str, clock: int, recent: Any = None) -> None:
+        self.since, self.clock, self.recent = since, clock, recent
         self._sum_when_lent: int | None = None
 
     def lent(self, columns: Columns) -> bool:

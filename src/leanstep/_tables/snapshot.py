@@ -63,9 +63,12 @@ class Snapshot:
         rows = rows[self._places[rows] == _UNCHANGED].unique()
         if not len(rows):
             return
-        self._kept = self._kept or [  # Only the pages that get written take up memory.
-            like.new_empty((self._rows, *like.shape[1:]), device="cpu") for like in self._likes
-        ]
+        self._kept = (
+            self._kept
+            or [  # Only the pages that get written take up memory.
+                like.new_empty((self._rows, *like.shape[1:]), device="cpu") for like in self._likes
+            ]
+        )
         start, stop = self._count, self._count + len(rows)
         for kept, values in zip(self._kept, self._read(rows), strict=True):
             kept[start:stop] = values

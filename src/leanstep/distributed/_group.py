@@ -20,19 +20,22 @@ _STAGED_BYTES = 2**26
 
 _other: ContextVar[Any] = ContextVar("process group", default=None)
 
+#: To be `using` this is to have no process group.
+ALONE = object()
+
 
 class LostPeerError(RuntimeError):
     """Another rank has died, or hasn't made the same call in time."""
 
 
 def has_group() -> bool:
-    return dist.is_available() and dist.is_initialized()
+    return dist.is_available() and dist.is_initialized() and _other.get() is not ALONE
 
 
 @contextlib.contextmanager
 def using(group: Any) -> Iterator[None]:
     """Have this thread's collectives, ranks and peers be those of a process group."""
-    token = _other.set(None if group is dist.group.WORLD else group)
+    token = _other.set(None if has_group() and group is dist.group.WORLD else group)
     try:
         yield
     finally:

@@ -375,13 +375,6 @@ class DynamicTable(nn.Module):
         """Return the rows that belong to an id, in ascending order."""
         return self._index.entries()[1]
 
-    def _rows_to_save(self, written: Tensor, since: int) -> Tensor:
-        """Return, in order, the live rows that are among `written` or were used after `since`."""
-        last_used = self._index.vocabulary.admitted.last_used
-        rows = np.union1d(written.numpy(), np.flatnonzero(last_used > since))
-        rows = rows[rows < len(last_used)]
-        return torch.from_numpy(rows[last_used[rows] > 0])
-
     def _keys(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Return the id in each of some rows, and when it was last used: 0 if the row is free."""
         admitted, index = self._index.vocabulary.admitted, rows.numpy()
