@@ -1,25 +1,24 @@
-"""Incremental checkpoints beside whole ones and `torch.save`, all flushed to disk. Linux only.
+"""Checkpoints beside the disk's own rate, safetensors and `torch.save`. Linux only.
 
-The last table, of ten times the rows, needs 17 GB of memory and of disk. Without those, the first
-is compared with one of a tenth of the rows instead. `--rows` makes everything smaller.
+Everything that is timed as a save is flushed to disk. Loads come from the page cache.
 """
 
 import argparse
 import os
-import shutil
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
+import safetensors.torch
 import torch
 from torch import nn
 
 import leanstep
 from benchmarks.footprint import megabytes
-from benchmarks.harness import machine, print_table
-from benchmarks.tables import ROWS, WIDTH
+from benchmarks.harness import machine, print_table, race
+from benchmarks.tables import WIDTH
 
 STEPS, ROUNDS = 10, 3  # between two saves; saves of each kind
 ROW_BYTES = 3 * 4 * WIDTH  # with both moments
@@ -86,6 +85,51 @@ def load_afresh(run: Run) -> float:
     return min(once(), once())
 
 
+def whole_saves(run: Run) -> None:
+    """Race a whole save with writing as many bytes from memory. Each replaces its last file."""
+    plain = run.path.with_name("plain")
+    content = torch.rand(run.rows, 3 * WIDTH).numpy()
+
+    def write() -> None:
+        with plain.with_suffix(".new").open("wb") as stream:
+            stream.write(content.data)
+            stream.flush()
+            os.fsync(stream.fileno())
+        plain.with_suffix(".new").replace(plain)
+
+    seconds: dict[str, list[float]] = {}
+    for _ in range(2 * ROUNDS):
+        run.train()
+        for name, work in {
+            "`write` and `fsync`": write,
+            "`leanstep.save`, which first catches every row up": lambda: run.save(False),
+            "`leanstep.save`, with every row up to date": lambda: run.save(False),
+        }.items():
+            seconds.setdefault(name, []).append(timed(work))
+    plain.unlink()
+    medians = {name: statistics.median(values[1:]) for name, values in seconds.items()}
+    disk = medians["`write` and `fsync`"]
+    print_table(
+        f"A whole save of {content.nbytes / 1e6:,.0f} MB",
+        ["", "ms", "times the disk's"],
+        [[name, f"{1e3 * s:.0f}", f"{s / disk:.2f}"] for name, s in medians.items()],
+    )
+
+
+def whole_load(tables: int, rows: int, folder: Path) -> list[str]:
+    model = nn.ModuleList(build(rows // tables)[0] for _ in range(tables))
+    ours, theirs = folder / "model", folder / "model.safetensors"
+    leanstep.save(ours, model)
+    safetensors.torch.save_file(model.state_dict(), theirs)
+    os.sync()
+    contenders = {
+        "ours": lambda: leanstep.load(ours, model),
+        "theirs": lambda: model.load_state_dict(safetensors.torch.load_file(theirs)),
+    }
+    ms = race(contenders, rounds=5, seconds=0.1, warmup=1)
+    return [f"{tables:,}", *(f"{x:.1f}" for x in ms.values()), f"{ms['ours'] / ms['theirs']:.2f}"]
+
+
 def saves(run: Run) -> None:
     theirs, _, their_peak = run.measure(run.torch_save)
     their_size = run.path.with_name("torch.pt").stat().st_size
@@ -147,28 +191,28 @@ def increment(rows: int, touched: int, parent: str | None) -> float:
         return run.measure(run.save)[0]
 
 
-def has_room_for(rows: int, parent: str | None) -> bool:
-    sizes = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
-    disk = shutil.disk_usage(parent or tempfile.gettempdir()).free
-    return 1.15 * rows * ROW_BYTES < min(1024 * int(sizes["MemAvailable:"]), disk)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=ROWS)
+    parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--directory", help="where to write; it must be on a real disk")
     args = parser.parse_args()
     touched = args.rows // 50
     print(machine())
     with tempfile.TemporaryDirectory(dir=args.directory) as folder:
         run = Run(args.rows, touched, folder)
+        whole_saves(run)
         saves(run)
         loads(run)
         del run
-    smaller = args.rows if has_room_for(10 * args.rows, args.directory) else args.rows // 10
-    times = {n: increment(n, touched, args.directory) for n in (smaller, 10 * smaller)}
+        print_table(
+            f"Filling a model of {4 * WIDTH * args.rows / 1e6:,.0f} MB",
+            ["tables", "`leanstep.load`, ms", "safetensors, ms", "times safetensors'"],
+            (whole_load(tables, args.rows, Path(folder)) for tables in (1, 26, 250, 1000)),
+        )
+    smaller = args.rows // 10
+    times = {n: increment(n, touched // 10, args.directory) for n in (smaller, args.rows)}
     print_table(
-        f"An increment of {touched:,} rows, as the table grows",
+        f"An increment of {touched // 10:,} rows, as the table grows",
         ["rows", "ms", "times the first"],
         [[f"{n:,}", f"{1e3 * s:.0f}", f"{s / times[smaller]:.2f}"] for n, s in times.items()],
     )

@@ -1,8 +1,8 @@
 """Decides when a chain gives way to a new base.
 
-A chain may take twice a whole checkpoint's space, and twice its time to load. Time is estimated as
-*work*: the bytes of a base that take as long to load. The constants come from timing each piece on
-a CPU, and lean high. `python -m benchmarks.checkpoints` measures the outcome.
+A chain may take twice a whole checkpoint's space, and a few times as long to load. Time is
+estimated as *work*, in bytes read at about 1 GB/s. The constants come from timing each piece on a
+CPU, and lean high. `python -m benchmarks.checkpoints` measures the outcome.
 """
 
 import itertools
@@ -12,8 +12,8 @@ from typing import NamedTuple
 from leanstep._checkpoint.manifest import Listing
 from leanstep._tables.changes import Skipped
 
-# The bytes around a block's numbers, in its file and in the index.
-_LEAST_WRAPPING, _MOST_WRAPPING = 1000, 2500
+# The bytes around a block's numbers, with the index: at least in a base, at most in an increment.
+_LEAST_WRAPPING, _MOST_WRAPPING = 1000, 800
 
 # A listed row costs for each of its bytes, and a cache miss in each column.
 _LISTED_BYTE, _LISTED_COLUMN = 2.0, 64
@@ -22,7 +22,7 @@ _LISTED_BYTE, _LISTED_COLUMN = 2.0, 64
 _SWEPT_WEIGHT, _SWEPT_ROW, _SWEEPS_PER_REPLAYED_STEP = 2.5, 12, 0.25
 
 # Whatever the size. Each step also catches up some old rows, to keep the history short.
-_PART, _BLOCK, _STEP, _ROWS_PER_STEP = 2**20, 2**19, 2**15, 128
+_PART, _BLOCK, _STEP, _ROWS_PER_STEP = 2**20, 2**16, 2**15, 128
 
 #: A small checkpoint loads in no time, so its increments may take this much: about 0.1 s.
 _ALLOWANCE = 2**26

@@ -137,7 +137,7 @@ class Part:
                     raise damaged(self.directory / extent.file, "has changed since it was saved")
 
         self._reader.hold(self.directory, extents := list(extents))
-        threads = min(torch.get_num_threads(), 1 + sum(e.length for e in extents) // 2**24)
+        threads = min(2 * torch.get_num_threads(), 1 + sum(e.length for e in extents) // 2**24)
         with ThreadPoolExecutor(threads) as pool:
             others = pool.map(check, [extents[i::threads] for i in range(1, threads)])
             check(extents[::threads])

@@ -38,7 +38,7 @@ class Listing(NamedTuple):
     #: The length and CRC-32 of its index files, or in format 1 of all its files.
     files: dict[str, tuple[int, int]]
     size: int = 0  # its bytes on disk
-    work: int = 0  # how long it takes to load, as the bytes of a base that take as long
+    work: int = 0  # how long it takes to load: see compaction.py
 
 
 def damaged(file: Location, fault: str) -> ValueError:

@@ -12,6 +12,9 @@ from leanstep._checkpoint.manifest import damaged
 
 _MOST_OPEN_FILES, _LONGEST_REQUEST = 128, 2**25
 
+# Files are mapped a window at a time, so that they hardly add to the resident memory.
+_WINDOW, _HUGE_PAGE = 2**24, 2**21
+
 
 class Extent(NamedTuple):
     """A run of bytes in one of a part's files."""
@@ -44,6 +47,8 @@ class Reader(contextlib.ExitStack):
         self._open: dict[Location, IO[bytes]] = {}
         self._downloads: IO[bytes] | None = None
         self._downloaded: dict[tuple[Location, Extent], int] = {}
+        self._window: tuple[object, int, memoryview] = None, 0, memoryview(b"")
+        self.callback(delattr, self, "_window")
 
     def hold(self, directory: Location, extents: Iterable[Extent]) -> None:
         """Make sure of some extents of a part."""
@@ -71,16 +76,33 @@ class Reader(contextlib.ExitStack):
 
     def view(self, directory: Location, extent: Extent) -> memoryview:
         """Map an extent into memory, for as long as the view lives."""
-        if not extent.length:
-            return memoryview(b"")
+        start = extent.start
         if isinstance(directory, Remote):
             self.hold(directory, [extent])
-            assert self._downloads is not None
-            return _map(self._downloads, self._downloaded[directory, extent], extent.length)
-        if (file := directory / extent.file) in self._open:
-            return _map(self._open[file], extent.start, extent.length)
-        with needing(file), open(str(file), "rb") as stream:
-            return _map(stream, extent.start, extent.length)
+            start = self._downloaded[directory, extent]
+        source, first, window = self._window
+        if (
+            source != (directory, extent.file)
+            or not 0 <= start - first <= len(window) - extent.length
+        ):
+            first = start - start % _HUGE_PAGE
+            window = self._map(directory / extent.file, first, start + extent.length)
+            self._window = (directory, extent.file), first, window
+        return window[start - first : start - first + extent.length]
+
+    def _map(self, file: Location, start: int, end: int) -> memoryview:
+        held = self._downloads if isinstance(file, Remote) else self._open.get(file)
+        with (
+            needing(file),
+            contextlib.nullcontext(held) if held else open(str(file), "rb") as stream,
+        ):
+            length = max(_WINDOW, end - start + -end % _HUGE_PAGE)
+            length = min(length, os.fstat(stream.fileno()).st_size - start)
+            if length <= 0:
+                return memoryview(b"")
+            return memoryview(
+                mmap.mmap(stream.fileno(), length, access=mmap.ACCESS_COPY, offset=start)
+            )
 
 
 def _runs(extents: list[Extent]) -> list[list[Extent]]:
@@ -93,9 +115,3 @@ def _runs(extents: list[Extent]) -> list[list[Extent]]:
         runs[-1].append(extent)
         end = extent.file, extent.start + extent.length
     return runs
-
-
-def _map(stream: IO[bytes], start: int, length: int) -> memoryview:
-    skip = start % mmap.ALLOCATIONGRANULARITY
-    mapped = mmap.mmap(stream.fileno(), skip + length, access=mmap.ACCESS_COPY, offset=start - skip)
-    return memoryview(mapped)[skip:]

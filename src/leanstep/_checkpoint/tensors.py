@@ -17,7 +17,7 @@ from leanstep.distributed import _group
 from leanstep.distributed._layout import Layout
 
 # A block is a fortieth of a shard, within these limits in bytes.
-_BLOCKS_PER_SHARD, _SMALLEST_BLOCK, _LARGEST_BLOCK = 40, 2**20, 2**26
+_BLOCKS_PER_SHARD, _SMALLEST_BLOCK, _LARGEST_BLOCK = 40, 2**22, 2**26
 _LISTED_BLOCK = 2**23
 
 

@@ -22,8 +22,9 @@ from leanstep._checkpoint.manifest import TORCH_INDEX, Listing, is_base
 from leanstep._checkpoint.reader import Extent
 from leanstep.distributed import _group
 
-# In bytes. A piece fits in a core's cache, and a batch is worth a request to the disk.
-_ALIGNMENT, _PIECE, _BATCH = 64, 2**19, 2**23
+# In bytes. A piece fits in a core's cache. Linux keeps what is written in whole huge pages in
+# such pages, which a load maps in a fraction of the time.
+_ALIGNMENT, _PIECE, _HUGE_PAGE = 64, 2**19, 2**21
 
 
 class _Written(NamedTuple):
@@ -45,7 +46,7 @@ class Writer:
         self._name = f"rank-{self._rank}.distcp"
         self._file, self._is_base = directory / self._name, is_base(directory.name)
         self._written: list[_Written] = []
-        self._length = self._sent = 0
+        self._length, self._pending = 0, bytearray()
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -73,11 +74,12 @@ class Writer:
         start, checksum = self._length, xxhash.xxh3_64()
         for piece in (piece for source in sources for piece in source):
             checksum.update(piece)
-            self._stream.write(piece)
+            self._pending += piece
             self._length += len(piece)
-            if self._length - self._sent >= _BATCH:
-                self._file.write_back(self._stream, self._sent)
-                self._sent = self._length
+            if ready := len(self._pending) // _HUGE_PAGE * _HUGE_PAGE:
+                self._stream.write(memoryview(self._pending)[:ready])
+                self._file.write_back(self._stream, self._length - len(self._pending))
+                del self._pending[:ready]
         return Extent(self._name, start, self._length - start, checksum.intdigest())
 
     def finish(self, notes: dict[str, Any], same: dict[str, str]) -> Part:
@@ -91,6 +93,7 @@ class Writer:
             if self._rank == 0:
                 torch.save(notes, encoded := io.BytesIO())
                 extent = self._write([encoded.getvalue()])
+            self._stream.write(self._pending)
             self._file.commit(self._stream)
             return extent
 
