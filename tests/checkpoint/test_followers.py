@@ -22,7 +22,7 @@ def parts_opened():
     opened, open_part = set(), index.open_part
 
     def spy(path, listing, follows):
-        opened.add(path / listing.directory)
+        opened.add(listing.directory)
         return open_part(path, listing, follows)
 
     with mock.patch.object(index, "open_part", spy):

@@ -26,7 +26,7 @@ _CLAIM = re.compile(
 _held: set[str] = set()
 
 
-def _host() -> str:
+def host() -> str:
     """Name the space in which process ids have a meaning. A container has its own."""
     space = os.path.basename(os.path.realpath("/proc/self/ns/pid"))
     return f"{zlib.crc32(os.fsencode(socket.gethostname() + space)):08x}"
@@ -37,7 +37,7 @@ def claimed(path: Location, purpose: str) -> Iterator[None]:
     token, done, files = secrets.token_hex(8), threading.Event(), []
 
     def announce() -> None:
-        files.append(path / f"{purpose}-{int(time.time())}-{_host()}-{os.getpid()}-{token}")
+        files.append(path / f"{purpose}-{int(time.time())}-{host()}-{os.getpid()}-{token}")
         files[-1].create().close()
 
     def renew() -> None:
@@ -73,7 +73,7 @@ def purposes(path: Location) -> set[str]:
 
 
 def _is_abandoned(claim: re.Match[str]) -> bool:
-    if claim["host"] != _host() or os.name != "posix":
+    if claim["host"] != host() or os.name != "posix":
         return False
     if int(claim["process"]) == os.getpid():
         return claim["token"] not in _held

@@ -57,7 +57,7 @@ class Location(abc.ABC):
         """Return the length of each file in some of the directories in this one."""
 
     @abc.abstractmethod
-    def read(self) -> bytes: ...
+    def read(self, start: int | None = None, end: int | None = None) -> bytes: ...
 
     @abc.abstractmethod
     def create(self) -> BinaryIO: ...
@@ -101,12 +101,14 @@ class Local(Location):
 
     def sizes(self, directories: Iterable[str]) -> dict[str, dict[str, int]]:
         return {
-            name: {file.name: file.stat().st_size for file in (self.path / name).glob("*")}
+            name: {f.name: f.stat().st_size for f in (self.path / name).glob("*") if f.is_file()}
             for name in directories
         }
 
-    def read(self) -> bytes:
-        return self.path.read_bytes()
+    def read(self, start: int | None = None, end: int | None = None) -> bytes:
+        with self.path.open("rb") as stream:
+            first = stream.seek(start or 0)
+            return stream.read(-1 if end is None else end - first)
 
     def create(self) -> BinaryIO:
         return self.path.open("xb")
@@ -120,6 +122,7 @@ class Local(Location):
 
     def remove(self) -> None:
         if self.path.is_dir():
+            _sync(self.path.parent)  # The manifest that no longer lists it must be durable first.
             shutil.rmtree(self.path)
         else:
             self.path.unlink()
@@ -174,22 +177,23 @@ class Remote(Location):
         return Remote(self.store, f"{self.key}/{name}")
 
     def names(self) -> list[str]:
-        self.store.invalidate_cache()
+        self.store.invalidate_cache(self.key)
         return [os.path.basename(key.rstrip("/")) for key in self.store.ls(self.key, detail=False)]
 
     def _files(self) -> dict[str, Any]:
-        self.store.invalidate_cache()
+        self.store.invalidate_cache(self.key)
         return self.store.find(self.key, detail=True)
 
     def sizes(self, directories: Iterable[str]) -> dict[str, dict[str, int]]:
         sizes: dict[str, dict[str, int]] = {name: {} for name in directories}
-        for key, facts in self._files().items() if sizes else ():
+        within = self / next(iter(sizes)) if len(sizes) == 1 else self
+        for key, facts in within._files().items() if sizes else ():
             directory, _, name = key.removeprefix(f"{self.key}/").partition("/")
             sizes.get(directory, {})[name] = facts["size"]
         return sizes
 
     def read(self, start: int | None = None, end: int | None = None) -> bytes:
-        self.store.invalidate_cache()
+        self.store.invalidate_cache(self.key)
         return self.store.cat_file(self.key, start=start, end=end)
 
     def create(self) -> BinaryIO:

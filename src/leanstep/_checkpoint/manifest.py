@@ -39,6 +39,7 @@ class Listing(NamedTuple):
     files: dict[str, tuple[int, int]]
     size: int = 0  # its bytes on disk
     work: int = 0  # how long it takes to load: see compaction.py
+    host: str = ""  # a hash of the one that published it
 
 
 def damaged(file: Location, fault: str) -> ValueError:
@@ -90,11 +91,12 @@ def read(path: Location) -> list[list[Listing]]:
 
 
 def _listing(content: dict[str, Any]) -> Listing:
-    directory, files, size, work = Listing(**{k: v for k, v in content.items() if k != "format"})
+    fields = {key: value for key, value in content.items() if key != "format"}
+    directory, files, size, work, host = Listing(**fields)
     if not _PART.fullmatch(directory):
         raise ValueError(f"no save makes a directory named {directory!r}")
     files = {file_name(name): (int(length), int(crc)) for name, (length, crc) in files.items()}
-    return Listing(directory, files, int(size), int(work))
+    return Listing(directory, files, int(size), int(work), host)
 
 
 def _encode(saves: list[list[Listing]]) -> bytes:
@@ -122,12 +124,12 @@ def _choose(path: Location, back: int) -> list[Listing]:
 
 @contextlib.contextmanager
 def reading(path: Location, back: int) -> Iterator[list[Listing]]:
-    """Return the chain of a save. On a file system, ask other saves to leave it there meanwhile.
+    """Return the chain of a save. If another host saves it, ask that to leave it there meanwhile.
 
-    An open file would do, but on NFS it doesn't outlast its removal by another host.
+    An open file outlasts its removal, but on NFS only a removal by the same host.
     """
     chain = _choose(path, back)
-    while isinstance(path, Local):
+    while isinstance(path, Local) and chain[-1].host not in ("", claim.host()):
         with contextlib.ExitStack() as stack:
             base = chain[0].directory
             with contextlib.suppress(OSError):  # A reader need not be allowed to write.
@@ -199,7 +201,8 @@ def publish(path: Location, chain: Sequence[Listing], keep: int) -> None:
             "Save to a place that all ranks share, and remove nothing there during a save. The "
             "previous checkpoint is unchanged."
         )
-    content = _encode([list(chain), *read(path)][:keep])
+    chain = [*chain[:-1], chain[-1]._replace(host=claim.host())]
+    content = _encode([chain, *read(path)][:keep])
     try:
         (path / _NAME).replace(content, path / chain[-1].directory)
     except Exception as error:

@@ -4,16 +4,22 @@ import contextlib
 import mmap
 import os
 import tempfile
+import threading
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, NamedTuple
 
-from leanstep._checkpoint.location import Local, Location, Remote
+from leanstep._checkpoint.location import Local, Location
 from leanstep._checkpoint.manifest import damaged
 
-_MOST_OPEN_FILES, _LONGEST_REQUEST = 128, 2**25
+_MOST_OPEN_FILES, _LONGEST_REQUEST, _REQUESTS_AT_ONCE = 256, 2**23, 8
 
 # Files are mapped a window at a time, so that they hardly add to the resident memory.
-_WINDOW, _HUGE_PAGE = 2**24, 2**21
+_WINDOW = 2**24
+
+#: A block's numbers start at a multiple of the first. Linux caches what is written in multiples of
+#: the second in huge pages, which are mapped in a fraction of the time.
+ALIGNMENT, HUGE_PAGE = 64, 2**21
 
 
 class Extent(NamedTuple):
@@ -40,69 +46,64 @@ def check_length(file: Location, found: int | None, length: int) -> None:
 
 
 class Reader(contextlib.ExitStack):
-    """Holds local files open, and downloads the extents of others into one temporary file."""
+    """Holds local files open. Extents of others, or of too many, are copied to a temporary file."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._open: dict[Location, IO[bytes]] = {}
-        self._downloads: IO[bytes] | None = None
-        self._downloaded: dict[tuple[Location, Extent], int] = {}
-        self._window: tuple[object, int, memoryview] = None, 0, memoryview(b"")
+        self._open: dict[tuple[Location, str], IO[bytes]] = {}
+        self._copies: IO[bytes] | None = None
+        self._copied: dict[tuple[Location, Extent], int] = {}
+        self._window: tuple[IO[bytes] | None, int, memoryview] = None, 0, memoryview(b"")
         self.callback(delattr, self, "_window")
 
     def hold(self, directory: Location, extents: Iterable[Extent]) -> None:
         """Make sure of some extents of a part."""
-        if isinstance(directory, Remote):
-            new = {extent for extent in extents if (directory, extent) not in self._downloaded}
-            for run in _runs(sorted(new, key=lambda extent: extent[:3])):
-                self._download(directory, run)
-        elif isinstance(directory, Local):
-            for file in {directory / name for name in {extent.file for extent in extents}}:
-                if file not in self._open and len(self._open) < _MOST_OPEN_FILES:
-                    with needing(file):
-                        self._open[file] = self.enter_context(file.path.open("rb"))
+        new = [e for e in extents if e.length and (directory, e) not in self._copied]
+        for run in _runs(sorted(new, key=lambda extent: extent[:3])):
+            if (key := (directory, run[0].file)) not in self._open:
+                with needing(file := directory / run[0].file):
+                    if isinstance(file, Local) and len(self._open) < _MOST_OPEN_FILES:
+                        self._open[key] = self.enter_context(file.path.open("rb"))
+                    else:
+                        shift = self._copy(file, run[0].start, run[-1].start + run[-1].length)
+                        self._copied |= {(directory, e): e.start + shift for e in run}
 
-    def _download(self, directory: Remote, run: list[Extent]) -> None:
-        if self._downloads is None:
-            self._downloads = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        file, start, end = directory / run[0].file, run[0].start, run[-1].start + run[-1].length
-        offset = self._downloads.seek(start % 64 - self._downloads.tell() % 64 + 64, os.SEEK_CUR)
-        for first in range(start, end, _LONGEST_REQUEST):
-            last = min(first + _LONGEST_REQUEST, end)
-            with needing(file):
-                check_length(file, self._downloads.write(file.read(first, last)), last - first)
-        self._downloads.flush()
-        self._downloaded |= {(directory, e): offset + e.start - start for e in run}
+    def _copy(self, file: Location, start: int, end: int) -> int:
+        """Copy some of a file's bytes, and return how much further on they lie in the copy."""
+        copies = self._copies = self._copies or self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        shift, lock = copies.seek(0, os.SEEK_END) - start, threading.Lock()
+        shift += -shift % ALIGNMENT
+
+        def fetch(first: int) -> None:
+            content = file.read(first, last := min(first + _LONGEST_REQUEST, end))
+            check_length(file, len(content), last - first)
+            with lock:
+                copies.seek(first + shift)
+                copies.write(content)
+
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            list(pool.map(fetch, range(start, end, _LONGEST_REQUEST)))
+        copies.flush()
+        return shift
 
     def view(self, directory: Location, extent: Extent) -> memoryview:
         """Map an extent into memory, for as long as the view lives."""
-        start = extent.start
-        if isinstance(directory, Remote):
+        if not extent.length:
+            return memoryview(b"")
+        if (stream := self._open.get((directory, extent.file))) is None:
             self.hold(directory, [extent])
-            start = self._downloaded[directory, extent]
-        source, first, window = self._window
-        if (
-            source != (directory, extent.file)
-            or not 0 <= start - first <= len(window) - extent.length
-        ):
-            first = start - start % _HUGE_PAGE
-            window = self._map(directory / extent.file, first, start + extent.length)
-            self._window = (directory, extent.file), first, window
-        return window[start - first : start - first + extent.length]
-
-    def _map(self, file: Location, start: int, end: int) -> memoryview:
-        held = self._downloads if isinstance(file, Remote) else self._open.get(file)
-        with (
-            needing(file),
-            contextlib.nullcontext(held) if held else open(str(file), "rb") as stream,
-        ):
-            length = max(_WINDOW, end - start + -end % _HUGE_PAGE)
-            length = min(length, os.fstat(stream.fileno()).st_size - start)
-            if length <= 0:
-                return memoryview(b"")
-            return memoryview(
-                mmap.mmap(stream.fileno(), length, access=mmap.ACCESS_COPY, offset=start)
+            stream = self._open.get((directory, extent.file), self._copies)
+        assert stream is not None
+        start = self._copied[directory, extent] if stream is self._copies else extent.start
+        end, (source, first, window) = start + extent.length, self._window
+        if source is not stream or start < first or end > first + len(window):
+            first, descriptor = start - start % HUGE_PAGE, stream.fileno()
+            last = min(max(first + _WINDOW, end + -end % HUGE_PAGE), os.fstat(descriptor).st_size)
+            window = memoryview(
+                mmap.mmap(descriptor, last - first, access=mmap.ACCESS_COPY, offset=first)
             )
+            self._window = stream, first, window
+        return window[start - first : end - first]
 
 
 def _runs(extents: list[Extent]) -> list[list[Extent]]:

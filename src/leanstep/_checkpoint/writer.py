@@ -19,12 +19,10 @@ from leanstep._checkpoint import index, torch_index
 from leanstep._checkpoint.index import Part
 from leanstep._checkpoint.location import Location
 from leanstep._checkpoint.manifest import TORCH_INDEX, Listing, is_base
-from leanstep._checkpoint.reader import Extent
+from leanstep._checkpoint.reader import ALIGNMENT, HUGE_PAGE, Extent
 from leanstep.distributed import _group
 
-# In bytes. A piece fits in a core's cache. Linux keeps what is written in whole huge pages in
-# such pages, which a load maps in a fraction of the time.
-_ALIGNMENT, _PIECE, _HUGE_PAGE = 64, 2**19, 2**21
+_PIECE = 2**19  # bytes that fit in a core's cache
 
 
 class _Written(NamedTuple):
@@ -66,7 +64,7 @@ class Writer:
     def add(self, key: str, rows: Tensor, first_row: int = 0) -> None:
         """Write a block. Without `first_row`, blocks follow each other, rank after rank."""
         head, tail = torch_index.wrapping(rows.shape, rows.dtype) if self._is_base else (b"", b"")
-        head = bytes(-(self._length + len(head)) % _ALIGNMENT) + head
+        head = bytes(-(self._length + len(head)) % ALIGNMENT) + head
         extent = self._write([head], _pieces(rows), [tail])
         self._written.append(_Written(key, first_row, rows.shape, rows.dtype, extent, len(head)))
 
@@ -76,7 +74,7 @@ class Writer:
             checksum.update(piece)
             self._pending += piece
             self._length += len(piece)
-            if ready := len(self._pending) // _HUGE_PAGE * _HUGE_PAGE:
+            if ready := len(self._pending) // HUGE_PAGE * HUGE_PAGE:
                 self._stream.write(memoryview(self._pending)[:ready])
                 self._file.write_back(self._stream, self._length - len(self._pending))
                 del self._pending[:ready]
