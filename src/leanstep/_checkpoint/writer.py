@@ -19,11 +19,10 @@ from leanstep._checkpoint import index, torch_index
 from leanstep._checkpoint.index import Part
 from leanstep._checkpoint.location import Location
 from leanstep._checkpoint.manifest import TORCH_INDEX, Listing, is_base
-from leanstep._checkpoint.reader import Extent
+from leanstep._checkpoint.reader import ALIGNMENT, HUGE_PAGE, Extent
 from leanstep.distributed import _group
 
-# In bytes. A piece fits in a core's cache, and a batch is worth a request to the disk.
-_ALIGNMENT, _PIECE, _BATCH = 64, 2**19, 2**23
+_PIECE = 2**19  # bytes that fit in a core's cache
 
 
 class _Written(NamedTuple):
@@ -45,7 +44,7 @@ class Writer:
         self._name = f"rank-{self._rank}.distcp"
         self._file, self._is_base = directory / self._name, is_base(directory.name)
         self._written: list[_Written] = []
-        self._length = self._sent = 0
+        self._length, self._pending = 0, bytearray()
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -65,7 +64,7 @@ class Writer:
     def add(self, key: str, rows: Tensor, first_row: int = 0) -> None:
         """Write a block. Without `first_row`, blocks follow each other, rank after rank."""
         head, tail = torch_index.wrapping(rows.shape, rows.dtype) if self._is_base else (b"", b"")
-        head = bytes(-(self._length + len(head)) % _ALIGNMENT) + head
+        head = bytes(-(self._length + len(head)) % ALIGNMENT) + head
         extent = self._write([head], _pieces(rows), [tail])
         self._written.append(_Written(key, first_row, rows.shape, rows.dtype, extent, len(head)))
 
@@ -73,11 +72,12 @@ class Writer:
         start, checksum = self._length, xxhash.xxh3_64()
         for piece in (piece for source in sources for piece in source):
             checksum.update(piece)
-            self._stream.write(piece)
+            self._pending += piece
             self._length += len(piece)
-            if self._length - self._sent >= _BATCH:
-                self._file.write_back(self._stream, self._sent)
-                self._sent = self._length
+            if ready := len(self._pending) // HUGE_PAGE * HUGE_PAGE:
+                self._stream.write(memoryview(self._pending)[:ready])
+                self._file.write_back(self._stream, self._length - len(self._pending))
+                del self._pending[:ready]
         return Extent(self._name, start, self._length - start, checksum.intdigest())
 
     def finish(self, notes: dict[str, Any], same: dict[str, str]) -> Part:
@@ -91,6 +91,7 @@ class Writer:
             if self._rank == 0:
                 torch.save(notes, encoded := io.BytesIO())
                 extent = self._write([encoded.getvalue()])
+            self._stream.write(self._pending)
             self._file.commit(self._stream)
             return extent
 
