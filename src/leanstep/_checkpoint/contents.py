@@ -67,6 +67,15 @@ def _wrappers(model: nn.Module) -> list[tuple[str, str]]:
     return found[::-1]
 
 
+def _has_own_loading(module: nn.Module) -> bool:
+    """Tell whether `load_state_dict` does more for a module than copy its tensors."""
+    methods = ("load_state_dict", "_load_from_state_dict")
+    is_plain = all(getattr(type(module), name) is getattr(nn.Module, name) for name in methods)
+    return bool(
+        not is_plain or module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    )
+
+
 class ModelContents:
     """A model's state dict, sorted out. Nothing here brings a table's rows up to date.
 
@@ -197,7 +206,12 @@ class ModelContents:
         for key in self._state:
             if (name := self._renamed(key)) in self.notes:
                 self._state[key] = notes[name]
-        self._load_without({key for key, param in self.params.items() if param in followed})
+        # `load_state_dict` shows each key to each of its module's siblings, which is quadratic.
+        modules = self.module.named_modules(remove_duplicate=False)
+        heeded = tuple(f"{name}.".lstrip(".") for name, m in modules if _has_own_loading(m))
+        done = {self._key(key) for key in self._state if not key.startswith(heeded)}
+        done &= self.entries.keys()
+        self._load_without(done | {key for key, param in self.params.items() if param in followed})
 
     def _load_without(self, keys: Collection[str]) -> Any:
         state = copy.copy(self._state)  # That keeps the modules' versions.

@@ -27,6 +27,8 @@ from leanstep._checkpoint.reader import Extent, Reader, check_length, needing
 
 NAME = "index.json"
 
+_BYTES_PER_THREAD, _MOST_THREADS = 2**24, 8  # for checksums
+
 #: The dtypes by name. A name in a file is never looked up anywhere else.
 DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if type(d) is torch.dtype}
 
@@ -137,7 +139,8 @@ class Part:
                     raise damaged(self.directory / extent.file, "has changed since it was saved")
 
         self._reader.hold(self.directory, extents := list(extents))
-        threads = min(2 * torch.get_num_threads(), 1 + sum(e.length for e in extents) // 2**24)
+        worthwhile = 1 + sum(extent.length for extent in extents) // _BYTES_PER_THREAD
+        threads = min(2 * torch.get_num_threads(), _MOST_THREADS, worthwhile)
         with ThreadPoolExecutor(threads) as pool:
             others = pool.map(check, [extents[i::threads] for i in range(1, threads)])
             check(extents[::threads])

@@ -181,15 +181,17 @@ class _Loading:
         return [key for key in keys if key.startswith(wanted)]
 
     def verify(self) -> None:
-        """Check this rank's share of the checksums. A follower skips the parts that it has."""
-        chain, (rank, ranks) = self._chain, _group.position()
+        """Check all but what other ranks read for this one. A follower skips the parts it has."""
+        chain, contents = self._chain, self._contents
         follows = any(table.follows for table in self._tables)
         first = min(table.first for table in self._tables) if follows else 0
-        for number in range(first, chain.last + 1):
-            chain.part(number).verify(chain.part(number).extents[(rank + number) % ranks :: ranks])
+        sharded = {key for key, entry in contents.entries.items() if entry.layout}
+        sharded |= {key for key, table in contents.dynamic.items() if table._is_sharded}
+        for part in map(chain.part, range(first, chain.last + 1)):
+            part.verify(records.own_extents(part, part.extents, sharded))
         if first > chain.last:
-            blocks = (block for key in self._plain_keys() for block in self._catalog[key].blocks)
-            self._last.verify([block.extent for block in blocks][rank::ranks])
+            extents = [b.extent for key in self._plain_keys() for b in self._catalog[key].blocks]
+            self._last.verify(records.own_extents(self._last, extents, sharded))
 
     def work_out(self) -> None:
         """Do all that needs no write to the model."""

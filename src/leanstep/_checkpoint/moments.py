@@ -138,7 +138,7 @@ def _last_listed(parts: Sequence[tuple[Part, Record, Any]]) -> tuple[Tensor, Ten
     lists = [(torch.zeros(1, dtype=torch.int64, device="cpu"), 0)]
     for number, (part, record, _) in enumerate(parts, 1):
         for name in () if record.whole else (IDS,) if record.rows is not None else (IDS, REMOVED):
-            lists += [(ids, number) for ids in part.read_all(record.key(name))]
+            lists += [(ids.clone(), number) for ids in part.read_all(record.key(name))]
     ids, order = torch.cat([ids for ids, _ in lists]).sort(stable=True)
     return ids, torch.cat([torch.full_like(ids, number) for ids, number in lists])[order]
 

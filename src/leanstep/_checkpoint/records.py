@@ -4,6 +4,7 @@ A table of fixed size that is written whole is stored like any other tensor. Oth
 listed: its columns, and the tensors that `Record.key` names, are then cut into the same blocks.
 """
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +12,11 @@ import torch
 from leanstep._checkpoint import index
 from leanstep._checkpoint.index import Part, Stored
 from leanstep._checkpoint.manifest import understanding
+from leanstep._checkpoint.reader import Extent
 from leanstep._rules.encoding import Format
 from leanstep._rules.rule import Kind, Slot
 from leanstep._tables.encoded import Encoded, stored_names
+from leanstep.distributed import _group
 
 _CHANGED = "changed."
 
@@ -91,6 +94,18 @@ def _check(part: Part, record: Record) -> Record:
         if len(cuts) > 1 or any(t[:2] != (weights.shape[:1], torch.int64) for t in lists):
             raise ValueError(f"the ids of {record.columns[0]} don't match its rows")
     return record._replace(seed=int(record.seed))
+
+
+def own_extents(part: Part, extents: list[Extent], sharded: Collection[str]) -> list[Extent]:
+    """Leave out the blocks that other ranks read, given the keys of the sharded weights."""
+    (rank, ranks), theirs = _group.position(), set[Extent]()
+    for key, tensor in part.tensors.items() if sharded else ():
+        name = "model." + key.removeprefix(_CHANGED).partition(".")[2]
+        weight, _, suffix = name.rpartition(".")
+        if name in sharded or (weight in sharded and suffix not in (REMOVED, WAITING, CLOCK)):
+            filled = [block.extent for block in tensor.blocks if block.rows]
+            theirs |= {*filled} - {*filled[rank::ranks]}
+    return [extent for extent in extents if extent not in theirs]
 
 
 def catalog(part: Part, records: dict[str, Record]) -> dict[str, Stored]:

@@ -199,6 +199,7 @@ class _Saving:
 
                 _group.from_leader("save", publish)
                 published = name
+                _group.from_leader("save", stack.close)  # No rank returns before all is tidy.
         finally:
             self.finish(published)
         if self._incremental:
