@@ -20,7 +20,7 @@ def test_a_follower_keeps_only_the_moments_that_are_alive(tmp_path, amsgrad):
     options = {"betas": (0.2, 0.99), "weight_decay": 0.1, "amsgrad": amsgrad}
     run, served, dense = Run(options=options), Model(seed=5), Run("dense", options=options)
     ema = leanstep.optim.EMA(run.optimizer) if amsgrad else None
-    for steps in (30, 1, 9, 30):
+    for steps in (30, 9, 30, 1):
         leanstep.save(
             tmp_path,
             run.train(steps).model,
@@ -85,8 +85,9 @@ def test_lookups_get_the_old_version_while_a_load_reads(tmp_path, edits):
 def test_reads_make_no_save_whole(tmp_path):
     run = Run().save(tmp_path)
     for _ in range(8):
-        run.train(1).module.table.weight.detach().numpy().sum()
-    assert not is_whole(run.save(tmp_path) and tmp_path)
+        run.train(2).module.table.weight.detach().numpy().sum()
+    run.save(tmp_path)
+    assert not is_whole(tmp_path)
 
 
 def test_many_small_tables_are_saved_by_rows(tmp_path):

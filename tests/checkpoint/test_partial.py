@@ -114,8 +114,8 @@ def test_a_dynamic_table_loads_into_another_dtype(tmp_path):
 def wrap_inside(path):
     def build(seed):
         model = Model(seed=seed)
-        model.table = torch.compile(model.table)
-        model.head = torch.compile(DistributedDataParallel(model.head))
+        model.table = torch.compile(model.table, backend="eager")
+        model.head = torch.compile(DistributedDataParallel(model.head), backend="eager")
         return model, leanstep.optim.AdamW(model.parameters())
 
     run, (model, optimizer) = Run().save(path / "plain", 2), build(5)
@@ -134,7 +134,7 @@ def load_alone(path):
     if position()[0] == 1:
         assert leanstep.load(path, served, collective=False) == run.step
         assert_close(weights(served), wanted)
-        with pytest.raises(ValueError, match="collective=False, but .* is sharded"):
+        with pytest.raises(ValueError, match=r"collective=False, but .* is sharded"):
             leanstep.load(path, run.model, collective=False)
     run.save(path)
 

@@ -5,6 +5,7 @@ import concurrent.futures.thread  # Its exit hook must be older than ours.
 import contextlib
 import os
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -28,7 +29,8 @@ def turn() -> Iterator[None]:
     """Wait for any other save to end. Raise its error, if it ran in the background."""
     _wait()  # A signal may still interrupt this.
     with Uninterrupted(_turn):
-        _raise_failure("This save has not begun: call it again, and it will include those changes.")
+        if error := _failure("This one has not begun. Call it again, and no change is lost."):
+            raise error
         yield
 
 
@@ -59,11 +61,17 @@ def _wait() -> None:
     concurrent.futures.wait(list(_pending))
 
 
-def _raise_failure(outcome: str) -> None:
+def _failure(outcome: str) -> BaseException | None:
     _wait()
-    if _pending and (error := _pending.pop().exception()) is not None:
+    error = _pending.pop().exception() if _pending else None
+    if error is not None:
         error.add_note(f"leanstep.save: the last save failed in the background. {outcome}")
-        raise error
+    return error
+
+
+def _print_failure() -> None:
+    if error := _failure("The checkpoint is that of the save before it."):
+        traceback.print_exception(error)
 
 
 def _forget() -> None:
@@ -74,6 +82,6 @@ def _forget() -> None:
 
 # File systems use thread pools, which refuse work as soon as their own such hook has run.
 threading._register_atexit(_wait)  # type: ignore[attr-defined]
-atexit.register(_raise_failure, "The checkpoint is that of the save before it.")
+atexit.register(_print_failure)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget)

@@ -24,9 +24,8 @@ _SWEPT_WEIGHT, _SWEPT_ROW, _SWEEPS_PER_REPLAYED_STEP = 2.5, 12, 0.25
 # Whatever the size. Each step also catches up some old rows, to keep the history short.
 _PART, _BLOCK, _STEP, _ROWS_PER_STEP = 2**20, 2**16, 2**15, 128
 
-#: A small checkpoint loads in no time, so its increments may take this much: about 0.1 s.
-#: One of many small tables takes its time by their number, and so may its increments.
-_ALLOWANCE, _ALLOWANCE_PER_BLOCK = 2**26, 2**20
+#: A small table loads in no time, so its increments may take this much: about 0.1 s.
+_ALLOWANCE = 2**26
 
 
 class Estimate(NamedTuple):
@@ -78,11 +77,15 @@ def work_of(increment: Estimate, ranks: int) -> int:
 
 
 def has_room(
-    chain: Sequence[Listing], increment: Estimate, whole: Estimate, sweep: float, ranks: int
+    chain: Sequence[Listing],
+    increment: Estimate,
+    whole: Estimate,
+    sweep: float,
+    ranks: int,
+    tables: int,
 ) -> bool:
     """Tell whether a chain may grow. `sweep` is the work of the one that ends a load."""
     size = sum(part.size for part in chain) + increment.nbytes + _MOST_WRAPPING * increment.blocks
     work = sum(part.work for part in chain) + work_of(increment, ranks) + sweep
     small = size <= 2 * (whole.nbytes + _LEAST_WRAPPING * whole.blocks) - 250 * len(chain)
-    allowance = max(whole.nbytes, _ALLOWANCE * ranks, _ALLOWANCE_PER_BLOCK * whole.blocks)
-    return small and work <= whole.nbytes + allowance
+    return small and work <= whole.nbytes + max(whole.nbytes, _ALLOWANCE * max(ranks, tables))

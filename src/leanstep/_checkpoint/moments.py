@@ -164,17 +164,14 @@ def _blocks(part: Part, record: Record) -> Iterator[list[Tensor]]:
 
 def _pieces(part: Part, key: str, length: int) -> Iterator[Tensor]:
     """Cut a tensor into pieces of so many rows, whatever its blocks are."""
-    rest = None
+    held: list[Tensor] = []
     for block in part.read_all(key):
-        if rest is not None:
-            rest, block = (
-                torch.cat([rest, block[: length - len(rest)]]),
-                block[length - len(rest) :],
-            )
-            if len(rest) < length:
-                continue
-            yield rest
-        *pieces, rest = block.split(length)
-        yield from pieces
-    if rest is not None and len(rest):
-        yield rest
+        start = 0
+        while start < len(block):
+            held.append(block[start : start + length - sum(map(len, held))])
+            start += len(held[-1])
+            if sum(map(len, held)) == length:
+                yield torch.cat(held) if len(held) > 1 else held[0]
+                held = []
+    if held:
+        yield torch.cat(held)

@@ -228,7 +228,8 @@ class _Saving:
         increment = Estimate.total(rest + [changed or whole for whole, changed in costs])
         continuing = [t for t, (_, changed) in zip(self._tables, costs, strict=True) if changed]
         sweep = sum(t.size(reports[t]).sweep() for t in self._tables if t.record.moves)
-        if not (continuing and compaction.has_room(chain, increment, whole, sweep, ranks)):
+        tables = len(continuing)
+        if not (tables and compaction.has_room(chain, increment, whole, sweep, ranks, tables)):
             for table in continuing if len(chain) == 1 else ():  # Else this is a usual compaction.
                 table.note_too_costly()
             return [], whole.nbytes

@@ -1,7 +1,7 @@
 """A table's rows as they were at one moment, while the table goes on changing."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from leanstep._backends.base import Backlog, Columns
 from leanstep._rules.stored import Formats
 from leanstep._tables.lock import LOCK
 
-_COPIED_AT_ONCE = 2**21  # bytes. Steps and lookups wait for one such copy at most.
+_COPIED_AT_ONCE = 2**20  # bytes. Steps and lookups wait for one such copy at most.
 
 _UNCHANGED, _UNWANTED = 0, -1  # Any other place is a kept row's position, plus 1.
 
@@ -115,21 +115,17 @@ class Snapshot:
     @torch.inference_mode()
     def export(self, rows: Tensor) -> list[Tensor]:
         """Like `Table.export` at the snapshot's moment. Each row can be had once."""
-        pieces: Iterable[Any] = zip(*map(self._take, rows.split(self._block)), strict=True)
-        return list(map(torch.cat, pieces))
-
-    def _take(self, rows: Tensor) -> list[Tensor]:
-        with LOCK:
-            places = self._places[rows]
-            self._places[rows], is_kept = _UNWANTED, places > 0
-            rest = rows[~is_kept]
-            unchanged = self._read(rest) if len(rest) else self._likes
-        if len(rest) == len(rows):
-            return unchanged
         found = [like.new_empty((len(rows), *like.shape[1:])) for like in self._likes]
-        for values, own, kept in zip(found, unchanged, self._kept, strict=True):
-            values[~is_kept] = own
-            values[is_kept] = kept[places[is_kept].cpu() - 1].to(values.device)
+        for own, *outs in zip(*(t.split(self._block) for t in (rows, *found)), strict=True):
+            with LOCK:
+                places = self._places[own]
+                self._places[own] = _UNWANTED
+                kept, rest = (places > 0).nonzero()[:, 0], (places <= 0).nonzero()[:, 0]
+                unchanged = self._read(own[rest]) if len(rest) else self._likes
+            for number, out in enumerate(outs):
+                out.index_copy_(0, rest, unchanged[number])
+                if len(kept):
+                    out[kept] = self._kept[number][places[kept].cpu() - 1].to(out.device)
         return found
 
     def _detach(self) -> None:

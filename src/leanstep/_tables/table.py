@@ -288,8 +288,9 @@ class Table(Member):
                     self.snapshot.keep(None if rows is None else self._as_ids(rows))
 
     def forget_changes(self, cause: str) -> None:
-        if self.changes is not None:
-            self.changes, self.why_unknown = None, cause
+        if isinstance(self.changes, Journal):
+            self.why_unknown = cause
+        self.changes = None
 
     def note_edit(self, rows: Tensor | range | None) -> None:
         """Call this before current rows are written outside a step. None stands for all."""

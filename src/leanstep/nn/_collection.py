@@ -1,5 +1,6 @@
 """Many embedding tables at the cost of one."""
 
+import contextlib
 import json
 import operator
 import zlib
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from leanstep._tables.lock import LOCK
 from leanstep._tables.modules import own_tables
 from leanstep.nn import _config, _from_modules, _inputs
 from leanstep.nn._batches import Lookup, Stack, groups_of
@@ -187,8 +189,10 @@ class EmbeddingCollection(torch.nn.Module):
 
     def _look_up(self, inputs: Inputs, lookups: list[Lookup]) -> tuple[list[Any], list[Tensor]]:
         """Read the raw-id tables, and the parameters. A forward pass does so here alone."""
-        raw = self.raw(inputs) if len(self._shapes) < len(self._tables) else []
-        return raw, [read(self.weights[lookup.key], lookup) for lookup in lookups]
+        # The lock keeps a `load` from coming between two tables.
+        with contextlib.nullcontext() if torch.compiler.is_compiling() else LOCK:
+            raw = self.raw(inputs) if len(self._shapes) < len(self._tables) else []
+            return raw, [read(self.weights[lookup.key], lookup) for lookup in lookups]
 
     def get_extra_state(self) -> Tensor:
         """Sum up which rows are whose, which the parameters' shapes don't show.
