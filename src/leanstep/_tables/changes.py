@@ -7,7 +7,7 @@ Catching up changes the meaning of no row, and is not reported.
 Each method that is told of a change returns whether the changes are still known.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,8 +20,8 @@ from leanstep._rules.rule import Idle
 from leanstep._rules.tape import Tape, Update
 from leanstep._storage.id_map import IdMap, to_array
 
-# Beyond these, keeping track would cost more than the whole save or load that it spares.
-_MOST_CHECKSUMS, _MOST_STEPS = 4, 2**17
+# Beyond this, keeping track would cost more than the whole save or load that it spares.
+_MOST_STEPS = 2**17
 
 _SUMMED_AT_ONCE = 2**22  # bytes
 
@@ -61,17 +61,16 @@ class Changes:
     Attributes:
         since: The name of the checkpoint's part that the table was equal to.
         clock: A dynamic table's clock at that time.
+        recent: The rows whose state is still needed, if the table itself holds none.
     """
 
-    def __init__(self, since: str, clock: int) -> None:
-        self.since, self.clock = since, clock
+    def __init__(self, since: str, clock: int, recent: Any = None) -> None:
+        self.since, self.clock, self.recent = since, clock, recent
         self._sum_when_lent: int | None = None
-        self._checksums = 0
 
     def lent(self, columns: Columns) -> bool:
         """Note that every row is current, and may be written unseen from now on."""
-        self._checksums += 1
-        self._sum_when_lent = _checksum(columns) if self._checksums <= _MOST_CHECKSUMS else None
+        self._sum_when_lent = _checksum(columns)
         return self._sum_when_lent is not None
 
     def is_as_lent(self, columns: Columns) -> bool:
@@ -131,6 +130,12 @@ class Journal(Changes):
         self._spare_removals -= len(ids)
         self.removals.append(ids)
         return self._spare_removals >= 0
+
+    def prepend(self, earlier: "Journal", columns: Columns) -> None:
+        """Take over the changes before this journal's start, since their save has failed."""
+        self.since, self.clock, self.saved_as = earlier.since, earlier.clock, earlier.saved_as
+        self.steps[:0], self.removals[:0] = earlier.steps, earlier.removals
+        self.edited(columns, earlier.rows())
 
     def rows(self) -> Tensor:
         """Return the rows that may have changed, in ascending order."""
