@@ -68,15 +68,19 @@ def sparsify(model: _M, names: str | Sequence[str] | None = None) -> _M:
         )
     for table, reason in reasons.items():
         if not reason:
-            if not table.sparse:
-                gradient.mark_as_sparsified(table)
-            table.sparse = True
-            modules.own_tables(table)
+            make_sparse(table)
             named.discard(table.weight)
     bare.make_tables(model, named)
     adapters.serve(model)
     bare.watch_the_rest(model)
     return model
+
+
+def make_sparse(table: _Lookup) -> None:
+    if not table.sparse:
+        gradient.mark_as_sparsified(table)
+    table.sparse = True
+    modules.own_tables(table)
 
 
 def reasons_to_stay_dense(model: nn.Module) -> dict[_Lookup, str]:

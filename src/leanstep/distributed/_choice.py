@@ -36,27 +36,39 @@ class Holder(NamedTuple):
 Choice = dict[nn.Parameter, list[Holder]]
 
 
-def choose(model: nn.Module, patterns: str | Sequence[str]) -> Choice:
-    """Return the tables that the patterns name and that are still whole. Nothing is changed."""
+def holders_in(model: nn.Module) -> Choice:
+    """Return all of a model's parameters, and all who hold each."""
     holders: Choice = collections.defaultdict(list)
     for prefix, module in model.named_modules():
         for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
             holders[param].append(Holder(f"{prefix}.{name}".lstrip("."), module, name))
-    matching(_CALLER, model, patterns)  # That checks their type.
+    return holders
+
+
+def named_tables(caller: str, model: nn.Module, patterns: str | Sequence[str]) -> set[Tensor]:
+    """Return the tables that some patterns name. Each pattern must name one."""
+    holders = holders_in(model)
+    matching(caller, model, patterns)  # That checks their type.
     named: set[Tensor] = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        parts = matching(_CALLER, model, pattern)
-        tables = {t for name, part in parts.items() for t in _tables_in(name, part, holders)}
+        parts = matching(caller, model, pattern)
+        tables = {t for item in parts.items() for t in _tables_in(caller, *item, holders)}
         if not tables:
             raise ValueError(
-                f"{_CALLER}: {pattern!r} matches {list(parts)[:3]}, where there is no table. Name "
+                f"{caller}: {pattern!r} matches {list(parts)[:3]}, where there is no table. Name "
                 "an embedding, a collection, a module that holds one, or a bare parameter that is "
                 "looked up by row. Nothing was changed."
             )
         named |= tables
+    return named
+
+
+def choose(model: nn.Module, patterns: str | Sequence[str]) -> Choice:
+    """Return the tables that the patterns name and that are still whole. Nothing is changed."""
+    holders, named = holders_in(model), named_tables(_CALLER, model, patterns)
     named -= {shard.weight for shard in find_shards(model).values()}
     choice = {param: held for param, held in holders.items() if param in named}
-    tensors = [t for t in (*holders, *model.buffers()) if not is_lazy(t) and _has_memory(t)]
+    tensors = [t for t in (*holders, *model.buffers()) if not is_lazy(t) and has_memory(t)]
     aliased, listed = overlapping(tensors), set(map(id, _in_plain_containers(model)))
     for param, held in choice.items():
         _check_parameter(held[0].path, param)
@@ -82,9 +94,11 @@ def describe(choice: Choice) -> list[str]:
     return facts
 
 
-def _tables_in(name: str, part: nn.Module | nn.Parameter, holders: Choice) -> Iterator[Tensor]:
+def _tables_in(
+    caller: str, name: str, part: nn.Module | nn.Parameter, holders: Choice
+) -> Iterator[Tensor]:
     if not isinstance(part, nn.Module):
-        if any(map(_may_hold_a_table, holders[part])) and (is_lazy(part) or part.dim()):
+        if any(map(may_hold_a_table, holders[part])) and (is_lazy(part) or part.dim()):
             yield part
         return
     for path, module in part.named_modules(prefix=name):
@@ -92,23 +106,22 @@ def _tables_in(name: str, part: nn.Module | nn.Parameter, holders: Choice) -> It
             yield from module.weights.parameters()
         elif isinstance(module, _TABLES):
             if (weight := module._parameters.get("weight")) is None:
-                _refuse(
-                    path,
-                    "its weight is computed from other tensors, as after pruning or a "
-                    "parametrization",
-                    "Remove that, and transform the rows that it returns instead",
+                raise ValueError(
+                    f"{caller}: {path!r} has no table of its own, because its weight is computed "
+                    "from other tensors, as after pruning or a parametrization. Remove that, and "
+                    "transform the rows that it returns instead. Nothing was changed."
                 )
             yield weight
 
 
-def _may_hold_a_table(holder: Holder) -> bool:
+def may_hold_a_table(holder: Holder) -> bool:
     """Tell a table, or a parameter of the user's own, from one of torch's other layers."""
     classes = type(holder.module).__mro__
     nearest = next(cls for cls in classes if cls.__module__.startswith("torch.nn."))
     return isinstance(holder.module, _TABLES) or nearest in _CONTAINERS
 
 
-def _has_memory(tensor: Tensor) -> bool:
+def has_memory(tensor: Tensor) -> bool:
     is_plain = isinstance(tensor, Weight) or is_ordinary(tensor)
     return is_plain and tensor.layout is torch.strided and not tensor.is_meta
 
@@ -123,7 +136,7 @@ def _in_plain_containers(model: nn.Module) -> Iterator[object]:
 
 def _check_parameter(path: str, param: Tensor) -> None:
     refuse_if_shown("parallelize", param)
-    if is_lazy(param) or not _has_memory(param) or not param.shape[1:].numel():
+    if is_lazy(param) or not has_memory(param) or not param.shape[1:].numel():
         _refuse(
             path,
             "it has no rows in memory: it is lazy, empty, sparse, a DTensor or on the meta device",
@@ -137,7 +150,7 @@ def _check_parameter(path: str, param: Tensor) -> None:
 
 def _check_holder(path: str, holder: Holder) -> None:
     module = holder.module
-    if not _may_hold_a_table(holder):
+    if not may_hold_a_table(holder):
         _refuse(
             path,
             f"it is tied to {holder.path!r}, and a {type(module).__name__} needs all of its rows",
