@@ -56,6 +56,7 @@ class EmbeddingCollection(torch.nn.Module):
     """
 
     sparse = True
+    _is_offloaded = False  # If so, its weights stay on the host, and ids may be on any device.
 
     def __init__(
         self,
@@ -170,7 +171,8 @@ class EmbeddingCollection(torch.nn.Module):
                 "others. Call it with as_dict=True"
             )
         like = self.weights[self._groups[0].key] if self._groups else self.raw.like()
-        inputs = _inputs.checked(ids, self._features, like.device)
+        device = _inputs.device_of(ids, like.device) if self._is_offloaded else like.device
+        inputs = _inputs.checked(ids, self._features, device)
         batches = [group.batch(inputs, like.dtype) for group in self._groups]
         # Raw ids are admitted here, so all that could be refused comes first.
         raw, found = self._look_up(inputs, [batch.lookup for batch in batches])

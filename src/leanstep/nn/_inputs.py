@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
+from leanstep._nest import tensors_in
 from leanstep._rows import ID_DTYPES
 from leanstep._torch import is_observed
 from leanstep.nn._config import FeatureConfig, refuse
@@ -55,6 +56,15 @@ def checked(ids: Any, features: Mapping[str, FeatureConfig], device: torch.devic
             f"(batch, {len(features)}) or (batch, {len(features)}, bag), or a mapping by name"
         )
     return ids
+
+
+def device_of(ids: Any, default: torch.device) -> torch.device:
+    """Return where the first tensor of a batch is, in any of its forms."""
+    if isinstance(ids, Mapping):
+        ids = list(ids.values())
+    elif hasattr(ids, "lengths"):
+        ids = ids.values()
+    return next((tensor.device for tensor in tensors_in(ids)), default)
 
 
 def _as_columns(
