@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from leanstep import distributed, nn, ops, optim, qat, testing
     from leanstep._checkpoint import load, save
     from leanstep._models import sparsify, summary
+    from leanstep._offload import offload, save_pretrained
     from leanstep._tables.flush import flush
     from leanstep._tables.lookup import gather
     from leanstep._trace import GradManager, trace
@@ -23,10 +24,12 @@ __all__ = [
     "gather",
     "load",
     "nn",
+    "offload",
     "ops",
     "optim",
     "qat",
     "save",
+    "save_pretrained",
     "sparsify",
     "summary",
     "testing",
@@ -38,6 +41,7 @@ _MODULE_OF = {
     **dict.fromkeys(("GradManager", "trace"), "_trace"),
     **dict.fromkeys(("load", "save"), "_checkpoint"),
     **dict.fromkeys(("sparsify", "summary"), "_models"),
+    **dict.fromkeys(("offload", "save_pretrained"), "_offload"),
     "flush": "_tables.flush",
     "gather": "_tables.lookup",
 }
