@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from leanstep._checkpoint import load, save
     from leanstep._models import sparsify, summary
     from leanstep._offload import offload, save_pretrained
+    from leanstep._models.prefetch import hit_rate, prefetch
     from leanstep._tables.flush import flush
     from leanstep._tables.lookup import gather
     from leanstep._trace import GradManager, trace
@@ -22,11 +23,13 @@ __all__ = [
     "distributed",
     "flush",
     "gather",
+    "hit_rate",
     "load",
     "nn",
     "offload",
     "ops",
     "optim",
+    "prefetch",
     "qat",
     "save",
     "save_pretrained",
@@ -42,6 +45,7 @@ _MODULE_OF = {
     **dict.fromkeys(("load", "save"), "_checkpoint"),
     **dict.fromkeys(("sparsify", "summary"), "_models"),
     **dict.fromkeys(("offload", "save_pretrained"), "_offload"),
+    **dict.fromkeys(("hit_rate", "prefetch"), "_models.prefetch"),
     "flush": "_tables.flush",
     "gather": "_tables.lookup",
 }
