@@ -112,7 +112,7 @@ SPOILERS = {
     "mode='max'": lambda model: setattr(model.bag, "mode", "max"),
     "meta device": lambda model: model.own.to("meta"),
     "shares its memory": lambda model: model.register_buffer("row", model.own.weight.data[0]),
-    "no dense matrix": lambda model: setattr(model, "factors", nn.Parameter(torch.ones(9))),
+    "no rows of floats": lambda model: setattr(model, "factors", nn.Parameter(torch.ones(0, 9))),
     "where there is no table": lambda model: setattr(model, "own", nn.Linear(2, 2)),
     "matches no name": lambda model: delattr(model, "own"),
 }
@@ -129,10 +129,10 @@ def test_what_cannot_be_offloaded_is_refused_before_any_change(fault, tmp_path):
 
 def test_a_directory_in_use_is_refused_before_any_change(tmp_path):
     first, second = leanstep.offload(Mixed(), "bag", directory=tmp_path), Mixed()
-    with pytest.raises((OSError, RuntimeError), match="in use"):
+    with pytest.raises(OSError, match="Another table is using"):
         leanstep.offload(second, ["words", "bag"], directory=tmp_path)
     assert type(second.words.weight) is nn.Parameter
-    with pytest.raises(ValueError, match="on disk already"):
+    with pytest.raises(ValueError, match="offloaded already"):
         leanstep.offload(first, "bag", directory=tmp_path)
 
 

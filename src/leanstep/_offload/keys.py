@@ -66,7 +66,7 @@ class Keys:
             )
         numbered = self._pieces[key]
         pieces = [self.files[numbered[number]] for number in sorted(numbered)]
-        is_as_wide = all(piece.shape[1:] == (shape[1],) for piece in pieces)
+        is_as_wide = all(piece.shape and piece.shape[1:] == tuple(shape[1:]) for piece in pieces)
         if not is_as_wide or sum(piece.shape[0] for piece in pieces) != shape[0]:
             shapes = " or ".join(map(str, sorted({piece.shape for piece in pieces})))
             stored = f"is in {len(pieces)} pieces of" if len(pieces) > 1 else "has the shape"

@@ -8,13 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from leanstep._tables.weight import Weight
+from leanstep._tables.offloaded import offloaded_table
 from leanstep.nn import EmbeddingCollection
 from leanstep.nn._dynamic_table import DynamicTable
-
-
-def is_offloaded(param: Tensor | None) -> bool:
-    return isinstance(param, Weight) and param._table.storage.on_disk
 
 
 def keep_on_host(model: nn.Module) -> None:
@@ -32,7 +28,7 @@ def _tables_in(model: nn.Module) -> list[tuple[nn.Module, str, Any]]:
         for module in model.modules()
         if not isinstance(module, DynamicTable)  # It stays on the host by itself.
         for name, param in module._parameters.items()
-        if is_offloaded(param)
+        if param is not None and offloaded_table(param)
     ]
 
 
@@ -50,8 +46,8 @@ class _ApplyToTheRest:
             if dtype != param.dtype:
                 raise RuntimeError(
                     f"An offloaded table of shape {tuple(param.shape)} can't be cast from "
-                    f"{param.dtype} to {dtype}, which would rewrite all of it. Cast the model "
-                    "before leanstep.offload, or use torch.autocast. Nothing was changed."
+                    f"{param.dtype} to {dtype}. Cast the model before leanstep.offload, or use "
+                    "torch.autocast. Nothing was changed."
                 )
         own = {name: param for holder, name, param in tables if holder is module}
         module._parameters.update(dict.fromkeys(own))  # Torch skips a parameter that is None.

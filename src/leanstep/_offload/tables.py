@@ -11,15 +11,16 @@ import xxhash
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from leanstep._models import adapters, bare
+from leanstep._models import adapters
 from leanstep._models.selection import make_sparse, reasons_to_stay_dense
 from leanstep._offload.keys import Keys
-from leanstep._offload.moving import is_offloaded, keep_on_host
+from leanstep._offload.moving import keep_on_host
 from leanstep._storage.budget import Budget
+from leanstep._storage.directory import Directory
 from leanstep._storage.safetensors import Stored, StoredRows, TensorFiles
 from leanstep._tables.modules import is_table_module
-from leanstep._tables.offloaded import offload_parameter
-from leanstep._tables.weight import index_of, overlapping, why_not_a_weight
+from leanstep._tables.offloaded import offload_parameter, offloaded_table, why_not_offloaded
+from leanstep._tables.weight import index_of, overlapping
 from leanstep.distributed import _group
 from leanstep.distributed._choice import (
     Choice,
@@ -54,7 +55,7 @@ def offload(
     Args:
         model: Any module. It is changed in place.
         names: `fnmatch` patterns over `named_modules()` and `named_parameters()`. A module stands
-            for the embeddings in it. A bare parameter must be named itself, and be a matrix.
+            for the embeddings in it. A bare parameter must be named itself.
         directory: Where rows go that don't fit the cache. It is scratch space for one model at a
             time, and no checkpoint: `leanstep.save` makes those.
         memory: The bytes of cache for all these tables together, optimizer's state included. By
@@ -84,10 +85,23 @@ def offload(
         _check(param, held, has_source=source is not None)
     _check_memory_is_own(model, chosen)
     sources = {} if source is None else _sources(model, chosen, Path(source).expanduser())
+    folders = {param: root / _folder_name(held[0].path) for param, held in chosen.items()}
     for param, held in chosen.items():
-        offload_parameter(param, root / _folder_name(held[0].path), budget, sources.get(param))
-    _make_sparse(model, chosen)
-    keep_on_host(model)
+        if (cause := why_not_offloaded(param, sources.get(param))) is not None:
+            _refuse(held[0].path, cause, "Repair that, or leave it out")
+    for folder in folders.values():
+        Directory(folder)  # That raises if it is in use, and lets go of it at once.
+    reasons = reasons_to_stay_dense(model)
+    _sparse_operators.install()
+    try:
+        for param, held in chosen.items():
+            offload_parameter(param, folders[param], budget, sources.get(param))
+            for _, module, _ in held:
+                if isinstance(module, nn.Embedding | nn.EmbeddingBag) and not reasons[module]:
+                    make_sparse(module)
+    finally:  # If the disk fills up, the tables that have moved stay usable.
+        keep_on_host(model)
+        adapters.serve(model)
     return model
 
 
@@ -100,17 +114,11 @@ def _folder_name(name: str) -> str:
 
 def _check(param: Tensor, held: list[Holder], *, has_source: bool) -> None:
     path = held[0].path
-    if is_lazy(param) or param.dim() != 2 or not param.is_floating_point() or param.is_sparse:
-        _refuse(path, "it is no dense matrix of floating-point numbers", "Name only such tables")
-    if is_offloaded(param):
-        _refuse(path, "it is on disk already", "Leave it out")
-    if param.is_meta and not has_source:
-        _refuse(path, "it is on the meta device, and so has no rows", "Pass them as source")
+    if is_lazy(param) or param.is_sparse:
+        _refuse(path, "it is lazy or sparse", "Make it an ordinary parameter")
     if has_source and index_of(param) is not None:
         cause = "it is keyed by raw ids, which a source doesn't have"
         _refuse(path, cause, "Offload it without one, and fill it with assign")
-    if (obstacle := why_not_a_weight(param)) is not None:
-        _refuse(path, obstacle[0], "Use a plain parameter, and offload it before anything holds it")
     for holder in held:
         module = holder.module
         if not may_hold_a_table(holder):
@@ -125,7 +133,7 @@ def _check(param: Tensor, held: list[Holder], *, has_source: bool) -> None:
 
 def _check_memory_is_own(model: nn.Module, chosen: Choice) -> None:
     tensors = [t for t in (*model.parameters(), *model.buffers()) if not is_lazy(t)]
-    aliased = overlapping([t for t in tensors if has_memory(t) and not is_offloaded(t)])
+    aliased = overlapping([t for t in tensors if has_memory(t) and not offloaded_table(t)])
     for param, held in chosen.items():
         if id(param) in aliased and any(param.stride()):  # With none, it only holds a place.
             cause = "another of the model's tensors shares its memory, and would be left behind"
@@ -149,7 +157,7 @@ def _sources(model: nn.Module, chosen: Choice, path: Path) -> dict[Tensor, Store
             names = [name for name, other in everything if other is param]
             others = [n for n, p in everything if p is not param and p.shape == param.shape]
             pieces = _collected(model, keys, param, names) or keys.table(
-                names, others, (rows, param.shape[1])
+                names, others, (rows, *param.shape[1:])
             )
             sources[param] = StoredRows(pieces, rank, ranks)
     except ValueError as error:
@@ -175,17 +183,3 @@ def _collected(model: nn.Module, keys: Keys, param: Tensor, names: list[str]) ->
                 for piece in keys.table([name], own.keys() - {name}, (rows, param.shape[1]))
             ]
     return []
-
-
-def _make_sparse(model: nn.Module, chosen: Choice) -> None:
-    """Do for these tables what `sparsify` does, and for frozen ones too, which may be thawed."""
-    _sparse_operators.install()
-    reasons, marked = reasons_to_stay_dense(model), set[Tensor]()
-    for param, held in chosen.items():
-        for _, module, _ in held:
-            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and not reasons[module]:
-                make_sparse(module)
-            elif not getattr(module, "sparse", False):
-                marked.add(param)
-    bare.make_tables(model, marked)
-    adapters.serve(model)

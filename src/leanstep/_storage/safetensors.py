@@ -209,7 +209,7 @@ def read_index(path: Path) -> dict[str, Path]:
 
 
 class StoredRows(Source):
-    """The rows `rank::ranks` of a table that is some matrices of one width, end to end.
+    """The rows `rank::ranks` of a table that is some tensors with rows of one shape, end to end.
 
     The fingerprint is the whole table's, and knows no path or time.
     """
@@ -217,7 +217,7 @@ class StoredRows(Source):
     def __init__(self, pieces: Sequence[Stored], rank: int = 0, ranks: int = 1) -> None:
         self._pieces, self._rank, self._ranks = list(pieces), rank, ranks
         *firsts, rows = 0, *itertools.accumulate(piece.shape[0] for piece in pieces)
-        self.shape = (len(range(rank, rows, ranks)), pieces[0].shape[1])
+        self.shape = (len(range(rank, rows, ranks)), *pieces[0].shape[1:])
         dtypes = {piece.dtype for piece in pieces}
         self._dtype = dtypes.pop() if len(dtypes) == 1 else torch.float64
         # Pieces of one file and dtype are read together, in the name of the first of them.
@@ -248,11 +248,11 @@ class StoredRows(Source):
                 yield self._pieces[leaders[places[0]]], offsets[places], places
 
     def read(self, rows: Int64s) -> Tensor:
-        out = torch.empty(len(rows), self.shape[1], dtype=self._dtype, device="cpu")
+        out = torch.empty(len(rows), math.prod(self.shape[1:]), dtype=self._dtype, device="cpu")
         for piece, offsets, places in self._by_file(rows):
             found = piece.file.read(offsets, piece.row_bytes, piece.dtype).to(self._dtype)
             out.view(torch.uint8).numpy()[places] = found.view(torch.uint8).numpy()
-        return out
+        return out.view(len(rows), *self.shape[1:])
 
     def prefetch(self, rows: Int64s) -> None:
         for piece, offsets, _ in self._by_file(rows):
