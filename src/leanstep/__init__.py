@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from leanstep import distributed, nn, ops, optim, qat, testing
     from leanstep._checkpoint import load, save
     from leanstep._models import sparsify, summary
+    from leanstep._offload import offload, save_pretrained
     from leanstep._models.prefetch import hit_rate, prefetch
     from leanstep._tables.flush import flush
     from leanstep._tables.lookup import gather
@@ -25,11 +26,13 @@ __all__ = [
     "hit_rate",
     "load",
     "nn",
+    "offload",
     "ops",
     "optim",
     "prefetch",
     "qat",
     "save",
+    "save_pretrained",
     "sparsify",
     "summary",
     "testing",
@@ -41,6 +44,7 @@ _MODULE_OF = {
     **dict.fromkeys(("GradManager", "trace"), "_trace"),
     **dict.fromkeys(("load", "save"), "_checkpoint"),
     **dict.fromkeys(("sparsify", "summary"), "_models"),
+    **dict.fromkeys(("offload", "save_pretrained"), "_offload"),
     **dict.fromkeys(("hit_rate", "prefetch"), "_models.prefetch"),
     "flush": "_tables.flush",
     "gather": "_tables.lookup",
