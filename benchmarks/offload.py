@@ -79,7 +79,7 @@ def disk_time(file: Path, count: int) -> float:
 
 
 def one_round(table: nn.Module, step: Step, rows: int, ahead: int, pause: float) -> list[float]:
-    """Return a step's mean and longest milliseconds, less the `pause`, and the rows that it read."""
+    """Return a step's mean and longest milliseconds, and the rows that it read."""
     batches, times = [zipf(rows) for _ in range(STEPS + ahead)], []
     before = table.weight._table.cache.rows_read
     for i in range(STEPS):

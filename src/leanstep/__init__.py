@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from leanstep import distributed, nn, ops, optim, qat, testing
     from leanstep._checkpoint import load, save
     from leanstep._models import sparsify, summary
-    from leanstep._offload import offload, save_pretrained
     from leanstep._models.prefetch import hit_rate, prefetch
+    from leanstep._offload import offload, save_pretrained
     from leanstep._tables.flush import flush
     from leanstep._tables.lookup import gather
     from leanstep._trace import GradManager, trace

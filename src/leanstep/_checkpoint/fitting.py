@@ -11,6 +11,8 @@ from leanstep._backends import memory
 from leanstep._checkpoint.contents import ModelContents, misfit
 from leanstep._checkpoint.index import Stored
 from leanstep._checkpoint.tensors import Entry
+from leanstep._storage.budget import require_memory
+from leanstep._tables.offloaded import offloaded_table
 from leanstep._tables.weight import Weight
 from leanstep._warnings import warn
 from leanstep.distributed._layout import Layout
@@ -192,6 +194,9 @@ class Fit:
             stay = own and not any((p.target - p.start) % own.ranks for p in pieces)
             layout = own._replace(rows=shape[0]) if own and stay else None
             rows = layout.own_rows if layout else shape[0]
+            if offloaded_table(param) is not None:
+                size = rows * shape[1:].numel() * dtype.itemsize
+                require_memory(size, f"Loading {key} with another size or dtype")
             tensor = memory.zeros((rows, *shape[1:]), dtype, param.device)
             self.stand_ins[param] = StandIn(Entry(tensor, layout), own, pieces)
             contents.names[tensor] = contents.names.get(param, key)

@@ -7,16 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep._checkpoint import index, moments, records, tensors, watching
+from leanstep._checkpoint import index, moments, origins, records, tensors, watching
 from leanstep._checkpoint.chain import Chain
-from leanstep._checkpoint.contents import ModelContents
+from leanstep._checkpoint.contents import ModelContents, misfit
 from leanstep._checkpoint.index import Part
 from leanstep._checkpoint.manifest import damaged, understanding
 from leanstep._checkpoint.records import Record
 from leanstep._checkpoint.tensors import Entry
 from leanstep._rules.rule import Kind
-from leanstep._tables import schedule
+from leanstep._storage.events import Assign
+from leanstep._tables import offloaded, schedule
 from leanstep._tables.binding import TableBinding
+from leanstep._tables.cached import CachedTable
 from leanstep._tables.changes import Changes, Journal, Skipped
 from leanstep._tables.table import Table
 from leanstep._tables.weight import storage_for, table_of
@@ -98,7 +100,7 @@ class Incoming:
         if (other.columns, other.slots, other.rows) != (ours.columns, ours.slots, ours.rows):
             return False
         a, b = chain.part(self.first).tensors[other.column(0)], self.stored(0)
-        fits = not other.whole or other.rows in (None, a.shape[0])
+        fits = other.is_listed or other.rows == a.shape[0]
         return fits and (a.shape[1:], a.dtype) == (b.shape[1:], b.dtype)
 
     def stored(self, column: int) -> index.Stored:
@@ -114,6 +116,24 @@ class Incoming:
                     steps = torch.cat([*part.read_all(records.schedule_key(which))])
                     encoded = schedule.Schedule(part.schedules[which], steps)
                     self._steps[number] = schedule.decode(encoded, kinds)
+        if not self.follows and self._chain.records(self.first)[self._key].source is not None:
+            self._read_origin(
+                self._chain.part(self.first), self._chain.records(self.first)[self._key]
+            )
+
+    def _read_origin(self, part: Part, record: Record) -> None:
+        table = offloaded.offloaded_table(self.param)
+        if table is None or table.fingerprint != record.source:
+            found = "has no source" if not (table and table.fingerprint) else "has another source"
+            raise misfit(
+                f"the checkpoint has only the trained rows of {self._key}. The others are in the "
+                f"source with the fingerprint {record.source!r}, and the table here {found}",
+                "Offload it from the same files, in the same dtype. leanstep.save_pretrained then "
+                "writes a model that needs no source",
+            )
+        with understanding(part.directory / index.NAME):
+            stored = torch.cat([*part.read_all(record.key(records.ORIGIN))])
+            self._origin = origins.decode(stored, table.source, len(record.columns))
 
     def set_moments_aside(self) -> None:
         """Spare a follower the state that moves its rows, where `moments.py` can."""
@@ -167,7 +187,9 @@ class Incoming:
             for encoded in record.encodings if self._with_state else ():
                 shapes, dtypes = encoded.shapes(self.param), encoded.dtypes(self.param)
                 for name, shape, dtype in zip(encoded.names, shapes, dtypes, strict=True):
-                    if name not in state:
+                    if table.storage.on_disk and getattr(state.get(name), "dtype", None) != dtype:
+                        state[name] = offloaded.zeros_for(self.param, shape, dtype)
+                    elif name not in state:
                         state[name] = table.storage.zeros(name, shape, dtype, table.device)
                     state[name] = state[name].to(dtype)
         watching.attach(table, state, record.encodings if self._with_state else ())
@@ -181,10 +203,10 @@ class Incoming:
             table.state.seed.fill_(self.record.seed)
         for number in range(self.first, self._chain.last + 1):
             part, record = self._chain.part(number), self._chain.records(number)[self._key]
-            if record.whole and dynamic is None:
+            if not record.is_listed:
                 table.flush()
                 table.keep(None)
-                columns = zip(record.columns, table.columns.tensors, strict=False)
+                columns = zip(record.columns, watching.tensors_of(table), strict=False)
                 tensors.fill(part, {key: Entry(column, self._layout) for key, column in columns})
                 continue
             _group.together("load", self._begin_part, table, number)
@@ -209,6 +231,9 @@ class Incoming:
         part, record = self._chain.part(number), self._chain.records(number)[self._key]
         if self.dynamic is not None and record.whole:
             self.dynamic._clear()
+        elif record.whole and isinstance(table, CachedTable):
+            events, fields = vars(self).pop("_origin")
+            table.record([*events, *map(Assign, table.fields, fields)])
         elif self.dynamic is not None:
             for ids in part.read_all(record.key(records.REMOVED)):
                 self.dynamic._drop(ids)

@@ -275,6 +275,6 @@ class _Loading:
             return table
         self._stack.callback(watching.leave, table := incoming.prepare(tensors))
         incoming.apply(table)
-        held[param] = {name: column.tensor for name, column in table.state.columns.items()}
+        held[param] = dict(zip(table.state.columns, watching.tensors_of(table)[1:], strict=True))
         table.let_go_of_state()
         return None

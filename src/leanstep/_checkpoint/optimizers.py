@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from leanstep import _shards, optim
-from leanstep._backends import memory
 from leanstep._checkpoint.contents import ModelContents, is_dense, wrong_type
 from leanstep._checkpoint.fitting import Fit
 from leanstep._checkpoint.tensors import Entry
@@ -21,6 +20,7 @@ from leanstep._rules.average import AVERAGE
 from leanstep._rules.encoding import Format
 from leanstep._tables.encoded import Encoded
 from leanstep._tables.index import left_out
+from leanstep._tables.offloaded import zeros_for
 from leanstep._tables.state import convert, held_encoding
 
 #: What `save` and `load` take for an optimizer.
@@ -189,7 +189,7 @@ class OptimizerContents:
         stand_in, own = fit.stand_ins.get(param), self._optimizer.state.get(param, {}).get(slot)
         if param in self._model.layouts or (stand_in and shape[0] == stand_in.entry.shape[0]):
             shape = torch.Size((len(param), *shape[1:]))
-        zeros = memory.zeros(shape, dtype, param.device)
+        zeros = zeros_for(param, shape, dtype)
         keeps = stand_in and isinstance(own, Tensor) and is_dense(own) and own.shape == shape
         return zeros.copy_(cast(Tensor, own)) if keeps else zeros
 

@@ -1,5 +1,6 @@
 """The tables of a model that is being saved: which rows each has to write, and writing them."""
 
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leanstep._checkpoint import compaction, records, tensors, watching, whole_saves
+from leanstep._checkpoint import compaction, origins, records, tensors, watching, whole_saves
 from leanstep._checkpoint.compaction import Estimate
 from leanstep._checkpoint.contents import ModelContents
 from leanstep._checkpoint.records import Record
@@ -15,10 +16,11 @@ from leanstep._checkpoint.tensors import Entry
 from leanstep._checkpoint.writer import Writer
 from leanstep._tables import schedule
 from leanstep._tables.binding import TableBinding
+from leanstep._tables.cached import CachedTable
 from leanstep._tables.changes import Journal
 from leanstep._tables.snapshot import Snapshot
 from leanstep._tables.table import Table
-from leanstep._tables.weight import Weight, own, reclaim
+from leanstep._tables.weight import Weight, own, reclaim, storage_for
 from leanstep.distributed import _group
 from leanstep.optim import Optimizer
 
@@ -33,6 +35,7 @@ class Report(NamedTuple):
     schedule: int = 0  # a checksum
     other_bytes: int = 0  # of a dynamic table's waiting ids
     other_changed_bytes: int = 0
+    origin: int | None = None  # a checksum, if only its touched rows need be written
 
 
 class Outgoing:
@@ -88,7 +91,16 @@ class Outgoing:
             moves,
             0 if table.state.seed is None else int(table.state.seed),
         )
-        self._columns = table.columns.tensors[: len(self.record.columns)]
+        self._columns: Sequence[Tensor] = table.columns.tensors[: len(self.record.columns)]
+        self._origin: Tensor | None = None
+        if isinstance(table, CachedTable):
+            self._columns = watching.tensors_of(table)[: len(self._columns)]
+            if table.fingerprint is not None:
+                table.check_lent_memory()
+                self._origin = origins.encode(table, len(self._columns))
+                self._touched = torch.from_numpy(table.cache.touched_rows())
+                self._rows = len(self._touched)
+                self.record = self.record._replace(source=table.fingerprint)
         self._row_bytes = sum(
             column.shape[1:].numel() * column.itemsize for column in self._columns
         )
@@ -129,10 +141,11 @@ class Outgoing:
     def report(self, last_part: str | None) -> Report:
         """Find what has changed since the chain's last part."""
         journal, waiting = self.journal, self._waiting.nbytes if self.dynamic else 0
+        origin = None if self._origin is None else zlib.crc32(self._origin.numpy().data)
         wanted = last_part, self.keys + self.record.columns
         if journal is None or (journal.since, journal.saved_as) != wanted:
             self.why_whole = self.why_whole or whole_saves.ELSEWHERE
-            return Report(self._rows, None, 0, waiting)
+            return Report(self._rows, None, 0, waiting, 0, origin)
         self._changed, other = journal.rows(), 0
         if self.dynamic:  # A lookup changes an id's time, even if no step follows.
             times = self._keys[1]
@@ -143,7 +156,7 @@ class Outgoing:
             other += sum(ids.nbytes for ids in journal.removals)
         self.schedule = schedule.encode(journal.steps) if journal.steps else None
         checksum = self.schedule.checksum() if self.schedule else 0
-        return Report(self._rows, len(self._changed), checksum, waiting, other)
+        return Report(self._rows, len(self._changed), checksum, waiting, other, origin)
 
     def _waiting_since(self, clock: int) -> Tensor:
         return self._waiting[self._waiting[:, 2] > clock]
@@ -157,8 +170,10 @@ class Outgoing:
 
     def estimate(self, reports: list[Report]) -> tuple[Estimate, Estimate | None]:
         """Return the cost of writing it whole, and of writing its changes if that can be done."""
+        if len({report.origin for report in self._shares(reports)}) > 1:  # They hold one for all.
+            self.record = self.record._replace(source=None)
         table, shares, lists = self.size(reports), self._shares(reports), 2 if self.dynamic else 1
-        size = table.rows * (self._row_bytes + 8 * lists * bool(self.dynamic))
+        size = table.rows * (self._row_bytes + 8 * lists * self.record.is_listed)
         size += sum(report.other_bytes for report in shares)
         whole = Estimate(size, len(self._columns), size)
         if any(r.changed is None or r.schedule != reports[0].schedule for r in reports):
@@ -191,12 +206,13 @@ class Outgoing:
 
     def write(self, writer: Writer) -> None:
         """Write the table's rows. Every rank must call this."""
-        if self._snapshot is None:  # Every replica does so, and so rounds alike.
+        on_disk = self.table.storage.on_disk
+        if self._snapshot is None and not on_disk:  # Every replica does so, and so rounds alike.
             rows = None if self.record.whole else self._changed
             _group.together("save", self.table.make_current, rows, None)
-        if self.dynamic or not self.record.whole:
+        if self.record.is_listed:
             _group.together("save", self._write_listed, writer)
-        elif self._snapshot is None:
+        elif self._snapshot is None and not on_disk:
             tensors.write(writer, self.entries())
         else:
             self._write_in_order(writer)
@@ -204,7 +220,7 @@ class Outgoing:
             self._snapshot.close()
 
     def _write_in_order(self, writer: Writer) -> None:
-        """Write a whole snapshot as `tensors.write` would, with one block for each rank a turn."""
+        """Write copies of all rows as `tensors.write` would, a block for each rank a turn."""
         (rank, ranks), length = _group.position(), self.record.rows or 0
         blocks = tensors.cut_list(length, length * self._row_bytes)
 
@@ -229,11 +245,18 @@ class Outgoing:
         return torch.arange(start, stop, device=self.table.device)
 
     def _write_listed(self, writer: Writer) -> None:
-        """Write the changed rows, or all of a dynamic table's."""
+        """Write the changed rows, or all that a dynamic table has or its source hasn't."""
         record, journal = self.record, None if self.record.whole else self.journal
         if not self.is_sharded and _group.position()[0] != 0:
             return
-        rows = self._changed if journal else torch.from_numpy(np.flatnonzero(self._keys[1]))
+        if journal is not None:
+            rows = self._changed
+        elif self.dynamic is not None:
+            rows = torch.from_numpy(np.flatnonzero(self._keys[1]))
+        else:
+            rows = self._touched
+            if _group.position()[0] == 0 and self._origin is not None:
+                writer.add(record.key(records.ORIGIN), self._origin)
         for block in tensors.cut_list(len(rows), len(rows) * (self._row_bytes + 16)):
             chosen = rows[block.start : block.stop]
             for name, values in self._identify(chosen):
@@ -271,7 +294,9 @@ def find_tables(
     for param in dict.fromkeys(contents.params.values()):
         by_rows = (incremental or background) and (param in known or isinstance(param, Weight))
         by_rows = by_rows and param.dim() > 0 and param.dtype in _DTYPES and param not in unseen
-        if (by_rows or param in dynamic) and (table := own(param)) is not None:
+        if (by_rows or param in dynamic or storage_for(param).on_disk) and (
+            table := own(param)
+        ) is not None:
             tables[param] = table
     bindings = watching.bindings_of(optimizers, tables)
     return [

@@ -24,6 +24,10 @@ _CHANGED = "changed."
 IDS, LAST_USED, REMOVED, WAITING, CLOCK = "ids", "last_used", "removed", "waiting", "clock"
 
 
+#: Beside the listed rows of a table with a source. See `origins.py`.
+ORIGIN = "origin"
+
+
 class Record(NamedTuple):
     """A table in one part.
 
@@ -36,6 +40,7 @@ class Record(NamedTuple):
         seed: That of its stochastic rounding.
         whole: Whether the part has all of its rows, or only those that have changed.
         schedule: The number of the schedule that the other rows have gone through, if any.
+        source: The fingerprint of the file from which a whole part's unlisted rows come, if any.
     """
 
     columns: list[str]
@@ -46,6 +51,12 @@ class Record(NamedTuple):
     seed: int
     whole: bool = True
     schedule: int | None = None
+    source: str | None = None
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether the part has ids for its rows, rather than all of them in order."""
+        return self.rows is None or not self.whole or self.source is not None
 
     @property
     def encodings(self) -> list[Encoded]:
@@ -87,7 +98,7 @@ def _check(part: Part, record: Record) -> Record:
         needed |= zip(encoded.names, layouts, strict=True)
     if [needed[name] for name in record.state_names] != [column[:2] for column in state]:
         raise ValueError(f"the state of {record.columns[0]} doesn't fit its weights")
-    if record.rows is None or not record.whole:
+    if record.is_listed:
         lists = [part.tensors[record.key(IDS)]]
         lists += [part.tensors[record.key(LAST_USED)]] if record.rows is None else []
         cuts = {tuple(block.rows for block in t.blocks) for t in (weights, *state, *lists)}
@@ -102,7 +113,9 @@ def own_extents(part: Part, extents: list[Extent], sharded: Collection[str]) -> 
     for key, tensor in part.tensors.items() if sharded else ():
         name = "model." + key.removeprefix(_CHANGED).partition(".")[2]
         weight, _, suffix = name.rpartition(".")
-        if name in sharded or (weight in sharded and suffix not in (REMOVED, WAITING, CLOCK)):
+        if name in sharded or (
+            weight in sharded and suffix not in (REMOVED, WAITING, CLOCK, ORIGIN)
+        ):
             filled = [block.extent for block in tensor.blocks if block.rows]
             theirs |= {*filled} - {*filled[rank::ranks]}
     return [extent for extent in extents if extent not in theirs]
@@ -121,6 +134,6 @@ def catalog(part: Part, records: dict[str, Record]) -> dict[str, Stored]:
                 tensors.pop(column, None)
             else:
                 tensors[column] = Stored(torch.Size((record.rows, *shape[1:])), dtype, [])
-        for name in (IDS, LAST_USED, REMOVED, WAITING, CLOCK):
+        for name in (IDS, LAST_USED, REMOVED, WAITING, CLOCK, ORIGIN):
             tensors.pop(record.key(name), None)
     return tensors

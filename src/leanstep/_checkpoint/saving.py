@@ -264,6 +264,6 @@ class _Saving:
                 self._notes, {k: v for k, v in self._same.items() if k not in dynamic}
             )
         part.follows, part.schedules = follows, schedules
-        listed = [table for table in self._tables if self._incremental or table.dynamic]
+        listed = [t for t in self._tables if self._incremental or t.record.is_listed]
         part.tables = {key: table.record._asdict() for table in listed for key in table.keys}
         return part

@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from leanstep._tables import weight
 from leanstep._tables.binding import TableBinding
+from leanstep._tables.cached import CachedTable
 from leanstep._tables.changes import Changes
 from leanstep._tables.encoded import Encoded, stored_names
+from leanstep._tables.offloaded import as_tensor
 from leanstep._tables.storage import Column
 from leanstep._tables.table import State, Table
 from leanstep._tables.weight import table_of
@@ -33,11 +35,21 @@ def table_for(tensor: Tensor) -> Table:
 def attach(table: Table, tensors: Mapping[str, Tensor], encodings: Sequence[Encoded] = ()) -> None:
     """Give a table state that belongs to no optimizer."""
     columns = {
-        name: Column(memory_of(tensors[name], "leanstep.load"), table.storage)
+        name: weight.own_state(tensors[name], table)
+        if table.storage.on_disk
+        else Column(memory_of(tensors[name], "leanstep.load"), table.storage)
         for name in stored_names(encodings)
     }
     with torch.inference_mode(False):
         table.attach(State(encodings, columns, torch.tensor(0, device="cpu")))
+
+
+def tensors_of(table: Table) -> list[Tensor]:
+    """Return all the rows of a table's weights and state, which must be current."""
+    columns = [table.weights, *table.state.columns.values()]
+    if isinstance(table, CachedTable):
+        return [as_tensor(table, column) for column in columns]
+    return [column.tensor for column in columns]
 
 
 def forget(params: Collection[Tensor]) -> None:

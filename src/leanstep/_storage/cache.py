@@ -125,11 +125,6 @@ class RowCache:
         self.slots.stamps[: self._map.top] = 0
         self._matter, self._used = events.needed(self.events, self.slots.fields)
 
-    def forget_rows(self) -> None:
-        """Drop every row and event. Each field must be assigned next."""
-        self.events, self._logs = [], {}
-        self._allocate()
-
     # Rows in memory
 
     def fit(self) -> None:

@@ -76,6 +76,7 @@ class CachedTable(Table):
     cache's events. An operator of torch's gets a `Loan`.
 
     Attributes:
+        fingerprint: Its source's, if a checkpoint need hold only the rows that were touched.
         lookups, misses: How many ids have been looked up, and how many of them were not in memory.
     """
 
@@ -87,7 +88,7 @@ class CachedTable(Table):
         self.cache, self.loans, self._steps = cache, [], Steps()
         weights = CachedColumn(cache, field)
         cache.record([Assign(field, source)], {field: weights})
-        self._keeps_steps = source.fingerprint is not None
+        self.source, self.fingerprint = source, None if index else source.fingerprint
         super().__init__(weights, CachedStorage(cache, grows=index is not None), index)
 
     def _find_columns(self) -> None:
@@ -120,7 +121,7 @@ class CachedTable(Table):
             self.fill_loans()
 
     @property
-    def _fields(self) -> list[Field]:
+    def fields(self) -> list[Field]:
         """Those of the weights, and of the state that moves them."""
         return [column.field for column in self._active]  # type: ignore[attr-defined]
 
@@ -164,7 +165,7 @@ class CachedTable(Table):
 
     def export(self, rows: Tensor) -> list[Tensor]:
         with self._working():
-            return self._copy(rows, self._fields)
+            return self._copy(rows, self.fields)
 
     def copy_rows(self, field: Field, rows: Tensor) -> Tensor:
         """Return the current values of one field in some rows, and leave the cache as it is."""
@@ -176,8 +177,8 @@ class CachedTable(Table):
     def _copy(self, rows: Tensor, fields: Sequence[Field]) -> list[Tensor]:
         distinct, places = np.unique(to_array(rows), return_inverse=True)
         self.cache.check("lookup", distinct)
-        backlog = None if {*fields}.isdisjoint(self._fields) else self.backlog
-        copied = self.cache.copy(distinct, {*fields, *(self._fields if backlog else ())})
+        backlog = None if {*fields}.isdisjoint(self.fields) else self.backlog
+        copied = self.cache.copy(distinct, {*fields, *(self.fields if backlog else ())})
         if backlog is not None and len(distinct):
             self._catching_up(backlog).apply(copied, len(distinct))
         return [field.tensor(copied.fields[field].take(places, 0)) for field in fields]
@@ -206,7 +207,7 @@ class CachedTable(Table):
         super().note_step(self.columns.numbers[rows], skipped)  # type: ignore[index]
 
     def note_skipped(self, skipped: Skipped) -> None:
-        if self._keeps_steps:
+        if self.fingerprint is not None:
             self._steps.append(skipped)
 
     def skip(self, steps: Sequence[Skipped]) -> None:
@@ -223,7 +224,7 @@ class CachedTable(Table):
     def _catching_up(self, backlog: Backlog, steps: Steps | None = None) -> CatchUp:
         columns = self.columns
         formats = columns.layout.formats[1:]
-        return CatchUp(tuple(self._fields), formats, backlog, columns.seed, columns.noise, steps)
+        return CatchUp(tuple(self.fields), formats, backlog, columns.seed, columns.noise, steps)
 
     def note_swept(self, backlog: Backlog) -> None:
         kept = backlog._replace(history=backlog.history.copy())
@@ -251,7 +252,7 @@ class CachedTable(Table):
             if not are_there:
                 cache.bring("a write", own, slots, blank=fields >= cache.slots.fields.keys())
             cache.mark_changed(slots)
-            if not fields.issuperset(self._fields):
+            if not fields.issuperset(self.fields):
                 self._settle(torch.from_numpy(slots))
             cache.slots.stamps[slots] = self.backlog.history.now if self.backlog else 0
             yield slice(first, first + count), torch.from_numpy(slots)
@@ -280,8 +281,8 @@ class CachedTable(Table):
     def column_for(self, tensor: Tensor) -> CachedColumn:
         """Return a new column with a tensor's values."""
         field = Field(tensor.dtype, tuple(tensor.shape[1:]))
-        first = tensor[0].detach().clone()  # Untouched rows have equal state, and are the most.
-        self.overwrite(column := self.new_column(field, first), tensor)
+        zeros = torch.zeros(field.shape, dtype=field.dtype, device="cpu")  # as in untouched rows
+        self.overwrite(column := self.new_column(field, zeros), tensor)
         return column
 
     def overwrite(self, column: CachedColumn, tensor: Tensor) -> None:

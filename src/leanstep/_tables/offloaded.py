@@ -1,11 +1,13 @@
 """Moving a parameter to disk, and the state that is made for it there."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from leanstep._backends import memory
 from leanstep._interrupts import Uninterrupted
 from leanstep._storage.budget import Budget
 from leanstep._storage.cache import RowCache
@@ -13,8 +15,9 @@ from leanstep._storage.directory import Directory
 from leanstep._storage.events import Field
 from leanstep._storage.source import Copy, Source
 from leanstep._tables import gradient, weight
-from leanstep._tables.cached import CachedColumn, CachedTable
+from leanstep._tables.cached import CachedTable
 from leanstep._tables.lock import LOCK
+from leanstep._tables.storage import Column
 from leanstep._tables.weight import Weight
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -81,13 +84,20 @@ def offload_parameter(
 
 
 @torch.inference_mode(False)
-def as_tensor(table: CachedTable, column: CachedColumn) -> Weight:
+def as_tensor(table: CachedTable, column: Column) -> Weight:
     return weight.weight_class(Parameter).of(table, column, column.geometry)
 
 
 def filled(table: CachedTable, row: Tensor) -> Weight:
     """Return a new piece of state that has the same values in every row."""
     return as_tensor(table, table.new_column(Field(row.dtype, tuple(row.shape)), row.clone()))
+
+
+def zeros_for(param: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Return zeros for a piece of a parameter's state: on disk, if the parameter is."""
+    if (table := offloaded_table(param)) is None or tuple(shape[:1]) != param.shape[:1]:
+        return memory.zeros(shape, dtype, param.device)
+    return filled(table, torch.zeros(shape[1:], dtype=dtype, device="cpu"))
 
 
 def copied(tensor: Weight, dtype: torch.dtype) -> Weight:
