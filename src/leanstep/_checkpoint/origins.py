@@ -82,7 +82,8 @@ def decode(stored: Tensor, source: Source, columns: int) -> tuple[list[Event], l
 def _catch_up(fields: Sequence[Field], entry: dict[str, Any]) -> CatchUp:
     slots = enumerate(entry["slots"])
     encodings = [Encoded(Slot(str(i), Kind[kind]), Format[form]) for i, (kind, form) in slots]
-    like, needed = torch.empty((1, *fields[0].shape), dtype=fields[0].dtype, device="meta"), {}
+    like = torch.empty((1, *fields[0].shape), dtype=fields[0].dtype, device="meta")
+    needed: dict[str, Any] = {}
     for encoded in encodings:
         layouts = zip(encoded.dtypes(like), (s[1:] for s in encoded.shapes(like)), strict=True)
         needed |= dict(zip(encoded.names, layouts, strict=True))

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from leanstep._jit import Kernel, ask, struct, view
 
-Int64s, Bytes = NDArray[np.int64], NDArray[np.uint8]
+Int64s = NDArray[np.int64]
+Bytes = NDArray[np.uint8]
 
 # Where the system takes advice, a native loop has many reads in flight. Elsewhere they take turns.
 _TAKES_ADVICE = hasattr(os, "posix_fadvise")

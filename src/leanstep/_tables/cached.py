@@ -82,6 +82,7 @@ class CachedTable(Table):
 
     weights: CachedColumn
     storage: CachedStorage
+    loans: list[Loan]
     lookups = misses = 0
 
     def __init__(self, cache: RowCache, field: Field, source: Source, index: Index | None) -> None:

@@ -88,7 +88,6 @@ class Table(Member):
     shows_average, why_unknown = False, ""
     rounded: list[Tensor] | None = None
     rounded_count = 0
-    loans: Sequence[Any] = ()
 
     def __init__(
         self, weights: Tensor | Column, storage: Storage = FIXED, index: Index | None = None

@@ -14,7 +14,7 @@ from leanstep._storage.directory import refuse_others
 from leanstep._storage.id_loops import scramble
 from leanstep._storage.id_map import Int64s
 from leanstep._tables.lock import LOCK
-from leanstep._tables.weight import Weight
+from leanstep._tables.weight import Weight, storage_for
 from leanstep._torch import eager
 from leanstep.distributed import _exchange, _group, _opening, _shard_weights
 from leanstep.distributed._layout import Layout
@@ -194,7 +194,7 @@ class ShardedDynamicTable(Shard, DynamicTable):
     def prefetch(self, ids: Tensor) -> None:
         """Have their owners start to read some ids' rows from disk. Every rank must call this."""
         super().prefetch(
-            self._to_owners("prefetch", ids) if self.weight._table.storage.on_disk else ids
+            self._to_owners("prefetch", ids) if storage_for(self.weight).on_disk else ids
         )
 
     def _rows_of(self, ids: Tensor) -> Tensor:

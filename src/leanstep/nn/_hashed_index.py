@@ -55,6 +55,7 @@ class HashedIndex(Index):
         last_copied: The layout of the rows when a plain tensor was last made of them.
     """
 
+    storage: GrowingStorage
     is_seed_shared = False
     last_copied: tuple[int, int] | None = None
 
