@@ -85,5 +85,5 @@ def with_room(array: NDArray[Any], length: int) -> NDArray[Any]:
     """Return `array`, or if it is shorter than `length`, a longer one with a little to spare."""
     if length <= len(array):
         return array
-    spare = length if array.nbytes < _UNRESERVED else length // 16  # A small one is copied.
+    spare = max(length // 16, min(length, 2**13))  # A short one is copied each time.
     return grow(torch.from_numpy(array), length + spare).numpy()
