@@ -96,7 +96,9 @@ def test_loading_its_own_state_dicts_touches_no_row(runs, tmp_path):
 
 def test_a_cast_stays_on_disk(runs):
     for model, optimizer in runs:
-        train(model.double(), optimizer, 10, start=15)
+        optimizer.zero_grad()
+        model["table"].weight.data = model["table"].weight.double()
+        train(model, optimizer, 10, start=15)
     torch.testing.assert_close(*(m.state_dict() for m, _ in runs), rtol=1e-5, atol=1e-5)
     assert leanstep.hit_rate(runs[0][0]) < 1
 

@@ -105,6 +105,7 @@ class RowCache:
         self.slots = Rows(np.zeros(count, np.int64), arrays, np.zeros(count, np.int32))
         self._map, self._is_changed = IdMap(), np.zeros(count, bool)
         self._matter, self._used = events.needed(self.events, fields)
+        self._last = NONE, NONE
 
     @property
     def slots_used(self) -> int:
@@ -137,16 +138,26 @@ class RowCache:
         if len(self._holders) != len(self.slots.fields):
             self.record([])
 
-    def find(self, rows: Int64s) -> tuple[Int64s, bool]:
-        """Return the slot of each row, or 0, and whether each has one."""
-        self._clock += 1
-        return self._map.find_and_touch(rows, self._clock)
+    def slots_of(
+        self, caller: str, rows: Int64s, *, blank: bool = False
+    ) -> tuple[Int64s | None, int]:
+        """Bring rows into memory, and return the slot of each, and how many weren't there.
 
-    def bring(self, caller: str, rows: Int64s, slots: Int64s, *, blank: bool = False) -> bool:
-        """Fill in the slots that `find` has just left 0, or return False if there are too few.
-
-        Rows that will be wholly overwritten may come `blank`.
+        There are no slots if the cache can't hold them all. Rows that will be wholly overwritten
+        may come `blank`. The caller must not change `rows` or the slots.
         """
+        if np.array_equal(rows, self._last[0]):  # A step has the ids of the lookup before it.
+            return self._last[1], 0
+        self._clock, self._last = self._clock + 1, (NONE, NONE)
+        slots, are_there = self._map.find_and_touch(rows, self._clock)
+        misses = 0 if are_there else len(rows) - int(np.count_nonzero(slots))
+        if misses and not self._bring(caller, rows, slots, blank):
+            return None, misses
+        self._last = rows, slots
+        return slots, misses
+
+    def _bring(self, caller: str, rows: Int64s, slots: Int64s, blank: bool) -> bool:
+        """Fill in the slots that are 0, or return False if there are too few."""
         is_missing = slots == 0
         missing, places = np.unique(rows[is_missing], return_inverse=True)
         self.check(caller, missing)

@@ -132,13 +132,10 @@ class CachedTable(Table):
         """Bring rows into the cache, and return their slots, or None if they are too many."""
         if self.loans:  # An address has only ever held until the table was next trained.
             self.loans = [loan for loan in self.loans if loan.is_held()]
-        slots, are_there = self.cache.find(rows := to_array(ids))
+        slots, misses = self.cache.slots_of(caller, to_array(ids))
         if counts:
-            self.lookups += len(rows)
-            self.misses += 0 if are_there else len(rows) - int(np.count_nonzero(slots))
-        if are_there or self.cache.bring(caller, rows, slots):
-            return torch.from_numpy(slots)
-        return None
+            self.lookups, self.misses = self.lookups + ids.numel(), self.misses + misses
+        return None if slots is None else torch.from_numpy(slots)
 
     def _to_read(self, ids: Tensor) -> tuple[Columns, Backlog | None, Tensor]:
         """Return memory that has some rows, the steps that they have missed, and their places."""
@@ -249,9 +246,9 @@ class CachedTable(Table):
     def _places(self, rows: Tensor, fields: set[Field]) -> Iterator[tuple[slice, Tensor]]:
         cache, count = self.cache, min(self.cache.capacity, 2**14)
         for first in range(0, len(rows), count):
-            slots, are_there = cache.find(own := to_array(rows[first : first + count]))
-            if not are_there:
-                cache.bring("a write", own, slots, blank=fields >= cache.slots.fields.keys())
+            own, blank = to_array(rows[first : first + count]), fields >= cache.slots.fields.keys()
+            slots = cache.slots_of("a write", own, blank=blank)[0]
+            assert slots is not None
             cache.mark_changed(slots)
             if not fields.issuperset(self.fields):
                 self._settle(torch.from_numpy(slots))
