@@ -34,13 +34,18 @@ def sparsify(model: _M, names: str | Sequence[str] | None = None) -> _M:
     before wrapping it for distributed training.
 
     Peft's LoRA adapters and trainable tokens on the embeddings cost their rows too, whether they
-    are added before this call or after it.
+    are added before this call or after it. DoRA doesn't, and nor does LoRA under a compiler or with
+    state that is kept by row (a row-wise optimizer, `SmartDecayAdam` or `state_bits=8`).
+
+    In a pickled model, or with weights that `torch.func` supplies, torch sees only `sparse=True`,
+    which its dense optimizers refuse. Call this again, or set the table's `sparse` to False.
 
     Args:
         model: Any module. It is changed in place.
         names: More tables, as `fnmatch` patterns over `named_parameters()` and `named_modules()`.
             `table[ids]`, `F.embedding`, `F.embedding_bag` and `index_select` then cost their rows.
             A module stands for its own parameters, and those that no layer below it owns.
+            Under `torch.compile`, only `F.embedding(..., sparse=True)` costs its rows.
 
     Returns:
         The same model.

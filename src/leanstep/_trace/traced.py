@@ -246,6 +246,18 @@ def trace(function: Callable[..., Any] | None = None, /, *, symbolic: bool = Fal
     on the clock, raises `RuntimeError` before any step is taken. Later calls skip the function's
     logging, and a `RuntimeWarning` names each counter or log that they leave alone.
 
+    Each call compares the lists, dicts and NumPy arrays that the function reads, item by item, so
+    keep big ones in tensors. A function that changes something that it also reads, as in `self.heat
+    *= 0.5`, is captured on every call. The 32 graphs used last are kept, and they keep alive what
+    the function has read. With `symbolic`, the first 8 are compiled at once, and later ones on
+    their 100th call.
+
+    A capture is a rehearsal: the function runs with steps and clipping held back, its writes are
+    undone, and then the graph takes the real step. So a weight that it prints is from before the
+    step. Meanwhile `sys.settrace` follows its lines, and attribute access on modules, optimizers
+    and schedulers is wrapped. On a GPU, let no other thread draw random numbers during a capture,
+    and expect recurrent layers to be slower, since they run without cuDNN.
+
     Args:
         function: A function or a method. Its arguments and results may be nested in tuples,
             lists, dicts, named tuples and dataclasses. Results can't be differentiated.

@@ -282,7 +282,8 @@ class ShardedDynamicEmbedding(ShardedDynamicTable, DynamicEmbedding):
 
     The arguments are those of `DynamicEmbedding`. Occurrences count over all ranks. Each rank gets
     an equal share of `max_rows`, and a subdirectory of `directory`. `num_embeddings`, `ids()`
-    and `items()` describe this rank's shard.
+    and `items()` describe this rank's shard. Each rank evicts by itself, so near `max_rows`, which
+    ids go depends on the number of ranks.
 
     Examples:
         >>> import torch

@@ -95,6 +95,18 @@ def parallelize(
     with `sparse=True` and for leanstep's own tables, and by all-reduce for the rest. That also
     holds when the model itself is called, and for parameters that are frozen or unfrozen later.
 
+    So every rank must take part in each backward pass outside `no_sync()`. For gradients on one
+    rank alone, use `torch.autograd.grad`. With sharded tables, dense gradients are averaged after
+    the backward pass and not during it, since NCCL can deadlock unless all ranks issue their
+    collectives in one order. If only some ranks read a whole replicated table, as `torch.save`
+    does, the replicas come to differ by rounding: call `optimizer.flush()` on every rank first.
+
+    A table that `shard` names must fit in each rank's memory at first. Afterwards `parameters()`
+    has the shard, while the module's attribute acts as the whole table, and every rank must use
+    that attribute together. A lookup in it exchanges rows, any other read fetches the rows that it
+    reaches, and a write must be the same on every rank. An optimizer from before keeps its rows'
+    state. A reference to the weight from before is to this rank's shard.
+
     Args:
         model: The model, already on its device.
         shard: `fnmatch` patterns over the names of its modules and parameters. The embeddings,

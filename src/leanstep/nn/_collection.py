@@ -38,6 +38,11 @@ class EmbeddingCollection(torch.nn.Module):
     The result is `(batch, sum of the widths)`. An empty bag gives zeros. With `as_dict=True` it is
     a tensor for each feature: `(batch, width)`, or `ids.shape + (width,)` for a sequence.
 
+    Every table takes part in every step, if only with a gradient of zeros. There is no `max_norm`
+    or max pooling: for a maximum, make the feature a sequence and pool it yourself. A state dict
+    loads only into a collection with the same names, sizes and order. `torch.export` and
+    `torch.jit.trace` can record a collection, but `torch.jit.script` can't compile one.
+
     Args:
         tables: Each table's `(rows, width)` or `TableConfig`, by name. Weights start as N(0, 1).
         features: Each input's table or `FeatureConfig`, by name. By default, one for each table.
@@ -144,7 +149,8 @@ class EmbeddingCollection(torch.nn.Module):
     def table(self, name: str) -> Any:
         """Return one table's current weights, as a `(rows, width)` view that can be written to.
 
-        For a table that is keyed by raw ids, return its `DynamicEmbedding`.
+        For a table that is keyed by raw ids, return its `DynamicEmbedding`. Keep a view out of the
+        loss: torch can't pass a sparse gradient through it, so all tables of its width turn dense.
         """
         if name not in self._tables:
             refuse(f"no table is named {name!r}. There are {list(self._tables)}")

@@ -18,11 +18,36 @@ class DynamicEmbedding(DynamicTable):
     gradient. Two ids never share a row. Train it with an optimizer of leanstep's, which may be
     made while the table is still empty.
 
+    **Initializers.** `normal_`, `uniform_`, `constant_` and those built on them, applied to all of
+    `weight`, also set how the ids to come will start. So does arithmetic with a number before the
+    first lookup. An initializer that reads the shape sees one row in a new table.
+
+    **Eviction and counts.** An id with a gradient pending is never evicted, so it is an error if
+    one step's ids don't fit in `max_rows`. Counts for `min_count` are exact for the 2^20 waiting
+    ids seen most recently, or for as many as the table has rows, so an id may be admitted late but
+    never early. To train the rows that you have and admit no more, put the table alone in `eval()`
+    mode. Reentrant activation checkpointing hides a `no_grad()` inside it, so ids are admitted
+    there.
+
+    **Memory.** Besides its row and state, an id costs about 28 bytes, and a table holds up to 2^31
+    - 2 of them. Freed rows are reused but not given back. A large table reserves addresses so that
+    it can grow without a copy, which shows as virtual size. On Windows, growth copies.
+
+    **`weight`** has the rows in no useful order, so it can't be indexed, tied or replaced, and a
+    copy of it can't be written back once the ids have changed. `AveragedModel`, and in-place
+    arithmetic such as `lerp_` between two tables, match rows by id. After a load, `AveragedModel`
+    needs a `multi_avg_fn`.
+
+    **State dicts** have copies of the live entries under `row_ids` and `rows`, with their recency,
+    the waiting ids and the seed. With a smaller `max_rows`, the most recently trained are loaded.
+    Rows from elsewhere load as `ids` and `weight`, with `strict=False`. Loading may move rows, so a
+    run with stochastic rounding resumes only up to that noise.
+
     Args:
         embedding_dim: The length of a row.
         max_rows: The most ids that may have a row. The least recently trained make room.
-        min_count: An id is admitted when it has occurred so many times.
-        max_idle: An id loses its row when so many steps have not trained it.
+        min_count: An id is admitted when it has occurred this many times.
+        max_idle: An id loses its row when this many steps have not trained it.
         std: A row starts from N(0, std^2), unless `nn.init` says otherwise.
         seed: A row's start depends on this and on its id, and on nothing else. By default it is
             drawn from torch's generator, and loading a saved table brings that table's.
@@ -54,14 +79,15 @@ class DynamicEmbedding(DynamicTable):
 class DynamicEmbeddingBag(DynamicTable):
     """An `nn.EmbeddingBag` for which any int64 is an id. See `DynamicEmbedding`.
 
-    An id without a row is a row of zeros: it counts in a mean, and can be a maximum.
+    An id without a row is a row of zeros: it counts in a mean, and can be a maximum. There is no
+    `include_last_offset`, so of offsets such as TorchRec's, pass `offsets[:-1]`.
 
     Args:
         embedding_dim: The length of a row.
         mode: How a bag's rows are pooled: "sum", "mean" or "max".
         max_rows: The most ids that may have a row. The least recently trained make room.
-        min_count: An id is admitted when it has occurred so many times.
-        max_idle: An id loses its row when so many steps have not trained it.
+        min_count: An id is admitted when it has occurred this many times.
+        max_idle: An id loses its row when this many steps have not trained it.
         std: A row starts from N(0, std^2), unless `nn.init` says otherwise.
         seed: A row's start depends on this and on its id, and on nothing else. By default it is
             drawn from torch's generator, and loading a saved table brings that table's.

@@ -10,8 +10,10 @@
 | `start` | (4,) | the seed, and the distribution that an initializer has set |
 | `weight` | (1, width) | zeros, which make a loader that expects a plain table fail |
 
-All but `rows` are int64. Rows from elsewhere, and format 1, come as `weight` and `ids`, with or
-without the next three.
+All but `rows` are int64. `start` has the seed; 0 for no initializer, 1 for normal or 2 for uniform;
+and the float64 bits of the mean and the deviation. A file without it was saved with seed 0.
+Rows from elsewhere, and format 1, come as `weight` and `ids`, with or without `last_used`, `clock`
+and `waiting`.
 """
 
 import weakref

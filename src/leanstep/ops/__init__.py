@@ -6,6 +6,17 @@ of any shape, with `grad.shape == indices.shape + param.shape[1:]`. Duplicates a
 and rows that aren't listed are left alone.
 
 Shapes, dtypes, aliasing and the range of the indices are checked before anything is written.
+
+`grad` and the moments have the parameter's dtype, except that a half-precision parameter has
+float32 moments.
+
+| in Caffe2 | as an operator | in `leanstep.optim`, with a positive `lr` |
+| --- | --- | --- |
+| `Adam`, `SparseAdam` | `adam`, `sparse_adam` | `SparseAdam` |
+| `RowWiseSparseAdam` | `row_wise_sparse_adam` | `RowWiseAdam` |
+| `SmartDecaySparseAdam` | `smart_decay_sparse_adam` | `SmartDecayAdam` |
+| `Storm`, `SparseStorm` | `storm`, `sparse_storm` | `Storm` |
+| `RowWiseSparseAdagrad` | | `RowWiseAdagrad` |
 """
 
 from leanstep.ops._operators import (

@@ -37,7 +37,8 @@ def from_rule(**defaults: Any) -> Callable[[Callable[..., Any]], OptimizerClass]
 
     The class also takes `state_bits`, and `lazy`, which is true by default: a sparse step leaves
     other rows alone. With `lazy=False` it gives the results of dense gradients, by replaying the
-    steps that a row has missed.
+    steps that a row has missed. A rule that subtracts two pieces of state, as a variance does,
+    needs all 32 bits.
 
     The function runs once a step, on stand-ins for the tensors. So any Python works on options,
     while on tensors it has arithmetic, `<`, `<=`, `>`, `>=`, and these of torch's functions or

@@ -28,6 +28,11 @@ class EMA:
     for every row of a table, but costs only the rows that the step lists. A dynamic table's row
     starts with an average equal to itself. Half-precision weights have a float32 average.
 
+    The average takes 4 bytes a weight (8 in float64), whatever `state_bits` is. Buffers are not
+    averaged, nor is a parameter that has always been frozen. Averages move under a lazy optimizer
+    too, so a table whose memory is shared then costs every row on every step. On a GPU, an averaged
+    table is stepped by torch's operations instead of the fused kernels.
+
     Args:
         optimizer: One of leanstep's. It can have one average at a time.
         decay: From 0 to 1. The attribute of this name may be set between steps.
@@ -93,7 +98,8 @@ class EMA:
         """Have the parameters hold their averages, to evaluate or export the model.
 
         A step inside is an error. On leaving, the trained weights come back from a copy, and
-        whatever was written to the parameters meanwhile is lost.
+        whatever was written to the parameters meanwhile is lost. A state dict that was made
+        inside shows the trained weights again afterwards, unless it was copied.
         """
         with contextlib.ExitStack() as stack:
             try:

@@ -261,6 +261,7 @@ class Storm(Optimizer):
 
     `momentum * n^2` is not clamped: if it exceeds 2, `m` diverges. The published method also takes
     the gradient at the previous weights. This form doesn't, so it reduces no variance.
+    `momentum` is not a decay rate, so give a cyclic scheduler `cycle_momentum=False`.
 
     Args:
         params: Parameters, named parameters or groups.

@@ -50,6 +50,34 @@ class Optimizer(torch.optim.Optimizer):
 
     It is a `torch.optim.Optimizer`, with closures, hooks, named parameters and state dicts. Use it
     in annotations and with `isinstance`. To make a new optimizer, use `from_rule`.
+
+    Signatures, defaults and results are torch's, but state is made with the optimizer and follows
+    `model.to(...)`, and options are checked at every step. To grow or prune a table, edit its
+    state's rows as you edit the weight's. A `DTensor` parameter gets `DTensor` state.
+
+    Missed steps are replayed one by one, at a cost that grows with the table, under L2
+    `weight_decay` (except in `SGD`), an `eps` below 1e-18, or an `alpha` above 1. A table of under
+    16,384 elements is then stepped densely. A parameter that isn't row-major is stepped by torch's
+    operations, which are slower than the fused kernels.
+
+    **Half precision.** Arithmetic and state are float32, and weights are rounded stochastically.
+    The noise is a hash of an element's position, the step count and the state's `rounding_seed`.
+    That seed comes from `torch.initial_seed()` and the parameter's position, or from the position
+    alone if there is a process group, so that replicas round alike. A row is rounded once for all
+    the steps that it missed, so runs that flush or save at different steps get different noise. A
+    float32 gradient is rounded for a bfloat16 parameter, and refused for a float16 one.
+
+    **`state_bits`.** At 16 bits, state is bfloat16. At 8 bits, `exp_avg` becomes `exp_avg_codes`, a
+    tiny float for each element, and `exp_avg_scales`, each row's largest magnitude; other state
+    likewise. Zero is exact, and a divisor never rounds to zero. A group's width can be changed
+    during a run. Some state keeps more bits than you ask for:
+
+    | state | bits |
+    | --- | --- |
+    | of a parameter with under 4,096 elements, unless it is sharded or dynamic | 32 |
+    | of a float64 or complex parameter, or with one number a row | unchanged |
+    | centered `RMSprop`'s two averages, whose difference must not turn negative | 32 |
+    | of rows that have under 8 elements, aren't contiguous, or are cut between ranks | 16 for 8 |
     """
 
     _rule: ClassVar[Rule]
@@ -327,7 +355,13 @@ class Optimizer(torch.optim.Optimizer):
 
     @eager
     def state_dict(self) -> dict[str, Any]:
-        """Return the state, up to date, in the format of torch's optimizer of the same name."""
+        """Return the state, up to date, in the format of torch's optimizer of the same name.
+
+        Each group also has `lazy`, `state_bits`, `leanstep_format` and `leanstep_iteration`. `SGD`
+        has a `step`, and a parameter with anything in under 32 bits has a `rounding_seed`. As in
+        torch, the tensors are not copies. Torch can't read 8-bit state, and it casts all state to
+        the parameter's dtype, in which float16 can lose the second moments.
+        """
 
         def export(_: Any, packed: dict[str, Any]) -> dict[str, Any]:
             if self._averaging is not None and not is_left_out():  # `leanstep.save` takes them.
@@ -347,7 +381,10 @@ class Optimizer(torch.optim.Optimizer):
 
     @eager
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a copy of a state dict, ours or torch's. One that doesn't fit changes nothing."""
+        """Load a copy of a state dict, ours or torch's. One that doesn't fit changes nothing.
+
+        Each group keeps its own `state_bits`, and the state is converted to that width.
+        """
         loaded: _state_dict.Loaded
         averages = self._averages()
 

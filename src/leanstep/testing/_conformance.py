@@ -236,6 +236,18 @@ def check_optimizer(
 ) -> None:
     """Run the conformance suite on an optimizer, which may be any `torch.optim.Optimizer`.
 
+    | check | it passes if |
+    | --- | --- |
+    | `duplicates` | Repeated ids give what their sum gives. |
+    | `index_dtypes` | int32 and int64 indices give the same weights. |
+    | `empty_indices` | An empty gradient changes no weight, or acts as a gradient of zeros. |
+    | `layouts_agree` | A sparse gradient that lists every row acts as the dense one does. |
+    | `grad_untouched` | `step()` neither edits nor replaces `.grad`. |
+    | `learning_rate` | A change of `lr` takes effect at the next step, and 0 stops the weights. |
+    | `iteration_count` | A step counts once, however many parameters there are. |
+    | `resume` | A state dict loads with `weights_only=True`, and the run goes on unchanged. |
+    | `dense_convergence`, `sparse_convergence` | It fits a noiseless linear model to within 0.01. |
+
     Args:
         make: Builds the optimizer for a list of parameters. For the two convergence checks it
             needs no weight decay, and a learning rate that suits weights and gradients of order 1.
