@@ -13,11 +13,10 @@ nav:
   - Training:
       - existing-models.md
       - recommenders.md
-      - optimizers.md
-      - many-tables.md
       - dynamic-tables.md
-      - small-state.md
-      - half-precision.md
+      - optimizers.md
+      - memory.md
+      - offload.md
       - checkpoints.md
       - distributed.md
       - gpu.md
@@ -30,9 +29,6 @@ nav:
       - catch-up.md
       - comparison.md
       - benchmarks.md
-      - migrating.md
-      - operators.md
-      - testing.md
       - architecture.md
   - API reference:
       - api/leanstep.md
