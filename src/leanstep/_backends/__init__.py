@@ -44,7 +44,10 @@ def select(table: Columns, *, by_row: bool) -> Backend:
 
 
 def coalesce(caller: str, grads: Sequence[RowGradient], rows: Sequence[int]) -> list[RowGradient]:
-    """Return new rows without duplicates, in the working dtype, for tables of so many `rows`."""
+    """Return each gradient with its duplicate rows summed, as a copy in the working dtype.
+
+    `rows` has the number of rows in each gradient's table.
+    """
     parts = list(grads)
     batches: dict[tuple[Any, ...], list[int]] = {}
     for number, (_, values) in enumerate(parts):

@@ -53,7 +53,7 @@ def extent(tensor: Tensor) -> int:
 def int64_at(number: Tensor) -> ctypes.c_int64:
     """View a 0-d int64 on the host, to read and write it without an operator."""
     view = ctypes.c_int64.from_address(number.data_ptr())
-    vars(view)["memory"] = number.data  # That keeps it alive.
+    vars(view)["memory"] = number.data  # The view keeps the tensor's memory alive.
     return view
 
 

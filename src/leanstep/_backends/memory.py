@@ -56,7 +56,8 @@ def promotion(table: Tensor) -> Iterator[bool]:
     if not is_ordinary(table) or not table.untyped_storage().resizable() or table.is_shared():
         return
     try:
-        if "[madvise]" not in setting.read_text():  # Else they are forbidden, or there already.
+        # Under any other setting, huge pages are either forbidden or in use already.
+        if "[madvise]" not in setting.read_text():
             return
     except OSError:
         return

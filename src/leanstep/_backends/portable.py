@@ -94,7 +94,7 @@ def read_rows(table: Columns, backlog: Backlog | None, ids: Tensor, out: Tensor)
 
 
 def find_bags(offsets: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Return the bag of each of so many ids, and whether the offsets are bad, without waiting."""
+    """Return the bag of each of `count` ids, and whether the offsets are bad, without waiting."""
     positions = torch.arange(count, device=offsets.device)
     bad = (offsets.diff() < 0).any() | (offsets[0] != 0) | (offsets[-1] > count)
     return torch.searchsorted(offsets.contiguous(), positions, right=True) - 1, bad

@@ -78,7 +78,8 @@ def _advance(address: int) -> None:
 def _describe(address: int) -> None:
     query = view(address, 1, _QUERY)[0]
     header = view(query.header, 1, HEADER)[0]
-    stamps = view(query.stamps, query.count, np.int64)  # Without them: the latest, newest first.
+    # With no stamps, the query is for the latest steps, newest first.
+    stamps = view(query.stamps, query.count, np.int64)
     for i in range(query.count):
         stamp = stamps[i] if query.stamps else (header.now - 1 - i) & (header.size - 1)
         out = query.out + 8 * i * query.width

@@ -16,7 +16,7 @@ AVERAGE = Slot("ema")
 
 @functools.cache
 def with_slot(rule: Rule) -> Rule:
-    """Return a rule that lists the average among its slots. Only its state is of any use."""
+    """Return a rule with the average as its last slot. Use it only to describe the state."""
     return dataclasses.replace(rule, slots=(*rule.slots, AVERAGE))
 
 
@@ -45,7 +45,10 @@ def _stepping(tape: Tape, can_pause: bool) -> Tape:
 
 
 def averaging(update: Update, decay: float, *, can_pause: bool = False) -> Update:
-    """Return a step that also updates the average. `pause` needs a replayed one to `can_pause`."""
+    """Return a step that also updates the average.
+
+    A step that is replayed needs `can_pause`, so that `pause` can use its tape.
+    """
     scalars = [*update.scalars, 1 - decay, *[1.0] * can_pause]
     return Update(_stepping(update.tape, can_pause), scalars)
 
@@ -56,12 +59,15 @@ def alone(decay: float) -> Update:
 
 
 def leaving_it_out(update: Update) -> Update:
-    """Return one table's `averaging` step, at a decay of 1."""
+    """Return one table's `averaging` step at a decay of 1, which leaves the average as it is."""
     return Update(update.tape, [*update.scalars[:-1], 0.0])
 
 
 class _CatchUp(Recorder):
-    """Records no operation twice. Once `for_average`, a drift is what it has done to that."""
+    """Records a catch-up, with no operation twice.
+
+    While `for_average` is set, `drift` gives the drift's effect on the average, not on the weights.
+    """
 
     for_average = False
 

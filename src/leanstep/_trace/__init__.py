@@ -1,5 +1,9 @@
 """`GradManager`, and `trace`, which turns a whole training step into a static graph.
 
+The *body* is the user's function. A *rehearsal* is the one run of it that is recorded, and whose
+effects are then undone. A *stand-in* is the alias that the body gets in place of a tensor argument.
+*Conditions* are guards: what must still be true for a later call to reuse the graph.
+
 A traced call goes through these modules, in this order:
 
     arguments   splits the arguments into tensors and a key

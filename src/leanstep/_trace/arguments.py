@@ -71,7 +71,7 @@ def identities(value: Any) -> Any:
 
 
 def reachable(value: Any) -> list[Any]:
-    """Return what may hold settings in a nest: other leaves than data, keys and classes."""
+    """List what may hold settings in a nest: its classes, its keys, and its non-data leaves."""
     if (parts := _nest.parts(value)) is None:
         return [] if is_data(value) else [value]
     return [type(value), *parts, *(found for item in parts.values() for found in reachable(item))]

@@ -128,7 +128,7 @@ class Gradients:
 
     def claim(self, grad: Tensor, like: Tensor) -> Tensor:
         """Return `grad`, or a copy if it shares memory or isn't laid out as `like` is."""
-        self._recorder.slot(like)  # It may be the root, which no operator has used.
+        self._recorder.slot(like)  # `like` may be the backward pass's root, which has no slot yet.
         storage = self._recorder.storage(grad)
         if storage in self._taken or grad.stride() != like.stride():
             with self._recorder.aside():

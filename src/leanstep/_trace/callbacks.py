@@ -19,9 +19,12 @@ class Callbacks:
 
     def __init__(self, places: Places, refuse: Callable[[TraceError], NoReturn]) -> None:
         self._places, self._refuse = places, refuse
-        self._read: list[tuple[set[str], dict[Any, Any]]] = []  # with the body's changes to them
-        self._names = Names()  # those in the callbacks so far
-        self._read_after: dict[str, bool] = {}  # For each name, whether they assign it, or fill it.
+        # For each callback, the names that it reads and the body's changes to them so far.
+        self._read: list[tuple[set[str], dict[Any, Any]]] = []
+        self._names = Names()  # the names in all the callbacks so far
+        # The names that the body reads after a callback has set them. The value is True if the
+        # callback assigns the name, and False if it only sets an item.
+        self._read_after: dict[str, bool] = {}
 
     def add(self, callback: Any) -> Names:
         """Note what a callback would see now and would set, and return its names."""
@@ -35,7 +38,10 @@ class Callbacks:
             self._read_after[name] = name in self._names.stored
 
     def check(self) -> Iterator[str]:
-        """Yield the names that the body sets for a callback, as only a rehearsal does in time."""
+        """Yield the names that the body sets for a callback to read.
+
+        Only a rehearsal sets them before the callback runs.
+        """
         for _, _, value, name in self._places.entries() if self._read_after else ():
             # A replay does see what a callback has written into a tensor.
             is_seen = not self._read_after.get(name) and issubclass(type(value), Tensor)

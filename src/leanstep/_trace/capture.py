@@ -188,7 +188,7 @@ class Capture(TorchFunctionMode):
                 self._facts.check_attributes(value)
             if value.grad_fn is None or (self.gradients.targets and internals.is_spent(value)):
                 return slot
-            # The caller may try to differentiate it, and has to be told.
+            # The caller may try to differentiate this result, which must raise.
             gives = self.recorder.opaque()
             return self.recorder.call(Kind.EFFECT, runtime.dead_end, value, gives=gives)
         if not isinstance(value, arguments.PLAIN):
@@ -255,7 +255,7 @@ class Capture(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not internals.is_dispatch_watched():  # Our own work, or printing.
+        if not internals.is_dispatch_watched():  # The call comes from leanstep or from printing.
             return func(*args, **kwargs)
         self.switches.note()
         if (line := self._calling_line()) is not None:
@@ -289,7 +289,7 @@ class Capture(TorchFunctionMode):
         return self._lines.line_of(frame)
 
     def _watch_method(self, name: str) -> None:
-        """Depend on the methods of `Tensor` through which a line may have come to a function."""
+        """Make the graph depend on each `Tensor` method that may have led to function `name`."""
         stem = name.strip("_")
         stem = {"div": "truediv", "remainder": "mod"}.get(stem, stem)
         with unobserved():

@@ -1,4 +1,4 @@
-"""What kind of thing a reached value is: one with contents, a shell, or a closed box."""
+"""Classifies the values that a body can reach, by whether their state can be watched."""
 
 import array
 import builtins
@@ -41,7 +41,7 @@ _SHARED_GENERATORS = (
 
 
 def why_closed(value: Any) -> str | None:
-    """Say what a value is, if no condition could tell when it has come to give other results."""
+    """Describe a value whose state can't be watched, for an error. Return None for any other."""
     kind = type(value)
     if any(value is each for each in _SHARED_GENERATORS):
         return "Python's or NumPy's random generator"
@@ -105,5 +105,6 @@ def reads_attributes(value: Any, name: str) -> bool:
         return True
     if type(value) not in (BuiltinFunctionType, MethodDescriptorType):
         return False
-    is_renamed = name != value.__name__  # Under its own name, the line that calls it shows that.
+    # A call under the function's own name is already seen on the line that makes it.
+    is_renamed = name != value.__name__
     return is_renamed and value.__name__ in ("format", "format_map", "vars", "dir")

@@ -38,7 +38,10 @@ class Draws(internals.TorchDispatchMode):
             self._refuse(_seeding())
 
     def check(self, watch: Watch, tape: Tape) -> None:
-        """Refuse what only names give away, since no call of a generator's method can be seen."""
+        """Refuse a body that seeds a generator or reads its state.
+
+        Calls of a generator's methods can't be intercepted, so this goes by the names in the body.
+        """
         names = watch.names
         named = names.methods | names.attributes | names.variables
         given = _nest.leaves([(call.args, call.kwargs) for call in tape.calls])

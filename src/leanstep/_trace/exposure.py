@@ -23,7 +23,7 @@ _SELF_REPORTING = (torch.optim.Optimizer, logging.Logger)
 
 
 class Exposure:
-    """Makes conditions of all the attributes within a reader's reach.
+    """Makes the graph depend on every attribute that some C code could read from a value.
 
     Attributes:
         of_tensors: Whether a tensor's attributes were among them.
@@ -31,7 +31,8 @@ class Exposure:
 
     def __init__(self, watch: Watch) -> None:
         self._watch, self.of_tensors = watch, False
-        self._done: dict[int, Reach] = {}  # for what the watch has seen, and so keeps
+        # How far each object has been exposed, by id. The watch keeps these objects alive.
+        self._done: dict[int, Reach] = {}
 
     def expose(self, value: Any, reach: Reach, *, modules: bool = True) -> None:
         """Watch a value's attributes. Without `modules`, leave a module to report its own."""

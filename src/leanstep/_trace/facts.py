@@ -84,7 +84,7 @@ class Facts:
     """Notes each question that a body asks of an argument, or of a tensor that outlives a call."""
 
     def __init__(self, recorder: Recorder, themselves: Sequence[Tensor]) -> None:
-        """The body gets no stand-ins for `themselves`, which the tape then takes for state."""
+        """The arguments in `themselves` get no stand-ins, and the tape treats them as state."""
         self._recorder, self._themselves = recorder, set(map(id, themselves))
         self._tensors: list[Tensor] = []
         self._stand_ins: dict[int, tuple[int, Tensor, dict[str, Any]]] = {}
@@ -178,7 +178,10 @@ class Facts:
                 )
 
     def known(self, names: Collection[str] | None, kept: dict[int, Tensor]) -> Known:
-        """Return what the body has learnt, which has read these attributes, or with None, any."""
+        """Return the facts on which the graph depends.
+
+        `names` are the attributes that the body has read, or None if it may have read any.
+        """
         for _, alias, _ in self._stand_ins.values():
             self.check_attributes(alias)
         facts = [fact for fact in self._asked.values() if not self._is_on_the_tape(fact)]

@@ -114,10 +114,11 @@ class Graph:
         self._overlaps = self._overlaps_among(storages)
         with without_overrides():
             self._traits, self._hooks = self._describe_state(), self._describe_hooks()
-        # How the tensors were when they last fitted, which is quicker to test than why they did.
+        # A quick test that the tensors are just as they were when the graph last fitted them.
         self._as_last_time: Callable[..., bool] = lambda *_: False
         self._last_hooks: list[Any] = []
-        self._plain_arguments: int | None = None  # their number, if `fits_again` can answer
+        # The number of arguments, or None if `fits_again` can't be used.
+        self._plain_arguments: int | None = None
 
     @functools.cached_property
     def program(self) -> Program:
@@ -174,7 +175,7 @@ class Graph:
         return None
 
     def _overlaps_among(self, storages: list[int]) -> list[int | None]:
-        """Return for each storage the place of the written state that has it too, if any."""
+        """Return for each storage the index of a written state tensor that shares it, or None."""
         return [*map({storages[i]: i for i in self._written}.get, storages)]
 
     def _misfit_of_tensors(self, tensors: list[Tensor]) -> str | None:

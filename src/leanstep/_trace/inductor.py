@@ -161,7 +161,7 @@ def _compile(graph: fx.Graph, layouts: list[Layout], *, on_cpu: bool, bare: bool
         with internals.fake_mode_for_compiling():
             examples = [layout.empty() for layout in layouts]
         with torch.no_grad(), internals.no_autocast(), warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # torch's own, about itself
+            warnings.simplefilter("ignore", DeprecationWarning)  # Torch warns about its own code.
             module = fx.GraphModule(torch.nn.Module(), copy.deepcopy(graph))
             return internals.compile_graph(module, examples, _OPTIONS | options, bare)
 

@@ -25,10 +25,10 @@ from leanstep._trace.source import (
 )
 from leanstep._trace.watch import Watch
 
-# What passes every call on, and reads nothing of its arguments.
+# These modules only pass calls on, and read nothing from the arguments.
 _PLUMBING = ("torch.nn.modules.module", "torch.overrides", "torch.autograd", "torch.amp")
 _CACHING = functools.cached_property.__get__.__code__
-# What has effects, and so must not be asked again.
+# Functions of these modules have side effects, so a condition must not call them again.
 _ACTING = ("nvtx", "profiler", "itt", "random", "mtrand")
 
 
@@ -124,7 +124,7 @@ def _is_for_the_body(frame: FrameType | None) -> bool:
 
 
 def _is_torchs(value: Any) -> bool:
-    """Tell whether a value is not Python that someone has put in the place of torch's."""
+    """Return False for a Python callable that someone has patched in over one of torch's."""
     if type(value) is FunctionType:
         return origin_of(value.__globals__.get("__name__")) is not Origin.FOLLOWED
     is_partial = type(value) is functools.partial

@@ -151,7 +151,7 @@ class Lines:
                 self._exposure.expose(list(frame.f_locals.values()), reach)
             elif path:
                 value, method = watch.spaces.resolve(path, frame)
-                if not _is_followed(method):  # If it is, its result is exposed.
+                if not _is_followed(method):  # A followed method's result is exposed instead.
                     self._exposure.expose(value, reach)
 
     def _function_returns(self, frame: FrameType, result: Any) -> None:
@@ -185,7 +185,7 @@ class Lines:
         def reporting(*args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() == self._thread and sys.gettrace() and not self._ignoring:
                 with unobserved():
-                    if name == "print":  # In a notebook, much Python lies behind it.
+                    if name == "print":  # In a notebook, `print` runs a lot of Python.
                         return builtin(*args, **kwargs)
                     if len(args) > 1 and isinstance(args[1], str):
                         self._watch.asks_for(*args[:2])

@@ -98,7 +98,7 @@ class Places:
             self._absent[id(container), key] = Entry(container, key, MISSING, key)
 
     def settle(self, attributes: dict[str, Any]) -> None:
-        """Make the graph one for the values that the body leaves here, not those it found."""
+        """Make the graph depend on `attributes` as the body leaves them, not as it found them."""
         self._settled.add(id(attributes))
 
     def changes(self) -> list[Entry]:

@@ -36,9 +36,9 @@ class Recorder(internals.TorchDispatchMode):
         self._slots: dict[int, tuple[Slot, Tensor]] = {}  # The tensor is kept, to keep its id.
         self._twins: dict[int, tuple[Tensor, Tensor]] = {}
         self._aliases: dict[int, Tensor] = {}  # by the argument's id
-        self._storages: dict[int, int] = {}  # from a twin's to its real tensor's
+        self._storages: dict[int, int] = {}  # from a fake tensor's storage to the real one's
         self._lasting: set[int] = set()  # the storages of arguments and of state
-        self._uncompiled: set[int] = set()  # those to which compiled code must not write
+        self._uncompiled: set[int] = set()  # storages that compiled code must not write
         self._made: set[int] = set()
         self._from_numpy: set[int] = set()  # copies that stand for arrays' own memory
         self._undo: list[Callable[[], object]] = []

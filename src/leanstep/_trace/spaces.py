@@ -14,14 +14,14 @@ from leanstep._trace.source import is_machinery, is_native
 
 
 class Spaces:
-    """Hands out containers for the sides of an object, the same one each time."""
+    """Finds an object's namespaces, and returns the same container for each one every time."""
 
     def __init__(self) -> None:
         self._views: dict[tuple[type, int], Any] = {}
         self._declared: dict[type, list[Declared]] = {}
 
     def view(self, kind: type, owner: Any) -> Any:
-        """Return the one container that stands for a cell, or for some side of an object."""
+        """Return `kind(owner)`, a container such as `Cell`. It is made once for each owner."""
         if (kind, id(owner)) not in self._views:
             self._views[kind, id(owner)] = kind(owner)
         return self._views[kind, id(owner)]
@@ -38,7 +38,7 @@ class Spaces:
             return []
 
     def of(self, owner: Any) -> list[Any]:
-        """Return the places in which an attribute is looked for, in order, but for fixed ones."""
+        """List the namespaces of an attribute lookup, in order, leaving out fixed classes."""
         kind = owner if issubclass(type(owner), type) else type(owner)
         if kind not in self._declared:
             bases = (k for k in kind.__mro__ if not is_native(k) and not is_machinery(k.__module__))

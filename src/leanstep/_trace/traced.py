@@ -22,7 +22,7 @@ _R = TypeVar("_R")
 
 _MOST_GRAPHS = 32
 
-# So many graphs are compiled at once. A later one has to show first that it will be used again,
+# The first few graphs are compiled at once. A later one must first show that it will be used again,
 # or a function whose inputs never repeat would spend seconds on every call.
 _COMPILED_AT_ONCE, _CALLS_BEFORE_COMPILING = 8, 100
 
@@ -30,7 +30,7 @@ _COMPILED_AT_ONCE, _CALLS_BEFORE_COMPILING = 8, 100
 class _Entry(NamedTuple):
     key: Any
     graph: Graph
-    objects: list[Any]  # The key has their ids, which must not pass to other objects.
+    objects: list[Any]  # These are kept alive, so that their ids in the key aren't reused.
 
 
 class _Cache:
@@ -38,7 +38,7 @@ class _Cache:
 
     def __init__(self) -> None:
         self.entries: list[_Entry] = []
-        self.again: Graph | None = None  # the first entry's, if its arguments are only tensors
+        self.again: Graph | None = None  # the last graph used, if it takes only tensors
         self.captures = 0
         self.enabled = os.environ.get("LEANSTEP_TRACE") != "0"
 

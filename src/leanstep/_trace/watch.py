@@ -337,7 +337,7 @@ class Watch:
         self._owners.append(owner)
         self._search(owner, self.names.attributes | self.names.methods)
 
-    # What is known when it has ended.
+    # What is known when the body has ended.
 
     def tensors_told_apart(self) -> dict[int, Tensor]:
         """Return by id the tensors that the body has reached, if it may ask which one it holds."""
@@ -360,7 +360,8 @@ class Watch:
             is_known = key in made or key in self._functions
             if not is_known and set(code.co_freevars) - {"__class__"}:
                 self.refuse(unfollowed(code.co_qualname, "a closure that a library has called"))
-        self.places.drop_questions(self.names.used - self.names.fed)  # Only a log gets those.
+        # These names only end up in a log, so the graph doesn't depend on them.
+        self.places.drop_questions(self.names.used - self.names.fed)
         outcome = self.places.outcome(self._with_aliases(self.names.used), self.names.counted)
         for value, _ in self._closed:
             outcome.skipped.update(self._aliases[id(value)] & self.names.counted)

@@ -57,7 +57,8 @@ class Averager:
         self._averages, self._averaged_last = 0, False
         self._averages_at_step: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self._progress = _replicas.Progress()
-        #: The tables that this rank rounds, and that all do. Under ZeRO, only a table's owner does.
+        #: The tables that this rank rounds stochastically, and those that every rank does. They
+        #: differ under ZeRO, where only a table's owner steps it.
         self._rounded_here: set[int] = set()
         self._rounded: set[int] = set()
         _rounding.watch(self._replicas(model).values())
@@ -111,7 +112,8 @@ class Averager:
             _torch.forget_graph(wrapper)
         else:
             reduced = [p for p in wrapper.module.parameters() if id(p) in self._reduced]
-            if _describe(reduced) != self._reduced_as:  # DDP would wait for ever, or miss them.
+            # DDP would wait for ever for a frozen parameter, and would miss one that was moved.
+            if _describe(reduced) != self._reduced_as:
                 self._take_over(wrapper)
         self._called_to_sync = syncs = bool(wrapper.require_backward_grad_sync)
         self._ddp_waits |= syncs
@@ -226,7 +228,7 @@ def _can_learn(param: Tensor) -> bool:
 
 
 def _describe(params: list[Tensor]) -> dict[int, object]:
-    """Return what DDP takes to be fixed."""
+    """Return the properties of its parameters that DDP assumes never to change."""
     return {id(param): (param.requires_grad, param.dtype, param.device) for param in params}
 
 
@@ -242,6 +244,6 @@ def before_forward(wrapper: Any) -> None:
 
 
 def after_forward(wrapper: Any, output: object) -> None:
-    """Tell it what that call has returned."""
+    """Tell a model's averager, if it has one, what its wrapper has returned."""
     if torch.is_grad_enabled() and (averager := _AVERAGERS.get(wrapper.module)):
         averager.after_forward(output)

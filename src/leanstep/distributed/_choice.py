@@ -42,7 +42,7 @@ def choose(model: nn.Module, patterns: str | Sequence[str]) -> Choice:
     for prefix, module in model.named_modules():
         for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
             holders[param].append(Holder(f"{prefix}.{name}".lstrip("."), module, name))
-    matching(_CALLER, model, patterns)  # That checks their type.
+    matching(_CALLER, model, patterns)  # This checks the patterns' type.
     named: set[Tensor] = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         parts = matching(_CALLER, model, pattern)
@@ -114,7 +114,10 @@ def _has_memory(tensor: Tensor) -> bool:
 
 
 def _in_plain_containers(model: nn.Module) -> Iterator[object]:
-    """Yield what modules keep beside their registered members. Through that they'd see a shard."""
+    """Yield the items of the modules' plain lists, tuples and dicts.
+
+    A model that reached a table through one of those would get the shard, not the whole table.
+    """
     for module in model.modules():
         for name, value in vars(module).items():
             if isinstance(value, list | tuple | dict) and name != "_parameters":

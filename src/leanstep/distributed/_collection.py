@@ -24,11 +24,11 @@ class ShardedEmbeddingCollection(EmbeddingCollection):
             return super().forward(*args, **kwargs)
 
     def _shards(self) -> Iterator[Shard]:
-        yield from find_shards(self).values()  # That is put off until there is an error.
+        yield from find_shards(self).values()  # As a generator, this searches only on an error.
 
     def _look_up(self, inputs: Inputs, lookups: list[Lookup]) -> tuple[list[Any], list[Tensor]]:
         has_raw, cut = len(self._shapes) < len(self._tables), vars(self.weights).get(CUT_TABLES, {})
-        # A raw-id table's call goes by its name, and a lookup's by its place.
+        # `calls` is keyed by name for raw-id tables, and by position in `lookups` for the others.
         raw = self.raw.calls(inputs) if has_raw else {}
         calls: dict[Any, Any] = {name: c for name, c in raw.items() if isinstance(c[0], Shard)}
         for place, (key, ids, offsets, weights, mode, padding) in enumerate(lookups):

@@ -10,7 +10,9 @@ from leanstep.distributed import _group, _torch
 
 _STOCK = "torch.distributed.algorithms.ddp_comm_hooks."
 _AVERAGING = {_STOCK + name for name in ("default_hooks", "powerSGD_hook", "quantization_hooks")}
-_SIZES = 256.0, 1 / 256  # One shows clipping and the other noise. Both fit float16.
+# The sizes of the trial gradients. The large one reveals clipping, and the small one added noise.
+# Both fit in float16.
+_SIZES = 256.0, 1 / 256
 _TOLERANCE = 0.05  # for a sum in bfloat16
 
 

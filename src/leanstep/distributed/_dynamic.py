@@ -50,7 +50,7 @@ def share(caller: str, *arrays: Int64s) -> list[Int64s]:
 
 
 class _SharingIn:
-    """`share`, in a process group of the user's. That can't be pickled, so a copy is on its own."""
+    """Calls `share` in a user's process group. A group can't be pickled, so a copy is None."""
 
     def __init__(self, group: Any) -> None:
         self._group = group
@@ -172,7 +172,7 @@ class ShardedDynamicTable(Shard, DynamicTable):
             return sample(n, generator)
         with before_exchange(caller, [self]):
             if not isinstance(n, int) or n < 0:
-                sample(n, generator)  # That says what is wrong with it.
+                sample(n, generator)  # This raises the usual error for a bad `n`.
             sizes, wanted = share(caller, np.array([self.num_embeddings]), np.array([n]))
         if not sizes.any():
             return sample(int(wanted.max()), generator)
@@ -207,7 +207,10 @@ class ShardedDynamicTable(Shard, DynamicTable):
         return self._name, *options, self.padding_idx, self._is_learning(), self._is_admitting()
 
     def _ask_for(self, ids: Tensor, finish: Callable[[Tensor, Tensor], Tensor]) -> Query:
-        """Ask for the distinct ids' rows. `finish` gets each id's place among those, and them."""
+        """Return a query for the rows of the distinct `ids`.
+
+        `finish` is called with each id's position among the distinct ones, and with their rows.
+        """
         self._layout.check(self._caller())
         flat = self._as_array(ids)
         hashes, places, counts = np.unique(scramble(flat), return_inverse=True, return_counts=True)
@@ -265,7 +268,7 @@ def keep_own_ids(caller: str, table: ShardedDynamicTable, *, sync: bool) -> None
         index._stand_alone()
         table._share, index.limits = None, table._own_part(None)[0]
         index.vocabulary.limits = index.limits
-        if not (index.steps and index.optimizers):  # No state is worth keeping in its place.
+        if not (index.steps and index.optimizers):  # There is no optimizer state to keep.
             index._vocabulary = Vocabulary(index.limits)
             with index.own_use():
                 weight.data = index.storage.zeros("weight", (1, table.embedding_dim), weight.dtype)

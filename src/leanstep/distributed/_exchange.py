@@ -11,7 +11,7 @@ from leanstep._torch import sparse_parts
 from leanstep.distributed import _group, _opening
 from leanstep.distributed._routing import Request, sum_by_place
 
-#: A number for each lookup, and in that for each rank.
+#: Counts, indexed by lookup and then by rank.
 Counts = Sequence[Sequence[int]]
 
 _BACKWARD = _opening.tag_of("backward")
@@ -143,7 +143,8 @@ class Deliver(torch.autograd.Function):
             for i in learning
         ]
         received: Sequence[Tensor | None]
-        if len(learning) == 1:  # Flags would say nothing, and cost two copies.
+        # A lone table is always used, so its flag would only cost two copies.
+        if len(learning) == 1:
             received = _trade_rows(caller, shares, give, take, ctx.number)
         else:
             used = [grads[i] is not None for i in learning]

@@ -49,7 +49,7 @@ def shard(
             _change_class(table)
             _dynamic.keep_own_ids(caller, table, sync=sync)  # type: ignore[arg-type]
             continue
-        if param not in sparse:  # Its gradient goes on seeming dense, to torch's optimizers too.
+        if param not in sparse:  # The gradient must still look dense to torch's optimizers.
             gradient.mark_as_sparsified(param)
         _cut(caller, param, holders, sync=sync)
     for module in model.modules():

@@ -4,6 +4,9 @@ Its size doesn't depend on the tables, the input or the kind of exchange. So ran
 one whose input is bad, and one that has skipped a backward pass are found out before a longer
 message can be misread or waited for. Short messages ride along in it, which saves a collective,
 and its room follows what earlier exchanges needed.
+
+A *tag* is a checksum of all that the ranks must agree on. *Words* are int32s. The *room* is the
+number of words that the opening message can carry to each rank.
 """
 
 import weakref
@@ -17,7 +20,7 @@ from torch import Tensor
 from leanstep.distributed import _group
 
 _FIELDS = 4  # What comes before the room: tag, lookup, count, and the sender's longest message.
-_FAILED = -1  # in place of the tag
+_FAILED = -1  # A rank whose input is bad sends this as its tag.
 _FIRST_ROOM, _MOST_ROOM = 2**11, 2**16  # in int32s, to all ranks together
 _MOST_PLACES = 2**10
 _NO_LOOKUP = -1
@@ -53,7 +56,7 @@ _histories: weakref.WeakKeyDictionary[object, History] = weakref.WeakKeyDictiona
 
 
 def history() -> History:
-    """Return that of the process group in use."""
+    """Return the `History` of the process group in use."""
     group = _group.current()
     return _histories.get(group) or _histories.setdefault(group, History())
 

@@ -24,7 +24,7 @@ from leanstep.distributed import _group, _opening
 from leanstep.distributed._torch import through_comm_hook
 
 _CALLER = "averaging gradients"
-_NONE, _DENSE = -1, -2  # in place of a number of rows
+_NONE, _DENSE = -1, -2  # row counts that mean no gradient, and a dense one
 _ALIGNMENT = 16  # bytes: enough to view any part of a message as any dtype
 _ROUNDING = 1e-4  # the share by which two sums of the same squares may differ
 _BUCKET_BYTES = 25 * 2**20  # as DDP's

@@ -14,7 +14,8 @@ from leanstep._tables.lock import LOCK
 from leanstep._tables.weight import Weight
 from leanstep.distributed import _group, _opening
 
-# In place of a number of rows. A restarted table has also left the history that it shared.
+# Row counts that mean that every row was caught up. A restarted table has also left the history
+# that it shared with other tables.
 _SWEPT, _RESTARTED = -1, -2
 
 
@@ -31,7 +32,7 @@ def rounds(param: Tensor) -> bool:
 
 
 def round_alike(caller: str, params: Sequence[Tensor]) -> None:
-    """Catch up whatever any rank has since the last step. Every rank must call this."""
+    """Catch up each row that any rank has caught up since the last step. All must call this."""
     with LOCK:
         own = list(map(_rounded_rows, params))
         watch(params)

@@ -47,12 +47,12 @@ class Shard(nn.Module):
     _facts: Callable[..., tuple[object, ...]]
     #: Given the ranks' orders, returns the rows that they want from this shard.
     _serve: Callable[..., Tensor]
-    _fits_int32: bool  # whether every word of a request does
+    _fits_int32: bool  # whether every number in a request fits in an int32
     _words_per_row = 1
     _may_refuse = False  # whether `_serve` can raise on one rank alone
     #: Given a caller, settles what a rank can't know by itself. All ranks call it together.
     _meet: Callable[..., None]
-    _has_met = False  # whether a lookup has done that
+    _has_met = False  # whether a lookup has called `_meet`
 
     def _caller(self) -> str:
         return f"{type(self).__name__} {self._name!r}" if self._name else type(self).__name__
@@ -306,7 +306,10 @@ def exchange(caller: str, calls: Sequence[Sequence[Any]]) -> list[Tensor]:
 
 @contextlib.contextmanager
 def before_exchange(caller: str, tables: Iterable[Shard]) -> Iterator[None]:
-    """If this rank fails short of its next exchange, have all raise there, able to carry on."""
+    """If this rank raises before its next exchange, have the others raise at that exchange.
+
+    The ranks are then still in step, and can carry on.
+    """
     sent = _opening.history().openings if _group.has_peers() else None
     try:
         yield
@@ -314,7 +317,7 @@ def before_exchange(caller: str, tables: Iterable[Shard]) -> Iterator[None]:
         if sent is not None and sent == _opening.history().openings:
             weights = [table.weight for table in tables]
             for weight in weights:
-                _shard_weights.was_stepped(weight)  # The other ranks have asked that by now.
+                _shard_weights.was_stepped(weight)  # Reset the flag, as the other ranks have.
             _opening.refuse(caller, error, weights[0].device)
         raise
 

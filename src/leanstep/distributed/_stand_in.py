@@ -28,7 +28,7 @@ aten = torch.ops.aten
 
 _FILLS = (aten.copy_, aten.fill_, aten.zero_)
 
-#: What the shard answers for the whole table.
+#: Attributes and methods that a stand-in passes on to the shard.
 _OF_THE_SHARD = frozenset(
     {
         *(Tensor.grad.__get__, Tensor.grad.__set__),  # type: ignore[union-attr]
@@ -37,7 +37,7 @@ _OF_THE_SHARD = frozenset(
         *(Tensor.requires_grad_, Tensor.register_post_accumulate_grad_hook),
     }
 )
-#: An optimizer asks for the first, and would never step a stand-in.
+#: Refusing `is_leaf` keeps a stand-in out of an optimizer, which would never step it.
 _REFUSED = frozenset({Tensor.is_leaf.__get__, Tensor.register_hook})  # type: ignore[attr-defined]
 
 

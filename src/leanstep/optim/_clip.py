@@ -29,7 +29,7 @@ class _Gradient(NamedTuple):
     param: Tensor
     values: Tensor  # the gradient's dense memory, or a new tensor with a row for each of `ids`
     ids: Tensor | None
-    rows: GradientRows | None = None  # to which those go back
+    rows: GradientRows | None = None  # where `values` are stored back
 
     def to_measure(self, order: float) -> Tensor:
         """Return a tensor that has the norm of the gradient, or of this rank's part of it."""

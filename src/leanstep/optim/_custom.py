@@ -73,7 +73,8 @@ def from_rule(**defaults: Any) -> Callable[[Callable[..., Any]], OptimizerClass]
             raise TypeError(f"from_rule: the names {taken} are reserved. Choose others.")
 
         def play(*operands: Any) -> Any:
-            with with_overrides():  # Torch's functions reach the stand-ins through those.
+            # Torch's functions reach the stand-ins through `__torch_function__`.
+            with with_overrides():
                 return update(*operands)
 
         rule = Rule(

@@ -87,7 +87,7 @@ class EMA:
         self._averaging.decay = _checked("EMA", decay)
 
     def _averages(self, caller: str) -> dict[int, tuple[Tensor, Tensor]]:
-        """Return each parameter that has an average, and that, by the parameter's position."""
+        """Return `(parameter, average)` by position, for each parameter that has an average."""
         if (optimizer := self._optimizer)._averaging is not self._averaging:
             raise RuntimeError(f"{caller}: this average has been removed. Make a new EMA.")
         held = optimizer._averages()

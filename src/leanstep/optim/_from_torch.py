@@ -62,7 +62,7 @@ def from_torch(optimizer: torch.optim.Optimizer) -> Optimizer:
     converted.__class__ = type(ours)
     if "step" in attributes:
         converted.step = _step_for_schedulers(converted)
-    converted._make_state()  # Dynamic tables learn of it.
+    converted._make_state()  # This also tells dynamic tables of their new optimizer.
     return converted
 
 

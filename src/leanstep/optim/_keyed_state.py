@@ -1,4 +1,4 @@
-"""The saved state of a dynamic table: the rows of its live ids, and under "ids", whose they are."""
+"""A dynamic table's saved optimizer state: the rows of its live ids, and the ids."""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +25,7 @@ class _Growing(Storage):
 
 
 def _split(entry: Entry) -> tuple[Entry, dict[str, Tensor]]:
-    """Part the single numbers from the tensors that have rows."""
+    """Split a parameter's state into its scalars and its tensors that have rows."""
     by_row = {k: v for k, v in entry.items() if isinstance(v, Tensor) and v.dim()}
     return {k: v for k, v in entry.items() if k not in by_row}, by_row
 

@@ -90,7 +90,7 @@ class Optimizer(torch.optim.Optimizer):
     _group_marks: ClassVar[tuple[str, ...]] = _state_dict.MARKS
     #: The parameters of the groups added so far, while the constructor runs.
     _listed: set[Tensor] | None = None
-    #: Likewise, what `sparse_modules` gave at its start.
+    #: The result of `sparse_modules`, kept while the constructor runs.
     _modules: dict[int, torch.nn.Module] | None = None
     #: Set by an `EMA`.
     _averaging: Averaging | None = None
@@ -183,7 +183,7 @@ class Optimizer(torch.optim.Optimizer):
                     self._planner.bind(h, param, index, self.state[param])
 
     def _bindings(self, only: Collection[Tensor]) -> Iterator[Binding]:
-        """Bind each of some parameters that has state, whether or not it has been stepped."""
+        """Bind each parameter in `only` that has state, whether or not it has been stepped."""
         for index, param, h in self._parameters():
             if param in only and self.state.get(param):
                 with Uninterrupted(LOCK), without_overrides():
@@ -191,7 +191,7 @@ class Optimizer(torch.optim.Optimizer):
                 yield binding
 
     def _attached(self, only: Collection[Tensor]) -> Iterator[TableBinding]:
-        """Like `_bindings`, for those that are tables, whose rows then move by this one's state."""
+        """Like `_bindings`, but only for tables, each of which is attached to this optimizer."""
         for binding in self._bindings(only):
             if isinstance(binding, TableBinding):
                 binding.attach(self._planner.costs)
@@ -364,7 +364,8 @@ class Optimizer(torch.optim.Optimizer):
         """
 
         def export(_: Any, packed: dict[str, Any]) -> dict[str, Any]:
-            if self._averaging is not None and not is_left_out():  # `leanstep.save` takes them.
+            # `leanstep.save` stores the averages with the optimizer's state.
+            if self._averaging is not None and not is_left_out():
                 packed["state"] = {
                     key: {name: value for name, value in entry.items() if name != AVERAGE.name}
                     for key, entry in packed["state"].items()

@@ -77,7 +77,8 @@ def export(
         for key, param in zip(saved_group["params"], group["params"], strict=True):
             if key in state and (index := index_of(param)) is not None:
                 if STEP in state[key] and isinstance(state[key][STEP], Tensor):
-                    state[key][STEP] = state[key][STEP].clone()  # Its rows are copies too.
+                    # The state's rows are copies, so its step must be one too.
+                    state[key][STEP] = state[key][STEP].clone()
                 state[key] = _keyed_state.export(index, len(param), state[key])
     marks = {_FORMAT_KEY: FORMAT, _ITERATION_KEY: iteration}
     pairs = zip(packed["param_groups"], groups, strict=True)
@@ -126,7 +127,7 @@ def parse(
             )
         _shards.check_owner(caller, saved_group.pop(_shards.OWNER, None), group)
         iteration = max(iteration, int(saved_group.pop(_ITERATION_KEY, 0)))
-        # These say how torch was to compute, not what.
+        # These options choose torch's implementation, and don't affect the results.
         saved_group |= {name: False for name in REFUSED if name in saved_group}
         completed, h = complete(saved_group, group)
         new_groups.append(completed)
@@ -185,7 +186,8 @@ def _copy_entry(
         name = rule.total.name
         numbers[name] = float(entry[name])
     seed = entry.pop(SEED, None)
-    if seed is not None and seed.dtype == torch.int64:  # Else torch has rounded it on the way.
+    # A seed of another dtype was cast by torch's optimizer, and has lost bits.
+    if seed is not None and seed.dtype == torch.int64:
         numbers[SEED] = int(seed)
     for name, dtype in entries.host_dtypes(rule, h, param).items():
         if name in numbers:

@@ -39,13 +39,13 @@ from leanstep._torch import read_only_address
 _MOST_IDS = 2**31 - 1  # Positions are hashed as int32.
 _LIST_FIELDS = loops.ID_LIST.itemsize // 8
 
-# A listed row has to be waited for, which costs as much as so many elements.
+# Waiting for a listed row to come from memory costs as much as working on this many elements.
 _WAIT = 192
 
-# A lookup of fewer elements, counted so, runs at once on the calling thread.
+# A lookup of fewer elements than this, `_WAIT` included, runs on the calling thread.
 _WORTH_SHARING = 2**17
 
-# With so many rows in one launch, each age recurs, and its coefficients are worked out just once.
+# In a launch of this many rows, ages recur, so each age's coefficients are worked out just once.
 _WORTH_TABULATING = 1024
 
 _ALL = 2**40  # a chunk that holds every row
@@ -55,7 +55,7 @@ _TASK = {name: position for position, (name, _) in enumerate(loops.RowTask._fiel
 _JOB = len(_TASK)
 _COUNT, _IDS, _VALUES, _NOISE = (_JOB + FIELD[n] for n in ("count", "ids", "values", "noise"))
 
-# A replay's buffer, which should fit in the nearest cache, has at most so many elements and rows.
+# The most elements and rows in a replay's buffer, which should fit in the L1 cache.
 _REPLAYED_ELEMENTS, _REPLAYED_ROWS = 2048, 256
 
 #: The first three fields of a job.
@@ -358,7 +358,7 @@ def _launch(
     cost: int,
     backlog: Backlog | None = None,
 ) -> None:
-    """Run `count` row jobs, which have so many `rows` in all, at a `cost` for each."""
+    """Run `count` row jobs, which have `rows` rows in all. Each row costs `cost` elements."""
     if backlog is not None and isinstance(backlog.history, History):
         task.history = backlog.history.address
     task.jobs, task.count, task.size = _address(jobs), count, 8 * len(jobs) // count

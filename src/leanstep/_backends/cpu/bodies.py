@@ -27,10 +27,10 @@ from leanstep._rules.tape import REDUCTIONS, Tape
 Mode = Literal["dense", "whole", "row"]
 Dtypes = tuple[torch.dtype, ...]
 
-#: `squares` adds up so many elements at a time.
+#: `squares` adds up this many elements at a time.
 PIECE = 4096
 
-_PREFETCHED = 8 * LINE  # Further into a row, the hardware has seen the pattern.
+_PREFETCHED = 8 * LINE  # bytes of a row; the hardware prefetches the rest by itself
 
 _engines: list[Any] = []  # They own the machine code.
 
@@ -291,7 +291,8 @@ class _Writer:
         pooled = b.icmp_signed("!=", bags, I64(0))
 
         def read(place: Reg) -> Reg:
-            bag = b.integer(b.select(pooled, bags, links), place)  # Any memory spares a branch.
+            # Without bags, read from `links` and ignore the result, which saves a branch.
+            bag = b.integer(b.select(pooled, bags, links), place)
             return read_row(b.select(pooled, bag, place))
 
         with b.loop(b.integer(links, self.place), ">=", I64(0), read(self.place)) as turn:

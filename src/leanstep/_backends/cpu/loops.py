@@ -40,8 +40,8 @@ TENSORS = len(FIELD)
 _VALUES, _PLANE, _SCALARS, _NOISE = (FIELD[n] for n in ("values", "plane", "scalars", "noise"))
 
 LINE = 64  # bytes in a cache line
-_LEAD = 32  # A row's stamp and first lines are prefetched so many rows ahead,
-_AHEAD = 16  # and the rest of it so many.
+_LEAD = 32  # A row's stamp and first cache lines are prefetched this many rows ahead.
+_AHEAD = 16  # The rest of a row is prefetched this many rows ahead.
 _HASHED_AHEAD = 32
 _ENTRY = ENTRY.itemsize
 

@@ -17,7 +17,7 @@ from leanstep._torch import extension_path
 #: With fewer elements than this for each, another thread costs more than it saves.
 GRAIN = 16384
 
-# A warning could be raised as an error, in the middle of a step.
+# This module logs instead of warning, since a warning could be raised in the middle of a step.
 _logger = logging.getLogger("leanstep")
 
 
@@ -48,7 +48,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def count_for(elements: int) -> int:
-    """Return the number of threads to put on so many elements."""
+    """Return the number of threads to use for work on `elements` elements."""
     global _explained
     wanted = 1 if elements < 2 * GRAIN else min(torch.get_num_threads(), elements // GRAIN)
     if wanted > 1 and _launch is None:

@@ -92,7 +92,8 @@ def step_rows(
     backlog: Backlog | None,
 ) -> None:
     if backlog is not None:
-        if isinstance(backlog.history, History):  # Its copy must see even a step with no launch.
+        # The device's copy of the history must see every step, even one with no launch.
+        if isinstance(backlog.history, History):
             history.follow(backlog.history, tables[0].device)
         elif backlog.history.steps:
             settle_rows(tables, backlog, groups)
