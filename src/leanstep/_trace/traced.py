@@ -22,7 +22,7 @@ _R = TypeVar("_R")
 
 _MOST_GRAPHS = 32
 
-# So many graphs are compiled at once. A later one has to show first that it will be used again,
+# The first few graphs are compiled at once. A later one must first show that it will be used again,
 # or a function whose inputs never repeat would spend seconds on every call.
 _COMPILED_AT_ONCE, _CALLS_BEFORE_COMPILING = 8, 100
 
@@ -30,7 +30,7 @@ _COMPILED_AT_ONCE, _CALLS_BEFORE_COMPILING = 8, 100
 class _Entry(NamedTuple):
     key: Any
     graph: Graph
-    objects: list[Any]  # The key has their ids, which must not pass to other objects.
+    objects: list[Any]  # These are kept alive, so that their ids in the key aren't reused.
 
 
 class _Cache:
@@ -38,7 +38,7 @@ class _Cache:
 
     def __init__(self) -> None:
         self.entries: list[_Entry] = []
-        self.again: Graph | None = None  # the first entry's, if its arguments are only tensors
+        self.again: Graph | None = None  # the last graph used, if it takes only tensors
         self.captures = 0
         self.enabled = os.environ.get("LEANSTEP_TRACE") != "0"
 
@@ -245,6 +245,18 @@ def trace(function: Callable[..., Any] | None = None, /, *, symbolic: bool = Fal
     learning rate needs none. What a graph can't repeat, such as a branch on a tensor's value or
     on the clock, raises `RuntimeError` before any step is taken. Later calls skip the function's
     logging, and a `RuntimeWarning` names each counter or log that they leave alone.
+
+    Each call compares the lists, dicts and NumPy arrays that the function reads, item by item, so
+    keep big ones in tensors. A function that changes something that it also reads, as in `self.heat
+    *= 0.5`, is captured on every call. The 32 graphs used last are kept, and they keep alive what
+    the function has read. With `symbolic`, the first 8 are compiled at once, and later ones on
+    their 100th call.
+
+    A capture is a rehearsal: the function runs with steps and clipping held back, its writes are
+    undone, and then the graph takes the real step. So a weight that it prints is from before the
+    step. Meanwhile `sys.settrace` follows its lines, and attribute access on modules, optimizers
+    and schedulers is wrapped. On a GPU, let no other thread draw random numbers during a capture,
+    and expect recurrent layers to be slower, since they run without cuDNN.
 
     Args:
         function: A function or a method. Its arguments and results may be nested in tuples,

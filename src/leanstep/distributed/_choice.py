@@ -127,7 +127,10 @@ def has_memory(tensor: Tensor) -> bool:
 
 
 def _in_plain_containers(model: nn.Module) -> Iterator[object]:
-    """Yield what modules keep beside their registered members. Through that they'd see a shard."""
+    """Yield the items of the modules' plain lists, tuples and dicts.
+
+    A model that reached a table through one of those would get the shard, not the whole table.
+    """
     for module in model.modules():
         for name, value in vars(module).items():
             if isinstance(value, list | tuple | dict) and name != "_parameters":

@@ -51,7 +51,7 @@ def share(caller: str, *arrays: Int64s) -> list[Int64s]:
 
 
 class _SharingIn:
-    """`share`, in a process group of the user's. That can't be pickled, so a copy is on its own."""
+    """Calls `share` in a user's process group. A group can't be pickled, so a copy is None."""
 
     def __init__(self, group: Any) -> None:
         self._group = group
@@ -173,7 +173,7 @@ class ShardedDynamicTable(Shard, DynamicTable):
             return sample(n, generator)
         with before_exchange(caller, [self]):
             if not isinstance(n, int) or n < 0:
-                sample(n, generator)  # That says what is wrong with it.
+                sample(n, generator)  # This raises the usual error for a bad `n`.
             sizes, wanted = share(caller, np.array([self.num_embeddings]), np.array([n]))
         if not sizes.any():
             return sample(int(wanted.max()), generator)
@@ -210,7 +210,10 @@ class ShardedDynamicTable(Shard, DynamicTable):
         return self._name, *options, self.padding_idx, self._is_learning(), self._is_admitting()
 
     def _ask_for(self, ids: Tensor, finish: Callable[[Tensor, Tensor], Tensor]) -> Query:
-        """Ask for the distinct ids' rows. `finish` gets each id's place among those, and them."""
+        """Return a query for the rows of the distinct `ids`.
+
+        `finish` is called with each id's position among the distinct ones, and with their rows.
+        """
         self._layout.check(self._caller())
         flat = self._as_array(ids)
         hashes, places, counts = np.unique(scramble(flat), return_inverse=True, return_counts=True)
@@ -286,7 +289,8 @@ class ShardedDynamicEmbedding(ShardedDynamicTable, DynamicEmbedding):
 
     The arguments are those of `DynamicEmbedding`. Occurrences count over all ranks. Each rank gets
     an equal share of `max_rows`, and a subdirectory of `directory`. `num_embeddings`, `ids()`
-    and `items()` describe this rank's shard.
+    and `items()` describe this rank's shard. Each rank evicts by itself, so near `max_rows`, which
+    ids go depends on the number of ranks.
 
     Examples:
         >>> import torch

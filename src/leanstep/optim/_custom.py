@@ -37,7 +37,8 @@ def from_rule(**defaults: Any) -> Callable[[Callable[..., Any]], OptimizerClass]
 
     The class also takes `state_bits`, and `lazy`, which is true by default: a sparse step leaves
     other rows alone. With `lazy=False` it gives the results of dense gradients, by replaying the
-    steps that a row has missed.
+    steps that a row has missed. A rule that subtracts two pieces of state, as a variance does,
+    needs all 32 bits.
 
     The function runs once a step, on stand-ins for the tensors. So any Python works on options,
     while on tensors it has arithmetic, `<`, `<=`, `>`, `>=`, and these of torch's functions or
@@ -72,7 +73,8 @@ def from_rule(**defaults: Any) -> Callable[[Callable[..., Any]], OptimizerClass]
             raise TypeError(f"from_rule: the names {taken} are reserved. Choose others.")
 
         def play(*operands: Any) -> Any:
-            with with_overrides():  # Torch's functions reach the stand-ins through those.
+            # Torch's functions reach the stand-ins through `__torch_function__`.
+            with with_overrides():
                 return update(*operands)
 
         rule = Rule(
