@@ -29,7 +29,7 @@ bench: $(VENV)/.bench
 	@set -e; for name in $(BENCHMARKS); do printf "\n## %s\n" $$name; $(BIN)/python -m benchmarks.$$name; done
 
 soak: $(VENV)/.dev
-	LEANSTEP_STRESS_RUNS=1000 LEANSTEP_SAMPLES=0 $(BIN)/python -m pytest -s tests/tables/test_every_operator.py tests/soak.py tests/soak_kills.py tests/test_stress.py tests/test_stress_tables.py
+	LEANSTEP_STRESS_RUNS=1000 LEANSTEP_SAMPLES=0 $(BIN)/python -m pytest -s tests/tables/test_every_operator.py tests/soak.py tests/soak_kills.py tests/test_combinations.py tests/test_stress.py tests/test_stress_tables.py
 
 docs: $(VENV)/.dev
 	$(BIN)/python -m mkdocs build
