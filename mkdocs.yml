@@ -16,6 +16,7 @@ nav:
       - optimizers.md
       - many-tables.md
       - dynamic-tables.md
+      - offload.md
       - small-state.md
       - half-precision.md
       - checkpoints.md

@@ -149,11 +149,13 @@ def test_moving_a_model_leaves_its_tables_on_the_host(move, tmp_path):
     assert torch.equal(model.words(batch(0)), Mixed().words(batch(0)))
 
 
-def test_a_cast_is_refused_before_any_change(tmp_path):
+def test_casting_and_sharing_are_refused_before_any_change(tmp_path):
     model = nn.Sequential(nn.Linear(2, 2), nn.Embedding(ROWS, WIDTH))
     leanstep.offload(model, "1", directory=tmp_path).float()
     with pytest.raises(RuntimeError, match=r"Cast the model before leanstep\.offload"):
         model.half()
+    with pytest.raises(RuntimeError, match="can't be shared"):
+        model.share_memory()
     assert {param.dtype for param in model.parameters()} == {torch.float32}
 
 

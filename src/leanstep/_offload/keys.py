@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from leanstep._storage.safetensors import Stored, TensorFiles
 
@@ -14,14 +14,18 @@ _WRAPPERS = {
 _PIECE = re.compile(r"(.*)\bshard_(\d+)\.(weight)")
 
 
-def _path(name: str) -> list[str]:
-    return [part for part in name.split(".") if part not in _WRAPPERS]
+def _path(name: str) -> str:
+    return "." + ".".join([part for part in name.split(".") if part not in _WRAPPERS])
 
 
-def _closeness(name: str, key: str) -> int:
-    """Rate a key as a parameter's: 3 if equal, 2 but for wrappers, 1 but for a prefix, or 0."""
-    short, long = sorted((_path(name), _path(key)), key=len)
-    return (name == key) + (short == long) + (long[len(long) - len(short) :] == short)
+def _rate(name: str, keys: Mapping[str, str]) -> dict[str, int]:
+    """Rate keys, given their paths: 3 if the name, 2 but for wrappers, 1 but for a prefix."""
+    own = _path(name)
+    return {
+        key: 1 + (path == own) + (key == name)
+        for key, path in keys.items()
+        if path.endswith(own) or own.endswith(path)
+    }
 
 
 class Keys:
@@ -31,16 +35,18 @@ class Keys:
         self.files = files
         self._pieces: dict[str, dict[int, str]] = {}
         for key in files.places:
-            if piece := _PIECE.fullmatch(key):
+            if "shard_" in key and (piece := _PIECE.fullmatch(key)):
                 self._pieces.setdefault(piece[1] + piece[3], {})[int(piece[2])] = key
         self._pieces |= {key: {0: key} for key in files.places}
+        self._paths = {key: _path(key) for key in self._pieces}
 
     def find(self, names: Sequence[str], others: Collection[str]) -> list[str]:
         """Return the keys nearest to a table's `names`, but for any that `others` could claim."""
-        ratings = {key: max(_closeness(name, key) for name in names) for key in self._pieces}
-        best = max(ratings.values(), default=0)
-        nearest = [key for key, rating in ratings.items() if rating == best > 0]
-        return [key for key in nearest if all(_closeness(name, key) < best for name in others)]
+        ratings = [item for name in names for item in _rate(name, self._paths).items()]
+        best = max((rating for _, rating in ratings), default=0)
+        nearest = {key: self._paths[key] for key, rating in ratings if rating == best}
+        rivals = [item for name in others for item in _rate(name, nearest).items()]
+        return sorted(nearest.keys() - {key for key, rating in rivals if rating >= best})
 
     def table(
         self, names: Sequence[str], others: Collection[str], shape: Sequence[int]

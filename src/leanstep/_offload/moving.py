@@ -42,8 +42,13 @@ class _ApplyToTheRest:
         module: Any = self._module()
         tables = [table for table in _tables_in(module) if recurse or table[0] is module]
         for _, _, param in tables:
-            dtype = fn(torch.empty(0, dtype=param.dtype, device="cpu")).dtype
-            if dtype != param.dtype:
+            probe = fn(torch.empty(1, dtype=param.dtype, device="cpu"))
+            if probe.is_cpu and probe.is_shared():
+                raise RuntimeError(
+                    "An offloaded table can't be shared between processes, since each would have "
+                    "a cache of its own. Use leanstep.distributed. Nothing was changed."
+                )
+            if (dtype := probe.dtype) != param.dtype:
                 raise RuntimeError(
                     f"An offloaded table of shape {tuple(param.shape)} can't be cast from "
                     f"{param.dtype} to {dtype}. Cast the model before leanstep.offload, or use "

@@ -200,7 +200,8 @@ def read_index(path: Path) -> dict[str, Path]:
     """Return the shard of each key. Shards lie beside the index, even if that is a link."""
     try:
         shards = json.loads(path.read_bytes())["weight_map"]
-        return {key: path.parent / name for key, name in shards.items()}
+        paths = {name: path.parent / name for name in set(shards.values())}
+        return {key: paths[name] for key, name in shards.items()}
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise ValueError(
             f"The source {str(path)!r} is damaged, or no index of safetensors files: {error!r}. "
