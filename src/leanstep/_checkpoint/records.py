@@ -4,6 +4,7 @@ A table of fixed size that is written whole is stored like any other tensor. Oth
 listed: its columns, and the tensors that `Record.key` names, are then cut into the same blocks.
 """
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -11,14 +12,20 @@ import torch
 from leanstep._checkpoint import index
 from leanstep._checkpoint.index import Part, Stored
 from leanstep._checkpoint.manifest import understanding
+from leanstep._checkpoint.reader import Extent
 from leanstep._rules.encoding import Format
 from leanstep._rules.rule import Kind, Slot
 from leanstep._tables.encoded import Encoded, stored_names
+from leanstep.distributed import _group
 
 _CHANGED = "changed."
 
 #: The tensors beside a table's columns. All but the first are a dynamic table's.
 IDS, LAST_USED, REMOVED, WAITING, CLOCK = "ids", "last_used", "removed", "waiting", "clock"
+
+
+#: Beside the listed rows of a table with a source. See `origins.py`.
+ORIGIN = "origin"
 
 
 class Record(NamedTuple):
@@ -33,6 +40,7 @@ class Record(NamedTuple):
         seed: That of its stochastic rounding.
         whole: Whether the part has all of its rows, or only those that have changed.
         schedule: The number of the schedule that the other rows have gone through, if any.
+        source: The fingerprint of the file from which a whole part's unlisted rows come, if any.
     """
 
     columns: list[str]
@@ -43,6 +51,12 @@ class Record(NamedTuple):
     seed: int
     whole: bool = True
     schedule: int | None = None
+    source: str | None = None
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether the part has ids for its rows, rather than all of them in order."""
+        return self.rows is None or not self.whole or self.source is not None
 
     @property
     def encodings(self) -> list[Encoded]:
@@ -84,13 +98,27 @@ def _check(part: Part, record: Record) -> Record:
         needed |= zip(encoded.names, layouts, strict=True)
     if [needed[name] for name in record.state_names] != [column[:2] for column in state]:
         raise ValueError(f"the state of {record.columns[0]} doesn't fit its weights")
-    if record.rows is None or not record.whole:
+    if record.is_listed:
         lists = [part.tensors[record.key(IDS)]]
         lists += [part.tensors[record.key(LAST_USED)]] if record.rows is None else []
         cuts = {tuple(block.rows for block in t.blocks) for t in (weights, *state, *lists)}
         if len(cuts) > 1 or any(t[:2] != (weights.shape[:1], torch.int64) for t in lists):
             raise ValueError(f"the ids of {record.columns[0]} don't match its rows")
     return record._replace(seed=int(record.seed))
+
+
+def own_extents(part: Part, extents: list[Extent], sharded: Collection[str]) -> list[Extent]:
+    """Leave out the blocks that other ranks read, given the keys of the sharded weights."""
+    (rank, ranks), theirs = _group.position(), set[Extent]()
+    for key, tensor in part.tensors.items() if sharded else ():
+        name = "model." + key.removeprefix(_CHANGED).partition(".")[2]
+        weight, _, suffix = name.rpartition(".")
+        if name in sharded or (
+            weight in sharded and suffix not in (REMOVED, WAITING, CLOCK, ORIGIN)
+        ):
+            filled = [block.extent for block in tensor.blocks if block.rows]
+            theirs |= {*filled} - {*filled[rank::ranks]}
+    return [extent for extent in extents if extent not in theirs]
 
 
 def catalog(part: Part, records: dict[str, Record]) -> dict[str, Stored]:
@@ -106,6 +134,6 @@ def catalog(part: Part, records: dict[str, Record]) -> dict[str, Stored]:
                 tensors.pop(column, None)
             else:
                 tensors[column] = Stored(torch.Size((record.rows, *shape[1:])), dtype, [])
-        for name in (IDS, LAST_USED, REMOVED, WAITING, CLOCK):
+        for name in (IDS, LAST_USED, REMOVED, WAITING, CLOCK, ORIGIN):
             tensors.pop(record.key(name), None)
     return tensors

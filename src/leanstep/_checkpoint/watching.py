@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from leanstep._tables import weight
 from leanstep._tables.binding import TableBinding
+from leanstep._tables.cached import CachedTable
 from leanstep._tables.changes import Changes
 from leanstep._tables.encoded import Encoded, stored_names
+from leanstep._tables.offloaded import as_tensor
 from leanstep._tables.storage import Column
 from leanstep._tables.table import State, Table
 from leanstep._tables.weight import table_of
@@ -17,12 +19,11 @@ from leanstep._tables.wrapper import memory_of
 from leanstep.optim import Optimizer
 
 
-def bindings_of(optimizer: Any, params: Collection[Tensor]) -> dict[int, TableBinding]:
-    """Return what an optimizer of ours has of those parameters that own tables, by their ids."""
-    optimizer = getattr(optimizer, "optimizer", optimizer)  # Accelerate and Lightning wrap it.
-    if not params or not isinstance(optimizer, Optimizer):
-        return {}
-    return {id(b.param): b for b in optimizer._attached(params) if b.is_owned}
+def bindings_of(optimizers: Sequence[Any], params: Collection[Tensor]) -> dict[int, TableBinding]:
+    """Return what optimizers of ours have of those parameters that own tables, by their ids."""
+    inner = (getattr(o, "optimizer", o) for o in optimizers)  # Accelerate and Lightning wrap them.
+    ours = [optimizer for optimizer in inner if params and isinstance(optimizer, Optimizer)]
+    return {id(b.param): b for optimizer in ours for b in optimizer._attached(params) if b.is_owned}
 
 
 def table_for(tensor: Tensor) -> Table:
@@ -34,17 +35,27 @@ def table_for(tensor: Tensor) -> Table:
 def attach(table: Table, tensors: Mapping[str, Tensor], encodings: Sequence[Encoded] = ()) -> None:
     """Give a table state that belongs to no optimizer."""
     columns = {
-        name: Column(memory_of(tensors[name], "leanstep.load"), table.storage)
+        name: weight.own_state(tensors[name], table)
+        if table.storage.on_disk
+        else Column(memory_of(tensors[name], "leanstep.load"), table.storage)
         for name in stored_names(encodings)
     }
     with torch.inference_mode(False):
         table.attach(State(encodings, columns, torch.tensor(0, device="cpu")))
 
 
+def tensors_of(table: Table) -> list[Tensor]:
+    """Return all the rows of a table's weights and state, which must be current."""
+    columns = [table.weights, *table.state.columns.values()]
+    if isinstance(table, CachedTable):
+        return [as_tensor(table, column) for column in columns]
+    return [column.tensor for column in columns]
+
+
 def forget(params: Collection[Tensor]) -> None:
     """Stop watching parameters that are about to be overwritten, once their rows have caught up."""
     for table in filter(None, map(table_of, params)):
-        table.changes = None
+        table.changes, table.why_unknown = None, ""
         table.let_go_of_state()
 
 
@@ -56,7 +67,7 @@ def changes_of(table: Table) -> Changes | None:
 
 def watch(param: Tensor, table: Table, changes: Changes) -> None:
     """Have a table report to `changes` from now on."""
-    table.changes = None
+    table.changes, table.why_unknown = None, ""
     if table.lent and weight.reclaim(table, [param]) is not None:
         table.flush()
         if not changes.lent(table.columns):  # Only a checksum can tell of changes.

@@ -1,5 +1,6 @@
 """Many embedding tables at the cost of one."""
 
+import contextlib
 import json
 import operator
 import zlib
@@ -10,7 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from leanstep._tables.lock import LOCK
 from leanstep._tables.modules import own_tables
+from leanstep._tables.offloaded import prefetch_rows
+from leanstep._torch import eager
 from leanstep.nn import _config, _from_modules, _inputs
 from leanstep.nn._batches import Lookup, Stack, groups_of
 from leanstep.nn._config import FeatureConfig, TableConfig, refuse
@@ -187,10 +191,22 @@ class EmbeddingCollection(torch.nn.Module):
         ordered = [parts[column] for column in range(len(parts))]
         return dict(zip(self._features, ordered, strict=True)) if as_dict else torch.cat(ordered, 1)
 
+    @eager
+    def prefetch(self, ids: Ids) -> None:
+        """Start to read the rows of a coming batch from disk. See `leanstep.prefetch`."""
+        like = self.weights[self._groups[0].key] if self._groups else self.raw.like()
+        inputs = _inputs.checked(ids, self._features, like.device)
+        for group in self._groups:
+            prefetch_rows(self.weights[group.key], group.batch(inputs, like.dtype).lookup.ids)
+        if len(self._shapes) < len(self._tables):
+            self.raw.prefetch(inputs)
+
     def _look_up(self, inputs: Inputs, lookups: list[Lookup]) -> tuple[list[Any], list[Tensor]]:
         """Read the raw-id tables, and the parameters. A forward pass does so here alone."""
-        raw = self.raw(inputs) if len(self._shapes) < len(self._tables) else []
-        return raw, [read(self.weights[lookup.key], lookup) for lookup in lookups]
+        # The lock keeps a `load` from coming between two tables.
+        with contextlib.nullcontext() if torch.compiler.is_compiling() else LOCK:
+            raw = self.raw(inputs) if len(self._shapes) < len(self._tables) else []
+            return raw, [read(self.weights[lookup.key], lookup) for lookup in lookups]
 
     def get_extra_state(self) -> Tensor:
         """Sum up which rows are whose, which the parameters' shapes don't show.
