@@ -40,6 +40,7 @@ def assert_holds(folder, model):
 
 def test_saves_of_one_file_and_of_several_replace_each_other(tmp_path, monkeypatch):
     (tmp_path / "tokenizer.json").write_text("{}")
+    (tmp_path / ".leanstep-saving-killed").mkdir()
     monkeypatch.setattr(pretrained, "_BLOCK_BYTES", 100)
     for seed, (size, files) in enumerate([(10**6, 2), (7000, 4), (7000, 4), (10**6, 2)]):
         monkeypatch.setattr(pretrained, "_FILE_BYTES", size)

@@ -7,6 +7,7 @@ import json
 import math
 import os
 import secrets
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -24,6 +25,7 @@ from leanstep.distributed._parallelize import unwrap
 from leanstep.distributed._sharded import OWNER_KEY, OWNER_SUFFIX, find_shards, sharded_tables
 
 _CALLER = "save_pretrained"
+_STAGING = ".leanstep-saving-"
 _BLOCK_BYTES = 2**22
 _FILE_BYTES = 5 * 10**9
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -192,8 +194,9 @@ class _Gathering:
 
 def _write(model: Any, folder: Path, files: list[list[_Entry]], blocks: Iterable[Tensor]) -> None:
     """Write all to a folder inside `folder`, then move it in, the file that is read first last."""
-    old = {*read_index(folder / INDEX).values()} if (folder / INDEX).exists() else set()
-    old = {path for path in (*old, folder / INDEX, folder / SINGLE) if path.parent == folder}
+    old = {folder / INDEX, folder / SINGLE}
+    with contextlib.suppress(OSError, ValueError):  # There may be no index, or a damaged one.
+        old |= {path for path in read_index(folder / INDEX).values() if path.parent == folder}
     for source in [file.path for file in IN_USE if file.path.exists()]:
         if any(path.exists() and path.samefile(source) for path in old):
             raise ValueError(
@@ -205,7 +208,9 @@ def _write(model: Any, folder: Path, files: list[list[_Entry]], blocks: Iterable
         names = [name.replace("model", f"model-{secrets.token_hex(4)}") for name in names]
     names, entrance = ([SINGLE], SINGLE) if len(files) == 1 else (names, INDEX)
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as temporary:
+    for left in folder.glob(f"{_STAGING}*"):  # by a save that was killed
+        shutil.rmtree(left)
+    with tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder) as temporary:
         staging, blocks = Path(temporary), iter(blocks)
         for name, entries in zip(names, files, strict=True):
             _write_file(staging / name, entries, blocks)

@@ -149,7 +149,8 @@ def _refuse(path: str, cause: str, repair: str) -> NoReturn:
 def _sources(model: nn.Module, chosen: Choice, path: Path) -> dict[Tensor, StoredRows]:
     """Find each table's rows in the files, or this rank's share of them."""
     layouts = {table.weight: table._layout for table in sharded_tables(model).values()}
-    everything, sources = list(model.named_parameters(remove_duplicate=False)), {}
+    everything = list(model.named_parameters(remove_duplicate=False))
+    sources: dict[Tensor, StoredRows] = {}
     try:
         keys = Keys(TensorFiles(path))
         for param in chosen:

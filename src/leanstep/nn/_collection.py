@@ -175,8 +175,7 @@ class EmbeddingCollection(torch.nn.Module):
                 "others. Call it with as_dict=True"
             )
         like = self.weights[self._groups[0].key] if self._groups else self.raw.like()
-        device = _inputs.device_of(ids, like.device) if self._is_offloaded else like.device
-        inputs = _inputs.checked(ids, self._features, device)
+        inputs = self._checked(ids, like.device)
         batches = [group.batch(inputs, like.dtype) for group in self._groups]
         # Raw ids are admitted here, so all that could be refused comes first.
         raw, found = self._look_up(inputs, [batch.lookup for batch in batches])
@@ -195,11 +194,15 @@ class EmbeddingCollection(torch.nn.Module):
     def prefetch(self, ids: Ids) -> None:
         """Start to read the rows of a coming batch from disk. See `leanstep.prefetch`."""
         like = self.weights[self._groups[0].key] if self._groups else self.raw.like()
-        inputs = _inputs.checked(ids, self._features, like.device)
+        inputs = self._checked(ids, like.device)
         for group in self._groups:
             prefetch_rows(self.weights[group.key], group.batch(inputs, like.dtype).lookup.ids)
         if len(self._shapes) < len(self._tables):
             self.raw.prefetch(inputs)
+
+    def _checked(self, ids: Ids, device: torch.device) -> Inputs:
+        device = _inputs.device_of(ids, device) if self._is_offloaded else device
+        return _inputs.checked(ids, self._features, device)
 
     def _look_up(self, inputs: Inputs, lookups: list[Lookup]) -> tuple[list[Any], list[Tensor]]:
         """Read the raw-id tables, and the parameters. A forward pass does so here alone."""
