@@ -179,7 +179,11 @@ def train_on_ranks(kind, folder):
     if kind == "sharded in place":
         model = leanstep.offload(parallelize(model, "0"), "*.0", **options)
     else:
-        model = parallelize(leanstep.offload(model, "0", **options))
+        model = leanstep.offload(model, "0", **options)
+        if kind == "replicated":
+            with pytest.raises(ValueError, match="Offload it after parallelize"):
+                parallelize(model, "0")
+        model = parallelize(model)
     found = train(model, adamw(model))
     leanstep.save_pretrained(model, folder / "trained")
     return found

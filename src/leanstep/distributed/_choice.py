@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from leanstep._patterns import matching
 from leanstep._tables.averages import refuse_if_shown
+from leanstep._tables.offloaded import offloaded_table
 from leanstep._tables.weight import Weight, index_of, overlapping, why_not_a_weight
 from leanstep._torch import is_ordinary
 from leanstep.distributed import _group, _torch
@@ -136,6 +137,13 @@ def _in_plain_containers(model: nn.Module) -> Iterator[object]:
 
 def _check_parameter(path: str, param: Tensor) -> None:
     refuse_if_shown("parallelize", param)
+    if offloaded_table(param) is not None and index_of(param) is None:
+        _refuse(
+            path,
+            "it is offloaded, and its shard would come back into memory",
+            "Offload it after parallelize. If it fits on no rank, make it a ShardedEmbedding on "
+            "the meta device, and offload that with a source",
+        )
     if is_lazy(param) or not has_memory(param) or not param.shape[1:].numel():
         _refuse(
             path,
