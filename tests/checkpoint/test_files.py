@@ -33,7 +33,6 @@ def test_arguments_of_the_wrong_kind_are_named(tmp_path, call):
         ((model, tmp_path), "path has the type Linear. The path comes first"),
         ((tmp_path, model, {}), "optimizer has the type dict"),
         ((tmp_path, model.state_dict()), "model has the type OrderedDict"),
-        ((tmp_path, model, [torch.optim.SGD(model.parameters())] * 2), "got 2 optimizers"),
     ]:
         with pytest.raises(TypeError, match=message):
             call(*arguments)

@@ -73,6 +73,9 @@ class Location(abc.ABC):
     def make_directory(self) -> None:  # noqa: B027  An object store has none.
         """Make a directory and its parents, durably."""
 
+    def sync(self) -> None:  # noqa: B027
+        """Have a directory's entries survive a power cut, where the system offers that."""
+
     def write_back(self, stream: BinaryIO, start: int) -> None:  # noqa: B027
         """Have a stream's bytes from `start` on set off for the disk, without waiting."""
 
@@ -116,13 +119,12 @@ class Local(Location):
     def replace(self, content: bytes, scratch: Location) -> None:
         draft = self.path.parent / scratch.name / self.name
         Local(draft).write(content)
-        _sync(draft.parent)
+        scratch.sync()
         draft.replace(self.path)
-        _sync(self.path.parent)
+        Local(self.path.parent).sync()
 
     def remove(self) -> None:
         if self.path.is_dir():
-            _sync(self.path.parent)  # The manifest that no longer lists it must be durable first.
             shutil.rmtree(self.path)
         else:
             self.path.unlink()
@@ -140,7 +142,7 @@ class Local(Location):
         missing = [*itertools.takewhile(lambda p: not p.exists(), [self.path, *self.path.parents])]
         self.path.mkdir(parents=True, exist_ok=True)
         for directory in missing:
-            _sync(directory.parent)
+            Local(directory.parent).sync()
 
     def write_back(self, stream: BinaryIO, start: int) -> None:
         if hasattr(os, "posix_fadvise"):  # Linux starts to write dirty pages, and drops none.
@@ -151,16 +153,14 @@ class Local(Location):
         os.fsync(stream.fileno())
         stream.close()
 
-
-def _sync(directory: Path) -> None:
-    """Have a directory's entries survive a power cut, where the system offers that."""
-    try:
-        with contextlib.ExitStack() as stack:
-            stack.callback(os.close, descriptor := os.open(directory, os.O_RDONLY))
-            os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in _UNSUPPORTED:
-            raise
+    def sync(self) -> None:
+        try:
+            with contextlib.ExitStack() as stack:
+                stack.callback(os.close, descriptor := os.open(self.path, os.O_RDONLY))
+                os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
 
 
 @dataclass(frozen=True)

@@ -226,6 +226,8 @@ def _tidy(path: Location) -> None:
         listed = {part.directory for chain in saves for part in chain}
         unlisted, claims = [p for p in parts if p.string not in listed], claim.purposes(path)
         if unlisted and "saving" not in claims and read(path) == saves:
+            if saves:  # The save that replaced these parts may have died before it was durable.
+                path.sync()
             for part in unlisted:
                 if f"loading-{part['base']}" not in claims:
                     with contextlib.suppress(OSError):

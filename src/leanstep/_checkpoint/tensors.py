@@ -16,9 +16,10 @@ from leanstep._checkpoint.writer import Writer
 from leanstep.distributed import _group
 from leanstep.distributed._layout import Layout
 
-# A block is a fortieth of a shard, within these limits in bytes.
-_BLOCKS_PER_SHARD, _SMALLEST_BLOCK, _LARGEST_BLOCK = 40, 2**22, 2**26
-_LISTED_BLOCK = 2**23
+# A block is a fortieth of a shard, within these limits in bytes. Only shards are staged in memory,
+# so a replica's blocks can be larger, and load faster.
+_BLOCKS_PER_SHARD, _SMALLEST_BLOCK, _LARGEST_BLOCK = 40, 2**20, 2**26
+_SMALLEST_REPLICA_BLOCK, _LISTED_BLOCK = 2**22, 2**23
 
 
 class Entry(NamedTuple):
@@ -56,7 +57,8 @@ def _cut(rows: int, nbytes: int, limit: int) -> list[range]:
 
 def blocks_of(entry: Entry) -> list[range]:
     share = entry.nbytes // (_group.position()[1] * _BLOCKS_PER_SHARD)
-    return _cut(entry.shape[0] if entry.shape else 0, entry.nbytes, max(share, _SMALLEST_BLOCK))
+    least = _SMALLEST_REPLICA_BLOCK if entry.layout is None else _SMALLEST_BLOCK
+    return _cut(entry.shape[0] if entry.shape else 0, entry.nbytes, max(share, least))
 
 
 def cut_list(rows: int, nbytes: int) -> list[range]:
