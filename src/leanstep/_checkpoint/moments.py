@@ -39,6 +39,9 @@ _DEAD = {torch.float32: 1e-7, torch.float64: 1e-14}
 
 _WEIGHTS_AT_ONCE = 2**16
 
+#: Some parts of a chain, each with a table's record and steps.
+_Parts = Sequence[tuple[Part, Record, Sequence[Any]]]
+
 
 def can_be_set_aside(record: Record, steps: Sequence[Skipped]) -> bool:
     """Tell whether some steps are Adam's, in closed form, and revive no momentum."""
@@ -61,13 +64,23 @@ def decay_of(steps: Sequence[Any]) -> list[Skipped]:
 class Recent:
     """Blocks of ids, weights and state. What exceeds `room` bytes goes to a temporary file."""
 
-    def __init__(self, room: int) -> None:
+    def __init__(self, blocks: Iterable[list[Tensor]], room: int) -> None:
         self._room = room
         self._held: list[list[Tensor]] = []
         self._written: list[list[tuple[Any, ...]]] = []
         self._file: IO[bytes] | None = None
+        small, size = [], 0  # Blocks shrink as their rows die, so they are joined.
+        for block in blocks:
+            small.append(block)
+            size += sum(tensor.nbytes for tensor in block)
+            if size >= min(room // 4, 2**22):
+                self._add(small)
+                small, size = [], 0
+        if small:
+            self._add(small)
 
-    def add(self, block: list[Tensor]) -> None:
+    def _add(self, blocks: list[list[Tensor]]) -> None:
+        block = list(map(torch.cat, zip(*blocks, strict=True)))
         self._room -= sum(tensor.nbytes for tensor in block)
         if self._room >= 0:
             self._held.append(block)
@@ -87,16 +100,15 @@ class Recent:
             yield [torch.from_numpy(np.memmap(self._file, *place)) for place in places]  # type: ignore[arg-type]
 
 
-def advance(
-    before: Iterable[list[Tensor]],
-    parts: Sequence[tuple[Part, Record, Sequence[Any]]],
-    table_bytes: int,
-) -> Recent:
+def advance(before: Iterable[list[Tensor]], parts: _Parts, table_bytes: int) -> Recent:
     """Return the recent rows after some parts, each with its steps, given those `before` them."""
+    return Recent(_advanced(before, parts), max(table_bytes // 32, 2**18))
+
+
+def _advanced(before: Iterable[list[Tensor]], parts: _Parts) -> Iterator[list[Tensor]]:
     backlog, stamps = _backlog(parts)
     ids, last_listed = _last_listed(parts)
     sources = [before, *(_blocks(part, record) for part, record, _ in parts)]
-    recent = Recent(max(table_bytes // 32, 2**18))
     for number, (blocks, stamp) in enumerate(zip(sources, stamps, strict=True)):
         for block in blocks:
             own, _, momentum, squares, *_ = block
@@ -107,15 +119,12 @@ def advance(
             if len(rows):
                 chosen = [tensor.index_select(0, rows) for tensor in block]
                 if backlog is not None:
-                    ages = torch.full(rows.shape, stamp, dtype=torch.int32, device="cpu")
-                    catch_up_copies(chosen[1:], None, ages, backlog)
-                recent.add(chosen)
-    return recent
+                    stamped = torch.full(rows.shape, stamp, dtype=torch.int32, device="cpu")
+                    catch_up_copies(chosen[1:], None, stamped, backlog)
+                yield chosen
 
 
-def _backlog(
-    parts: Sequence[tuple[Part, Record, Sequence[Any]]],
-) -> tuple[Backlog | None, list[int]]:
+def _backlog(parts: _Parts) -> tuple[Backlog | None, list[int]]:
     """Return all the parts' steps, and the stamps of the moments before and after each part."""
     steps, stamps = [step for _, _, own in parts for step in own], [0]
     for _, _, own in parts:
@@ -133,7 +142,7 @@ def _backlog(
     return Backlog(history, steps[0].catch_up), stamps
 
 
-def _last_listed(parts: Sequence[tuple[Part, Record, Any]]) -> tuple[Tensor, Tensor]:
+def _last_listed(parts: _Parts) -> tuple[Tensor, Tensor]:
     """Sort the ids that increments list or remove, each with its part's number, counted from 1."""
     lists = [(torch.zeros(1, dtype=torch.int64, device="cpu"), 0)]
     for number, (part, record, _) in enumerate(parts, 1):
