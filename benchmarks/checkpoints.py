@@ -8,6 +8,7 @@ import os
 import statistics
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -197,6 +198,7 @@ def main() -> None:
     parser.add_argument("--directory", help="where to write; it must be on a real disk")
     args = parser.parse_args()
     touched = args.rows // 50
+    warnings.filterwarnings("ignore", ".* not the last save at this path")  # Kinds take turns.
     print(machine())
     with tempfile.TemporaryDirectory(dir=args.directory) as folder:
         run = Run(args.rows, touched, folder)

@@ -97,6 +97,22 @@ def test_a_copy_without_hidden_files_loads(tmp_path):
     assert_close(Run(seed=5).load(tmp_path / "b").weights(), run.weights())
 
 
+def test_any_dtype_and_layout_is_kept_and_left_as_it_was(tmp_path):
+    def build():
+        model, numbers = nn.Module(), torch.randn(700, 900)
+        kinds = [numbers.T, numbers[5:, 3], numbers[:1, 3], numbers[0, 0], numbers[:0], numbers > 0]
+        kinds += [numbers.cfloat().mul(1j).conj(), numbers.bfloat16(), numbers.to(torch.uint16)]
+        for number, tensor in enumerate(kinds):
+            model.register_buffer(f"b{number}", tensor)
+        return model
+
+    model, other = build(), build()
+    leanstep.save(tmp_path, model)
+    leanstep.load(tmp_path, other)
+    assert all(map(torch.equal, other.buffers(), model.buffers()))
+    assert all(buffer.untyped_storage().resizable() for buffer in model.buffers())
+
+
 def test_names_are_only_text(tmp_path):
     def build():
         names = [str(tmp_path / "outside"), "a/b", "C:\\c", "*", "\0\n", "\udc80é", "x" * 300]

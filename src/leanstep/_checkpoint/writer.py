@@ -8,9 +8,10 @@ import contextlib
 import io
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
@@ -20,9 +21,8 @@ from leanstep._checkpoint.index import Part
 from leanstep._checkpoint.location import Location
 from leanstep._checkpoint.manifest import TORCH_INDEX, Listing, is_base
 from leanstep._checkpoint.reader import ALIGNMENT, HUGE_PAGE, Extent
+from leanstep._tables.weight import Weight
 from leanstep.distributed import _group
-
-_PIECE = 2**19  # bytes that fit in a core's cache
 
 
 class _Written(NamedTuple):
@@ -44,7 +44,7 @@ class Writer:
         self._name = f"rank-{self._rank}.distcp"
         self._file, self._is_base = directory / self._name, is_base(directory.name)
         self._written: list[_Written] = []
-        self._length, self._pending = 0, bytearray()
+        self._length, self._page = 0, memoryview(bytearray(HUGE_PAGE))
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -65,19 +65,21 @@ class Writer:
         """Write a block. Without `first_row`, blocks follow each other, rank after rank."""
         head, tail = torch_index.wrapping(rows.shape, rows.dtype) if self._is_base else (b"", b"")
         head = bytes(-(self._length + len(head)) % ALIGNMENT) + head
-        extent = self._write([head], _pieces(rows), [tail])
+        extent = self._write(head, _bytes_of(rows), tail)
         self._written.append(_Written(key, first_row, rows.shape, rows.dtype, extent, len(head)))
 
-    def _write(self, *sources: Iterable[bytes | memoryview]) -> Extent:
+    def _write(self, *pieces: bytes | memoryview) -> Extent:
+        """Go by way of a copy, so that no other thread can make the checksum wrong."""
         start, checksum = self._length, xxhash.xxh3_64()
-        for piece in (piece for source in sources for piece in source):
-            checksum.update(piece)
-            self._pending += piece
-            self._length += len(piece)
-            if ready := len(self._pending) // HUGE_PAGE * HUGE_PAGE:
-                self._stream.write(memoryview(self._pending)[:ready])
-                self._file.write_back(self._stream, self._length - len(self._pending))
-                del self._pending[:ready]
+        for piece in pieces:
+            while piece:
+                copy = self._page[self._length % HUGE_PAGE :][: len(piece)]
+                copy[:], piece = piece[: len(copy)], piece[len(copy) :]
+                checksum.update(copy)
+                self._length += len(copy)
+                if self._length % HUGE_PAGE == 0:
+                    self._stream.write(self._page)
+                    self._file.write_back(self._stream, self._length - HUGE_PAGE)
         return Extent(self._name, start, self._length - start, checksum.intdigest())
 
     def finish(self, notes: dict[str, Any], same: dict[str, str]) -> Part:
@@ -90,8 +92,8 @@ class Writer:
             extent = None
             if self._rank == 0:
                 torch.save(notes, encoded := io.BytesIO())
-                extent = self._write([encoded.getvalue()])
-            self._stream.write(self._pending)
+                extent = self._write(encoded.getbuffer())
+            self._stream.write(self._page[: self._length % HUGE_PAGE])
             self._file.commit(self._stream)
             return extent
 
@@ -107,13 +109,14 @@ class Writer:
         return Part(self._directory, tensors, extent or Extent("", 0, 0, 0), files, [])
 
 
-def _pieces(rows: Tensor) -> Iterator[memoryview]:
-    """Yield copies of a tensor's bytes, so that no other thread can make their checksum wrong."""
-    if rows.numel():
-        count = max(1, len(rows) * _PIECE // rows.nbytes) if rows.nbytes > _PIECE else 0
-        for piece in rows.split(count) if count else [rows]:
-            copy = torch.empty(piece.shape, dtype=piece.dtype, device="cpu").copy_(piece)
-            yield copy.view(-1).view(torch.uint8).numpy().data
+def _bytes_of(rows: Tensor) -> memoryview:
+    """Return a block's bytes, with no copy if they lie in host memory as they are."""
+    if isinstance(rows, Weight):  # The save has brought it up to date.
+        rows = rows._real()
+    flat = rows.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    flat = flat.as_strided((flat.numel(),), (1,))
+    # `numpy()` would forbid the storage ever to be resized.
+    return np.from_dlpack(flat.view(torch.uint8)).data
 
 
 def _join(written: list[_Written]) -> index.Stored:
