@@ -1,6 +1,7 @@
 """A checkpoint loads into a model that is wrapped, cast or changed, and into several optimizers."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import leanstep
+from leanstep._checkpoint import contents
 from leanstep.distributed import parallelize
 from leanstep.nn import EmbeddingCollection
 from tests.checkpoint.runs import ROWS, Model, Run, weights
@@ -162,3 +164,12 @@ def test_several_optimizers_and_an_average_are_saved_together(tmp_path):
         leanstep.save(tmp_path, model, optimizers, incremental=True)
     leanstep.load(tmp_path, other, others[::-1])
     assert_close(train(other, others), train(model, optimizers))
+
+
+def test_keys_that_were_saved_with_a_wrappers_name_still_load(tmp_path):
+    run, other = Run(), Run(seed=5)
+    for each in (run, other):
+        each.module.table = torch.compile(each.module.table, backend="eager")
+    with mock.patch.object(contents, "_wrappers", return_value=[]):  # as in format 2
+        leanstep.save(tmp_path, run.model, run.optimizer, incremental=True)
+    assert_identical(other.load(tmp_path).module.state_dict(), run.module.state_dict())

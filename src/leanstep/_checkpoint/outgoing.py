@@ -114,8 +114,7 @@ class Outgoing:
 
     def finish(self, part: str | None) -> None:
         """End the save, which has published `part`, or else has failed."""
-        if self._snapshot is not None:
-            self._snapshot.close()
+        self._close()
         if (journal := self._next_journal) is None or self.table.changes is not journal:
             return
         if part is not None:
@@ -188,22 +187,20 @@ class Outgoing:
     def _export(self, rows: Tensor) -> list[Tensor]:
         return (self._snapshot or self.table).export(rows)[: len(self._columns)]
 
-    def write(self, writer: Writer) -> None:
-        """Write the table's rows. Every rank must call this."""
+    def write_rows(self, writer: Writer) -> None:
+        """Write what needs no other rank: the changed rows, or all of a dynamic table's."""
         if self._snapshot is None:  # Every replica does so, and so rounds alike.
-            rows = None if self.record.whole else self._changed
-            _group.together("save", self.table.make_current, rows, None)
+            self.table.make_current(None if self.record.whole else self._changed, None)
         if self.dynamic or not self.record.whole:
-            _group.together("save", self._write_listed, writer)
-        elif self._snapshot is None:
-            tensors.write(writer, self.entries())
-        else:
-            self._write_in_order(writer)
+            self._write_listed(writer)
+            self._close()
+
+    def _close(self) -> None:
         if self._snapshot is not None:
             self._snapshot.close()
 
-    def _write_in_order(self, writer: Writer) -> None:
-        """Write a whole snapshot as `tensors.write` would, with one block for each rank a turn."""
+    def write_snapshot(self, writer: Writer) -> None:
+        """Write all rows as `tensors.write` would, a block a rank. Every rank must call this."""
         (rank, ranks), length = _group.position(), self.record.rows or 0
         blocks = tensors.cut_list(length, length * self._row_bytes)
 
@@ -223,6 +220,7 @@ class Outgoing:
                 own_rows = _group.together("save", self._export, rows)
                 columns = [next(small.collect("save", own, within)) for own in own_rows]
             _group.together("save", add, turn[rank] if rank < len(turn) else None, columns)
+        self._close()
 
     def _ids(self, start: int, stop: int) -> Tensor:
         return torch.arange(start, stop, device=self.table.device)

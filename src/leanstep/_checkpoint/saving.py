@@ -238,12 +238,13 @@ class _Saving:
         return chain, compaction.work_of(increment, ranks)
 
     def _write(self, directory: Location, follows: str | None) -> Part:
-        writer = Writer(directory)
+        writer, entries = Writer(directory), dict(self._entries)
         schedules: list[Any] = []
 
-        def write_schedules() -> None:
+        def write_rows() -> None:
             numbers: dict[tuple[bytes, bytes], int] = {}  # Tables that step together share one.
             for table in self._tables:
+                table.write_rows(writer)
                 if not table.record.whole and (schedule := table.schedule) is not None:
                     content = schedule.describe(), schedule.steps.numpy().tobytes()
                     number = numbers.setdefault(content, len(numbers))
@@ -255,10 +256,13 @@ class _Saving:
 
         with contextlib.ExitStack() as stack:
             _group.together("save", stack.enter_context, writer.opened())
-            _group.together("save", write_schedules)
+            _group.together("save", write_rows)
             for table in self._tables:
-                table.write(writer)
-            tensors.write(writer, self._entries)
+                if table.record.whole and not table.dynamic and self.is_frozen:
+                    table.write_snapshot(writer)
+                elif table.record.whole:
+                    entries |= table.entries()
+            tensors.write(writer, entries)
             dynamic = self._contents.dynamic
             part = writer.finish(
                 self._notes, {k: v for k, v in self._same.items() if k not in dynamic}
