@@ -12,7 +12,7 @@ from leanstep._storage.budget import Budget
 from leanstep._storage.directory import Directory
 from leanstep._storage.events import Assign, CatchUp, Event, Field, Rows
 from leanstep._storage.files import Bytes, Int64s
-from leanstep._storage.id_map import MOST_ROWS, NONE, IdMap
+from leanstep._storage.id_map import MOST_ROWS, NONE, IdMap, distinct
 from leanstep._storage.log import Log
 from leanstep._storage.source import Source
 
@@ -161,7 +161,7 @@ class RowCache:
         is_missing = slots == 0
         missing, places = np.unique(rows[is_missing], return_inverse=True)
         self.check(caller, missing)
-        kept = np.unique(slots[~is_missing]) if len(rows) > self.capacity else NONE
+        kept = distinct(slots[~is_missing]) if len(rows) > self.capacity else NONE
         if len(missing) + len(kept) > self.capacity:
             return False
         self._map.touch(slots, self._clock)
@@ -252,7 +252,7 @@ class RowCache:
         return copied
 
     def prefetch(self, rows: Int64s) -> None:
-        rows = np.unique(rows[self._map.find(rows) == 0])
+        rows = distinct(rows[self._map.find(rows) == 0])
         rows = rows[(rows >= 0) & (rows < self.length)]
         for records in self._logs.values():
             numbers = records.log.find(rows)
@@ -271,6 +271,4 @@ class RowCache:
     def touched_rows(self) -> Int64s:
         """Return, in ascending order, the rows that aren't what the events alone make of them."""
         changed = self.slots.numbers[np.flatnonzero(self._is_changed[: self._map.top])]
-        return np.unique(
-            np.concatenate([NONE, changed, *(r.log.rows() for r in self._logs.values())])
-        )
+        return distinct(changed, *(records.log.rows() for records in self._logs.values()))

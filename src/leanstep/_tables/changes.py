@@ -18,7 +18,7 @@ from leanstep._backends import memory
 from leanstep._backends.base import Columns
 from leanstep._rules.rule import Idle
 from leanstep._rules.tape import Tape, Update
-from leanstep._storage.id_map import IdMap, to_array
+from leanstep._storage.id_map import IdMap, distinct, to_array
 
 # Beyond this, keeping track would cost more than the whole save or load that it spares.
 _MOST_STEPS = 2**17
@@ -110,7 +110,7 @@ class Journal(Changes):
     def edited(self, columns: Columns, rows: Tensor) -> bool:
         if columns.numbers is not None:  # A table on disk has memory only for rows that it touches.
             touched = to_array(rows)
-            self._listed.add(np.unique(touched[self._listed.find(touched) == 0]), 1)
+            self._listed.add(distinct(touched[self._listed.find(touched) == 0]), 1)
             return True
         if len(self._flags) < columns.rows:
             length = max(columns.rows, 2 * len(self._flags))

@@ -112,9 +112,9 @@ class _Lookup(torch.autograd.Function):
             ids, grad = _through_another_lookup(ids, grad)
         if ids.ndim != 1:
             ids, grad = ids.view(-1), grad.reshape(ids.numel(), *param.shape[1:])
-        if padding is not None:
-            kept = (ids != padding).nonzero()[:, 0]
-            ids, grad = ids[kept], grad[kept]
+        if padding is not None and len(kept := (ids != padding).nonzero()[:, 0]) < len(ids):
+            ids, grad = ids[kept], grad.index_select(0, kept)
+            return _gradient(ctx, param, ids, grad, copy=False), None, None, None
         return _gradient(ctx, param, ids, grad, copy=True), None, None, None
 
 
@@ -377,6 +377,25 @@ def _index(param: Tensor, indices: list[Tensor | None]) -> Tensor | None:
     return None if table is None else look_up(param, table, wrapped(ids, len(param)))
 
 
+def _renorm(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Apply `max_norm` to all the rows at once. Torch makes three calls for each."""
+    weight, ids, most, order = args
+    table = _table_to_read(weight, ids)
+    if table is None or table.index or table.dtype not in (torch.float32, torch.float64):
+        return NotImplemented
+    if weight.dim() != 2 or not ids.is_cpu or not ids.numel() or ids.min() < 0:
+        return NotImplemented
+    groups = table.backend.group("max_norm", [ids.reshape(-1)], [len(weight)])
+    rows = table.read(ids := groups.ids())
+    norms = torch.linalg.vector_norm(rows, order, 1).double()
+    if len(long := (norms > most).nonzero()[:, 0]):
+        scales = (most / (norms[long] + 1e-7)).to(rows.dtype)
+        Weight._run(
+            aten.index_copy_.default, (weight, 0, ids[long], rows[long] * scales[:, None]), {}
+        )
+    return weight
+
+
 def _intercept(operator: Any, kernel: Callable[..., Any]) -> None:
     @_torch.never_compiled
     def serve(*args: Any) -> Any:
@@ -399,6 +418,7 @@ def _intercept(operator: Any, kernel: Callable[..., Any]) -> None:
     EARLY_KERNELS.impl(operator, serve, _torch.WRAPPER_KEY)
 
 
+Weight._shortcuts[aten.embedding_renorm_.default] = _renorm
 _intercept(aten.embedding.default, _embedding)
 _intercept(aten.embedding_bag.padding_idx, _embedding_bag)
 _intercept(aten.index_select.default, _index_select)

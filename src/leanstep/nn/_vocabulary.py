@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from leanstep._storage.growing import with_room
-from leanstep._storage.id_map import MOST_ROWS, NONE, IdMap, Int64s
+from leanstep._storage.id_map import MOST_ROWS, NONE, IdMap, Int64s, distinct
 
 #: The clock counts steps in its high bits, and the step's training lookups in these low ones.
 LOOKUP_BITS = 24
@@ -122,7 +122,7 @@ class Vocabulary:
         most = self.limits.most_rows
         excess = max(0, len(self.admitted) + added - most)
         if excess and len(rows) + len(busy) > most:
-            needed = added + np.count_nonzero(self.admitted.last_used[np.union1d(rows, busy)])
+            needed = added + np.count_nonzero(self.admitted.last_used[distinct(rows, busy)])
             if needed > most:
                 raise RuntimeError(
                     f"{caller}: this step needs rows for {needed} ids, counting those whose "
@@ -167,7 +167,7 @@ class Vocabulary:
     def clear(self, keep: Int64s, busy: Int64s) -> None:
         """Forget the clock, all counts, and every id but those in `keep`."""
         admitted = self.admitted
-        rows = np.setdiff1d(admitted.live_rows(), admitted.find(keep))
+        rows = np.setdiff1d(admitted.live_rows(), distinct(admitted.find(keep)), assume_unique=True)
         admitted.remove(rows)
         if not len(admitted) and not len(busy):  # Rows will be given out in order again.
             self.admitted = IdMap()
@@ -220,4 +220,4 @@ def _place(
 def _rows_of(id_map: IdMap, ids: Int64s) -> Int64s:
     """Return the distinct rows of those ids that have one."""
     rows = id_map.find(ids)
-    return np.unique(rows[rows > 0])
+    return distinct(rows[rows > 0])
