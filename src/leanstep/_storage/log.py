@@ -20,6 +20,7 @@ _PAGE = 4096
 # The file grows while it has fewer than so many records for each live one. A segment is not
 # cleaned while more than this share of it is live.
 _MOST_RECORDS, _MOST_LIVE = 1.75, 0.55
+_CLEANED_SOON = 4
 
 
 class Log:
@@ -112,6 +113,10 @@ class Log:
         self._open, self._filled = emptiest, 0
         if live:
             self._add(records[self.find(_rows_of(records)) == numbers])
+            # The next to be cleaned can be read while this one fills.
+            soon = np.argpartition(self._live[: self._count], min(_CLEANED_SOON, self._count - 1))
+            starts = np.sort(soon[:_CLEANED_SOON]) * len(self._segment)
+            self._file.prefetch(starts, len(self._segment))
 
     def reserve(self, count: int) -> None:
         """Have the disk set aside the room for so many records."""
