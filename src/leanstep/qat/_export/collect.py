@@ -90,10 +90,8 @@ class Collector(Survey):
         # A bag of one id is that id's row.
         rows = forward.run((ids[:, None],), {}).flatten(1).float()
         rows = torch.cat([rows, torch.zeros_like(rows[:1])])
-        if table is None:
-            self.constants.put(module, name, ids=ids, floats=rows)
-        else:
-            self.constants.put(module, name, ids=ids)
+        self.constants.put(module, name, ids=ids, floats=rows)
+        if table is not None:
             self.constants.put(table, self._label(table), **pack(rows, table.bits)._asdict())
 
     def handle(self, call: Call, kind: Kind, key: Key | None) -> Any:

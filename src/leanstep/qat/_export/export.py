@@ -23,7 +23,7 @@ from leanstep.qat._export.names import free_name, name_inputs, name_outputs
 from leanstep.qat._export.probe import Probe
 from leanstep.qat._export.publish import publish, weights_name
 from leanstep.qat._export.report import ExportReport
-from leanstep.qat._export.write import Layout, trace, write
+from leanstep.qat._export.write import Layout, optimize, trace, write, write_float
 from leanstep.qat._nested import named_tensors, tensors
 from leanstep.qat._place.plan import Plan, in_use
 from leanstep.qat._place.survey import Findings
@@ -110,7 +110,7 @@ class _Export:
         """Write the draft. Return its report, and what to warn of."""
         axes, findings = check_axes(dynamic_shapes, self.feed), Findings(self.plan)
         with overriding(self.plan.quantizers.values(), _in_float="it is the float model"):
-            in_float, floats = self._lower(findings)
+            _, floats = self._lower(findings)
         expected = dict(zip(floats, self._simulate(self.feed), strict=True))
         self._check_ranges(findings, expected)
         noise = relative_error([list(expected.values())], [list(floats.values())])
@@ -120,7 +120,7 @@ class _Export:
             results, kernel_error = self._write(axes, noise)
         error = relative_error([results], [list(expected.values())])
         advice.check_error(error, kernel_error, noise, self.plan, self.target, name)
-        seconds, float_seconds = self._time(in_float, axes, list(expected))
+        seconds, float_seconds = self._time(list(expected))
         report = ExportReport(
             self.path,
             sum(part.stat().st_size for part in self.draft.parent.iterdir()),
@@ -147,11 +147,12 @@ class _Export:
             assumed = sizes.find_assumptions(program.exported_program, self.feed, axes)
             probe = Probe(program, self.feed)
             layout = Layout([*self.feed, *expected], assumed.limits, weights_name(self.path))
+            optimize(program.model)
+            self._twin = program.model.clone()
             write(program.model, lowered, layout, self.draft)
             self._check_ids(probe, lowered)
             del program, probe, lowered
-            first, own = runtime.load(self.draft, self.target, self.feed, self._fused)
-            results = own(self.feed)
+            first, own, results = runtime.load(self.draft, self.target, self.feed, self._fused)
             error = runtime.distance(results, expected)
             names = {name for named in axes.values() for name in named.values()}
             declared = {  # The exporter may have found that other axes must match the named ones.
@@ -161,9 +162,9 @@ class _Export:
             if "batch" not in names:
                 sizes.check_another_batch(first, self.feed)
             tolerance = advice.LARGE_ERROR + 2 * error
-            sizes.check_named_axes(own, self.feed, declared, self._simulate, tolerance)
             # On a single sample, one rounding that falls the other way can be as large as them all.
-            sizes.check_assumptions(own, self.feed, assumed, self._simulate, tolerance + noise)
+            tolerances = tolerance, tolerance + noise
+            sizes.check_sizes(own, self.feed, declared, assumed, self._simulate, tolerances)
         return results, error
 
     def _check_ids(self, probe: Probe, lowered: Lowered) -> None:
@@ -171,8 +172,9 @@ class _Export:
             return
         count, file = len(probe.model.graph.outputs), self.folder / "probe.onnx"
         names = [free_name(f"probe_{i}", self.feed) for i in range(count)]
+        optimize(probe.model)
         write(probe.model, lowered, Layout([*self.feed, *names], {}, "probe.data"), file)
-        for runner in dict.fromkeys(runtime.load(file, self.target, self.feed)):
+        for runner in dict.fromkeys(runtime.load(file, self.target, self.feed)[:2]):
             probe.check(runner, self.target.int32)
 
     def _check_ranges(self, findings: Findings, expected: dict[str, Tensor]) -> None:
@@ -203,11 +205,9 @@ class _Export:
     def _operators(self) -> tuple[dict[str, int], dict[str, int]]:
         return runtime.count_operators(self._fused)
 
-    def _time(self, in_float: Lowered, axes: Axes, outputs: list[str]) -> list[float]:
+    def _time(self, outputs: list[str]) -> list[float]:
         """Return the seconds that the draft takes, and that the same model takes in float."""
-        file, layout = self.folder / "float.onnx", Layout([*self.feed, *outputs], {}, "float.data")
-        with overriding(self.plan.quantizers.values(), _in_float="it is the float model"):
-            write(trace(in_float, self.feed, axes).model, in_float, layout, file)
+        write_float(self._twin, [*self.feed, *outputs], file := self.folder / "float.onnx")
         return runtime.race([self.draft, file], self.feed)
 
 

@@ -30,6 +30,7 @@ from leanstep.qat._export.lower_tables import (
     look_up,
     tied_rows,
 )
+from leanstep.qat._export.twins import either
 from leanstep.qat._nested import tensors
 from leanstep.qat._objects import copy_objects
 from leanstep.qat._ops import Call, Kind, is_global_pool
@@ -78,9 +79,11 @@ class _Lowering(Session):
 
         def gather(ids: Tensor) -> Tensor:
             rows = find_rows(parts["ids"], ids.long())
+            floats = F.embedding(rows, parts["floats"])
             if table is None:
-                return F.embedding(rows, parts["floats"])
-            return unpack(Rows(**self.constants.of(table)), rows, module.embedding_dim, table.bits)
+                return floats
+            stored = Rows(**self.constants.of(table))
+            return either(unpack(stored, rows, module.embedding_dim, table.bits), floats)
 
         with self._places(False):
             return look_up(keyed_arguments(module, *args, **kwargs), gather)
@@ -118,14 +121,15 @@ class _Lowering(Session):
     def _compute(self, call: Call, kind: Kind, key: Key, site: Site) -> Tensor:
         if kind is Kind.NORM and (name := self.position.stack[-1][0]) in self._folded:
             self._folded.remove(name)
-            return call.input
+            return either(call.input, call.run())
         if kind is Kind.RELU:  # The output's range does the clamping, if it has one.
-            return call.input if in_use(site.output) else _clamp(call.input, *call.bounds)
+            clamped = _clamp(call.input, *call.bounds)
+            return either(call.input, clamped) if in_use(site.output) else clamped
         if kind is Kind.ADD:
             return torch.add(*call.operands(kind))
         if in_use(site.weight):
             self._folded.add(site.norm)
-            return self._layer(call, kind, key, site)
+            return either(self._layer(call, kind, key, site), call.run())
         return self._run(call, kind)
 
     def _layer(self, call: Call, kind: Kind, key: Key, site: Site) -> Tensor:
@@ -150,7 +154,7 @@ class _Lowering(Session):
             if in_use(quantize):
                 integers, scale = self.constants.of(quantize).values()
                 to_float = partial(dequantize, axis=0) if self.target.symmetric else scaled
-                weights[i] = to_float(integers, scale)
+                weights[i] = either(to_float(integers, scale), weights[i])
         return recur(call.put(index, "params", weights))
 
     def _look_up(self, call: Call, site: Site) -> Tensor:
@@ -162,8 +166,13 @@ class _Lowering(Session):
         elif site.tied is not None and in_use((layer := self.plan.sites[site.tied]).weight):
             gather = partial(tied_rows, self.constants.of(site.tied), layer.group_size)
         else:
-            gather = partial(float_rows, given)
-        return look_up(given, lambda ids: gather(from_the_front(ids, count)))
+            return look_up(given, lambda ids: float_rows(given, from_the_front(ids, count)))
+
+        def both(ids: Tensor) -> Tensor:
+            rows = from_the_front(ids, count)
+            return either(gather(rows), float_rows(given, rows))
+
+        return look_up(given, both)
 
     def _run(self, call: Call, kind: Kind) -> Any:
         if kind is Kind.RECURRENT:
@@ -182,6 +191,7 @@ class _Lowering(Session):
             self.constants.limits[quantize],
         )
         clip = clip and limits.integers != ((-127, 127) if self.target.symmetric else (0, 255))
+        floats = x
         if clip and not self.target.onnx_runtime:
             only_relu = self.target.symmetric and limits.integers == (0, 127)
             x = x.relu() if only_relu else _clamp(x, *limits.values)
@@ -190,7 +200,7 @@ class _Lowering(Session):
             # Clipping the integers, not the floats, leaves the kernel before them free to fuse.
             ends = [torch.tensor(limit, dtype=torch.uint8) for limit in limits.integers]
             integers = op("Clip", [integers, *ends], torch.uint8, x.shape)
-        return self._on_grid(dequantize(integers, scale, zero), quantize)
+        return self._on_grid(either(dequantize(integers, scale, zero), floats), quantize)
 
     def _move(self, call: Call) -> Tensor:
         known, output = self._grids.get(id(call.input)), call.run()

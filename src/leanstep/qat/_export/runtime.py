@@ -105,8 +105,8 @@ def _running(runtime: type[Runner]) -> Iterator[None]:
 
 def load(
     file: Path, target: Target, feed: Feed, fused: Path | None = None
-) -> tuple[OnnxRuntime, Runner]:
-    """Check that a file is valid and runs, and return two runners of it.
+) -> tuple[OnnxRuntime, Runner, list[Tensor]]:
+    """Check that a file is valid and runs. Return two runners of it, and the second's results.
 
     The second is the target's own runtime if that is installed, and otherwise the first again.
     """
@@ -114,12 +114,11 @@ def load(
 
     with _running(OnnxRuntime):
         onnx.checker.check_model(file)
-        (first := OnnxRuntime(file, fused))(feed)
+        results = (first := OnnxRuntime(file, fused))(feed)
     if target.runtime != OpenVino.name or importlib.util.find_spec("openvino") is None:
-        return first, first
+        return first, first, results
     with _running(OpenVino):
-        (own := OpenVino(file))(feed)
-    return first, own
+        return first, (own := OpenVino(file)), own(feed)
 
 
 def distance(results: list[Tensor], expected: dict[str, Tensor]) -> float:
@@ -133,8 +132,8 @@ def distance(results: list[Tensor], expected: dict[str, Tensor]) -> float:
                 f"{int(result.isfinite().sum())} finite values; in the model, {list(wanted.shape)} "
                 f"with {int(finite.sum())}. Nothing was written."
             )
-        result, wanted = result[finite].double(), wanted[finite].double()
-        errors.append(float((result - wanted).norm() / (wanted.norm() or 1)))
+        result, wanted = (x.double().where(finite, 0) for x in (result, wanted))
+        errors.append(float(result.sub_(wanted).norm() / (wanted.norm() or 1)))
     return max(errors)
 
 

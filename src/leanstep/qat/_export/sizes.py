@@ -114,18 +114,38 @@ def resized(feed: Feed, places: list[Place], size: int) -> Feed:
     return other
 
 
-def check_assumptions(
-    runner: Runner, feed: Feed, assumptions: Assumptions, simulate: Simulate, tolerance: float
+def check_sizes(
+    runner: Runner,
+    feed: Feed,
+    axes: Axes,
+    assumptions: Assumptions,
+    simulate: Simulate,
+    tolerances: tuple[float, float],
 ) -> None:
-    """Refuse a file that gives other values than the model. Either may fail instead."""
-    for places, size in assumptions.trials:
+    """Refuse a file unless it is the model at another size of each named axis, and at each trial.
+
+    At a trial, which has the second tolerance, either of the two may fail instead.
+    """
+    compared = []
+    for failure, other, expected in _variations(feed, axes, simulate):
         try:
-            results = runner(other := resized(feed, places, size))
+            results = runner(other)
+        except Exception as cause:
+            raise failure from cause
+        if relative_error([results], [expected]) > tolerances[0]:
+            raise failure
+        compared.append([x.shape for x in other.values()])
+    for places, size in assumptions.trials:
+        other = resized(feed, places, size)
+        if [x.shape for x in other.values()] in compared:
+            continue
+        try:
+            results = runner(other)
             expected = simulate(other)
         except Exception:
             continue
         found, wanted = ([x.flatten() for x in each] for each in (results, expected))
-        if relative_error([found], [wanted]) > tolerance:
+        if relative_error([found], [wanted]) > tolerances[1]:
             given, axis = places[0]
             raise ValueError(
                 f"export_onnx: where axis {axis} of {given} has a size of {size}, the file doesn't "
@@ -150,19 +170,6 @@ def check_another_batch(runner: OnnxRuntime, feed: Feed) -> None:
     for output, result in zip(runner.session.get_outputs(), results, strict=True):
         sizes = zip(output.shape, result.shape, strict=False)
         if any(isinstance(declared, int) and declared != size for declared, size in sizes):
-            raise failure
-
-
-def check_named_axes(
-    runner: Runner, feed: Feed, axes: Axes, simulate: Simulate, tolerance: float
-) -> None:
-    """Refuse a file unless it is the model at another size of each named axis."""
-    for failure, other, expected in _variations(feed, axes, simulate):
-        try:
-            results = runner(other)
-        except Exception as cause:
-            raise failure from cause
-        if relative_error([results], [expected]) > tolerance:
             raise failure
 
 

@@ -15,6 +15,7 @@ from leanstep.qat._export.axes import Axes, Feed, name_symbols
 from leanstep.qat._export.lower import Lowered
 from leanstep.qat._export.lower_layers import OPSET
 from leanstep.qat._export.names import rename_ends
+from leanstep.qat._export.twins import choose
 
 # Protocol Buffers' limit is 2 GiB, and the graph needs some of that.
 _LARGEST_INLINE_WEIGHTS = 2**31 - 2**26
@@ -50,13 +51,30 @@ class Layout(NamedTuple):
     weights: str
 
 
+def optimize(model: Any) -> None:
+    from onnxscript import optimizer
+
+    optimizer.remove_unused_nodes(model)  # It would work on those too.
+    optimizer.optimize_ir(model, should_fold=_may_fold)
+
+
+def write_float(model: Any, names: list[str], file: Path) -> None:
+    """Save an optimized model as it is without quantization. This changes the model."""
+    from onnxscript import ir
+
+    choose(model, floats=True)
+    rename_ends(model.graph, names)
+    _forget_inner_shapes(model.graph)
+    ir.save(model, file, format="protobuf", external_data=f"{file.name}.data")
+
+
 def write(model: Any, lowered: Lowered, layout: Layout, file: Path) -> None:
-    """Optimize an exported model, in place, and save it."""
-    from onnxscript import ir, optimizer
+    """Save an optimized model in its quantized form. This changes the model."""
+    from onnxscript import ir
 
     from leanstep.qat._export.guards import add_guards
 
-    optimizer.optimize_ir(model, should_fold=_may_fold)
+    choose(model, floats=False)
     graph = model.graph
     _pack_nibbles(graph, {f"q.{name}" for name in lowered.q.nibbles})
     if not lowered.target.symmetric:
