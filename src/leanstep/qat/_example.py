@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from leanstep.qat._nested import map_tensors, tensors
-from leanstep.qat._objects import copy_objects
+from leanstep.qat._objects import Opened, copy_objects
 from leanstep.qat._simulate.observers import Observer
 from leanstep.qat._simulate.session import Session, evaluating
 
@@ -30,6 +30,21 @@ class Example(NamedTuple):
         """Return the example with copies of these in place of its tensors, in order."""
         given = iter(values)
         return self.map(lambda _: next(given).clone())
+
+    def call(self, model: nn.Module) -> Any:
+        """Run the model. What it changes in opened objects follows its own results."""
+        changes = {}
+
+        def closed(value: object) -> object:
+            if isinstance(value, Opened):
+                name = value.name
+                value, changes[name] = value.watch()
+            return value
+
+        outputs = model(*map(closed, self.args), **{k: closed(x) for k, x in self.kwargs.items()})
+        return (
+            {"": outputs} | {k: changed() for k, changed in changes.items()} if changes else outputs
+        )
 
 
 def as_example(caller: str, inputs: object, name: str = "example_inputs") -> Example:
@@ -73,7 +88,7 @@ def run(
     session.take_inputs(tensors(copies))
     try:
         with session.running():
-            return model(*copies.args, **copies.kwargs)
+            return copies.call(model)
     except Exception as error:
         given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in tensors(example)) or "no tensors"
         raise ValueError(

@@ -183,6 +183,14 @@ def is_global_pool(call: Call) -> bool:
     return "adaptive" in call.name and batched and set(_listed(call.get(1, "output_size"))) == {1}
 
 
+def grouped_operands(call: Call) -> tuple[Tensor, Tensor, Tensor] | None:
+    """Return the rows, the matrices and the runs' ends of a mixture of experts' grouped product."""
+    if call.name.partition(".")[0].strip("_") not in ("grouped_mm", "grouped_mm_fallback"):
+        return None
+    given = tensors((call.args, call.kwargs))
+    return (given[0], given[1], given[2]) if [x.dim() for x in given] == [2, 3, 1] else None
+
+
 def multiply_adds(call: Call, kind: Kind, output: Tensor) -> int:
     """Count the multiply-adds of a convolution, a matrix product or an attention; else 0."""
     if kind in (Kind.CONV, Kind.LINEAR, Kind.TRANSPOSED_CONV):
@@ -194,6 +202,8 @@ def multiply_adds(call: Call, kind: Kind, output: Tensor) -> int:
     given = tensors((call.args, call.kwargs))
     if call.name in ("mm", "bmm", "matmul", "__matmul__", "addmm", "baddbmm"):
         return output.numel() * given[-2].shape[-1]
+    if grouped := grouped_operands(call):
+        return output.numel() * grouped[0].shape[-1]
     if call.name == "scaled_dot_product_attention":
         query, key = call.get(0, "query"), call.get(1, "key")
         return (query.numel() + output.numel()) * key.shape[-2]

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 Axes = dict[str, dict[int, str]]
 Feed = dict[str, Tensor]
+Place = tuple[str, int]  # An input, and one of its axes.
 
 FIXED_BATCH = (
     "export_onnx: the model works only with a batch of {}. Write its reshapes with -1 or "
@@ -49,6 +51,15 @@ def check_axes(dynamic_shapes: object, feed: Feed) -> Axes:
                 )
             checked.setdefault(given, {})[axis % len(shape)] = name
     return checked
+
+
+def resized(feed: Feed, places: list[Place], size: int) -> Feed:
+    """Cut these axes of these inputs to a size, or extend them by repeating their last entries."""
+    other = dict(feed)
+    for given, axis in places:
+        index = torch.arange(size).clamp(max=feed[given].shape[axis] - 1)
+        other[given] = other[given].index_select(axis, index)
+    return other
 
 
 def cannot_vary(given: str, axis: int, name: str, size: int, why: str = "") -> ValueError:

@@ -16,6 +16,7 @@ from leanstep.qat._calibrate.harm import Trials, relative_error, without_ranges
 from leanstep.qat._example import Example, Inputs, as_example, run, serving
 from leanstep.qat._export import advice, runtime, sizes
 from leanstep.qat._export.axes import Axes, Feed, check_axes
+from leanstep.qat._export.caches import Lengths, open_objects
 from leanstep.qat._export.collect import Collector
 from leanstep.qat._export.float32 import WithoutAutocast, on_cpu_in_float32, to_cpu_float32
 from leanstep.qat._export.lower import Lowered
@@ -83,7 +84,8 @@ def export_onnx(
         with torch.inference_mode(False), on_cpu_in_float32(model) as model:
             blank = without_ranges("export_onnx", plan_of("export_onnx", model))
             with serving(model), overriding(blank, _in_float="it has no range"):
-                export = _Export(model, example.map(to_cpu_float32), settings, path, Path(folder))
+                example = open_objects(model, example).map(to_cpu_float32)
+                export = _Export(model, example, settings, path, Path(folder))
                 report, complaints = export.run(dynamic_shapes, target)
         for complaint in complaints:
             warnings.warn(f"export_onnx: {complaint}", stacklevel=2)
@@ -111,6 +113,11 @@ class _Export:
         axes, findings = check_axes(dynamic_shapes, self.feed), Findings(self.plan)
         with overriding(self.plan.quantizers.values(), _in_float="it is the float model"):
             _, floats = self._lower(findings)
+            self.lengths = Lengths.find(self.feed, floats)
+            if (longer := self.lengths.at_least_two(self.feed)) is not self.feed:
+                self.feed, self.example = longer, self.example.with_tensors(longer.values())
+                _, floats = self._lower(findings)
+        axes = self.lengths.named(axes, self.feed)
         expected = dict(zip(floats, self._simulate(self.feed), strict=True))
         self._check_ranges(findings, expected)
         noise = relative_error([list(expected.values())], [list(floats.values())])
@@ -145,6 +152,8 @@ class _Export:
             lowered, expected = self._lower(Findings(self.plan))
             program = trace(lowered, self.feed, axes)
             assumed = sizes.find_assumptions(program.exported_program, self.feed, axes)
+            if self.lengths.past:  # Generation starts from an empty cache.
+                assumed.trials.append((self.lengths.past, 0))
             probe = Probe(program, self.feed)
             layout = Layout([*self.feed, *expected], assumed.limits, weights_name(self.path))
             optimize(program.model)
@@ -164,7 +173,9 @@ class _Export:
             tolerance = advice.LARGE_ERROR + 2 * error
             # On a single sample, one rounding that falls the other way can be as large as them all.
             tolerances = tolerance, tolerance + noise
-            sizes.check_sizes(own, self.feed, declared, assumed, self._simulate, tolerances)
+            sizes.check_sizes(
+                own, self.feed, declared, assumed, self.lengths.resized, self._simulate, tolerances
+            )
         return results, error
 
     def _check_ids(self, probe: Probe, lowered: Lowered) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from leanstep.qat._example import Example
 from leanstep.qat._export.collect import Constants
 from leanstep.qat._export.float32 import WithoutAutocast
+from leanstep.qat._export.lower_experts import grouped_product
 from leanstep.qat._export.lower_integers import from_the_front, run_exactly
 from leanstep.qat._export.lower_layers import (
     dequantize,
@@ -33,7 +34,7 @@ from leanstep.qat._export.lower_tables import (
 from leanstep.qat._export.twins import either
 from leanstep.qat._nested import tensors
 from leanstep.qat._objects import copy_objects
-from leanstep.qat._ops import Call, Kind, is_global_pool
+from leanstep.qat._ops import Call, Kind, grouped_operands, is_global_pool
 from leanstep.qat._place.plan import Key, Plan, Site, in_use
 from leanstep.qat._simulate.fake_quant import FakeQuantize
 from leanstep.qat._simulate.session import ModuleCall, Session
@@ -55,9 +56,9 @@ class Lowered(nn.Module):
         self.training = False
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        args, kwargs = self._copy_objects().with_tensors(inputs)
+        example = self._copy_objects().with_tensors(inputs)
         with WithoutAutocast(), _Lowering(self._plan, self.q, self.target).running():
-            return tuple(tensors(self.model(*args, **kwargs)))
+            return tuple(tensors(example.call(self.model)))
 
 
 class _Lowering(Session):
@@ -179,6 +180,8 @@ class _Lowering(Session):
             return recur(call)
         if kind is Kind.POOL and call.name.startswith("avg_pool"):
             return average(call)
+        if grouped := grouped_operands(call):
+            return grouped_product(*grouped)
         return run_exactly(call) if self._placing else call.run()
 
     def _on_grid(self, x: Tensor, quantize: FakeQuantize) -> Tensor:

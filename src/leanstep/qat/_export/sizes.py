@@ -12,15 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from leanstep.qat._calibrate.harm import relative_error
-from leanstep.qat._export.axes import FIXED_BATCH, Axes, Feed, cannot_vary
+from leanstep.qat._export.axes import FIXED_BATCH, Axes, Feed, Place, cannot_vary, resized
 from leanstep.qat._export.runtime import OnnxRuntime, Runner
 from leanstep.qat._ops import Call, Kind
 from leanstep.qat._place.plan import Key
 from leanstep.qat._simulate.forward import Reading
 from leanstep.qat._torch import size_assumptions
 
-Place = tuple[str, int]  # An input, and one of its axes.
 Simulate = Callable[[Feed], list[Tensor]]
+Resize = Callable[[Feed, list[Place], int], Feed]
 
 # The model is run at sizes up to this, or up to twice the example's. Larger ones may not fit.
 _LARGEST_TRIED = 1025
@@ -105,20 +105,12 @@ def _with_sound_bags(call: Call) -> Call:
     return call.put(0, "input", ids[: offsets[-1]]).put(8, "per_sample_weights", weights)
 
 
-def resized(feed: Feed, places: list[Place], size: int) -> Feed:
-    """Cut these axes of these inputs to a size, or extend them by repeating their last entries."""
-    other = dict(feed)
-    for given, axis in places:
-        index = torch.arange(size).clamp(max=feed[given].shape[axis] - 1)
-        other[given] = other[given].index_select(axis, index)
-    return other
-
-
 def check_sizes(
     runner: Runner,
     feed: Feed,
     axes: Axes,
     assumptions: Assumptions,
+    resize: Resize,
     simulate: Simulate,
     tolerances: tuple[float, float],
 ) -> None:
@@ -127,7 +119,7 @@ def check_sizes(
     At a trial, which has the second tolerance, either of the two may fail instead.
     """
     compared = []
-    for failure, other, expected in _variations(feed, axes, simulate):
+    for failure, other, expected in _variations(feed, axes, resize, simulate):
         try:
             results = runner(other)
         except Exception as cause:
@@ -136,7 +128,7 @@ def check_sizes(
             raise failure
         compared.append([x.shape for x in other.values()])
     for places, size in assumptions.trials:
-        other = resized(feed, places, size)
+        other = resize(feed, places, size)
         if [x.shape for x in other.values()] in compared:
             continue
         try:
@@ -174,7 +166,7 @@ def check_another_batch(runner: OnnxRuntime, feed: Feed) -> None:
 
 
 def _variations(
-    feed: Feed, axes: Axes, simulate: Simulate
+    feed: Feed, axes: Axes, resize: Resize, simulate: Simulate
 ) -> Iterator[tuple[ValueError, Feed, list[Tensor]]]:
     """For each named axis, yield inputs of another size with the model's results on them.
 
@@ -191,7 +183,7 @@ def _variations(
         others = [other for other in (size + 1, size - 1, 2 * size, size // 2) if 0 < other != size]
         for where, other in ((where, other) for where in (places[name], alike) for other in others):
             try:
-                expected = simulate(inputs := resized(feed, where, other))
+                expected = simulate(inputs := resize(feed, where, other))
             except ValueError:
                 continue
             why = f"at a size of {other} the file doesn't compute what the model does"

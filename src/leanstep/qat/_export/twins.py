@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_DOMAIN = "leanstep"
+DOMAIN = "leanstep"  # That of the operators which are in a trace, but in no file.
 
 
 def either(quantized: Tensor, floats: Tensor) -> Tensor:
     return torch.onnx.ops.symbolic(
-        f"{_DOMAIN}::Either", [quantized, floats], dtype=floats.dtype, shape=floats.shape, version=1
+        f"{DOMAIN}::Either", [quantized, floats], dtype=floats.dtype, shape=floats.shape, version=1
     )
 
 
@@ -23,10 +23,10 @@ def choose(model: Any, *, floats: bool) -> None:
     from onnxscript import ir, optimizer
 
     for node in model.graph.all_nodes():
-        if node.domain == _DOMAIN:
+        if node.domain == DOMAIN:
             node.replace_input_with(0, node.inputs[floats])
             node.resize_inputs(1)
             node.domain, node.op_type, node.version = "", "Identity", None
-    model.opset_imports.pop(_DOMAIN, None)
+    model.opset_imports.pop(DOMAIN, None)
     optimizer.remove_unused_nodes(model)
     ir.passes.common.IdentityEliminationPass()(model)

@@ -13,6 +13,7 @@ import torch
 
 from leanstep.qat._export.axes import Axes, Feed, name_symbols
 from leanstep.qat._export.lower import Lowered
+from leanstep.qat._export.lower_experts import expand_experts
 from leanstep.qat._export.lower_layers import OPSET
 from leanstep.qat._export.names import rename_ends
 from leanstep.qat._export.twins import choose
@@ -56,6 +57,7 @@ def optimize(model: Any) -> None:
 
     optimizer.remove_unused_nodes(model)  # It would work on those too.
     optimizer.optimize_ir(model, should_fold=_may_fold)
+    expand_experts(model.graph)
 
 
 def write_float(model: Any, names: list[str], file: Path) -> None:
