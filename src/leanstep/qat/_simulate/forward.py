@@ -16,6 +16,7 @@ from leanstep.qat._simulate.fake_quant import FakeQuantize
 from leanstep.qat._simulate.fold import bias_rounding, fake_quantize_weight
 from leanstep.qat._simulate.fused import running_statistics
 from leanstep.qat._simulate.grid import UNBOUNDED, from_groups, to_groups
+from leanstep.qat._simulate.merged import adopt_copies, holds_all
 from leanstep.qat._simulate.ranges import share_ranges
 from leanstep.qat._simulate.replay import replays
 from leanstep.qat._simulate.session import ModuleCall, Position, Session, active_session
@@ -82,13 +83,14 @@ def plan_of(caller: str, model: nn.Module) -> Plan:
     forward = vars(model).get("forward") if isinstance(model, nn.Module) else None
     while forward is not None and not isinstance(forward, Forward):
         forward = getattr(forward, "__wrapped__", None)
-    if forward is None or forward.name:
+    if forward is None or not holds_all(forward.name, forward.plan):
         raise ValueError(
             f"{caller}: this {type(model).__name__} is not a prepared model. Call "
             "qat.prepare(model, example_inputs) first, and pass that model itself: not a part of "
             "it, nor a wrapper such as DistributedDataParallel."
         )
     adopt_norms(forward.plan, model)
+    adopt_copies(forward.name, forward.plan, model)
     return forward.plan
 
 
