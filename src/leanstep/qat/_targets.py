@@ -23,14 +23,12 @@ class Target(NamedTuple):
         signed_weights: Store 8-bit weights as int8, not as uint8 with a zero point of 128.
         narrow_weights: Round 8-bit weights to 7 bits where they multiply integers.
         symmetric: Write only int8 with a zero point of 0.
-        float_products: Keep a runtime from rounding the input of a layer that takes floats.
         runtime: The name of what runs the file.
     """
 
     signed_weights: bool = True
     narrow_weights: bool = False
     symmetric: bool = False
-    float_products: bool = False
     runtime: str = "ONNX Runtime"
 
     @property

@@ -7,7 +7,8 @@ from torch import nn
 
 from leanstep.qat._example import Example
 from leanstep.qat._export.axes import Axes, Feed, Place, resized
-from leanstep.qat._objects import Opened
+from leanstep.qat._nested import leaves
+from leanstep.qat._objects import Opened, hides_tensors
 
 _NAMES = ("past_length", "length", "total_length", "batch")
 
@@ -17,6 +18,18 @@ def open_objects(model: nn.Module, example: Example) -> Example:
     names = list(inspect.signature(model.forward).parameters)
     args = [Opened.of(names[min(i, len(names) - 1)], x) for i, x in enumerate(example.args)]
     return Example(tuple(args), {name: Opened.of(name, x) for name, x in example.kwargs.items()})
+
+
+def check_filled(example: Example, outputs: object) -> None:
+    """Refuse an empty cache, which shows no tensors to make inputs of."""
+    given = {type(leaf) for _, leaf in leaves(example)}
+    for _, leaf in leaves(outputs):
+        if type(leaf) in given and not callable(leaf) and hides_tensors(leaf):
+            raise ValueError(
+                f"export_onnx: the example's {type(leaf).__name__} is empty. Pass one that the "
+                "model has filled with a few tokens. The file will take an empty one too. Nothing "
+                "was written."
+            )
 
 
 class Lengths(NamedTuple):

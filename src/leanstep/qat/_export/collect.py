@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from leanstep.qat._export.lower_blocks import needs_remainder
 from leanstep.qat._export.names import free_name
 from leanstep.qat._nested import tensors
 from leanstep.qat._ops import Call, Kind
@@ -35,6 +36,7 @@ class Constants(nn.Module):
         limits: For each activation's quantizer, what it clips to.
         transposed: The layers whose weights and scales have their output channels second.
         nibbles: The names of the buffers that the file packs two to a byte.
+        remainders: The layers whose float input is not to be rounded to 8 bits in blocks.
     """
 
     def __init__(self) -> None:
@@ -43,6 +45,7 @@ class Constants(nn.Module):
         self.limits: dict[object, Limits] = {}
         self.transposed: set[Key] = set()
         self.nibbles: set[str] = set()
+        self.remainders: set[Key] = set()
 
     def put(self, owner: object, label: str, **parts: Tensor) -> None:
         names = self.groups.setdefault(owner, {})
@@ -188,6 +191,11 @@ class Collector(Survey):
         self.constants.put(key, self._label(quantize), integers=weight, **parts)
         if linear and not site.inputs and quantize.bits <= 4:
             self.constants.nibbles.add(self.constants.groups[key]["integers"])
+        if linear and "zero" not in parts:
+            size, leeway = site.group_size, 1 if site.inputs else 3  # It was spared on purpose.
+            rounded = from_groups(quantize(to_groups(values, size)), values.shape[1], size)
+            if needs_remainder(call.input, values, rounded, size, leeway):
+                self.constants.remainders.add(key)
 
 
 def _clipped(quantize: FakeQuantize, weight: Tensor) -> float:

@@ -3,11 +3,11 @@
 import importlib.util
 import itertools
 import os
-import shutil
 import tempfile
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from leanstep.qat._calibrate.harm import Trials, relative_error, without_ranges
 from leanstep.qat._example import Example, Inputs, as_example, run, serving
 from leanstep.qat._export import advice, runtime, sizes
 from leanstep.qat._export.axes import Axes, Feed, check_axes
-from leanstep.qat._export.caches import Lengths, open_objects
+from leanstep.qat._export.caches import Lengths, check_filled, open_objects
 from leanstep.qat._export.collect import Collector
 from leanstep.qat._export.float32 import WithoutAutocast, on_cpu_in_float32, to_cpu_float32
 from leanstep.qat._export.lower import Lowered
@@ -29,6 +29,7 @@ from leanstep.qat._nested import named_tensors, tensors
 from leanstep.qat._place.plan import Plan, in_use
 from leanstep.qat._place.survey import Findings
 from leanstep.qat._simulate.forward import Reading, plan_of
+from leanstep.qat._simulate.merged import merged_away
 from leanstep.qat._simulate.state import overriding
 from leanstep.qat._simulate.tables import is_keyed, is_sharded
 from leanstep.qat._targets import Target, find_target, regridded
@@ -42,6 +43,7 @@ def export_onnx(
     signed_weights: bool = False,
     target: str | None = None,
     dynamic_shapes: Mapping[str, Mapping[int, str]] | None = None,
+    external_data: bool = False,
 ) -> ExportReport:
     """Write a prepared model as a Q/DQ ONNX file with integer weights, and check it.
 
@@ -56,7 +58,8 @@ def export_onnx(
         model: A prepared model that has been trained or calibrated.
         example_inputs: The arguments of one call, as a tuple or as a mapping of keywords, taking
             the same branches as those given to `prepare`. The report is measured on them, so use
-            real data.
+            real data. An object's tensors, such as a decoder's cache, become inputs, and those
+            that the call changes become outputs too.
         path: The file to write. Weights of over 2 GiB go beside it, in `<path>.data`, or in
             `<path>.<token>.data` if there is an older file to replace.
         signed_weights: Store 8-bit weights as int8, as every `target` does.
@@ -64,6 +67,8 @@ def export_onnx(
             "openvino" or "tensorrt". The default is right on every CPU, but slower.
         dynamic_shapes: The names of the axes whose sizes may vary, for each input, as in
             `{"input_ids": {0: "batch", 1: "length"}}`. First axes vary even if they aren't named.
+        external_data: Put the weights beside the file whatever their size. ONNX Runtime then maps
+            them. A single file it first reads whole, and the allocator may keep that memory.
 
     Examples:
         >>> from leanstep.qat import calibrate, prepare
@@ -86,7 +91,7 @@ def export_onnx(
             with serving(model), overriding(blank, _in_float="it has no range"):
                 example = open_objects(model, example).map(to_cpu_float32)
                 export = _Export(model, example, settings, path, Path(folder))
-                report, complaints = export.run(dynamic_shapes, target)
+                report, complaints = export.run(dynamic_shapes, target, external_data)
         for complaint in complaints:
             warnings.warn(f"export_onnx: {complaint}", stacklevel=2)
         publish(export.draft, path)
@@ -108,30 +113,31 @@ class _Export:
         self.plan, self._fused = plan_of("export_onnx", model), folder / "fused.onnx"
         self.feed = name_inputs(model, example)
 
-    def run(self, dynamic_shapes: object, name: str | None) -> tuple[ExportReport, list[str]]:
+    def run(
+        self, dynamic_shapes: object, name: str | None, external: bool
+    ) -> tuple[ExportReport, list[str]]:
         """Write the draft. Return its report, and what to warn of."""
         axes, findings = check_axes(dynamic_shapes, self.feed), Findings(self.plan)
-        with overriding(self.plan.quantizers.values(), _in_float="it is the float model"):
-            _, floats = self._lower(findings)
-            self.lengths = Lengths.find(self.feed, floats)
-            if (longer := self.lengths.at_least_two(self.feed)) is not self.feed:
-                self.feed, self.example = longer, self.example.with_tensors(longer.values())
-                _, floats = self._lower(findings)
+        floats = self._in_float(findings)
         axes = self.lengths.named(axes, self.feed)
-        expected = dict(zip(floats, self._simulate(self.feed), strict=True))
+        with regridded(self.plan, self.target):
+            lowered, on_grids = self._lower()
+        expected = on_grids
+        if self.target.narrow_weights or self.target.symmetric:
+            expected = dict(zip(floats, self._simulate(self.feed), strict=True))
         self._check_ranges(findings, expected)
         noise = relative_error([list(expected.values())], [list(floats.values())])
-        results, kernel_error = self._write(axes, noise)
-        if kernel_error > advice.LARGE_ERROR and "MatMulNBits" in self._operators()[0]:
-            self.target = self.target._replace(float_products=True)  # Outliers spoil that kernel.
-            results, kernel_error = self._write(axes, noise)
+        with regridded(self.plan, self.target):
+            assumed, twin = self._write(lowered, axes, list(expected), external)
+            del lowered
+            results, kernel_error = self._check(on_grids, axes, assumed, noise)
         error = relative_error([results], [list(expected.values())])
         advice.check_error(error, kernel_error, noise, self.plan, self.target, name)
-        seconds, float_seconds = self._time(list(expected))
+        seconds, float_seconds = self._time(twin, list(expected))
         report = ExportReport(
             self.path,
             sum(part.stat().st_size for part in self.draft.parent.iterdir()),
-            *self._operators(),
+            *runtime.count_operators(self._fused),
             error=runtime.distance(results, expected),
             float_error=relative_error([results], [list(floats.values())]),
             speedup=float_seconds / seconds,
@@ -144,38 +150,50 @@ class _Export:
             ]
         return report, [complaint for complaint in complaints if complaint]
 
-    def _write(self, axes: Axes, noise: float) -> tuple[list[Tensor], float]:
-        """Write the draft, and check it. Return its results, and their error on its own grids."""
-        shutil.rmtree(self.draft.parent, ignore_errors=True)
+    def _in_float(self, findings: Findings) -> dict[str, Tensor]:
+        """Return the float model's outputs by name, and settle the example's lengths by them."""
+        with overriding(self.plan.quantizers.values(), _in_float="it is the float model"):
+            _, floats = self._lower(findings)
+        self.lengths = Lengths.find(self.feed, floats)
+        if (longer := self.lengths.at_least_two(self.feed)) is self.feed:
+            return floats
+        self.feed, self.example = longer, self.example.with_tensors(longer.values())
+        return self._in_float(findings)
+
+    def _write(
+        self, lowered: Lowered, axes: Axes, outputs: list[str], external: bool
+    ) -> tuple[sizes.Assumptions, Any]:
+        """Write the draft. Return what it assumes of sizes, and the model for the float file."""
         self.draft.parent.mkdir()
-        with regridded(self.plan, self.target):
-            lowered, expected = self._lower(Findings(self.plan))
-            program = trace(lowered, self.feed, axes)
-            assumed = sizes.find_assumptions(program.exported_program, self.feed, axes)
-            if self.lengths.past:  # Generation starts from an empty cache.
-                assumed.trials.append((self.lengths.past, 0))
-            probe = Probe(program, self.feed)
-            layout = Layout([*self.feed, *expected], assumed.limits, weights_name(self.path))
-            optimize(program.model)
-            self._twin = program.model.clone()
-            write(program.model, lowered, layout, self.draft)
-            self._check_ids(probe, lowered)
-            del program, probe, lowered
-            first, own, results = runtime.load(self.draft, self.target, self.feed, self._fused)
-            error = runtime.distance(results, expected)
-            names = {name for named in axes.values() for name in named.values()}
-            declared = {  # The exporter may have found that other axes must match the named ones.
-                given.name: {axis: name for axis, name in enumerate(given.shape) if name in names}
-                for given in first.session.get_inputs()
-            }
-            if "batch" not in names:
-                sizes.check_another_batch(first, self.feed)
-            tolerance = advice.LARGE_ERROR + 2 * error
-            # On a single sample, one rounding that falls the other way can be as large as them all.
-            tolerances = tolerance, tolerance + noise
-            sizes.check_sizes(
-                own, self.feed, declared, assumed, self.lengths.resized, self._simulate, tolerances
-            )
+        program = trace(lowered, self.feed, axes)
+        assumed = sizes.find_assumptions(program.exported_program, self.feed, axes)
+        if self.lengths.past:  # Generation starts from an empty cache.
+            assumed.trials.append((self.lengths.past, 0))
+        probe = Probe(program, self.feed)
+        optimize(program.model)
+        twin = program.model.clone()
+        layout = Layout([*self.feed, *outputs], assumed.limits, weights_name(self.path), external)
+        write(program.model, lowered, layout, self.draft)
+        self._check_ids(probe, lowered)
+        return assumed, twin
+
+    def _check(
+        self, expected: dict[str, Tensor], axes: Axes, assumed: sizes.Assumptions, noise: float
+    ) -> tuple[list[Tensor], float]:
+        """Run the draft at several sizes. Return its results on the example, and their error."""
+        first, own, results = runtime.load(self.draft, self.target, self.feed, self._fused)
+        error = runtime.distance(results, expected)
+        names = {name for named in axes.values() for name in named.values()}
+        declared = {  # The exporter may have found that other axes must match the named ones.
+            given.name: {axis: name for axis, name in enumerate(given.shape) if name in names}
+            for given in first.session.get_inputs()
+        }
+        if "batch" not in names:
+            sizes.check_another_batch(first, self.feed)
+        tolerance = advice.LARGE_ERROR + 2 * error
+        # On a single sample, one rounding that falls the other way can be as large as them all.
+        tolerances, resize = (tolerance, tolerance + noise), self.lengths.resized
+        sizes.check_sizes(own, self.feed, declared, assumed, resize, self._simulate, tolerances)
         return results, error
 
     def _check_ids(self, probe: Probe, lowered: Lowered) -> None:
@@ -195,12 +213,13 @@ class _Export:
                 spared = self._simulate(self.feed)
             advice.check_ranges(next(iter(unlike.values())), expected, spared)
 
-    def _lower(self, findings: Findings) -> tuple[Lowered, dict[str, Tensor]]:
+    def _lower(self, findings: Findings | None = None) -> tuple[Lowered, dict[str, Tensor]]:
         """Return the model ready for the exporter, and its outputs by name."""
-        collector = Collector(findings, self.target)
+        collector = Collector(findings or Findings(self.plan), self.target)
         with WithoutAutocast():
             outputs = run("export_onnx", self.model, self.example, collector)
-        _check_example(collector, outputs)
+        _check_example(self.model, collector, outputs)
+        check_filled(self.example, outputs)
         lowered = Lowered(self.model, self.plan, collector.constants, self.target, self.example)
         return lowered, name_outputs(outputs, taken=self.feed)
 
@@ -213,12 +232,9 @@ class _Export:
     def _trials(self) -> Trials:
         return Trials("export_onnx", self.model, self.plan, [self.example])
 
-    def _operators(self) -> tuple[dict[str, int], dict[str, int]]:
-        return runtime.count_operators(self._fused)
-
-    def _time(self, outputs: list[str]) -> list[float]:
+    def _time(self, twin: Any, outputs: list[str]) -> list[float]:
         """Return the seconds that the draft takes, and that the same model takes in float."""
-        write_float(self._twin, [*self.feed, *outputs], file := self.folder / "float.onnx")
+        write_float(twin, [*self.feed, *outputs], file := self.folder / "float.onnx")
         return runtime.race([self.draft, file], self.feed)
 
 
@@ -258,8 +274,11 @@ def _check_environment(path: Path) -> None:
         raise FileNotFoundError(f"export_onnx: there is no folder {path.parent}. Create it first.")
 
 
-def _check_example(collector: Collector, outputs: object) -> None:
-    if collector.path != collector.plan.path:
+def _check_example(model: nn.Module, collector: Collector, outputs: object) -> None:
+    gone = merged_away(model, collector.plan)
+    paths = collector.path, collector.plan.path
+    taken, prepared = ([key for key in path if key.anchor.module not in gone] for path in paths)
+    if taken != prepared:
         raise ValueError(
             "export_onnx: the example takes another path through the model than the one that "
             "prepare saw, and a file holds one path. Pass inputs that take the same branches."

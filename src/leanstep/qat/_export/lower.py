@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from leanstep.qat._example import Example
 from leanstep.qat._export.collect import Constants
 from leanstep.qat._export.float32 import WithoutAutocast
+from leanstep.qat._export.lower_blocks import block_product
 from leanstep.qat._export.lower_experts import grouped_product
 from leanstep.qat._export.lower_integers import from_the_front, run_exactly
 from leanstep.qat._export.lower_layers import (
@@ -142,9 +143,11 @@ class _Lowering(Session):
         if in_use(site.dynamic):
             output = dynamic_product(call.input, matrix, parts["scale"], parts["zero"])
         else:
-            # MatMulNBits would round an input that was left in float on purpose.
-            exact = (site.inputs or self.target.float_products) and not self.target.symmetric
-            product = float_product if exact else weight_only_product
+            product: Callable[..., Tensor] = weight_only_product
+            if self.target.onnx_runtime:
+                product = partial(block_product, remainder=key in self.constants.remainders)
+            elif site.inputs and not self.target.symmetric:  # OpenVINO would round the input.
+                product = float_product
             scale = parts["scale"] if transposed or site.group_size is None else parts["scale"].T
             output = product(call.input, matrix, scale, site.group_size)
         return output + parts["bias"] if "bias" in parts else output

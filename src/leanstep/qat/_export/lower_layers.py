@@ -62,7 +62,7 @@ def dynamic_product(x: Tensor, matrix: Tensor, scale: Tensor, zero: Tensor) -> T
 
 
 def weight_only_product(x: Tensor, matrix: Tensor, scale: Tensor, group_size: int | None) -> Tensor:
-    """Return `x @ matrix` in the form that ONNX Runtime fuses into MatMulNBits."""
+    """Return `x @ matrix` with the weight dequantized by the runtime's own operator."""
     attrs = {"axis": 1} if group_size is None else {"axis": 0, "block_size": group_size}
     return x @ dequantize(matrix, scale, **attrs)
 

@@ -45,11 +45,13 @@ class Layout(NamedTuple):
         names: Those of its inputs, and then of its outputs.
         limits: For an input and an axis, the size from which the file fails.
         weights: The name of the file beside it, for weights that are too large to be in it.
+        external: Whether the weights go there whatever their size.
     """
 
     names: list[str]
     limits: Mapping[tuple[str, int], int]
     weights: str
+    external: bool = False
 
 
 def optimize(model: Any) -> None:
@@ -77,12 +79,12 @@ def write(model: Any, lowered: Lowered, layout: Layout, file: Path) -> None:
     from leanstep.qat._export.guards import add_guards
 
     choose(model, floats=False)
-    graph = model.graph
+    graph, target = model.graph, lowered.target
     _pack_nibbles(graph, {f"q.{name}" for name in lowered.q.nibbles})
-    if not lowered.target.symmetric:
+    if not target.symmetric:
         _keep_float_layers(graph)
     rename_ends(graph, layout.names)
-    add_guards(graph, lowered.target, layout.limits)
+    add_guards(graph, target, layout.limits)
     for node in graph.all_nodes():
         node.metadata_props.clear()  # Stack traces: bulky, and full of the author's paths.
     for value in itertools.chain(graph.inputs, graph.outputs, graph.initializers.values()):
@@ -90,7 +92,7 @@ def write(model: Any, lowered: Lowered, layout: Layout, file: Path) -> None:
     graph.metadata_props.clear()
     _forget_inner_shapes(graph)
     size = sum(v.const_value.nbytes for v in graph.initializers.values() if v.const_value)
-    data = layout.weights if size > _LARGEST_INLINE_WEIGHTS else None
+    data = layout.weights if layout.external or size > _LARGEST_INLINE_WEIGHTS else None
     ir.save(model, file, format="protobuf", external_data=data)
 
 

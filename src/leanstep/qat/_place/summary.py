@@ -1,5 +1,6 @@
 """`summary`: how much of a model is integer, and why the rest is not."""
 
+import dataclasses
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from leanstep.qat._place.trace import LAYERS, Node
 from leanstep.qat._simulate.config import config_for
 from leanstep.qat._simulate.fake_quant import FakeQuantize
 from leanstep.qat._simulate.forward import plan_of
+from leanstep.qat._simulate.merged import merged_away
 from leanstep.qat._simulate.state import AddedState
 
 _QUANTIZED, _FOLDED, _FLOAT = "Quantized", "Folded", "In float"
@@ -45,6 +47,9 @@ def summary(model: nn.Module, *, file: TextIO | None = None) -> None:
         Quantizers: 2, of which 2 not calibrated and 0 switched off.
     """
     plan = plan_of("summary", model)
+    gone = merged_away(model, plan)
+    kept = [x for x in plan.operations if re.split(": | [(]", x.label)[0] not in gone]
+    plan = dataclasses.replace(plan, operations=kept)
     lines = [
         f"Integer: {_share_of_weights(model, plan):.1%} of the weights, "
         f"{share_of_multiply_adds(plan):.1%} of the multiply-adds."

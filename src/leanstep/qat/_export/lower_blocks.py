@@ -1,0 +1,48 @@
+"""Linear layers with integer weights and a float input.
+
+ONNX Runtime keeps such weights as integers only in MatMulNBits, which rounds its input to 8 bits in
+blocks. The simulation doesn't. Where that would matter, the file rounds the input itself and passes
+the remainder through the layer too, which gives about 15 bits.
+"""
+
+import torch
+from torch import Tensor
+
+from leanstep.qat._export.lower_layers import dequantize
+from leanstep.qat._simulate.grid import MIN_SCALE, from_groups, to_groups
+
+_BLOCK = 64  # The kernel keeps several floats for each block of weights. Left alone, it takes 32.
+_LARGEST_ERROR = 0.03
+_TOKENS = 64
+
+
+def block_product(
+    x: Tensor, matrix: Tensor, scale: Tensor, group_size: int | None, remainder: bool
+) -> Tensor:
+    """Return `x @ matrix` in the form that ONNX Runtime fuses into MatMulNBits."""
+    size = group_size or _BLOCK
+    if group_size is None:
+        scale = scale.expand(-(-len(matrix) // size), matrix.shape[1])
+    weight = dequantize(matrix, scale, axis=0, block_size=size)
+    if not remainder:
+        return x @ weight
+    rounded = _rounded(x.reshape(-1, len(matrix)), size).reshape(x.shape)
+    return (torch.stack([rounded, x - rounded]) @ weight).sum(0)
+
+
+def needs_remainder(
+    x: Tensor, weight: Tensor, rounded: Tensor, group_size: int | None, leeway: float
+) -> bool:
+    """Tell whether rounding `x` moves the product over `leeway` times as far as `rounded` does."""
+    x = x.reshape(-1, x.shape[-1])
+    x = x[:: max(1, len(x) // _TOKENS)]
+    exact, moved = x @ weight.T, (_rounded(x, group_size or _BLOCK) - x) @ weight.T
+    allowed = min(leeway * (x @ rounded.T - exact).norm(), _LARGEST_ERROR * exact.norm())
+    return bool(moved.norm() > allowed)
+
+
+def _rounded(x: Tensor, size: int) -> Tensor:
+    """Round a matrix as the kernel does, which then leaves it as it is."""
+    blocks = to_groups(x, size)
+    step = blocks.abs().amax(1, keepdim=True).clamp(min=MIN_SCALE) / 127
+    return from_groups((blocks / step).round() * step, x.shape[1], size)
