@@ -22,6 +22,8 @@ BREAKS = {
     "leanstep.nn.DynamicEmbeddingBag": {"seed=0": "seed=None"},
     "leanstep.distributed.ShardedDynamicEmbedding": {"seed=0": "seed=None"},
     "leanstep.distributed.ShardedDynamicEmbeddingBag": {"seed=0": "seed=None"},
+    # It wrote the same file as target="vnni".
+    "leanstep.qat.export_onnx": {"signed_weights=False": "target=None"},
 }
 
 

@@ -94,7 +94,7 @@ def test_a_trained_model_with_frozen_ranges_matches_its_file(config, file):
 def test_signed_weights_are_the_same_weights(file):
     x = images()
     model = calibrated(randomise_norms(Net()), x)
-    qat.export_onnx(model, (x,), file, signed_weights=True)
+    qat.export_onnx(model, (x,), file, target="vnni")
     assert {weight.dtype.name for weight in stored(file, "integers")} == {"int8"}
     assert distance(run(file, x, fuse=False)[0], model(x)) < 0.002
 

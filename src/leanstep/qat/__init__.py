@@ -1,10 +1,11 @@
 """Quantization-aware training, from an unedited model to integer kernels in ONNX Runtime.
 
-`prepare` a model, `calibrate` it or train it as before, and `export_onnx` it.
+`quantize` a model, or `prepare` it and train it as before, and then `export_onnx` it.
 docs/quantization.md is the manual.
 """
 
 from leanstep.qat._calibrate.calibrate import calibrate, sensitivity
+from leanstep.qat._calibrate.quantize import quantize
 from leanstep.qat._export.export import export_onnx
 from leanstep.qat._export.report import ExportReport
 from leanstep.qat._place.prepare import prepare
@@ -41,6 +42,7 @@ __all__ = [
     "freeze_bn_stats",
     "prepare",
     "qconfig",
+    "quantize",
     "sensitivity",
     "summary",
     "update_bn_stats",

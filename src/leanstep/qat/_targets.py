@@ -62,20 +62,24 @@ _TARGETS = {
 }
 
 
-def find_target(name: object, signed_weights: bool, plan: Plan) -> Target:
+def named_target(caller: str, name: object) -> Target:
     if not (name is None or isinstance(name, str)) or name not in _TARGETS:
         known = ", ".join(f'"{name}"' for name in _TARGETS if name)
         raise ValueError(
-            f"export_onnx: target={name!r} is unknown. Pass one of {known}, or None for a file "
+            f"{caller}: target={name!r} is unknown. Pass one of {known}, or None for a file "
             "that is safe on every CPU. Nothing was written."
         )
-    target = _TARGETS[name]
+    return _TARGETS[name]
+
+
+def find_target(name: object, plan: Plan) -> Target:
+    target = named_target("export_onnx", name)
     if target.symmetric and any(in_use(site.dynamic) for site in plan.sites.values()):
         raise ValueError(
             f"export_onnx: target={name!r} has no dynamic 8-bit activations. Prepare the model "
             'with activations="static" or None. Nothing was written.'
         )
-    return target._replace(signed_weights=target.signed_weights or signed_weights)
+    return target
 
 
 @contextmanager
@@ -83,12 +87,14 @@ def regridded(plan: Plan, target: Target) -> Iterator[None]:
     """Put the quantizers on grids that the target has."""
     narrowed, centred, tables = set(), set(), set()
     for site in plan.sites.values():
-        weight, integer_input = in_use(site.weight), site.source or in_use(site.dynamic)
+        weight, integer_input = in_use(site.weight), site.integer_input
         if target.narrow_weights and weight and integer_input and weight.bits > WIDEST_SAFE_SIGNED:
             narrowed.add(weight)
         if target.symmetric:
             # A narrower grid fits into int8 as it is. Rows have an offset, which int8 can't hold.
-            activations = filter(None, map(in_use, (*site.operands.values(), site.output)))
+            activations = filter(
+                None, map(in_use, (*site.operands.values(), site.smoothed, site.output))
+            )
             centred |= {q for q in activations if q.bits == 8 and not q.symmetric}
             tables |= set(filter(None, [in_use(site.table)]))
     with (

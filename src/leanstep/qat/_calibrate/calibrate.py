@@ -1,23 +1,27 @@
 """`calibrate` and `sensitivity`."""
 
-import bisect
 import math
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from leanstep.qat._calibrate.forms import list_layers
 from leanstep.qat._calibrate.harm import Trials, without_ranges
+from leanstep.qat._calibrate.search import Search
 from leanstep.qat._example import Example, as_example, run, serving
 from leanstep.qat._nested import tensors
 from leanstep.qat._place.plan import Plan
 from leanstep.qat._place.survey import Findings, Survey
 from leanstep.qat._simulate.fake_quant import FakeQuantize
 from leanstep.qat._simulate.forward import plan_of
-from leanstep.qat._simulate.state import Quantizer, overriding
+from leanstep.qat._simulate.smoothing import SmoothedInput
+from leanstep.qat._simulate.state import overriding
+from leanstep.qat._targets import Target
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -28,7 +32,8 @@ def calibrate(model: Model, batches: Iterable[Any], *, max_error: float | None =
 
     The model runs as it will be served: in `eval()`, without gradients. Its modes and switches
     are restored afterwards. Earlier ranges and decisions are replaced, except where
-    `disable_observer` has fixed a range. If this call fails, the model is as it was.
+    `disable_observer` has fixed a range. Layers that `quantize` has smoothed keep their forms. If
+    this call fails, the model is as it was.
 
     Tensors in which unlike ranges meet are left in float. Without a budget, so are the inputs of a
     transformer's linear layers where outliers set the range.
@@ -38,7 +43,7 @@ def calibrate(model: Model, batches: Iterable[Any], *, max_error: float | None =
         batches: Each is a tensor, a tuple or list of arguments, or a mapping of keywords.
         max_error: A budget for the relative L2 distance from the float model's outputs on these
             batches, for the worst output. As few layers are left in float as a greedy search
-            needs to meet it. The search runs the batches at least once for each layer.
+            needs to meet it. The search runs the first batch twice for each layer.
 
     Examples:
         >>> from leanstep.qat import prepare
@@ -50,19 +55,14 @@ def calibrate(model: Model, batches: Iterable[Any], *, max_error: float | None =
         True
     """
     plan = plan_of("calibrate", model)
-    _check_budget(max_error)
-    examples = _examples("calibrate", batches)
-    with _undone_on_failure(plan), serving(model):
-        fixed = {q for q in _static(plan) if not q.observer_enabled and q.calibrated}
-        for quantize in set(plan.quantizers.values()) - fixed:
-            quantize._in_float = plan.unsafe.get(quantize, "")
-        findings = _observe(model, plan, examples, fixed)
-        harmful = findings.unlike_ranges() | (findings.outliers() if max_error is None else {})
-        for quantize, reason in harmful.items():
-            if quantize not in fixed:
-                quantize._in_float = reason
+    if max_error is not None:
+        check_budget("calibrate", "max_error", max_error)
+    examples = as_examples("calibrate", batches)
+    with undone_on_failure(plan), serving(model):
+        fixed = fixed_ranges(plan)
+        find_ranges("calibrate", model, plan, examples, fixed, spare_outliers=max_error is None)
         if max_error is not None:
-            _meet_budget(Trials("calibrate", model, plan, examples), float(max_error))
+            _meet_budget(model, plan, examples, float(max_error))
     plan.agreed = False
     return model
 
@@ -87,25 +87,23 @@ def sensitivity(model: nn.Module, batches: Iterable[Any]) -> dict[str, float]:
         '1.weight_fake_quant'
     """
     plan = plan_of("sensitivity", model)
-    examples = _examples("sensitivity", batches)
+    examples = as_examples("sensitivity", batches)
     with overriding(without_ranges("sensitivity", plan), _in_float="no range"), serving(model):
         trials = Trials("sensitivity", model, plan, examples)
         harm = {name: trials.error([quantize]) for name, quantize in plan.in_use().items()}
     return dict(sorted(harm.items(), key=lambda item: -item[1]))
 
 
-def _check_budget(max_error: object) -> None:
-    if max_error is None:
-        return
-    number = isinstance(max_error, numbers.Real) and not isinstance(max_error, bool)
-    if not (number and 0 <= max_error < math.inf):  # type: ignore[operator]
+def check_budget(caller: str, name: str, budget: object) -> None:
+    number = isinstance(budget, numbers.Real) and not isinstance(budget, bool)
+    if not (number and 0 <= budget < math.inf):  # type: ignore[operator]
         raise ValueError(
-            f"calibrate: max_error={max_error!r} is not a relative error. Pass a number such as "
-            "0.05, or None. The model was not changed."
+            f"{caller}: {name}={budget!r} is not a share. Pass a number such as 0.05. The model "
+            "was not changed."
         )
 
 
-def _examples(caller: str, batches: Iterable[Any]) -> list[Example]:
+def as_examples(caller: str, batches: Iterable[Any]) -> list[Example]:
     if isinstance(batches, Tensor | Mapping | str) or not (
         isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
     ):
@@ -134,25 +132,48 @@ def _static(plan: Plan) -> list[FakeQuantize]:
     return [q for q in plan.quantizers.values() if isinstance(q, FakeQuantize)]
 
 
+def fixed_ranges(plan: Plan) -> set[FakeQuantize]:
+    return {q for q in _static(plan) if not q.observer_enabled and q.calibrated}
+
+
 @contextmanager
-def _undone_on_failure(plan: Plan) -> Iterator[None]:
-    decisions = {q: q._in_float for q in plan.quantizers.values()}
+def undone_on_failure(plan: Plan) -> Iterator[None]:
+    attributes = {q: dict(vars(q)) for q in plan.quantizers.values()}
     buffers = [(buffer, buffer.clone()) for q in _static(plan) for buffer in q.buffers()]
     try:
         yield
     except BaseException:
         for buffer, saved in buffers:
             buffer.copy_(saved)
-        for quantize, reason in decisions.items():
-            quantize._in_float = reason
-        for quantize in _static(plan):
-            quantize._has_range = False
-            quantize._look_for_range()
+        for quantize, own in attributes.items():
+            vars(quantize).update(own)
         raise
 
 
+def find_ranges(
+    caller: str,
+    model: nn.Module,
+    plan: Plan,
+    examples: list[Example],
+    fixed: set[FakeQuantize],
+    *,
+    spare_outliers: bool,
+) -> None:
+    """Replace all ranges but the fixed ones, and leave in float what one scale would ruin."""
+    unused = dict.fromkeys(plan.replaced(), "the layers after it round their own inputs")
+    unused |= plan.unsafe
+    for quantize in set(plan.quantizers.values()) - fixed:
+        if not isinstance(quantize, SmoothedInput):
+            quantize._in_float = unused.get(quantize, "")
+    findings = _observe(caller, model, plan, examples, fixed)
+    harmful = findings.unlike_ranges() | (findings.outliers() if spare_outliers else {})
+    for quantize, reason in harmful.items():
+        if quantize not in fixed:
+            quantize._in_float = reason
+
+
 def _observe(
-    model: nn.Module, plan: Plan, examples: list[Example], fixed: set[FakeQuantize]
+    caller: str, model: nn.Module, plan: Plan, examples: list[Example], fixed: set[FakeQuantize]
 ) -> Findings:
     """Have the observers start afresh, and watch the float model's tensors."""
     observing = [q for q in _static(plan) if q not in fixed and not q._in_float]
@@ -165,14 +186,14 @@ def _observe(
         overriding(observing, training=True, observer_enabled=True),
     ):
         for example in examples:
-            outputs = run("calibrate", model, example, Survey(findings), "a batch")
+            outputs = run(caller, model, example, Survey(findings), "a batch")
             finite |= not any(x.isnan().any() for x in tensors(outputs))
     unseen = {
         q: count for q, count in zip(observing, counts, strict=True) if not q.observer.batches
     }
     if unseen and not finite:
         raise ValueError(
-            "calibrate: every batch gave NaN, so no range could be found. Check the data and the "
+            f"{caller}: every batch gave NaN, so no range could be found. Check the data and the "
             "weights. The model was not changed."
         )
     for quantize, count in unseen.items():  # These batches took another branch.
@@ -180,61 +201,18 @@ def _observe(
     return findings
 
 
-class _Layer(NamedTuple):
-    """The quantizers that go when a layer is left in float. Layers may share activations."""
-
-    weights: frozenset[Quantizer]
-    activations: frozenset[Quantizer]
-
-    @property
-    def quantizers(self) -> frozenset[Quantizer]:
-        return self.weights | self.activations
-
-
-def _layers(plan: Plan) -> list[_Layer]:
-    """Share out the quantizers in use. One that feeds no layer goes with the layer before it."""
-    in_use = set(plan.in_use().values())
-    sites = [plan.sites[key] for key in plan.path]
-    inputs = {q for site in sites if site.weights for q in site.inputs}
-    layers: dict[frozenset[Quantizer], set[Quantizer]] = {}
-    latest = layers.setdefault(frozenset(), set())
-    for site in sites:
-        if site.weights:
-            latest = layers.setdefault(frozenset(site.weights), set())
-            latest.update(site.inputs)
-        latest.update({*site.inputs, *filter(None, [site.output])} - inputs)
-    found = (_Layer(weights & in_use, frozenset(rest & in_use)) for weights, rest in layers.items())
-    return [layer for layer in found if layer.quantizers]
-
-
-def _meet_budget(trials: Trials, budget: float) -> None:
-    """Leave layers in float, the most harmful first, and then take back all that can be."""
-
-    def left(layers: Iterable[_Layer]) -> set[Quantizer]:
-        return {quantize for layer in layers for quantize in layer.quantizers}
-
-    def meets(in_float: set[Quantizer]) -> bool:
-        return trials.error(set(trials.quantizers) - in_float) <= budget
-
-    if meets(set()):
-        return
-    harm = {layer: trials.error(layer.quantizers) for layer in _layers(trials.plan)}
-    ranked = sorted(harm, key=lambda layer: -harm[layer])
-    count = bisect.bisect_left(range(len(ranked)), True, 1, key=lambda k: meets(left(ranked[:k])))
-    chosen = ranked[:count]
-    for layer in reversed(ranked[:count]):
-        if meets(left(others := [other for other in chosen if other is not layer])):
-            chosen = others
-    # Most harm is done to activations, and integer weights still make the file smaller.
-    in_float = left(chosen)
-    for layer in reversed(chosen):
-        if layer.activations and layer.weights and meets(in_float - layer.weights):
-            in_float -= layer.weights
-    if not any(layer.weights - in_float for layer in ranked) or not meets(in_float):
+def _meet_budget(model: nn.Module, plan: Plan, examples: list[Example], budget: float) -> None:
+    trials = Trials("calibrate", model, plan, examples)
+    search = Search(
+        list_layers(plan, Target(), {}),
+        partial(Trials, "calibrate", model, plan, examples[:1]),
+        partial(trials.error, trials.quantizers),
+        budget,
+        f"calibrate chose it to meet max_error={budget:g}",
+    )
+    if not search.run():
         raise ValueError(
-            f"calibrate: max_error={budget:g} can't be met with any layer quantized. With all of "
-            f"them the error is {trials.error(trials.quantizers):.3g}. Raise the budget, use more "
-            "bits, or train the model. The model was not changed."
+            f"calibrate: max_error={budget:g} can't be met with any layer quantized. The least "
+            f"error found is {search.least:.3g}. Raise the budget, use more bits, or train the "
+            "model. The model was not changed."
         )
-    for quantize in in_float:
-        quantize._in_float = f"calibrate chose it to meet max_error={budget:g}"

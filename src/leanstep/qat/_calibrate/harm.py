@@ -1,19 +1,21 @@
 """Measuring what quantizers do to a model's outputs."""
 
+import inspect
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
+import torch
 from torch import Tensor, nn
 
 from leanstep.qat._example import Example, run
-from leanstep.qat._nested import tensors
+from leanstep.qat._nested import named_tensors, tensors
 from leanstep.qat._place.plan import Plan
 from leanstep.qat._simulate.fake_quant import FakeQuantize
 from leanstep.qat._simulate.forward import Reading
 from leanstep.qat._simulate.state import Quantizer, overriding
 
 
-def relative_error(results: Sequence[list[Tensor]], expected: Sequence[list[Tensor]]) -> float:
+def relative_error(results: Iterable[list[Tensor]], expected: Sequence[list[Tensor]]) -> float:
     """Return the relative L2 distance, over all the batches, of the output for which it is worst.
 
     Outputs that aren't floating point, such as labels, count only if there are no others.
@@ -31,13 +33,50 @@ def relative_error(results: Sequence[list[Tensor]], expected: Sequence[list[Tens
     return max((math.sqrt(errors[i] / (norms[i] or 1)) for i in errors), default=0.0)
 
 
-class Trials:
-    """Runs a model that is being served with only some of its quantizers, against none at all."""
+def real_positions(model: nn.Module, batch: Example) -> Callable[[Tensor], Tensor]:
+    """Return a function that drops the padded positions of a tensor shaped (batch, length, ...).
 
-    def __init__(self, caller: str, model: nn.Module, plan: Plan, batches: list[Example]) -> None:
+    Masks are known by their names. True marks padding in a `padding_mask`, and a token in others.
+    """
+    arguments = inspect.signature(model.forward).bind_partial(*batch.args).arguments
+    keep: dict[torch.Size, Tensor] = {}
+    for name, mask in named_tensors(arguments | batch.kwargs):
+        if "mask" in name and mask.dim() == 2 and ((mask == 0) | (mask == 1)).all():
+            real = mask == (0 if "pad" in name else 1)
+            if real.any(1).all():
+                keep[mask.shape] = real & keep.get(mask.shape, real)
+    return lambda x: x[keep[x.shape[:2]].to(x.device)] if x.shape[:2] in keep else x
+
+
+def what_counts(model: nn.Module, batch: Example, outputs: list[Tensor]) -> list[Tensor]:
+    """Return the outputs without their padding, and then again less their means over channels.
+
+    A softmax ignores what all of a token's logits share. In GPT-2 that would hide any error.
+    """
+    real = list(map(real_positions(model, batch), outputs))
+    floats = [x for x, whole in zip(real, outputs, strict=True) if whole.dim() > 1]
+    floats = [x for x in floats if x.is_floating_point()]
+    return real + [x - x.nan_to_num(0, 0, 0).mean(-1, keepdim=True) for x in floats]
+
+
+class Trials:
+    """Runs a model that is being served with only some of its quantizers, against none at all.
+
+    `view` turns a batch's outputs into the tensors that are compared.
+    """
+
+    def __init__(
+        self,
+        caller: str,
+        model: nn.Module,
+        plan: Plan,
+        batches: list[Example],
+        view: Callable[[Example, list[Tensor]], list[Tensor]] = lambda _, outputs: outputs,
+    ) -> None:
         self.caller, self.model, self.plan, self.batches = caller, model, plan, batches
-        self.quantizers = list(plan.in_use().values())
-        self._expected = self._outputs(())
+        self.quantizers, self._view = list(plan.in_use().values()), view
+        with overriding(plan.quantizers.values(), _in_float="it is the float model"):
+            self._expected = list(map(self._outputs, batches))
         if not any(self._expected):
             raise TypeError(
                 f"{caller}: the model returned no tensor to measure an error on. Return tensors, "
@@ -46,18 +85,16 @@ class Trials:
 
     def error(self, rounding: Collection[Quantizer]) -> float:
         """Return the distance from the float model's outputs when just these quantizers round."""
-        return relative_error(self._outputs(rounding), self._expected)
-
-    def _outputs(self, rounding: Collection[Quantizer]) -> list[list[Tensor]]:
         idle = set(self.quantizers).difference(rounding)
         with (
             overriding(self.plan.quantizers.values(), fake_quant_enabled=True),
             overriding(idle, fake_quant_enabled=False),
         ):
-            return [
-                tensors(run(self.caller, self.model, batch, Reading(self.plan), "a batch"))
-                for batch in self.batches
-            ]
+            return relative_error(map(self._outputs, self.batches), self._expected)
+
+    def _outputs(self, batch: Example) -> list[Tensor]:
+        outputs = run(self.caller, self.model, batch, Reading(self.plan), "a batch")
+        return self._view(batch, tensors(outputs))
 
     def culprit(self) -> tuple[str, float]:
         """Find a very harmful quantizer in few passes, by halving. Return its name and its harm."""

@@ -148,6 +148,6 @@ def on_speed(
 
 def _has_wide_weights(plan: Plan) -> bool:
     """Tell whether any integer kernel has weights for which signedness matters."""
-    kernels = (site for site in plan.sites.values() if site.source or in_use(site.dynamic))
+    kernels = (site for site in plan.sites.values() if site.integer_input)
     weights = filter(None, (in_use(site.weight) for site in kernels))
     return any(quantize.bits > WIDEST_SAFE_SIGNED for quantize in weights)

@@ -13,7 +13,7 @@ from leanstep.qat._place.plan import Key, Site, in_use
 from leanstep.qat._place.survey import Findings, Survey
 from leanstep.qat._simulate.fake_quant import FakeQuantize
 from leanstep.qat._simulate.fold import to_integers
-from leanstep.qat._simulate.forward import renormalised
+from leanstep.qat._simulate.forward import as_smoothed, renormalised
 from leanstep.qat._simulate.grid import UNBOUNDED, Bounds, along_rows, from_groups, to_groups
 from leanstep.qat._simulate.session import ModuleCall
 from leanstep.qat._simulate.tables import is_keyed, pack
@@ -48,13 +48,13 @@ class Constants(nn.Module):
         names = self.groups.setdefault(owner, {})
         for part, value in parts.items():
             names[part] = free_name(f"{label}_{part}".replace(".", "_"), self._buffers)
-            if part == "integers" and (twin := self._find(value)):
-                names[part] = twin  # A shared weight, or a layer's second call, is stored once.
+            if part in ("integers", "gain") and (twin := self._find(part, value)):
+                names[part] = twin  # What layers or calls share is stored once.
             else:
                 self.register_buffer(names[part], value.detach().contiguous().clone())
 
-    def _find(self, value: Tensor) -> str | None:
-        names = {group["integers"] for group in self.groups.values() if "integers" in group}
+    def _find(self, part: str, value: Tensor) -> str | None:
+        names = {group[part] for group in self.groups.values() if part in group}
         stored = ((name, self._buffers.get(name)) for name in sorted(names))
         alike = ((name, x) for name, x in stored if x is not None and x.dtype == value.dtype)
         return next((name for name, x in alike if torch.equal(x, value)), None)
@@ -122,6 +122,10 @@ class Collector(Survey):
             self._add_activation(quantize, UNBOUNDED)
         if output := in_use(site.output):
             self._add_activation(output, call.bounds if kind is Kind.RELU else UNBOUNDED)
+        if smoothed := in_use(site.smoothed):
+            self._add_activation(smoothed, UNBOUNDED)
+            self.constants.put(key, self._label(smoothed), gain=smoothed.gain)
+            call = as_smoothed(call, site, self.plan.norm_of(site))
         if weight := in_use(site.weight):
             self._add_layer(call, kind, key, site, weight)
         if (table := in_use(site.table)) and table not in self.constants.groups:
@@ -168,9 +172,8 @@ class Collector(Survey):
             )
             weight = from_groups(weight, values.shape[1], site.group_size)
             scale = scale.view(len(weight), -1)
-        multiplies_integers = input_scale is not None or in_use(site.dynamic) is not None
         parts = {"scale": scale}
-        if multiplies_integers:
+        if site.integer_input:
             parts["zero"] = torch.zeros_like(scale, dtype=torch.int8)
             if quantize.bits > WIDEST_SAFE_SIGNED and not self.target.signed_weights:
                 weight, parts["zero"] = (
@@ -183,7 +186,7 @@ class Collector(Survey):
         elif call.get(2, "bias") is not None or site.norm is not None:
             parts["bias"] = bias
         linear = kind in (Kind.LINEAR, Kind.MATMUL)
-        for_matmul = linear and input_scale is None and key not in self._tied
+        for_matmul = linear and not (site.source or in_use(site.smoothed) or key in self._tied)
         if for_matmul or (kind is Kind.TRANSPOSED_CONV and call.get(6, "groups", 1) == 1):
             weight, parts["scale"] = weight.transpose(0, 1), scale.t()
             self.constants.transposed.add(key)

@@ -38,7 +38,6 @@ def export_onnx(
     example_inputs: Inputs,
     path: str | os.PathLike[str],
     *,
-    signed_weights: bool = False,
     target: str | None = None,
     dynamic_shapes: Mapping[str, Mapping[int, str]] | None = None,
 ) -> ExportReport:
@@ -58,7 +57,6 @@ def export_onnx(
             real data.
         path: The file to write. Weights of over 2 GiB go beside it, in `<path>.data`, or in
             `<path>.<token>.data` if there is an older file to replace.
-        signed_weights: Store 8-bit weights as int8, as every `target` does.
         target: What will run the file: "avx2", "vnni" or "arm" for ONNX Runtime on such a CPU,
             "openvino" or "tensorrt". The default is right on every CPU, but slower.
         dynamic_shapes: The names of the axes whose sizes may vary, for each input, as in
@@ -75,7 +73,7 @@ def export_onnx(
     """
     path, example = Path(path), as_example("export_onnx", example_inputs)
     plan = plan_of("export_onnx", model)
-    settings = find_target(target, signed_weights, plan)
+    settings = find_target(target, plan)
     _check_ready(plan)
     _check_environment(path)
     _check_tables(model)

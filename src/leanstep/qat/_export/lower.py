@@ -18,6 +18,7 @@ from leanstep.qat._export.lower_layers import (
     float_product,
     op,
     scaled,
+    smoothed_product,
     weight_only_product,
     with_weight,
 )
@@ -130,6 +131,9 @@ class _Lowering(Session):
 
     def _layer(self, call: Call, kind: Kind, key: Key, site: Site) -> Tensor:
         parts, transposed = self.constants.of(key), key in self.constants.transposed
+        if smoothed := in_use(site.smoothed):
+            rounding = partial(self._round_trip, quantize=smoothed)
+            return smoothed_product(call, parts, rounding, smoothed.per_token)
         if site.source is not None or kind is not Kind.LINEAR:
             folds = site.source is None and not self.target.symmetric
             return with_weight(call, kind, parts, transposed, folds)

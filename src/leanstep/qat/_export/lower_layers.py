@@ -1,5 +1,6 @@
 """Layers as ONNX operators, each in the form that runtimes fuse into one kernel."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from leanstep.qat._ops import Call, Kind
 from leanstep.qat._simulate.grid import along_rows
+from leanstep.qat._simulate.smoothing import token_peaks
 
 OPSET = 21
 
@@ -45,6 +47,20 @@ def with_weight(
         return call.put(1, "weight", weight).put(2, "bias", bias).run()
     # As a matrix it becomes one Gemm, bias included, rather than a MatMul and a float Add.
     return F.linear(x.reshape(-1, x.shape[-1]), weight, bias).reshape(*x.shape[:-1], len(weight))
+
+
+def smoothed_product(
+    call: Call, parts: dict[str, Tensor], rounding: Callable[[Tensor], Tensor], per_token: bool
+) -> Tensor:
+    """Run a linear layer on its smoothed input, which `rounding` puts on a fixed grid."""
+    x = (call.input * parts["gain"]).reshape(-1, call.input.shape[-1])
+    if per_token:
+        peak, unbiased = token_peaks(x), {name: parts[name] for name in parts if name != "bias"}
+        rounded = call.put(0, "input", rounding(x / peak))
+        output = with_weight(rounded, Kind.LINEAR, unbiased, False, False) * peak + parts["bias"]
+    else:
+        output = with_weight(call.put(0, "input", rounding(x)), Kind.LINEAR, parts, False, False)
+    return output.reshape(*call.input.shape[:-1], output.shape[1])
 
 
 def dynamic_product(x: Tensor, matrix: Tensor, scale: Tensor, zero: Tensor) -> Tensor:

@@ -26,6 +26,7 @@ def tied_rows(layer: dict[str, Tensor], group_size: int | None, ids: Tensor) -> 
     """Gather rows from the constants of the linear layer that a table is tied to."""
     integers, scale = layer["integers"], layer["scale"]
     rows = F.embedding(ids, integers).float() - (128 if integers.dtype == torch.uint8 else 0)
+    rows = rows * layer["gain"] if "gain" in layer else rows
     if scale.dim() == 0:
         return rows * scale
     if group_size is None:

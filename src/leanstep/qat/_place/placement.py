@@ -210,15 +210,20 @@ class Placement:
     def _weight_quantizer(self, node: Node, config: QConfig, weight: Weight) -> Quantizer:
         place = node.owner, f"{weight.name}_fake_quant"
         if place not in self.weights:
+            quantize: Quantizer
             if node.kind is Kind.LOOKUP:
-                self.weights[place] = RowFakeQuantize(config.embedding_bits)
+                quantize = RowFakeQuantize(config.embedding_bits)
             elif isinstance(node.module, FusedConv):
-                self.weights[place] = node.module.weight_fake_quant
+                quantize = node.module.weight_fake_quant
             else:
                 channels = to_groups(weight.values, self.site(node).group_size)
-                self.weights[place] = config.weight().sized_for(channels)
-            self._register(*place, self.weights[place])
+                quantize = config.weight().sized_for(channels)
+            self.add_to_layer(*place, quantize)
         return self.weights[place]
+
+    def add_to_layer(self, owner: str, attribute: str, quantize: Quantizer) -> None:
+        self.weights[owner, attribute] = quantize
+        self._register(owner, attribute, quantize)
 
     def _register(self, owner: str, attribute: str, quantize: Quantizer) -> None:
         name = qualified(owner, attribute)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from leanstep.qat._ops import Kind
 from leanstep.qat._simulate.branches import Line
 from leanstep.qat._simulate.fake_quant import DynamicFakeQuantize, FakeQuantize
+from leanstep.qat._simulate.smoothing import SmoothedInput
 from leanstep.qat._simulate.state import Quantizer
 from leanstep.qat._simulate.tables import RowFakeQuantize
 from leanstep.qat._torch import BatchNorm
@@ -45,6 +46,7 @@ class Site:
         operands: By position, the quantizers of operands that arrive in float.
         dynamic: The quantizer of a layer's input, if its range is found at each call.
         upstream: The quantizer of the kernel whose result is a layer's input.
+        smoothed: The quantizer that `quantize` gives a linear layer's input in place of those.
         weight: The quantizer of a layer's weight.
         group_size: How many weights of a row share a scale, if not all.
         matrices: By position, the quantizers of a recurrent layer's weights.
@@ -57,6 +59,7 @@ class Site:
     operands: dict[int, FakeQuantize] = field(default_factory=dict)
     dynamic: DynamicFakeQuantize | None = None
     upstream: FakeQuantize | None = None
+    smoothed: SmoothedInput | None = None
     weight: FakeQuantize | None = None
     group_size: int | None = None
     matrices: dict[int, FakeQuantize] = field(default_factory=dict)
@@ -68,7 +71,14 @@ class Site:
     @property
     def source(self) -> FakeQuantize | None:
         """The quantizer whose fixed grid a layer's input is on, if any."""
+        if smoothed := in_use(self.smoothed):
+            return None if smoothed.per_token else smoothed
         return in_use(self.operands.get(0)) or in_use(self.upstream)
+
+    @property
+    def integer_input(self) -> bool:
+        """Whether a layer's input is rounded, in any way."""
+        return bool(self.source or in_use(self.dynamic) or in_use(self.smoothed))
 
     @property
     def weights(self) -> list[Quantizer]:
@@ -76,7 +86,8 @@ class Site:
 
     @property
     def inputs(self) -> list[Quantizer]:
-        return [q for q in (*self.operands.values(), self.dynamic, self.upstream) if q is not None]
+        given = (*self.operands.values(), self.dynamic, self.upstream, self.smoothed)
+        return [q for q in given if q is not None]
 
 
 def in_use(quantize: SomeQuantizer | None) -> SomeQuantizer | None:
@@ -134,8 +145,9 @@ class Plan:
         norms: The batch norms, by name.
         norm_keys: The place of the folded norm in each (module, call).
         quantizers: The quantizers, by their names in the model.
-        additions: The names of those that version 0.1 didn't place.
         unsafe: Those that the model's structure keeps in float, each with the reason.
+        additions: The names of those that version 0.1 didn't place.
+        replaceable: Those of activations that aren't needed once linear layers are smoothed.
         joins: The adds and concatenations whose operands' ranges must be alike.
         token_layers: The places of linear layers that take a transformer's tokens.
         operations: What the summary reports on.
@@ -149,8 +161,9 @@ class Plan:
     norms: dict[str, BatchNorm] = field(default_factory=dict)
     norm_keys: dict[tuple[str, int], Key] = field(default_factory=dict)
     quantizers: dict[str, Quantizer] = field(default_factory=dict)
-    additions: set[str] = field(default_factory=set)
     unsafe: dict[Quantizer, str] = field(default_factory=dict)
+    additions: set[str] = field(default_factory=set)
+    replaceable: set[Quantizer] = field(default_factory=set)
     joins: dict[Key, Join] = field(default_factory=dict)
     token_layers: set[Key] = field(default_factory=set)
     operations: list[Operation] = field(default_factory=list)
@@ -168,13 +181,20 @@ class Plan:
         """Return the quantizers that aren't left in float, by name."""
         return {name: q for name, q in self.quantizers.items() if not q._in_float}
 
+    def replaced(self) -> set[Quantizer]:
+        """Return the quantizers of activations that smoothed layers have made needless."""
+        if not any(in_use(site.smoothed) for site in self.sites.values()):
+            return set()
+        others = (site for site in self.sites.values() if site.weight and not in_use(site.smoothed))
+        return self.replaceable.difference(*(site.inputs for site in others))
+
     def before_loading(
         self, model: nn.Module, state: dict[str, Any], prefix: str, *rest: Any
     ) -> None:
         """Deal with a checkpoint that lacks quantizers.
 
-        One of version 0.1 is to compute what it did, so what it lacks is left in float. A float one
-        has other weights, which the ranges so far would clip.
+        One of an earlier release is to compute what it did, so what it lacks is left in float. A
+        float one has other weights, which the ranges so far would clip.
         """
         lacking = {name for name in self.quantizers if f"{prefix}{name}._extra_state" not in state}
         if len(lacking) == len(self.quantizers):

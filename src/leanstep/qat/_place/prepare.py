@@ -1,14 +1,17 @@
 """`prepare`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
 from torch import nn
 
-from leanstep.qat._example import Inputs, as_example
+from leanstep.qat._example import Example, Inputs, as_example
 from leanstep.qat._place.placement import Placement
 from leanstep.qat._place.plan import Plan
 from leanstep.qat._place.safety import make_safe
+from leanstep.qat._place.smoothing import place_smoothing
 from leanstep.qat._place.summary import list_operations
 from leanstep.qat._place.trace import trace
 from leanstep.qat._simulate.config import (
@@ -52,54 +55,66 @@ def prepare(model: Model, example_inputs: Inputs, qconfig: QConfig = default_qat
         >>> model.load_state_dict(checkpoint)
         <All keys matched successfully>
     """
-    _check(model, qconfig)
-    example = as_example("prepare", example_inputs)
+    with preparing("prepare", model, as_example("prepare", example_inputs), qconfig):
+        return model
+
+
+@contextmanager
+def preparing(caller: str, model: nn.Module, example: Example, qconfig: QConfig) -> Iterator[None]:
+    """Prepare a model, and undo that if the block fails."""
+    _check(caller, model, qconfig)
     plan, modules = Plan(), dict(model.named_modules())
     forwards = [Forward(plan, n, m) for n, m in modules.items() if _is_anchor(n, m, qconfig)]
     fused = [module for module in modules.values() if isinstance(module, FusedConv)]
+    children = {module: set(module._modules) for module in modules.values()}
+    hook = model.register_load_state_dict_pre_hook(plan.before_loading)
     try:
         for forward in forwards:
             forward.install()
-        for module in fused:
-            module._prepared = True
-        nodes = trace(model, example, plan)
+        for conv in fused:
+            conv._prepared = True
+        nodes = trace(caller, model, example, plan)
         placement = Placement(plan, nodes, qconfig)
         if not placement.weights:
             raise ValueError(
-                f"prepare: the example reached no layer of this {type(model).__name__} that can "
+                f"{caller}: the example reached no layer of this {type(model).__name__} that can "
                 "be quantized, such as a convolution, a Linear or an Embedding. Check the "
                 "overrides, and pass a model that isn't scripted. The model was not changed."
             )
         make_safe(placement, nodes)
+        place_smoothing(placement, nodes)
         plan.operations = list_operations(placement, nodes, modules)
         plan.path = [node.key for node in nodes if node.key is not None and node.key in plan.sites]
+        _attach(plan, modules, placement)
+        yield
     except BaseException:
+        hook.remove()
+        for module, own in children.items():
+            for name in set(module._modules) - own:
+                delattr(module, name)
         for forward in forwards:
             if vars(forward.module).get("forward") is forward:
                 forward.remove()
-        for module in fused:
-            module._prepared = False
+        for conv in fused:
+            conv._prepared = False
         raise
-    _attach(plan, modules, placement)
-    model.register_load_state_dict_pre_hook(plan.before_loading)
-    return model
 
 
-def _check(model: nn.Module, qconfig: QConfig) -> None:
+def _check(caller: str, model: nn.Module, qconfig: QConfig) -> None:
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
-        raise TypeError(f"prepare: model is a {type(model).__name__}. Pass an eager nn.Module.")
-    check_config("prepare", qconfig)
+        raise TypeError(f"{caller}: model is a {type(model).__name__}. Pass an eager nn.Module.")
+    check_config(caller, qconfig)
     for name, module in model.named_modules():
         if isinstance(vars(module).get("forward"), Forward) or (
             not isinstance(module, FusedConv) and hasattr(module, "weight_fake_quant")
         ):
             raise ValueError(
-                f"prepare: {name or 'the model'} is already prepared. To try other settings, "
+                f"{caller}: {name or 'the model'} is already prepared. To try other settings, "
                 "prepare a copy of the float model. The model was not changed."
             )
         if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
             raise ValueError(
-                f"prepare: {name or 'the model'} is lazy and has no weights yet. Run the model "
+                f"{caller}: {name or 'the model'} is lazy and has no weights yet. Run the model "
                 "once first. The model was not changed."
             )
     check_overrides(qconfig, [name for name, _ in model.named_modules()])

@@ -101,7 +101,7 @@ def share_of_multiply_adds(plan: Plan) -> float:
 
 def _multiplies_integers(operation: Operation) -> bool:
     site, end = operation.site, operation.end
-    if site is None or not (in_use(site.weight) and (site.source or in_use(site.dynamic))):
+    if site is None or not (in_use(site.weight) and site.integer_input):
         return False
     return operation.kind is Kind.LINEAR or bool(end and in_use(end.output))
 
@@ -133,7 +133,9 @@ def _formats(operation: Operation, site: Site) -> Iterator[str]:
         yield f"{site.table.bits}-bit rows"
         return
     if weight := site.weight or site.matrices.get(0):
-        if site.source is not None:
+        if smoothed := in_use(site.smoothed):
+            yield "smoothed 8-bit input" + " by token" * smoothed.per_token
+        elif site.source is not None:
             yield f"{site.source.bits}-bit input"
         elif in_use(site.dynamic):
             yield "dynamic 8-bit input"

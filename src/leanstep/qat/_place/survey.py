@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from leanstep.qat._ops import Call, Kind
-from leanstep.qat._place.plan import Key, Plan
+from leanstep.qat._place.plan import Key, Plan, in_use
 from leanstep.qat._simulate.forward import Simulation
 from leanstep.qat._simulate.grid import cover
 from leanstep.qat._simulate.state import Quantizer
@@ -80,13 +80,16 @@ class Survey(Simulation):
             now = magnitudes(call.operands(kind))
             before = self.findings.magnitudes.get(key, now)
             self.findings.magnitudes[key] = list(map(max, before, now))
-        elif key is not None and key in self.plan.token_layers:
+        elif key is not None and key in self.plan.token_layers and not self._is_smoothed(key):
             linear = call.as_linear() if kind is Kind.MATMUL else call
             if linear.input.numel():
                 x, weight = linear.input.float(), linear.get(1, "weight").float()
                 errors = _token_errors(x, weight, logits=key == self._last_layer)
                 self.findings.token_errors.setdefault(key, []).append(errors)
         return super().handle(call, kind, key)
+
+    def _is_smoothed(self, key: Key) -> bool:
+        return in_use(self.plan.sites[key].smoothed) is not None
 
 
 def _token_errors(x: Tensor, weight: Tensor, logits: bool) -> Tensor:

@@ -242,11 +242,11 @@ def _is_bare_linear(node: Node, weight: Weight, bias: Tensor | None) -> bool:
     return node.varying[0] and (bias is None or bias.shape == weight.values.shape[:1])
 
 
-def trace(model: nn.Module, example: Example, plan: Plan) -> list[Node]:
+def trace(caller: str, model: nn.Module, example: Example, plan: Plan) -> list[Node]:
     """Return the calls that the example makes, in order, and count the modules' in the plan."""
     tracer = _Tracer(plan, model)
     with serving(model):
-        outputs = run("prepare", model, example, tracer)
+        outputs = run(caller, model, example, tracer)
     for output in tensors(outputs):
         if output in tracer.makers:
             tracer.makers[output].returned = True

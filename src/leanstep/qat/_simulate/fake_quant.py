@@ -31,7 +31,6 @@ def check_factory(caller: str, name: str, make: object, kind: type, example: str
     )
 
 
-@final
 class FakeQuantize(Quantizer):
     """Round a float tensor to the values that its integer form can hold.
 

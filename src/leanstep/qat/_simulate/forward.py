@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from leanstep.qat._ops import Call, Kind
-from leanstep.qat._place.plan import Key, Plan, Site
+from leanstep.qat._place.plan import Key, Plan, Site, in_use
 from leanstep.qat._simulate.fake_quant import FakeQuantize
 from leanstep.qat._simulate.fold import bias_rounding, fake_quantize_weight
 from leanstep.qat._simulate.fused import running_statistics
@@ -77,11 +77,20 @@ class Forward:
             return self.__wrapped__(*args, **kwargs)
 
 
-def plan_of(caller: str, model: nn.Module) -> Plan:
-    """Return the plan of a model that `prepare` returned."""
+def _forward_of(model: nn.Module) -> Forward | None:
     forward = vars(model).get("forward") if isinstance(model, nn.Module) else None
     while forward is not None and not isinstance(forward, Forward):
         forward = getattr(forward, "__wrapped__", None)
+    return forward
+
+
+def is_prepared(model: nn.Module) -> bool:
+    return _forward_of(model) is not None
+
+
+def plan_of(caller: str, model: nn.Module) -> Plan:
+    """Return the plan of a model that `prepare` returned."""
+    forward = _forward_of(model)
     if forward is None or forward.name:
         raise ValueError(
             f"{caller}: this {type(model).__name__} is not a prepared model. Call "
@@ -161,6 +170,9 @@ class Simulation(Session):
         return site.output._apply_to(output, UNBOUNDED, inplace=call.inplace)
 
     def _quantize_operands(self, call: Call, kind: Kind, site: Site) -> Call:
+        if smoothed := in_use(site.smoothed):
+            call = call.put(0, "input", smoothed(call.input))
+            return call.put(1, "weight", smoothed.absorb(call.get(1, "weight")))
         if site.dynamic is not None:
             return call.put(0, "input", site.dynamic(call.input))
         if not site.operands:
@@ -177,6 +189,8 @@ class Simulation(Session):
         rounded = fake_quantize_weight(quantize, to_groups(weight, site.group_size), norm)
         rounded = from_groups(rounded, weight.shape[1], site.group_size)
         call, source = call.put(1, "weight", call.by_output_channel(kind, rounded)), site.source
+        if (smoothed := in_use(site.smoothed)) and quantize._rounds():
+            call = _shift_bias(call, 2, smoothed.bias_correction(weight, rounded))
         if quantize.training or source is None or not (quantize._rounds() and source._rounds()):
             return call
         # Evaluation rounds the bias too, as export will. At low bit widths that is not negligible.
@@ -193,12 +207,29 @@ class Simulation(Session):
         if table._rounds():
             rounding = lambda rows, _: table(rows)  # noqa: E731
         elif table.fake_quant_enabled and tied and tied.weight and tied.weight._rounds():
-            rounding = partial(round_as_layer, tied.weight, tied.group_size)
+            rounding = partial(_round_as_tied, tied)
         else:
             return call.run()
         if call.func is F.embedding_bag:
             return rounded_bags(rounding, **call.arguments())
         return rounding(call.run(), call.input)
+
+
+def _round_as_tied(layer: Site, rows: Tensor, ids: Tensor) -> Tensor:
+    assert layer.weight is not None
+    rounding = partial(round_as_layer, layer.weight, layer.group_size)
+    if smoothed := in_use(layer.smoothed):
+        return rounding(smoothed.absorb(rows), ids) * smoothed.gain.to(rows.dtype)
+    return rounding(rows, ids)
+
+
+def as_smoothed(call: Call, site: Site, norm: BatchNorm | None) -> Call:
+    """Give a call of `F.linear` the weight and the bias that its integers are made from."""
+    if (smoothed := in_use(site.smoothed)) is None or site.weight is None:
+        return call
+    weight = smoothed.absorb(call.get(1, "weight"))
+    correction = smoothed.bias_correction(weight, fake_quantize_weight(site.weight, weight, norm))
+    return _shift_bias(call.put(1, "weight", weight), 2, correction)
 
 
 def _resume(plan: Plan, position: Position) -> AbstractContextManager[None]:

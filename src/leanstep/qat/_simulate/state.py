@@ -58,7 +58,7 @@ class Quantizer(AddedState):
     The switch is the user's, and a model can't be exported while it is off. Being left in float
     is a decision of `prepare` or `calibrate`, which the file follows. It depends on data, so the
     quantizer stays in the model, and is saved with a width of 32 bits. A model's state dict thus
-    has the same keys whatever was decided.
+    has the same keys whatever was decided. A width that `quantize` narrowed is saved negated.
     """
 
     _settings: ClassVar[tuple[str, ...]] = ("bits",)
@@ -66,7 +66,7 @@ class Quantizer(AddedState):
 
     def __init__(self, bits: int) -> None:
         super().__init__()
-        self.bits = bits
+        self.bits = self._full_bits = bits
         self.fake_quant_enabled = True
         self._in_float = ""  # Why it is left in float, if it is.
 
@@ -77,16 +77,21 @@ class Quantizer(AddedState):
         state = super().get_extra_state()
         if self._in_float:
             state[1] = _FLOAT_BITS
+        elif self.bits < self._full_bits:
+            state[1] = -self.bits
         return state
 
     def set_extra_state(self, state: Tensor) -> None:
         super().set_extra_state(state)
         reason = self._in_float or "the checkpoint has it in float"
         self._in_float = reason if state[1] == _FLOAT_BITS else ""
+        self.bits = -int(state[1]) if state[1] < 0 else self._full_bits
 
     def _check(self, saved: list[int], name: str) -> None:
         version, bits, *rest = saved
-        super()._check([version, self.bits if bits == _FLOAT_BITS else bits, *rest], name)
+        decided = bits == _FLOAT_BITS or -self._full_bits < bits < 0
+        with overriding([self], bits=self._full_bits):
+            super()._check([version, self.bits if decided else bits, *rest], name)
 
     def extra_repr(self) -> str:
         return "left in float" if self._in_float else f"bits={self.bits}"

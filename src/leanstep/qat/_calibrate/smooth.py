@@ -1,0 +1,152 @@
+"""Choosing each linear layer's gain and range from the channels of its input."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from leanstep.qat._calibrate.harm import real_positions
+from leanstep.qat._example import Example, run
+from leanstep.qat._ops import Call, Kind
+from leanstep.qat._place.plan import Key, Plan
+from leanstep.qat._simulate.forward import Simulation
+from leanstep.qat._simulate.smoothing import SmoothedInput, token_peaks
+from leanstep.qat._simulate.state import overriding
+
+# At 0 the weights' columns come out even, and at 1 the input's channels.
+_STRENGTHS = (0.35, 0.5, 0.65, 0.8, 1.0)
+_HEADROOM = 1.2  # New data reaches further than the batches did, and clipping costs dearly.
+_SAMPLED_TOKENS, _SAMPLED_ROWS = 256, 2048
+
+
+class Noise(NamedTuple):
+    """Estimates of the squared error that each rounding adds to a layer's result."""
+
+    one_range: float
+    per_token: float
+    weights: float
+
+
+class _Channels:
+    """What one layer's input has held so far."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.weight = weight
+        self.low, self.high, self.total = weight.new_zeros(3, weight.shape[1], dtype=torch.float32)
+        self.count = 0
+        self.samples: list[Tensor] = []
+        self.inputs: list[int] = []  # Layers that read the very same tensors have equal lists.
+
+    def add(self, tokens: Tensor, identity: int, sample_size: int) -> None:
+        self.low, self.high = self.low.minimum(tokens.amin(0)), self.high.maximum(tokens.amax(0))
+        self.total, self.count = self.total + tokens.sum(0), self.count + len(tokens)
+        self.samples.append(_sample(tokens, sample_size))
+        self.inputs.append(identity)
+
+
+class _Watcher(Simulation):
+    def __init__(self, plan: Plan, model: nn.Module, batch: Example, seen: "_Seen") -> None:
+        super().__init__(plan)
+        self.seen, self.real = seen, real_positions(model, batch)
+
+    def handle(self, call: Call, kind: Kind, key: Key | None) -> Any:
+        site = None if key is None else self.plan.sites.get(key)
+        if site is not None and site.smoothed is not None:
+            linear = call.as_linear() if kind is Kind.MATMUL else call
+            x = self.real(linear.input)
+            tokens = x.reshape(-1, x.shape[-1]).float()
+            if not tokens.sum().isfinite():
+                tokens = tokens[tokens.isfinite().all(1)]
+            if len(tokens):
+                self.seen.add(site.smoothed, linear, tokens)
+        return super().handle(call, kind, key)
+
+
+class _Seen:
+    def __init__(self, batches: int) -> None:
+        self.channels: dict[SmoothedInput, _Channels] = {}
+        self._identities, self._calls = WeakIdKeyDictionary(), 0
+        self._sample_size = math.ceil(_SAMPLED_TOKENS / batches)
+
+    def add(self, smoothed: SmoothedInput, linear: Call, tokens: Tensor) -> None:
+        if smoothed not in self.channels:
+            self.channels[smoothed] = _Channels(linear.get(1, "weight"))
+        self._calls += 1
+        identity = self._identities.setdefault(linear.input, self._calls)
+        self.channels[smoothed].add(tokens, identity, self._sample_size)
+
+
+def smooth(
+    model: nn.Module, plan: Plan, batches: list[Example], layers: Collection[SmoothedInput]
+) -> dict[SmoothedInput, Noise]:
+    """Put to use those of these quantizers that the batches reach, and estimate their noise.
+
+    Layers that read the same tensor get the same gain, so that a file rounds that tensor once.
+    """
+    if not layers:
+        return {}
+    seen = _Seen(len(batches))
+    with overriding(plan.quantizers.values(), _in_float="it is the float model"):
+        for batch in batches:
+            run("quantize", model, batch, _Watcher(plan, model, batch, seen), "a batch")
+    groups = defaultdict(list)
+    for smoothed, channels in seen.channels.items():
+        if smoothed in layers:
+            groups[tuple(channels.inputs)].append(smoothed)
+    noises = {}
+    for group in groups.values():
+        channels = seen.channels[group[0]]
+        gain, noise = _best_gain(channels, [seen.channels[each].weight for each in group])
+        for smoothed in group:
+            smoothed.gain.copy_(gain)
+            smoothed.mean.copy_(channels.total / channels.count * gain)
+            smoothed.observer.low.copy_((channels.low * gain).min() * _HEADROOM)
+            smoothed.observer.high.copy_((channels.high * gain).max() * _HEADROOM)
+            smoothed.observer.batches.fill_(len(channels.samples))
+            smoothed._in_float, noises[smoothed] = "", noise
+    return noises
+
+
+def _best_gain(channels: _Channels, weights: list[Tensor]) -> tuple[Tensor, Noise]:
+    columns = torch.stack([token_peaks(w.T)[:, 0] for w in weights]).amax(0).float()
+    columns = columns.clamp(min=columns.max() * 1e-4)
+    # A channel that was quiet in the batches may be as loud as the others on new data.
+    effects = channels.high.maximum(-channels.low) * columns
+    peaks = effects.clamp(min=effects[effects > 0].median().nan_to_num(1)) / columns
+    gains = [columns ** (1 - strength) / peaks**strength for strength in _STRENGTHS]
+    gains = [torch.ones_like(columns), *(gain / gain.log().mean().exp() for gain in gains)]
+    rows = _sample(torch.cat(weights) if len(weights) > 1 else weights[0], _SAMPLED_ROWS).float()
+    found = [(gain, _noise(channels, rows, gain)) for gain in gains]
+    return min(found, key=lambda pair: _total(pair[1]))
+
+
+def _noise(channels: _Channels, weight: Tensor, gain: Tensor) -> Noise:
+    """Take each rounding error as uniform over its step, leaving out the common factor of 1/12."""
+    tokens, weight = torch.cat(channels.samples) * gain, weight / gain
+    low, high = (channels.low * gain).min(), (channels.high * gain).max()
+    of_tokens = token_peaks(tokens) / (127 if low < 0 else 255)
+    amplification = weight.square().sum()
+    return Noise(
+        one_range=float(((high - low) * _HEADROOM / 255) ** 2 * amplification),
+        per_token=float(of_tokens.square().mean() * amplification),
+        # Bias correction removes what the tokens' mean would add.
+        weights=float((token_peaks(weight) / 127).square().sum() * tokens.var(0, False).sum()),
+    )
+
+
+def wants_per_token(noise: Noise) -> bool:
+    """Tell whether a few tokens dwarf the rest so far that one range is the wrong form."""
+    return noise.one_range + noise.weights > 3 * (noise.per_token + noise.weights)
+
+
+def _total(noise: Noise) -> float:
+    return min(noise.one_range + noise.weights, 3 * (noise.per_token + noise.weights))
+
+
+def _sample(rows: Tensor, count: int) -> Tensor:
+    places = torch.linspace(0, len(rows) - 1, min(count, len(rows)), dtype=torch.float64)
+    return rows[places.long()]
