@@ -1,6 +1,6 @@
 """Quantize a pretrained sentence encoder or language model for texts of any length.
 
-`minilm` is sentence-transformers/all-MiniLM-L6-v2. At 8 bits it is calibrated. At 4 bits it is
+`minilm` is sentence-transformers/all-MiniLM-L6-v2. At 8 bits one call does it. At 4 bits it is
 also fine-tuned to imitate its float self, which needs no labels. `gpt2` is distilbert/distilgpt2.
 Both are under Apache 2.0, and need transformers. The texts are WordNet's glosses, whose notice is
 data/WORDNET-LICENSE.txt. Every score is that of a file in ONNX Runtime, on held-out texts.
@@ -11,7 +11,7 @@ import copy
 import lzma
 import math
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import onnxruntime
@@ -48,20 +48,22 @@ def export(model: nn.Module, example: Batch, file: Path, target: str | None) -> 
     return qat.export_onnx(model, example, file, target=target, dynamic_shapes=shapes)
 
 
-def outputs_of(file: Path, batches: Sequence[Batch]) -> Iterator[Tensor]:
+def in_runtime(file: Path) -> Callable[[Batch], Tensor]:
+    """Return a function from a batch to the file's first output."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(file, options)
-    for batch in batches:
-        yield torch.from_numpy(session.run(None, {k: v.numpy() for k, v in batch.items()})[0])
+    return lambda batch: torch.from_numpy(
+        session.run(None, {name: x.numpy() for name, x in batch.items()})[0]
+    )
 
 
 class Encoder(nn.Module):
-    """MiniLM with its mean pooling."""
+    """A model like BERT, with mean pooling."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str = MINILM) -> None:
         super().__init__()
-        self.bert = AutoModel.from_pretrained(MINILM, add_pooling_layer=False)
+        self.bert = AutoModel.from_pretrained(name, add_pooling_layer=False)
         self.eval()
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
@@ -101,7 +103,7 @@ def imitate(model: nn.Module, teacher: nn.Module, batches: Sequence[Batch]) -> N
 
 
 def cosines(file: Path, batches: Sequence[Batch], expected: Tensor) -> Tensor:
-    return F.cosine_similarity(torch.cat(list(outputs_of(file, batches))), expected)
+    return F.cosine_similarity(torch.cat(list(map(in_runtime(file), batches))), expected)
 
 
 def minilm(folder: Path, target: str | None, steps: int) -> None:
@@ -119,13 +121,9 @@ def minilm(folder: Path, target: str | None, steps: int) -> None:
         rows.append(f"| {name} | {found.mean():.4f} | {found.min():.4f} | {size} |")
         print(report, rows[-1], sep="\n")
 
-    for name, config in (
-        ("8 bits, static", qat.qconfig()),
-        ("8 bits, dynamic", qat.qconfig(activations="dynamic")),
-        ("4 bits, calibrated", FOUR_BITS),
-    ):
-        model = qat.prepare(copy.deepcopy(floats), calibration[0], config)
-        score(name, qat.calibrate(model, calibration))
+    score("8 bits", qat.quantize(copy.deepcopy(floats), calibration, target=target))
+    model = qat.prepare(copy.deepcopy(floats), calibration[0], FOUR_BITS)
+    score("4 bits, calibrated", qat.calibrate(model, calibration))
     imitate(model, floats, sentences(training, steps, 16, (1, 1, 1, 4)))
     score(f"4 bits, fine-tuned for {steps} steps", model)
     print("\n| | mean cosine to float | least | bytes | smaller by |")
@@ -151,33 +149,20 @@ def perplexity(logits: Iterator[Tensor], batches: Sequence[Batch]) -> float:
 
 
 @torch.no_grad()
-def quantize_language_model(model: nn.Module, batches: Sequence[Batch]) -> None:
-    """Calibrate with the defaults, and give the logits a bias that restores their means.
-
-    A few of GPT-2's last features are huge for every token. They multiply the rounding errors of
-    the output layer's weights, and so shift each word's logit by about the same amount everywhere.
-    """
-
-    def mean_logits() -> Tensor:
-        return torch.stack([model(**batch).logits.mean((0, 1)) for batch in batches]).mean(0)
-
-    goal = mean_logits()
-    model.lm_head.bias = nn.Parameter(torch.zeros_like(goal))
-    qat.calibrate(qat.prepare(model, batches[0]), batches)
-    model.lm_head.bias += goal - mean_logits()
-
-
-@torch.no_grad()
 def gpt2(folder: Path, target: str | None) -> None:
     (training, held_out), model = glosses(), language_model()
-    calibration, test = passages(training, 4), passages(held_out, 16)
+    calibration, tuning = passages(training, 4), passages(training[4000:], 4)
+    test = passages(held_out, 16)
     float_bytes = sum(p.nbytes for p in model.parameters())
     best = perplexity((model(**batch).logits for batch in test), test)
 
-    quantize_language_model(model, calibration)
+    def metric(model: nn.Module) -> float:
+        return -perplexity((model(**batch).logits for batch in tuning), tuning)
+
+    qat.quantize(model, calibration, metric=metric, max_drop=0.02, target=target)
     qat.summary(model)
     print(report := export(model, calibration[0], folder / "distilgpt2.onnx", target))
-    found = perplexity(outputs_of(report.path, test), test)
+    found = perplexity(map(in_runtime(report.path), test), test)
     print(f"Perplexity: {found:.2f}, against {best:.2f} in float ({found / best - 1:+.1%}).")
     print(f"The file is {float_bytes / report.size:.2f}x smaller than {float_bytes:,} bytes.")
 
