@@ -21,10 +21,11 @@ from leanstep.qat._export.collect import Collector
 from leanstep.qat._export.float32 import WithoutAutocast, on_cpu_in_float32, to_cpu_float32
 from leanstep.qat._export.lower import Lowered
 from leanstep.qat._export.names import free_name, name_inputs, name_outputs
+from leanstep.qat._export.optimize import optimize
 from leanstep.qat._export.probe import Probe
 from leanstep.qat._export.publish import publish, weights_name
 from leanstep.qat._export.report import ExportReport
-from leanstep.qat._export.write import Layout, optimize, trace, write, write_float
+from leanstep.qat._export.write import Layout, trace, write, write_float
 from leanstep.qat._nested import named_tensors, tensors
 from leanstep.qat._place.plan import Plan, in_use
 from leanstep.qat._place.survey import Findings

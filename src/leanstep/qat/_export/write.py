@@ -13,7 +13,6 @@ import torch
 
 from leanstep.qat._export.axes import Axes, Feed, name_symbols
 from leanstep.qat._export.lower import Lowered
-from leanstep.qat._export.lower_experts import expand_experts
 from leanstep.qat._export.lower_layers import OPSET
 from leanstep.qat._export.names import rename_ends
 from leanstep.qat._export.twins import choose
@@ -54,14 +53,6 @@ class Layout(NamedTuple):
     external: bool = False
 
 
-def optimize(model: Any) -> None:
-    from onnxscript import optimizer
-
-    optimizer.remove_unused_nodes(model)  # It would work on those too.
-    optimizer.optimize_ir(model, should_fold=_may_fold)
-    expand_experts(model.graph)
-
-
 def write_float(model: Any, names: list[str], file: Path) -> None:
     """Save an optimized model as it is without quantization. This changes the model."""
     from onnxscript import ir
@@ -83,6 +74,8 @@ def write(model: Any, lowered: Lowered, layout: Layout, file: Path) -> None:
     _pack_nibbles(graph, {f"q.{name}" for name in lowered.q.nibbles})
     if not target.symmetric:
         _keep_float_layers(graph)
+    if target.onnx_runtime:
+        _transpose_tied_weights(graph)
     rename_ends(graph, layout.names)
     add_guards(graph, target, layout.limits)
     for node in graph.all_nodes():
@@ -124,11 +117,25 @@ def _program(lowered: Lowered, feed: Feed, axes: Axes, batched: list[bool]) -> A
     return program
 
 
-def _may_fold(node: Any) -> bool | None:
-    """Keep the optimizer from turning our integers back into floats, or copying our constants."""
-    stored = (x.name for x in node.inputs if x is not None and x.is_initializer())
-    noisy = node.op_type == "Split"  # It can't fold one, and logs a warning for each that it tries.
-    return False if noisy or any(name.startswith("q.") for name in stored) else None
+def _transpose_tied_weights(graph: Any) -> None:
+    """Have ONNX Runtime transpose a table for the layer that it is tied to, as it loads the file.
+
+    Its Gemm would otherwise do that in memory which it never gives back.
+    """
+    from onnxscript import ir
+
+    for node in [n for n in graph if n.op_type == "Gemm" and n.attributes.get_int("transB", 0)]:
+        if (source := node.inputs[1].producer()) is None or source.op_type != "DequantizeLinear":
+            continue
+        integers, *grid = source.inputs
+        if any(user.op_type == "Gather" for user in integers.consumers()):
+            turned = ir.node("Transpose", [integers])
+            weight = ir.node("DequantizeLinear", [*turned.outputs, *grid], {"axis": 1})
+            graph.insert_before(node, [turned, weight])
+            node.replace_input_with(1, weight.outputs[0])
+            del node.attributes["transB"]
+            if not source.outputs[0].uses():
+                graph.remove(source, safe=True)
 
 
 def _keep_float_layers(graph: Any) -> None:
