@@ -11,6 +11,7 @@ from leanstep.qat._nested import map_tensors, tensors
 from leanstep.qat._objects import Opened, copy_objects
 from leanstep.qat._simulate.observers import Observer
 from leanstep.qat._simulate.session import Session, evaluating
+from leanstep.qat._simulate.state import Quantizer
 
 Inputs = tuple[Any, ...] | Mapping[str, Any]
 
@@ -64,7 +65,7 @@ def serving(model: nn.Module) -> Iterator[None]:
     buffers = [
         (module, name, buffer, buffer.clone())
         for module in model.modules()
-        if not isinstance(module, Observer)
+        if not isinstance(module, Observer | Quantizer)
         for name, buffer in module.named_buffers(recurse=False)
         if buffer.layout == torch.strided and not buffer.is_meta
     ]

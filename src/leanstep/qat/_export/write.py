@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from leanstep.qat._export.axes import Axes, Feed, name_symbols
+from leanstep.qat._export.gains import fold_gains
 from leanstep.qat._export.lower import Lowered
 from leanstep.qat._export.lower_experts import expand_experts
 from leanstep.qat._export.lower_layers import OPSET
@@ -77,6 +78,7 @@ def write(model: Any, lowered: Lowered, layout: Layout, file: Path) -> None:
     from leanstep.qat._export.guards import add_guards
 
     choose(model, floats=False)
+    fold_gains(model, {f"q.{own['gain']}" for own in lowered.q.groups.values() if "gain" in own})
     graph = model.graph
     _pack_nibbles(graph, {f"q.{name}" for name in lowered.q.nibbles})
     if not lowered.target.symmetric:
