@@ -24,7 +24,6 @@ nav:
       - tracing.md
   - Shipping:
       - quantization.md
-      - quantization-accuracy.md
       - quantization-export.md
   - Background:
       - catch-up.md
