@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from leanstep.qat._export.axes import Axes, Feed, name_symbols
+from leanstep.qat._export.gains import fold_gains
 from leanstep.qat._export.lower import Lowered
 from leanstep.qat._export.lower_layers import OPSET
 from leanstep.qat._export.names import rename_ends
@@ -70,6 +71,7 @@ def write(model: Any, lowered: Lowered, layout: Layout, file: Path) -> None:
     from leanstep.qat._export.guards import add_guards
 
     choose(model, floats=False)
+    fold_gains(model, {f"q.{own['gain']}" for own in lowered.q.groups.values() if "gain" in own})
     graph, target = model.graph, lowered.target
     _pack_nibbles(graph, {f"q.{name}" for name in lowered.q.nibbles})
     if not target.symmetric:
