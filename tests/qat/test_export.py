@@ -348,5 +348,6 @@ def test_an_outlier_does_not_spoil_a_layer_that_takes_floats(group_size, file):
     plain, x = nn.Linear(80, 8), torch.randn(8, 80)
     x[:, ::16], plain.weight.data[:, ::16] = 1000, 0
     config = qat.qconfig(activations=None, group_size=group_size)
-    qat.export_onnx(calibrated(copy.deepcopy(plain), x, config=config), (x,), file)
+    report = qat.export_onnx(calibrated(copy.deepcopy(plain), x, config=config), (x,), file)
+    assert report.integer_ops == {"MatMulNBits": 1}  # The weights stay integers in memory.
     assert distance(run(file, x)[0], plain(x)) < 0.02

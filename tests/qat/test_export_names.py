@@ -97,10 +97,17 @@ def test_the_example_in_a_container_is_left_alone():
     assert (batch.value.max(), log) == (1, [])
 
 
+class Slotted:
+    __slots__ = ("value",)
+
+    def __init__(self, value):
+        self.value = value
+
+
 @pytest.mark.parametrize(
     ("argument", "message"),
     [
-        (SimpleNamespace(value=torch.ones(2, 3)), "batch is a SimpleNamespace, whose tensors"),
+        (Slotted(torch.ones(2, 3)), "batch is a Slotted, whose tensors"),
         (SimpleNamespace(value=[[1.0, 2.0, 3.0]]), "holds no tensor"),
     ],
 )

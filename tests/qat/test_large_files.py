@@ -71,3 +71,10 @@ def test_only_the_replaced_graphs_weights_are_removed(file):
     export(file, outputs=1)
     assert len(list(file.parent.iterdir())) == 3
     assert holds(kept, first)
+
+
+def test_any_weights_go_beside_the_file_on_request(file):
+    model = calibrated(nn.Linear(200, 4), X)
+    qat.export_onnx(model, (X,), file, external_data=True)
+    assert file.with_name("model.onnx.data").stat().st_size >= 800
+    assert holds(file, model(X))

@@ -20,7 +20,7 @@ def name_inputs(model: nn.Module, example: Example) -> dict[str, Tensor]:
             raise TypeError(
                 f"export_onnx: the argument {path} is a {type(leaf).__name__}, whose tensors would "
                 "become constants of the file. Pass tensors alone or in tuples, lists, dicts or "
-                "dataclasses."
+                "dataclasses, or each in one attribute of an object that is a whole argument."
             )
     named = named_tensors(arguments)
     if not named:
