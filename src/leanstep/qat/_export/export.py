@@ -27,6 +27,7 @@ from leanstep.qat._export.publish import publish, weights_name
 from leanstep.qat._export.report import ExportReport
 from leanstep.qat._export.write import Layout, trace, write, write_float
 from leanstep.qat._nested import named_tensors, tensors
+from leanstep.qat._objects import Opened
 from leanstep.qat._place.plan import Plan, in_use
 from leanstep.qat._place.survey import Findings
 from leanstep.qat._simulate.forward import Reading, plan_of
@@ -217,7 +218,8 @@ class _Export:
         collector = Collector(findings or Findings(self.plan), self.target)
         with WithoutAutocast():
             outputs = run("export_onnx", self.model, self.example, collector)
-        _check_example(self.model, collector, outputs)
+        _check_path(self.model, collector, self.example)
+        _check_example(collector, outputs)
         check_filled(self.example, outputs)
         lowered = Lowered(self.model, self.plan, collector.constants, self.target, self.example)
         return lowered, name_outputs(outputs, taken=self.feed)
@@ -273,15 +275,21 @@ def _check_environment(path: Path) -> None:
         raise FileNotFoundError(f"export_onnx: there is no folder {path.parent}. Create it first.")
 
 
-def _check_example(model: nn.Module, collector: Collector, outputs: object) -> None:
+def _check_path(model: nn.Module, collector: Collector, example: Example) -> None:
     gone = merged_away(model, collector.plan)
     paths = collector.path, collector.plan.path
     taken, prepared = ([key for key in path if key.anchor.module not in gone] for path in paths)
+    if any(isinstance(x, Opened) for x in (*example.args, *example.kwargs.values())):
+        reached = set(taken)  # A cache may spare layers, as it does those of a cross-attention.
+        prepared = [key for key in prepared if key in reached]
     if taken != prepared:
         raise ValueError(
             "export_onnx: the example takes another path through the model than the one that "
             "prepare saw, and a file holds one path. Pass inputs that take the same branches."
         )
+
+
+def _check_example(collector: Collector, outputs: object) -> None:
     if norm := collector.unfoldable(outputs):
         raise ValueError(
             f"export_onnx: prepare folded the batch norm {norm} into the layer before it, but "
