@@ -160,11 +160,11 @@ def find_ranges(
     spare_outliers: bool,
 ) -> None:
     """Replace all ranges but the fixed ones, and leave in float what one scale would ruin."""
-    unused = dict.fromkeys(plan.replaced(), "the layers after it round their own inputs")
-    unused |= plan.unsafe
     for quantize in set(plan.quantizers.values()) - fixed:
         if not isinstance(quantize, SmoothedInput):
-            quantize._in_float = unused.get(quantize, "")
+            quantize._in_float = plan.unsafe.get(quantize, "")
+    for quantize in plan.replaced() - plan.unsafe.keys():
+        quantize._in_float = "the layers after it round their own inputs"
     findings = _observe(caller, model, plan, examples, fixed)
     harmful = findings.unlike_ranges() | (findings.outliers() if spare_outliers else {})
     for quantize, reason in harmful.items():

@@ -36,14 +36,16 @@ def relative_error(results: Iterable[list[Tensor]], expected: Sequence[list[Tens
 def real_positions(model: nn.Module, batch: Example) -> Callable[[Tensor], Tensor]:
     """Return a function that drops the padded positions of a tensor shaped (batch, length, ...).
 
-    Masks are known by their names. True marks padding in a `padding_mask`, and a token in others.
+    True marks padding in an argument named like `padding_mask`, and a token in `attention_mask`.
+    Any other `mask` may mean either, so it counts only if a whole row is True, as padding never is.
     """
     arguments = inspect.signature(model.forward).bind_partial(*batch.args).arguments
     keep: dict[torch.Size, Tensor] = {}
     for name, mask in named_tensors(arguments | batch.kwargs):
-        if "mask" in name and mask.dim() == 2 and ((mask == 0) | (mask == 1)).all():
+        if name.endswith("mask") and mask.dim() == 2 and ((mask == 0) | (mask == 1)).all():
             real = mask == (0 if "pad" in name else 1)
-            if real.any(1).all():
+            known = "pad" in name or "attention" in name or real.all(1).any()
+            if known and real.any(1).all():
                 keep[mask.shape] = real & keep.get(mask.shape, real)
     return lambda x: x[keep[x.shape[:2]].to(x.device)] if x.shape[:2] in keep else x
 

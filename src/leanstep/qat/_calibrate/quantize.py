@@ -143,8 +143,8 @@ def _metric_drop(
     """Return a function that measures the share of the float model's score that is lost."""
 
     def score() -> float:
-        result = metric(model)
-        model.eval()  # The metric may have ended with model.train().
+        with serving(model):  # Each call gets the same random numbers.
+            result = metric(model)
         try:
             return float(result)
         except (TypeError, ValueError, RuntimeError) as error:

@@ -57,7 +57,7 @@ class _Watcher(Simulation):
         site = None if key is None else self.plan.sites.get(key)
         if site is not None and site.smoothed is not None:
             linear = call.as_linear() if kind is Kind.MATMUL else call
-            x = self.real(linear.input)
+            x = self.real(linear.input) if linear.input.dim() > 2 else linear.input
             tokens = x.reshape(-1, x.shape[-1]).float()
             if not tokens.sum().isfinite():
                 tokens = tokens[tokens.isfinite().all(1)]
