@@ -79,6 +79,24 @@ def test_outliers_stay_integer_and_the_file_agrees(target, file, quick_export):
     assert sum(node.input[1].endswith("_gain") for node in products) == 2  # `down`, and the table.
 
 
+@pytest.mark.parametrize("shape", [(32, 16), (4, 8, 16)])
+@pytest.mark.parametrize("tapped", [False, True])
+def test_a_gain_folds_into_the_layer_before_unless_another_reads_it(
+    shape, tapped, file, quick_export
+):
+    class Tapped(nn.Sequential):
+        def forward(self, x):
+            hidden = self[0](x)
+            return self[2](self[1](hidden)), hidden if tapped else None
+
+    plain, x = Tapped(*mlp()[:3]), torch.randn(shape)
+    plain[0].weight.data[0] *= 100
+    plain[2].weight.data[:, 0] /= 100
+    report = qat.export_onnx(qat.quantize(plain, [x]), (x,), file)
+    assert (report.float_ops["Mul"], report.integer_ops["QGemm"]) == (1 + tapped, 2)
+    assert report.error < 1e-3
+
+
 def test_the_bias_makes_up_for_the_rounded_weights():
     plain, x = nn.Linear(64, 8, bias=False), 50 + torch.randn(4096, 64)
     model = qat.prepare(copy.deepcopy(plain), (x,), qat.qconfig(weight_bits=4))
@@ -166,6 +184,15 @@ def test_a_saved_model_computes_what_it_did():
     model = qat.prepare(Language().double(), (saved["ids"],)).eval()
     model.load_state_dict(saved["state"])
     torch.testing.assert_close(model(saved["ids"]), saved["outputs"])
+
+
+def test_fixed_ranges_stay_and_the_file_still_agrees(file, quick_export):
+    model = qat.calibrate(qat.prepare(mlp(), (x := torch.randn(32, 16),)), [x])
+    model[0].activation_fake_quant.apply(qat.disable_observer)
+    state = snapshot(model[4].apply(qat.disable_observer).weight_fake_quant)
+    assert summary(qat.quantize(model, [x])).count("smoothed 8-bit input") == 3
+    assert_same_state(model[4].weight_fake_quant, state)
+    assert qat.export_onnx(model, (x,), file).error < 1e-3
 
 
 def test_it_trains_on_and_calibrate_keeps_the_forms():
