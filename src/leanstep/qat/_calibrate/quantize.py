@@ -116,7 +116,7 @@ def _choose_forms(
     def loss() -> float:
         with overriding(plan.quantizers.values(), fake_quant_enabled=True), regridded(plan, target):
             found = drop()
-        _say(f"a drop of {found:.3%} with {_integer_share(plan)}")
+        _say(f"a drop of {found:.3g} with {_integer_share(plan)}")
         return found
 
     def progress(count: int) -> None:
