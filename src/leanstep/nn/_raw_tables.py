@@ -92,7 +92,8 @@ class RawTables(nn.Module):
             numbers = torch.arange(len(self._modes), device=inputs[0].ids.device)
             joined_offsets([inputs[column] for column in self._modes], numbers, self._label)
         for name, table in tables.items():
-            if table._limits.max_rows is not None and len(tables) > 1:
+            admits = isinstance(table, DynamicEmbedding)  # A converted model's tables don't.
+            if admits and table._limits.max_rows is not None and len(tables) > 1:
                 table._check_room(self._ids(name, inputs))
 
     def _has_one_bag(self, name: str, inputs: Inputs) -> bool:

@@ -5,6 +5,7 @@ docs/quantization.md is the manual.
 """
 
 from leanstep.qat._calibrate.calibrate import calibrate, sensitivity
+from leanstep.qat._convert.convert import convert
 from leanstep.qat._export.export import export_onnx
 from leanstep.qat._export.report import ExportReport
 from leanstep.qat._place.prepare import prepare
@@ -32,6 +33,7 @@ __all__ = [
     "MovingAverageObserver",
     "QConfig",
     "calibrate",
+    "convert",
     "default_qat_qconfig",
     "disable_fake_quant",
     "disable_observer",

@@ -54,6 +54,7 @@ _KINDS = {
     for owner in ((F,) if kind in (Kind.LOOKUP, Kind.NORM) else (F, torch, Tensor))
     if hasattr(owner, name)
 }
+_SPELLINGS = {func: func.__name__ for func in _KINDS}  # Dynamo can't read a builtin's name.
 _NUMPY_NAMES = {"dim": "axis", "keepdim": "keepdims"}  # Torch takes these too.
 _SIGNATURES = {f: inspect.signature(f) for f in (F.embedding, F.embedding_bag, F.batch_norm)}
 
@@ -67,7 +68,7 @@ class Call(NamedTuple):
 
     @property
     def name(self) -> str:
-        return getattr(self.func, "__name__", "function")
+        return _SPELLINGS.get(self.func) or getattr(self.func, "__name__", "function")
 
     def run(self) -> Any:
         return self.func(*self.args, **self.kwargs)

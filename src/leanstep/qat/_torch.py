@@ -2,11 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Container, Iterator
-from types import CodeType, FunctionType
-from typing import Any
+from types import CodeType, FunctionType, SimpleNamespace
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
+from torch._C._dynamo import eval_frame
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import checkpoint
@@ -14,16 +15,20 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 __all__ = [
     "BatchNorm",
+    "all_or_none_compiled",
     "attention_with",
     "base_of",
     "checkpointed_functions",
     "in_backward",
     "is_plain_memory",
+    "run_while_tracing",
     "size_assumptions",
     "synchronising_group",
+    "traced_frame",
     "version",
 ]
 
+_F = TypeVar("_F", bound=Callable[..., Any])
 _REENTRANT = checkpoint.CheckpointFunction.forward.__code__
 _CHECKPOINT_FILE = _REENTRANT.co_filename
 
@@ -75,7 +80,9 @@ def attention_with(project: Callable[..., torch.Tensor]) -> Callable[..., Any]:
         "linear": lambda *given: project("out_proj", *given),
     }
     original = F.multi_head_attention_forward
-    return FunctionType(original.__code__, vars(F) | replaced, argdefs=original.__defaults__)
+    names = vars(F) | replaced
+    del names["__name__"]  # Or Dynamo would look the others up in that module.
+    return FunctionType(original.__code__, names, argdefs=original.__defaults__)
 
 
 def synchronising_group() -> Any:
@@ -101,6 +108,34 @@ def checkpointed_functions(until: Container[CodeType]) -> Iterator[tuple[object,
             if region is not None:
                 yield region, "recompute_fn"
         frame = frame.f_back
+
+
+def run_while_tracing(function: _F) -> _F:
+    """Do `torch.compiler.assume_constant_result`, which would import Dynamo for everyone."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def traced_frame() -> Any:
+    """Return the frame that Dynamo is tracing, with its callers, as Python's own would look."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    def frame(tx: Any) -> Any:
+        if tx is None:
+            return None
+        where = {"f_lineno": tx.lineno, "f_lasti": tx.current_instruction.offset}
+        return SimpleNamespace(
+            f_code=tx.f_code, f_globals=tx.f_globals, f_back=frame(tx.parent), **where
+        )
+
+    return frame(InstructionTranslator.current_tx().output.current_tx)
+
+
+def all_or_none_compiled(function: _F) -> _F:
+    """Unless Dynamo traces this function whole, as part of its caller, keep it out of all within."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
 
 
 def size_assumptions(program: torch.export.ExportedProgram) -> tuple[list[list[Any]], list[Any]]:

@@ -89,6 +89,7 @@ class Placement:
     def _place_layer(self, node: Node) -> None:
         site, config, end = self.site(node), self.config_of(node), node
         assert config is not None
+        site.origin = node.weights[0].origin
         if node.kind is Kind.LINEAR:
             site.group_size = config.group_size
         made = {i: self._weight_quantizer(node, config, w) for i, w in node.weights.items()}

@@ -37,6 +37,15 @@ class Key(NamedTuple):
     nth: int
 
 
+class Origin(NamedTuple):
+    """Where a weight lies: in a parameter, or in its transpose, from some row on."""
+
+    parameter: str
+    start: int
+    rows: int
+    transposed: bool
+
+
 @dataclass(eq=False)
 class Site:
     """What happens at one place.
@@ -52,6 +61,7 @@ class Site:
         tied: The place of the layer that has this table for its weight.
         norm: The name of the batch norm that folds into a layer.
         output: The quantizer of the result.
+        origin: Where a layer's weight or a table lies, unless it is computed.
     """
 
     operands: dict[int, FakeQuantize] = field(default_factory=dict)
@@ -64,6 +74,7 @@ class Site:
     tied: Key | None = None
     norm: str | None = None
     output: FakeQuantize | None = None
+    origin: Origin | None = None
 
     @property
     def source(self) -> FakeQuantize | None:

@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from leanstep.qat._example import Example, run, serving
 from leanstep.qat._nested import tensors
 from leanstep.qat._ops import Call, Kind, multiply_adds
-from leanstep.qat._place.plan import Key, Plan
+from leanstep.qat._place.plan import Key, Origin, Plan
 from leanstep.qat._place.survey import magnitudes
 from leanstep.qat._simulate.branches import calling_frame, line_of
 from leanstep.qat._simulate.session import Session
@@ -46,6 +46,7 @@ class Weight(NamedTuple):
     name: str
     values: Tensor
     parameter: str | None
+    origin: Origin | None
 
 
 @dataclass(eq=False, repr=False)
@@ -196,14 +197,25 @@ class _Tracer(Session):
         base = base_of(values)
         parameter = self._names.get(id(base)) if base.numel() == values.numel() else None
         local = next((name for name, p in module.named_parameters() if p is base), parameter)
-        return Weight(
-            (local if parameter and local else default).replace(".", "_"), values, parameter
-        )
+        name = (local if parameter and local else default).replace(".", "_")
+        return Weight(name, values, parameter, _origin(values, base, self._names.get(id(base))))
 
     def _is_as_before(self, module: nn.Module, weight: Weight) -> bool:
         """Tell whether one quantizer can serve this call's weight and the earlier calls'."""
         first = self._first_weights.setdefault((module, weight.name), weight.values)
         return first is weight.values or torch.equal(first, weight.values)
+
+
+def _origin(values: Tensor, base: Tensor, name: str | None) -> Origin | None:
+    if name is not None and (values.shape[1:], values.stride()) == (base.shape[1:], base.stride()):
+        start, rest = divmod(values.storage_offset() - base.storage_offset(), base.stride(0) or 1)
+        return None if rest else Origin(name, int(start), len(values), False)
+    if name is not None and (values.shape[::-1], values.stride()[::-1]) == (
+        base.shape,
+        base.stride(),
+    ):
+        return Origin(name, 0, len(values), True) if base.dim() == 2 else None
+    return None
 
 
 def _value_sources(call: Call, given: list[Tensor]) -> list[Tensor]:

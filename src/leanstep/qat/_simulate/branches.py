@@ -22,9 +22,9 @@ class Line(NamedTuple):
     number: int
 
 
-def calling_frame() -> FrameType:
+def calling_frame(innermost: FrameType | None = None) -> FrameType:
     """Return the frame that called the torch function which a session is handling."""
-    frame = inspect.currentframe()
+    frame = innermost or inspect.currentframe()
     while frame is not None and frame.f_code.co_name != "__torch_function__":
         frame = frame.f_back
     while frame is not None and (

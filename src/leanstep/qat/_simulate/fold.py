@@ -72,6 +72,18 @@ def to_integers(
 
 
 @torch.no_grad()
+def unfolded_integers(
+    quantize: FakeQuantize, weight: Tensor, norm: BatchNorm | None
+) -> tuple[Tensor, Tensor]:
+    """Return `fake_quantize_weight` as int8 and a scale for each channel. `norm` is yet to run."""
+    norm = None if quantize.per_channel else norm
+    integers, scale, _ = to_integers(quantize, weight, None, norm, None)
+    if norm is not None:
+        scale = (scale / _gain(norm)).nan_to_num(0, 0, 0)  # Where gamma is 0, any weight will do.
+    return integers, scale.expand(len(weight))
+
+
+@torch.no_grad()
 def bias_rounding(
     quantize: FakeQuantize,
     channels: int,

@@ -176,11 +176,15 @@ class Simulation(Session):
         weight, norm = call.by_output_channel(kind, call.get(1, "weight")), self.plan.norm_of(site)
         rounded = fake_quantize_weight(quantize, to_groups(weight, site.group_size), norm)
         rounded = from_groups(rounded, weight.shape[1], site.group_size)
-        call, source = call.put(1, "weight", call.by_output_channel(kind, rounded)), site.source
+        call = call.put(1, "weight", call.by_output_channel(kind, rounded))
+        return self._round_bias(call, site, quantize, len(weight))
+
+    def _round_bias(self, call: Call, site: Site, quantize: FakeQuantize, channels: int) -> Call:
+        source, norm = site.source, self.plan.norm_of(site)
         if quantize.training or source is None or not (quantize._rounds() and source._rounds()):
             return call
         # Evaluation rounds the bias too, as export will. At low bit widths that is not negligible.
-        error = bias_rounding(quantize, len(weight), call.get(2, "bias"), norm, source.scale)
+        error = bias_rounding(quantize, channels, call.get(2, "bias"), norm, source.scale)
         if site.norm is None:
             return _shift_bias(call, 2, error)
         self._bias_errors[site.norm] = error

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_exporting
+from torch.compiler import is_compiling
 
 from leanstep.qat._simulate import kernels
 
@@ -87,7 +87,7 @@ def snap(x: Tensor, grid: Grid, bounds: Bounds, *, may_clip: bool, inplace: bool
     that the grid spans `x`, that there are no bounds and that the scale isn't learned.
     """
     grid = grid.along_rows_of(x)
-    if is_exporting():  # The graph would hold `_Snap.forward`'s in-place tricks.
+    if is_compiling():  # The graph would hold `_Snap.forward`'s in-place tricks.
         rounded = grid.within(bounds).integers(x.to(grid.scale.dtype)) * grid.scale
         return x.copy_(rounded) if inplace else rounded.to(x.dtype)
     return _Snap.apply(x, grid.scale, grid, bounds, may_clip, inplace)

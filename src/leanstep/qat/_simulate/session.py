@@ -61,6 +61,9 @@ def active_session() -> "Session | None":
     return _active.session
 
 
+_attention = attention_with(lambda *given: _active.session._project(*given))  # type: ignore[union-attr]
+
+
 class Session(TorchFunctionMode, ABC):
     """One forward pass of one model, on one thread."""
 
@@ -98,7 +101,7 @@ class Session(TorchFunctionMode, ABC):
             return call.run()
         if func is F.multi_head_attention_forward and self._placing:
             with self, self._places(False):
-                return attention_with(self._project)(*call.args, **call.kwargs)
+                return _attention(*call.args, **call.kwargs)
         kind = classify(call) if self._placing else Kind.OTHER
         if kind in (Kind.MOVE, Kind.OTHER):
             return self.handle(call, kind, None)

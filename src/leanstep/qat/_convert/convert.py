@@ -1,0 +1,98 @@
+"""`convert`."""
+
+import copy
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from leanstep.qat._convert import state
+from leanstep.qat._convert.encode import integer_weights
+from leanstep.qat._convert.keyed import KeyedTable
+from leanstep.qat._convert.serve import Conversion
+from leanstep.qat._convert.weight import IntegerWeight
+from leanstep.qat._place.plan import Plan
+from leanstep.qat._simulate.forward import Forward, plan_of
+from leanstep.qat._simulate.switches import disable_observer
+from leanstep.qat._simulate.tables import is_keyed, is_sharded
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+@torch.inference_mode(False)  # The weights must outlive any such block.
+@torch.no_grad()
+def convert(model: Model) -> Model:
+    """Return a copy of a prepared model that stores and computes with integers, for inference.
+
+    The copy has the model's class, is in `eval()`, and computes what the simulation does there.
+    Tables keep integer rows. Linear layers with a quantized input multiply integers on a CPU with
+    AVX-512 VNNI, where torch has a kernel for that. Other layers round as the simulation does, and
+    compute in float. `summary` tells which is which. The prepared model is left as it is.
+
+    A model without ranges converts too, to load a converted model's state dict. It can't run
+    until it has.
+
+    Args:
+        model: A model from `prepare` or `quantize`.
+
+    Examples:
+        >>> from leanstep.qat import prepare
+        >>> ids = torch.tensor([[3, 999]])
+        >>> prepared = prepare(nn.EmbeddingBag(1000, 64), (ids,))
+        >>> table = convert(prepared)
+        >>> table.state_dict()["weight.rows"].shape
+        torch.Size([1000, 72])
+        >>> torch.allclose(table(ids), prepared(ids), atol=1e-5)
+        True
+    """
+    plan = plan_of("convert", model)
+    _check(model, plan)
+    # What `deepcopy` finds in `memo` it takes for the copy, so no float table is ever copied.
+    memo: dict[int, Any] = {
+        id(weight): nn.Parameter(integers, requires_grad=False)
+        for weight, integers in integer_weights(model, plan)
+    }
+    keyed = {name: module for name, module in model.named_modules() if is_keyed(module)}
+    for name, table in keyed.items():
+        quantize = plan.table_of(name)
+        memo[id(table)] = KeyedTable(table, None if quantize is None else quantize.bits)
+    for table in keyed.values():
+        kept = {k: v for k, v in vars(table).items() if "hook" in k or k in ("forward", "_modules")}
+        vars(memo[id(table)]).update(copy.deepcopy(kept, memo))
+    converted = copy.deepcopy(model, memo)
+    plan, forwards = converted.forward.plan, {}
+    for name, module in converted.named_modules():
+        if isinstance(forward := vars(module).get("forward"), Forward):
+            forwards[name] = forward.replaced
+        if hasattr(module, "max_norm") and isinstance(module.weight, IntegerWeight):
+            module.max_norm = None  # The rows were stored within it.
+    converted.eval().requires_grad_(False).apply(disable_observer).zero_grad()
+    converted._conversion = Conversion(plan, forwards)
+    converted._conversion.install(converted)
+    state.add_hooks(converted)
+    return converted
+
+
+def _check(model: nn.Module, plan: Plan) -> None:
+    for name, quantize in plan.in_use().items():
+        if not quantize.fake_quant_enabled:
+            raise ValueError(
+                f"convert: {name} is switched off. Call model.apply(qat.enable_fake_quant)."
+            )
+    for name, module in model.named_modules():
+        label = name or "the model"
+        if is_sharded(module):
+            raise ValueError(
+                f"convert: {label} is sharded, so this rank has only some of its rows. Load the "
+                "checkpoint into an unsharded model in one process, and convert that."
+            )
+        if is_keyed(module) and not type(module).forward.__module__.startswith("leanstep."):
+            raise TypeError(
+                f"convert: {label} is a dynamic table with a `forward` of its own, which its "
+                "integer form would lose. Put that code in a module that holds the table."
+            )
+        if name in plan.calls and not isinstance(vars(module).get("forward"), Forward):
+            raise ValueError(
+                f"convert: {label} was replaced, or its `forward` wrapped, after qat.prepare. "
+                "Undo that, or prepare the model as it is now."
+            )

@@ -1,0 +1,240 @@
+"""Converted models, against the simulation that they were made from."""
+
+import copy
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load, load_file, save
+from torch import nn
+
+from leanstep import optim, qat
+from leanstep.nn import DynamicEmbedding, DynamicEmbeddingBag, EmbeddingCollection
+
+from .models import (
+    Everything,
+    Mixture,
+    Net,
+    Projection,
+    assert_same_state,
+    calibrated,
+    distance,
+    images,
+    randomise_norms,
+    snapshot,
+    summary,
+)
+
+SAVED = Path(__file__).parent / "data" / "converted-format-1.safetensors"
+
+
+class Ranker(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.items, self.tags = nn.Embedding(50, 8), nn.EmbeddingBag(30, 7, mode="sum")
+        self.top = nn.Sequential(nn.Linear(15, 12), nn.BatchNorm1d(12), nn.ReLU(), nn.Linear(12, 3))
+
+    def forward(self, ids):
+        return self.top(torch.cat([self.items(ids[:, 0]), self.tags(ids)], 1))
+
+
+class Decoder(nn.Module):
+    """A tied table, attention, and a layer whose weight is transposed."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.head = nn.Embedding(30, 20), nn.Linear(20, 30, bias=False)
+        self.attention = nn.MultiheadAttention(20, 2, batch_first=True)
+        self.mix, self.norm = Projection(20, 20), nn.LayerNorm(20)
+        self.head.weight = self.words.weight
+
+    def forward(self, ids):
+        x = self.words(ids)
+        return self.head(self.norm(x + self.mix(self.attention(x, x, x)[0])))
+
+
+class Scorer(nn.Module):
+    """Scores against its own table, and calls one layer twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.items, self.tower = nn.Embedding(30, 16), nn.Linear(16, 16)
+
+    def forward(self, ids):
+        return self.tower(self.tower(self.items(ids)).tanh()) @ self.items.weight.T
+
+
+def some_ids(count=16):
+    return torch.randint(30, (count, 4))
+
+
+def floats_in(model):
+    state = model.state_dict()
+    return [name for name, x in model.named_parameters() if x.dim() > 1 and name in state]
+
+
+def reloaded(converted, model, inputs, config=qat.default_qat_qconfig):
+    fresh = qat.convert(qat.prepare(model, inputs, config))
+    fresh.load_state_dict(load(save(converted.state_dict())))
+    return fresh
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, phases=[Phase.generate])
+@given(
+    bits=st.sampled_from([8, 4]),
+    width=st.sampled_from([7, 8]),
+    mode=st.sampled_from(["sum", "mean", "max"]),
+    padding=st.sampled_from([None, 2]),
+    bags=st.lists(st.lists(st.integers(0, 4), max_size=4), min_size=1, max_size=4),
+    last=st.booleans(),
+    weighted=st.booleans(),
+    dtype=st.sampled_from([torch.int32, torch.int64]),
+    size=st.sampled_from([1e-9, 1.0, 1e6]),
+)
+def test_bags_agree(bits, width, mode, padding, bags, last, weighted, dtype, size):
+    weight = torch.randn(5, width) * size
+    options = {"mode": mode, "padding_idx": padding, "include_last_offset": last}
+    table = nn.EmbeddingBag.from_pretrained(weight, **options)
+    ids = torch.tensor([i for bag in bags for i in bag], dtype=dtype)
+    edges = torch.tensor([0, *map(len, bags)]).cumsum(0).to(dtype)
+    weights = torch.rand(len(ids)) if weighted and mode == "sum" else None
+    inputs = ids, edges if last else edges[:-1], weights
+    qat.prepare(table, (torch.tensor([[1]]),), qat.qconfig(embedding_bits=bits))
+    torch.testing.assert_close(qat.convert(table)(*inputs) / size, table(*inputs) / size)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("max_norm", [None, 1.0])
+def test_a_table_is_small_and_agrees(bits, max_norm):
+    table, ids = nn.Embedding(30, 8, max_norm=max_norm), some_ids()
+    converted = qat.convert(qat.prepare(table, (ids,), qat.qconfig(embedding_bits=bits)))
+    assert converted.state_dict()["weight.rows"].nbytes == 30 * (bits + 8)
+    for each in (ids, ids[0, 0], ids[:0], ids.T, ids.int()):
+        torch.testing.assert_close(converted(each), table(each))
+    rows = table(torch.arange(30))
+    for index in (ids - 30, 3, -1, slice(2, None, 3), (slice(None), 1), rows[:, 0] > 0):
+        torch.testing.assert_close(converted.weight[index], rows[index])
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+@pytest.mark.parametrize(
+    ("ids", "offsets"), [([5], [0]), ([-1], [0]), ([1, 2], [1]), ([1], [0, 3])]
+)
+def test_bad_ids_and_offsets_are_refused(bits, mode, ids, offsets):
+    table = nn.EmbeddingBag(5, 8, mode=mode)
+    qat.prepare(table, (torch.tensor([[1]]),), qat.qconfig(embedding_bits=bits))
+    with pytest.raises((IndexError, RuntimeError)):
+        qat.convert(table)(torch.tensor(ids), torch.tensor(offsets))
+
+
+OURS = {
+    "dynamic": lambda: DynamicEmbedding(8, padding_idx=3),
+    "bag": lambda: DynamicEmbeddingBag(8),
+    "padded bag": lambda: DynamicEmbeddingBag(8, padding_idx=3),
+    "collection": lambda: EmbeddingCollection(
+        {"a": (40, 8), "b": (None, 8), "c": (40, 7), "d": (None, 7)}
+    ),
+}
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("make", OURS.values(), ids=OURS)
+def test_our_tables_agree_and_load(make, bits):
+    config, unseen = qat.qconfig(embedding_bits=bits), some_ids() + 3
+    model = qat.prepare(make(), (some_ids(),), config)
+    optimizer = optim.AdamW(model.parameters(), lr=0.1)
+    for _ in range(3):  # Rows fall behind.
+        optimizer.zero_grad()
+        model(some_ids(4)).sin().sum().backward()
+        optimizer.step()
+    converted = qat.convert(model)
+    assert not floats_in(converted)
+    torch.testing.assert_close(converted(unseen), model.eval()(unseen))
+    assert torch.equal(reloaded(converted, make(), (unseen,), config)(unseen), converted(unseen))
+
+
+CONFIGS = {
+    "static": qat.qconfig(),
+    "dynamic": qat.qconfig(activations="dynamic"),
+    "weights": qat.qconfig(activations=None),
+    "narrow": qat.qconfig(4, 5, 4, per_channel=False, learned=True),
+    "groups": qat.qconfig(4, group_size=16),
+}
+
+
+@pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
+@pytest.mark.parametrize("make", [Ranker, Decoder, Scorer])
+def test_layers_agree_and_load(make, config):
+    model = calibrated(make(), ids := some_ids(), config=config)
+    state, converted = snapshot(model), qat.convert(model)
+    assert_same_state(model, state)
+    assert type(converted) is make
+    assert not floats_in(converted)
+    with torch.inference_mode():
+        assert distance(converted(ids), model(ids)) < 1e-5
+    assert torch.equal(reloaded(converted, make(), (ids,), config)(ids), converted(ids))
+
+
+@pytest.mark.parametrize("config", ["static", "narrow"])
+@pytest.mark.parametrize(
+    ("make", "inputs"),
+    [(Everything, lambda: (images(),)), (Mixture, lambda: (images(), some_ids(8) % 12))],
+)
+def test_what_stays_float_computes_what_was_simulated(make, inputs, config):
+    model = calibrated(randomise_norms(make()), *(x := inputs()), config=CONFIGS[config])
+    converted = qat.convert(model)
+    torch.testing.assert_close(converted(*x), model(*x))
+    torch.testing.assert_close(reloaded(converted, make(), x, CONFIGS[config])(*x), model(*x))
+
+
+def test_a_float_layer_keeps_the_weight_that_it_shares_with_a_table():
+    model = calibrated(Decoder(), ids := some_ids(), config=qat.qconfig(overrides={"head": None}))
+    converted = qat.convert(model)
+    assert floats_in(converted) == ["words.weight"]
+    assert distance(converted(ids), model(ids)) < 1e-5
+
+
+@pytest.mark.parametrize(("make", "config"), [(Ranker, "narrow"), (Decoder, "dynamic")])
+def test_it_compiles_to_one_graph(make, config):
+    converted = qat.convert(calibrated(make(), ids := some_ids(), config=CONFIGS[config]))
+    torch.compiler.reset()
+    compiled = torch.compile(converted, fullgraph=True, backend="aot_eager")
+    assert distance(compiled(ids), converted(ids)) < 1e-5
+
+
+def test_copies_and_casts():
+    converted = qat.convert(calibrated(Decoder(), ids := some_ids(), config=CONFIGS["weights"]))
+    expected = converted(ids)
+    for other in (copy.deepcopy(converted), pickle.loads(pickle.dumps(converted))):
+        assert torch.equal(other.share_memory()(ids), expected)
+        assert distance(other.double()(ids), expected.double()) < 1e-5
+        assert not floats_in(other)
+        other.load_state_dict(converted.state_dict())
+        assert other.head.weight is other.words.weight
+
+
+def test_what_is_refused():
+    model, ids = qat.prepare(Ranker(), (some_ids(),)), some_ids()
+    with pytest.raises(RuntimeError, match="had no range"):
+        qat.convert(model)(ids)
+    converted = qat.convert(qat.calibrate(model, [ids]))
+    state, expected = converted.state_dict(), converted(ids)
+    with pytest.raises(RuntimeError, match="can't be written to"):
+        converted.items.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="not the state of a converted model"):
+        converted.load_state_dict(model.state_dict())
+    with pytest.raises(RuntimeError, match="format 2"):
+        converted.load_state_dict(state | {"integer_format": torch.tensor(2)})
+    with pytest.raises(RuntimeError, match=r"tags\.weight\.rows is torch\.uint8\[3, 15\]"):
+        converted.load_state_dict(state | {"tags.weight.rows": state["tags.weight.rows"][:3]})
+    assert torch.equal(converted(ids), expected)
+    for other in (Ranker(), converted):
+        with pytest.raises(ValueError, match="not a prepared model"):
+            qat.convert(other)
+    with pytest.raises(ValueError, match="switched off"):
+        qat.convert(model.apply(qat.disable_fake_quant))
