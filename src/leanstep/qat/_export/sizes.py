@@ -12,15 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from leanstep.qat._calibrate.harm import relative_error
-from leanstep.qat._export.axes import FIXED_BATCH, Axes, Feed, cannot_vary
+from leanstep.qat._export.axes import FIXED_BATCH, Axes, Feed, Place, cannot_vary, resized
 from leanstep.qat._export.runtime import OnnxRuntime, Runner
 from leanstep.qat._ops import Call, Kind
 from leanstep.qat._place.plan import Key
 from leanstep.qat._simulate.forward import Reading
 from leanstep.qat._torch import size_assumptions
 
-Place = tuple[str, int]  # An input, and one of its axes.
 Simulate = Callable[[Feed], list[Tensor]]
+Resize = Callable[[Feed, list[Place], int], Feed]
 
 # The model is run at sizes up to this, or up to twice the example's. Larger ones may not fit.
 _LARGEST_TRIED = 1025
@@ -105,27 +105,39 @@ def _with_sound_bags(call: Call) -> Call:
     return call.put(0, "input", ids[: offsets[-1]]).put(8, "per_sample_weights", weights)
 
 
-def resized(feed: Feed, places: list[Place], size: int) -> Feed:
-    """Cut these axes of these inputs to a size, or extend them by repeating their last entries."""
-    other = dict(feed)
-    for given, axis in places:
-        index = torch.arange(size).clamp(max=feed[given].shape[axis] - 1)
-        other[given] = other[given].index_select(axis, index)
-    return other
-
-
-def check_assumptions(
-    runner: Runner, feed: Feed, assumptions: Assumptions, simulate: Simulate, tolerance: float
+def check_sizes(
+    runner: Runner,
+    feed: Feed,
+    axes: Axes,
+    assumptions: Assumptions,
+    resize: Resize,
+    simulate: Simulate,
+    tolerances: tuple[float, float],
 ) -> None:
-    """Refuse a file that gives other values than the model. Either may fail instead."""
-    for places, size in assumptions.trials:
+    """Refuse a file unless it is the model at another size of each named axis, and at each trial.
+
+    At a trial, which has the second tolerance, either of the two may fail instead.
+    """
+    compared = []
+    for failure, other, expected in _variations(feed, axes, resize, simulate):
         try:
-            results = runner(other := resized(feed, places, size))
+            results = runner(other)
+        except Exception as cause:
+            raise failure from cause
+        if relative_error([results], [expected]) > tolerances[0]:
+            raise failure
+        compared.append([x.shape for x in other.values()])
+    for places, size in assumptions.trials:
+        other = resize(feed, places, size)
+        if [x.shape for x in other.values()] in compared:
+            continue
+        try:
+            results = runner(other)
             expected = simulate(other)
         except Exception:
             continue
         found, wanted = ([x.flatten() for x in each] for each in (results, expected))
-        if relative_error([found], [wanted]) > tolerance:
+        if relative_error([found], [wanted]) > tolerances[1]:
             given, axis = places[0]
             raise ValueError(
                 f"export_onnx: where axis {axis} of {given} has a size of {size}, the file doesn't "
@@ -153,21 +165,8 @@ def check_another_batch(runner: OnnxRuntime, feed: Feed) -> None:
             raise failure
 
 
-def check_named_axes(
-    runner: Runner, feed: Feed, axes: Axes, simulate: Simulate, tolerance: float
-) -> None:
-    """Refuse a file unless it is the model at another size of each named axis."""
-    for failure, other, expected in _variations(feed, axes, simulate):
-        try:
-            results = runner(other)
-        except Exception as cause:
-            raise failure from cause
-        if relative_error([results], [expected]) > tolerance:
-            raise failure
-
-
 def _variations(
-    feed: Feed, axes: Axes, simulate: Simulate
+    feed: Feed, axes: Axes, resize: Resize, simulate: Simulate
 ) -> Iterator[tuple[ValueError, Feed, list[Tensor]]]:
     """For each named axis, yield inputs of another size with the model's results on them.
 
@@ -184,7 +183,7 @@ def _variations(
         others = [other for other in (size + 1, size - 1, 2 * size, size // 2) if 0 < other != size]
         for where, other in ((where, other) for where in (places[name], alike) for other in others):
             try:
-                expected = simulate(inputs := resized(feed, where, other))
+                expected = simulate(inputs := resize(feed, where, other))
             except ValueError:
                 continue
             why = f"at a size of {other} the file doesn't compute what the model does"
