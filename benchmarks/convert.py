@@ -65,7 +65,11 @@ def lookups(floats: nn.Module, known: Tensor, bag: int | None) -> Iterator[tuple
         steps |= {name: cycling(table, batches, edges) for name, table in peers.items()}
         columns.append(quick_race(steps))
     for name, table in (ours | peers).items():
-        yield name, *(f"{1e3 * times[name]:.1f}" for times in columns), f"{megabytes(table):.0f}"
+        yield (
+            name,
+            *(f"{1e3 * times[name]:.1f}" for times in columns),
+            "" if name in peers else f"{megabytes(table):.0f}",
+        )
 
 
 def minilm() -> Iterator[tuple[str, ...]]:
@@ -76,9 +80,9 @@ def minilm() -> Iterator[tuple[str, ...]]:
     )
     small = {name: x[:1, :16] for name, x in large.items()}
     models = {"float": floats}
-    for activations in ("static", "dynamic"):
-        model = qat.prepare(copy.deepcopy(floats), large, qat.qconfig(activations=activations))
-        models[f"calibrate, {activations}"] = qat.convert(qat.calibrate(model, calibration))
+    model = qat.prepare(copy.deepcopy(floats), large)
+    models["calibrate"] = qat.convert(qat.calibrate(model, calibration))
+    models["quantize"] = qat.convert(qat.quantize(copy.deepcopy(floats), calibration))
     columns = [
         quick_race({name: partial(model, **batch) for name, model in models.items()}, warmup=1)
         for batch in (small, large)

@@ -14,11 +14,11 @@ from torch import nn
 
 from leanstep import optim, qat
 from leanstep.nn import DynamicEmbedding, DynamicEmbeddingBag, EmbeddingCollection
+from leanstep.qat._convert import linear
 
 from .models import (
     Everything,
     Mixture,
-    Net,
     Projection,
     assert_same_state,
     calibrated,
@@ -66,6 +66,31 @@ class Scorer(nn.Module):
 
     def forward(self, ids):
         return self.tower(self.tower(self.items(ids)).tanh()) @ self.items.weight.T
+
+
+class Bare(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows = nn.Parameter(torch.randn(40, 8))
+
+    def forward(self, ids):
+        return F.embedding(ids[:, 0], self.rows) + F.embedding_bag(ids, self.rows)
+
+
+class Saved(nn.Module):
+    """Has each stored form: rows of 8 and 4 bits, raw ids, and smoothed and 4-bit layers."""
+
+    CONFIG = qat.qconfig(
+        overrides={"tags": qat.qconfig(4, 8, 4), "head": qat.qconfig(4, group_size=16)}
+    )
+
+    def __init__(self):
+        super().__init__()
+        self.users, self.tags = DynamicEmbedding(8), nn.EmbeddingBag(30, 7)
+        self.mix, self.head = Projection(15, 20), nn.Linear(20, 3)
+
+    def forward(self, ids):
+        return self.head(self.mix(torch.cat([self.users(ids[:, 0]), self.tags(ids)], 1)).tanh())
 
 
 def some_ids(count=16):
@@ -132,7 +157,8 @@ def test_bad_ids_and_offsets_are_refused(bits, mode, ids, offsets):
         qat.convert(table)(torch.tensor(ids), torch.tensor(offsets))
 
 
-OURS = {
+TABLES = {
+    "bare": Bare,
     "dynamic": lambda: DynamicEmbedding(8, padding_idx=3),
     "bag": lambda: DynamicEmbeddingBag(8),
     "padded bag": lambda: DynamicEmbeddingBag(8, padding_idx=3),
@@ -143,8 +169,8 @@ OURS = {
 
 
 @pytest.mark.parametrize("bits", [8, 4])
-@pytest.mark.parametrize("make", OURS.values(), ids=OURS)
-def test_our_tables_agree_and_load(make, bits):
+@pytest.mark.parametrize("make", TABLES.values(), ids=TABLES)
+def test_other_tables_agree_and_load(make, bits):
     config, unseen = qat.qconfig(embedding_bits=bits), some_ids() + 3
     model = qat.prepare(make(), (some_ids(),), config)
     optimizer = optim.AdamW(model.parameters(), lr=0.1)
@@ -180,6 +206,39 @@ def test_layers_agree_and_load(make, config):
     assert torch.equal(reloaded(converted, make(), (ids,), config)(ids), converted(ids))
 
 
+@pytest.mark.parametrize("has_kernel", [True, False])
+@pytest.mark.parametrize("per_token", [False, True])
+@pytest.mark.parametrize("make", [Ranker, Decoder, Scorer])
+def test_smoothed_layers_agree_and_load(make, per_token, has_kernel, monkeypatch):
+    monkeypatch.setattr(linear, "_HAS_VNNI", has_kernel)
+    model = qat.quantize(make().eval(), [ids := some_ids()], max_drop=0.1)
+    for name, module in model.named_modules():
+        if name.endswith("smoothed_fake_quant"):
+            module.per_token = per_token
+    converted = qat.convert(model)
+    assert not floats_in(converted)
+    assert ("0.0% of the multiply" not in summary(converted).replace("100.0", "")) == has_kernel
+    assert distance(converted(ids), model(ids)) < 1e-5
+    assert torch.equal(reloaded(converted, make(), (ids,))(ids), converted(ids))
+
+
+def test_a_state_of_format_1_loads():
+    state, converted = (
+        load_file(SAVED),
+        qat.convert(qat.prepare(Saved(), (some_ids(),), Saved.CONFIG)),
+    )
+    ids, expected = state.pop("ids"), state.pop("expected")
+    converted.load_state_dict(state)
+    torch.testing.assert_close(converted(ids), expected)
+
+
+def test_the_summary_shows_what_is_computed_in_float():
+    model = calibrated(Mixture(), images(), some_ids(8) % 12)
+    stored, _, rest = summary(qat.convert(model)).partition("Stored in float, and rounded")
+    assert "down" in stored.partition("Stored as integers, computed in float")[2].split()
+    assert "gru" in rest.partition("In float")[0].split()
+
+
 @pytest.mark.parametrize("config", ["static", "narrow"])
 @pytest.mark.parametrize(
     ("make", "inputs"),
@@ -205,6 +264,27 @@ def test_it_compiles_to_one_graph(make, config):
     torch.compiler.reset()
     compiled = torch.compile(converted, fullgraph=True, backend="aot_eager")
     assert distance(compiled(ids), converted(ids)) < 1e-5
+
+
+class Optional(Ranker):
+    """Has an add that the example doesn't make, and a graph break."""
+
+    def forward(self, ids, shift=None, pause=False):
+        x = torch.cat([self.items(ids[:, 0]), self.tags(ids)], 1)
+        if pause:
+            torch._dynamo.graph_break()
+        if shift is not None:
+            x = x + shift
+        return self.top(x + x.flip(1))
+
+
+@pytest.mark.parametrize("pause", [False, True])
+def test_a_compiled_model_rounds_at_the_simulations_places(pause):
+    model = calibrated(Optional(), ids := some_ids())
+    torch.compiler.reset()
+    compiled = torch.compile(qat.convert(model), fullgraph=not pause, backend="eager")
+    shift = torch.full((15,), 0.5)
+    assert distance(compiled(ids, shift, pause), model(ids, shift)) < 1e-5
 
 
 def test_copies_and_casts():

@@ -20,6 +20,7 @@ __all__ = [
     "base_of",
     "checkpointed_functions",
     "in_backward",
+    "int8_product",
     "is_plain_memory",
     "run_while_tracing",
     "size_assumptions",
@@ -31,6 +32,9 @@ __all__ = [
 _F = TypeVar("_F", bound=Callable[..., Any])
 _REENTRANT = checkpoint.CheckpointFunction.forward.__code__
 _CHECKPOINT_FILE = _REENTRANT.co_filename
+
+#: Multiplies two int8 matrices, and sums in int32.
+int8_product = torch._int_mm
 
 
 def in_backward() -> bool:
@@ -132,7 +136,7 @@ def traced_frame() -> Any:
 
 
 def all_or_none_compiled(function: _F) -> _F:
-    """Unless Dynamo traces this function whole, as part of its caller, keep it out of all within."""
+    """Unless Dynamo traces this function whole, within its caller, keep it out of all within."""
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
     return function

@@ -8,8 +8,8 @@ from torch import nn
 
 from leanstep.qat._convert import state
 from leanstep.qat._convert.encode import integer_weights
+from leanstep.qat._convert.install import Conversion
 from leanstep.qat._convert.keyed import KeyedTable
-from leanstep.qat._convert.serve import Conversion
 from leanstep.qat._convert.weight import IntegerWeight
 from leanstep.qat._place.plan import Plan
 from leanstep.qat._simulate.forward import Forward, plan_of

@@ -10,6 +10,7 @@ from leanstep.qat._convert.matrix import IntegerMatrix
 from leanstep.qat._convert.rows import ROWS_AT_ONCE, IntegerRows
 from leanstep.qat._convert.weight import IntegerWeight, Layout
 from leanstep.qat._place.plan import Key, Origin, Plan, Site, in_use
+from leanstep.qat._simulate.fake_quant import FakeQuantize
 from leanstep.qat._simulate.fold import unfolded_integers
 from leanstep.qat._simulate.grid import from_groups, to_groups
 from leanstep.qat._simulate.tables import is_keyed
@@ -39,8 +40,22 @@ def integer_weights(model: nn.Module, plan: Plan) -> Iterator[tuple[Tensor, Inte
             yield weight, encoded
 
 
+def stored_weight(model: nn.Module, site: Site) -> IntegerWeight | None:
+    """Return a site's weight in a converted model, if it is stored as integers."""
+    if site.origin is None:
+        return None
+    owner, _, name = site.origin.parameter.rpartition(".")
+    weight = model.get_submodule(owner)._parameters.get(name)
+    return weight if isinstance(weight, IntegerWeight) else None
+
+
+def rounds_weights(plan: Plan, site: Site) -> bool:
+    tied = None if site.tied is None else plan.sites[site.tied].weight
+    return any(map(in_use, (*site.weights, tied)))
+
+
 def _read_in_float(model: nn.Module, plan: Plan) -> set[int]:
-    """Return the ids of the weights of layers that run without quantizers, or have their own form."""
+    """Return the ids of the weights of layers without quantizers, and of dynamic tables."""
     quantized = {
         k.anchor.module for k, site in plan.sites.items() if site.weights and k.anchor.inside
     }
@@ -70,22 +85,34 @@ def _table(model: nn.Module, weight: Tensor, sites: list[Site]) -> IntegerRows |
 
 def _matrix(plan: Plan, weight: Tensor, sites: list[Site]) -> IntegerMatrix | None:
     """Join the integers of the layers that share out a parameter's rows, as attention's do."""
-    pieces: dict[Origin, tuple[Tensor, Tensor]] = {}
-    layouts = set()
+    pieces: dict[Origin, tuple[Tensor, ...]] = {}
+    layouts, is_smoothed = set(), any(in_use(site.smoothed) for site in sites)
     for site in sites:
-        quantize, origin, size = in_use(site.weight), site.origin, site.group_size
+        quantize, origin = in_use(site.weight), site.origin
         if quantize is None or origin is None:
             return None
         rows = weight.detach().t() if origin.transposed else weight.detach()
-        rows = rows[origin.start : origin.start + origin.rows].flatten(1)
-        integers, scale = unfolded_integers(quantize, to_groups(rows, size), plan.norm_of(site))
-        piece = from_groups(integers, rows.shape[1], size), scale
+        piece = _parts(plan, site, quantize, rows[origin.start : origin.start + origin.rows])
+        piece = piece if is_smoothed else (*piece[:2], *(x[:0] for x in piece[2:]))
         if not all(map(torch.equal, pieces.setdefault(origin, piece), piece)):
             return None
-        layouts.add(Layout(quantize.bits, size or 0, int(origin.transposed)))
+        bits, gains = 4 if quantize.bits <= 4 else 8, is_smoothed * len(rows) // origin.rows
+        layouts.add(Layout(bits, site.group_size or 0, int(origin.transposed), gains))
     layout, origins = layouts.pop(), sorted(pieces)
     ends = [0, *(origin.start + origin.rows for origin in origins)]
     if layouts or ends != [*(origin.start for origin in origins), weight.shape[layout.transposed]]:
         return None
-    integers, scale = (torch.cat(part) for part in zip(*map(pieces.get, origins), strict=True))
-    return IntegerMatrix.encode(integers, scale, weight, layout)
+    parts = zip(*(pieces[origin] for origin in origins), strict=True)
+    return IntegerMatrix.encode(weight, layout, *map(torch.cat, parts))
+
+
+def _parts(plan: Plan, site: Site, quantize: FakeQuantize, weight: Tensor) -> tuple[Tensor, ...]:
+    """Return one layer's integers, scales, gain and correction."""
+    rows, size, smoothed = weight.flatten(1), site.group_size, in_use(site.smoothed)
+    rows = rows if smoothed is None else smoothed.absorb(rows)
+    integers, scale = unfolded_integers(quantize, to_groups(rows, size), plan.norm_of(site))
+    integers = from_groups(integers, rows.shape[1], size)
+    if smoothed is None:
+        return integers, scale, scale.new_ones(rows.shape[1]), scale.new_zeros(len(rows))
+    rounded = (integers * scale[:, None]).to(rows.dtype)
+    return integers, scale, smoothed.gain, smoothed.bias_correction(rows, rounded)

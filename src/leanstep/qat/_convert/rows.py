@@ -19,7 +19,7 @@ _sum_byte_bags = torch.ops.quantized.embedding_bag_byte_rowwise_offsets.default
 
 @final
 class IntegerRows(IntegerWeight):
-    """Each row is its integers, and then its scale and its offset as float32, in one run of bytes."""
+    """Each row is one run of bytes: its integers, and then its scale and offset as float32."""
 
     parts = ("rows",)
     rows: Tensor
@@ -38,7 +38,7 @@ class IntegerRows(IntegerWeight):
 
     def gather(self, ids: Tensor) -> Tensor:
         if self.rows.is_cpu:
-            flat = ids.reshape(-1)
+            flat = ids if ids.dim() == 1 else ids.reshape(-1)
             found = self.sum_bags(flat, torch.arange(flat.numel(), device="cpu"), None)
             return found if ids.dim() == 1 else found.view(*ids.shape, found.shape[1])
         found = F.embedding(ids.flatten(), self.rows)
@@ -79,7 +79,9 @@ class IntegerRows(IntegerWeight):
 
 
 def _as_int64(x: Tensor) -> Tensor:
-    if x.dtype not in (torch.int64, torch.int32) or not x.is_cpu:
+    if x.dtype is torch.int64 and x.is_cpu:
+        return x.contiguous()
+    if x.dtype is not torch.int32 or not x.is_cpu:
         raise TypeError(
             f"A table on the CPU got ids or offsets of {x.dtype} on {x.device}. Pass int64 or "
             "int32 on the CPU."

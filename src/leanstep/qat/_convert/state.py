@@ -1,7 +1,7 @@
 """A converted model's state dict, which is plain tensors that share no memory.
 
 A weight `w` that is stored as integers becomes `w.layout`, and `w.rows` for a table or else
-`w.integers` and `w.scale`. A parameter with several names is saved under the first. The entry
+the parts of an `IntegerMatrix`. A parameter with several names is saved under the first. The entry
 `integer_format` holds the version. Which weights are integers depends on the calibration data, so
 a model that loads the state takes that from the state too.
 """
@@ -71,7 +71,7 @@ def _before_loading(model: nn.Module, state: dict[str, Any], prefix: str, *_: An
         elif key in state and (isinstance(weight, IntegerWeight) or weight in keyed):
             changes.append((weight, like.clone(memory_format=torch.contiguous_format)))
     for table, keys in keyed.values():
-        table.keys = torch.empty_like(keys, device=table.keys.device)
+        table.set_keys(keys)
     for weight, new in changes:
         parameter = nn.Parameter(new, requires_grad=False)
         for name in names[weight]:

@@ -15,14 +15,16 @@ class Layout(NamedTuple):
     """What a weight's stored tensors don't show.
 
     Attributes:
-        bits: The width of its integers.
+        bits: The room for each integer: 8 or 4.
         group_size: How many weights of a row share a scale, or 0 for all.
         transposed: Whether the float weight has its output channels second, as GPT-2's do.
+        gains: How many smoothed layers share out its rows: 0, 1, or attention's 3.
     """
 
     bits: int
     group_size: int = 0
     transposed: int = 0
+    gains: int = 0
 
 
 class BagOptions(NamedTuple):

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import TextIO
+from typing import Any, TextIO, cast
 
 from torch import nn
 
@@ -27,7 +27,7 @@ def summary(model: nn.Module, *, file: TextIO | None = None) -> None:
     of the example that `prepare` saw. Operators that have neither, such as GELU, are not listed.
 
     Args:
-        model: A prepared model.
+        model: A prepared model, or a converted one.
         file: Where to print; by default, standard output.
 
     Examples:
@@ -44,6 +44,9 @@ def summary(model: nn.Module, *, file: TextIO | None = None) -> None:
           3  its override is None
         Quantizers: 2, of which 2 not calibrated and 0 switched off.
     """
+    if hasattr(model, "_conversion"):
+        print(cast(Any, model)._conversion.describe(model), file=file)
+        return
     plan = plan_of("summary", model)
     lines = [
         f"Integer: {_share_of_weights(model, plan):.1%} of the weights, "

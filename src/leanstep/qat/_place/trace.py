@@ -14,7 +14,7 @@ from leanstep.qat._place.plan import Key, Origin, Plan
 from leanstep.qat._place.survey import magnitudes
 from leanstep.qat._simulate.branches import calling_frame, line_of
 from leanstep.qat._simulate.session import Session
-from leanstep.qat._simulate.tables import is_collection, is_keyed
+from leanstep.qat._simulate.tables import is_collection, is_keyed, is_sharded
 from leanstep.qat._torch import BatchNorm, base_of, version
 
 LAYERS: dict[Kind, tuple[type[nn.Module], ...]] = {
@@ -179,7 +179,8 @@ class _Tracer(Session):
             elif self.projection:
                 weight, fits = weight._replace(name=self.projection), True
             elif kind is Kind.LOOKUP:
-                fits = bool(weight.name) and (is_collection(module) or is_keyed(module))
+                is_ours = is_collection(module) or is_keyed(module)
+                fits = bool(weight.name) and (is_ours or _is_bare_table(module, call))
             else:
                 fits = kind is Kind.LINEAR and _is_bare_linear(node, weight, bias)
             weights = {0: weight}
@@ -245,6 +246,12 @@ def _is_own(call: Call, kind: Kind, module: Any, values: Tensor) -> bool:
         return weight.shape == (module.num_embeddings, module.embedding_dim)
     # A subclass may transform its weight first, so identity is too much to ask.
     return len(values) == (module.out_features if kind is Kind.LINEAR else module.out_channels)
+
+
+def _is_bare_table(module: nn.Module, call: Call) -> bool:
+    """Tell whether a module looks rows up in a parameter, as it is."""
+    is_plain = isinstance(call.get(1, "weight"), nn.Parameter) and not call.arguments()["max_norm"]
+    return is_plain and not (isinstance(module, _STOCK_LAYERS) or is_sharded(module))
 
 
 def _is_bare_linear(node: Node, weight: Weight, bias: Tensor | None) -> bool:
