@@ -251,6 +251,13 @@ def test_what_stays_float_computes_what_was_simulated(make, inputs, config):
     torch.testing.assert_close(reloaded(converted, make(), x, CONFIGS[config])(*x), model(*x))
 
 
+@torch.no_grad()
+def test_torchs_transformer_takes_no_fused_path():
+    layer, x = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), torch.randn(4, 5, 16)
+    model = calibrated(layer, x, config=CONFIGS["dynamic"])
+    assert distance(qat.convert(model)(x), model(x)) < 1e-5
+
+
 def test_a_float_layer_keeps_the_weight_that_it_shares_with_a_table():
     model = calibrated(Decoder(), ids := some_ids(), config=qat.qconfig(overrides={"head": None}))
     converted = qat.convert(model)

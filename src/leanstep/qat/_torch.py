@@ -26,6 +26,7 @@ __all__ = [
     "size_assumptions",
     "synchronising_group",
     "traced_frame",
+    "unobserved",
     "version",
 ]
 
@@ -35,6 +36,8 @@ _CHECKPOINT_FILE = _REENTRANT.co_filename
 
 #: Multiplies two int8 matrices, and sums in int32.
 int8_product = torch._int_mm
+#: Within this context, no `TorchFunctionMode` sees a call.
+unobserved = torch._C.DisableTorchFunction
 
 
 def in_backward() -> bool:

@@ -1,15 +1,13 @@
 """Giving a converted model's modules the `forward` that each needs."""
 
 from collections.abc import Callable
-from functools import partial
-from types import MethodType
+from types import CodeType, MethodType
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
+from leanstep.qat._convert.direct import direct_forward
 from leanstep.qat._convert.encode import rounds_weights, stored_weight
-from leanstep.qat._convert.rows import IntegerRows
 from leanstep.qat._convert.serve import Constants, Serving
 from leanstep.qat._convert.summary import describe
 from leanstep.qat._place.plan import Key, Plan, Site, in_use
@@ -38,13 +36,16 @@ class Conversion:
         self.blank = next((name for name, quantize in static if not quantize.calibrated), "")
         sites = {key: site for key, site in plan.sites.items() if _has_work(model, plan, site)}
         is_local = not self.blank and all(_is_local(plan, *each) for each in sites.items())
+        # Unless it is followed, this layer of torch's takes a fused path past its submodules.
+        is_local &= not any(isinstance(m, nn.TransformerEncoderLayer) for m in model.modules())
         followed = {key.anchor.module for key in sites} if is_local else self.forwards
         for name, forward in self.forwards.items():
             module = model.get_submodule(name)
             vars(module).pop("forward", None)
+            forward = forward or direct_forward(module)
             if name in followed:
                 module.forward = Served(self, name, module, forward)
-            elif forward := forward or _direct_lookup(module):
+            elif forward is not None:
                 module.forward = forward
 
     def describe(self, model: nn.Module) -> str:
@@ -63,32 +64,6 @@ def _is_local(plan: Plan, key: Key, site: Site) -> bool:
     return key.anchor.inside and plan.calls[key.anchor.module] == 1 and is_alone
 
 
-def _direct_lookup(module: nn.Module) -> Callable[..., Tensor] | None:
-    """Return a `forward` for a stock table that spares small lookups the trip through torch."""
-    if isinstance(module._parameters.get("weight"), IntegerRows):
-        if type(module) is nn.Embedding:
-            return partial(_embed, module)
-        if type(module) is nn.EmbeddingBag and module.mode == "sum" and module.padding_idx is None:
-            return partial(_sum_bags, module)
-    return None
-
-
-def _embed(module: Any, input: Tensor) -> Tensor:
-    if torch.compiler.is_compiling():
-        return nn.Embedding.forward(module, input)
-    return module._parameters["weight"].gather(input)
-
-
-def _sum_bags(
-    module: Any, input: Tensor, offsets: Any = None, per_sample_weights: Any = None
-) -> Tensor:
-    is_usual = offsets is not None and per_sample_weights is None and not module.include_last_offset
-    is_usual = is_usual and not torch.compiler.is_compiling() and input.is_cpu
-    if is_usual and input.dim() == offsets.dim() == 1 and offsets.numel() and not offsets[0]:
-        return module._parameters["weight"].sum_bags(input, offsets, None)
-    return nn.EmbeddingBag.forward(module, input, offsets, per_sample_weights)
-
-
 class Served:
     """Stands in for one module's `forward`, as `Forward` does in a prepared model."""
 
@@ -100,6 +75,11 @@ class Served:
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         return self.own or MethodType(type(self.module).forward, self.module)
+
+    @property
+    def __code__(self) -> CodeType:
+        """Where the model's `forward` is written, which `torch.export` asks."""
+        return type(self.module).forward.__code__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         plan, session = self.conversion.plan, active_session()

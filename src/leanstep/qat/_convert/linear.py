@@ -42,4 +42,5 @@ def integer_linear(
     output.mul_(grid.scale * weight.scale.view(-1))
     output = output if peaks is None else output.mul_(peaks)
     output = output if bias is None else output.add_(bias)
-    return output.to(x.dtype).view(*x.shape[:-1], -1)
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+    return output.to(dtype).view(*x.shape[:-1], -1)

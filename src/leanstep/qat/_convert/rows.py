@@ -57,12 +57,16 @@ class IntegerRows(IntegerWeight):
         torch._assert_async(~offsets[:1].any(), "embedding_bag: the first offset must be 0")
         if padding >= 0:
             weights = ids != padding if weights is None else weights * (ids != padding)
+        return self.pool(ids, offsets, mode == 1, weights), *(ids.new_empty(0) for _ in range(3))
+
+    def pool(self, ids: Tensor, offsets: Tensor, is_mean: bool, weights: Tensor | None) -> Tensor:
+        """Return the sum or the mean of each bag. A mean's `weights` mark the ids that count."""
         sums = self.sum_bags(ids, offsets, weights)
-        if mode == 1:
-            edges = F.pad(offsets.long(), (0, 1), value=ids.shape[0])
-            edges = edges if weights is None else F.pad(weights.cumsum(0), (1, 0))[edges]
-            sums = sums.div_(edges.diff().clamp_(min=1)[:, None])
-        return sums, *(offsets.new_empty(0) for _ in range(3))
+        if not is_mean:
+            return sums
+        edges = F.pad(offsets.long(), (0, 1), value=ids.shape[0])
+        edges = edges if weights is None else F.pad(weights.cumsum(0), (1, 0))[edges]
+        return sums.div_(edges.diff().clamp_(min=1)[:, None])
 
     def sum_bags(self, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
         """On the CPU, sum the rows of each run of `ids` from its offset on."""

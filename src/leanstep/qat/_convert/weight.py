@@ -116,6 +116,11 @@ class IntegerWeight(Tensor):
         self._map(Tensor.share_memory_)
         return self
 
+    def _stable_hash_for_caching(self) -> str:
+        """Return what a cached graph of torch.compile's depends on."""
+        parts = [(x.shape, x.stride(), x.device) for x in self.stored().values()]
+        return repr((type(self).__name__, self.shape, self.dtype, self.layout_, parts))
+
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return list(self.parts), (self.dtype, self.layout_)
 
