@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from leanstep.qat._export.axes import Axes, Feed, name_symbols
+from leanstep.qat._export.gains import fold_gains
 from leanstep.qat._export.lower import Lowered
 from leanstep.qat._export.lower_experts import expand_experts
 from leanstep.qat._export.lower_layers import OPSET
@@ -45,11 +46,13 @@ class Layout(NamedTuple):
         names: Those of its inputs, and then of its outputs.
         limits: For an input and an axis, the size from which the file fails.
         weights: The name of the file beside it, for weights that are too large to be in it.
+        external: Whether the weights go there whatever their size.
     """
 
     names: list[str]
     limits: Mapping[tuple[str, int], int]
     weights: str
+    external: bool = False
 
 
 def optimize(model: Any) -> None:
@@ -77,12 +80,13 @@ def write(model: Any, lowered: Lowered, layout: Layout, file: Path) -> None:
     from leanstep.qat._export.guards import add_guards
 
     choose(model, floats=False)
-    graph = model.graph
+    fold_gains(model, {f"q.{own['gain']}" for own in lowered.q.groups.values() if "gain" in own})
+    graph, target = model.graph, lowered.target
     _pack_nibbles(graph, {f"q.{name}" for name in lowered.q.nibbles})
-    if not lowered.target.symmetric:
+    if not target.symmetric:
         _keep_float_layers(graph)
     rename_ends(graph, layout.names)
-    add_guards(graph, lowered.target, layout.limits)
+    add_guards(graph, target, layout.limits)
     for node in graph.all_nodes():
         node.metadata_props.clear()  # Stack traces: bulky, and full of the author's paths.
     for value in itertools.chain(graph.inputs, graph.outputs, graph.initializers.values()):
@@ -90,7 +94,7 @@ def write(model: Any, lowered: Lowered, layout: Layout, file: Path) -> None:
     graph.metadata_props.clear()
     _forget_inner_shapes(graph)
     size = sum(v.const_value.nbytes for v in graph.initializers.values() if v.const_value)
-    data = layout.weights if size > _LARGEST_INLINE_WEIGHTS else None
+    data = layout.weights if layout.external or size > _LARGEST_INLINE_WEIGHTS else None
     ir.save(model, file, format="protobuf", external_data=data)
 
 
