@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import TextIO
+from typing import Any, TextIO, cast
 
 from torch import nn
 
@@ -29,7 +29,7 @@ def summary(model: nn.Module, *, file: TextIO | None = None) -> None:
     of the example that `prepare` saw. Operators that have neither, such as GELU, are not listed.
 
     Args:
-        model: A prepared model.
+        model: A prepared model, or a converted one.
         file: Where to print; by default, standard output.
 
     Examples:
@@ -46,6 +46,9 @@ def summary(model: nn.Module, *, file: TextIO | None = None) -> None:
           3  its override is None
         Quantizers: 2, of which 2 not calibrated and 0 switched off.
     """
+    if hasattr(model, "_conversion"):
+        print(cast(Any, model)._conversion.describe(model), file=file)
+        return
     plan = plan_of("summary", model)
     gone = merged_away(model, plan)
     kept = [x for x in plan.operations if re.split(": | [(]", x.label)[0] not in gone]
