@@ -137,7 +137,7 @@ def compare(name: str, folder: Path, target: str | None, with_metric: bool) -> N
         for key, file in files.items()
     ]
     print_table(
-        f"{name}, {list(timed['input_ids'].shape)} tokens, {target=}: quantize took {seconds:.0f} s",
+        f"{name}, {list(timed['input_ids'].shape)} tokens, {target=}: quantize {seconds:.0f} s",
         ("", "speed-up", "of the peer's speed", f"loss in {task.metric}", "file MB"),
         rows,
     )

@@ -53,14 +53,17 @@ def smoothed_product(
     call: Call, parts: dict[str, Tensor], rounding: Callable[[Tensor], Tensor], per_token: bool
 ) -> Tensor:
     """Run a linear layer on its smoothed input, which `rounding` puts on a fixed grid."""
-    x = (call.input * parts["gain"]).reshape(-1, call.input.shape[-1])
+    x = call.input * parts["gain"]
+    x = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
     if per_token:
         peak, unbiased = token_peaks(x), {name: parts[name] for name in parts if name != "bias"}
         rounded = call.put(0, "input", rounding(x / peak))
         output = with_weight(rounded, Kind.LINEAR, unbiased, False, False) * peak + parts["bias"]
     else:
         output = with_weight(call.put(0, "input", rounding(x)), Kind.LINEAR, parts, False, False)
-    return output.reshape(*call.input.shape[:-1], output.shape[1])
+    return (
+        output if call.input.dim() == 2 else output.reshape(*call.input.shape[:-1], output.shape[1])
+    )
 
 
 def dynamic_product(x: Tensor, matrix: Tensor, scale: Tensor, zero: Tensor) -> Tensor:

@@ -78,6 +78,7 @@ def write(model: Any, lowered: Lowered, layout: Layout, file: Path) -> None:
         _keep_float_layers(graph)
     if target.onnx_runtime:
         _transpose_tied_weights(graph)
+        _keep_integer_products(graph)
     rename_ends(graph, layout.names)
     add_guards(graph, target, layout.limits)
     for node in graph.all_nodes():
@@ -146,14 +147,31 @@ def _keep_float_layers(graph: Any) -> None:
     Otherwise ONNX Runtime and OpenVINO make an integer kernel of that layer, even by rounding a
     float weight. That isn't what was simulated, and its int8 weights saturate without VNNI.
     """
-    from onnxscript import ir
-
     for node in list(graph):
         if node.op_type in _LAYERS and _on_grid(node.inputs[0]) and not _on_grid(node.inputs[1]):
-            least = ir.node("Constant", [], {"value_float": -math.inf})
-            copy = ir.node("Max", [node.inputs[0], least.outputs[0]])  # They see through Identity.
-            graph.insert_before(node, [least, copy])
-            node.replace_input_with(0, copy.outputs[0])
+            _copy_input(graph, node)
+
+
+def _keep_integer_products(graph: Any) -> None:
+    """Put a copy between an integer product and a ReLU whose result stays in float.
+
+    ONNX Runtime takes that ReLU for part of the product, and then runs both in float.
+    """
+    for node in list(graph):
+        product = node.inputs[0].producer() if node.op_type in ("Relu", "Clip") else None
+        if product is not None and product.op_type == "Gemm" and _on_grid(product.inputs[0]):
+            users = {user.op_type for user in node.outputs[0].consumers()}
+            if users != {"QuantizeLinear"} or node.outputs[0].is_graph_output():
+                _copy_input(graph, node)
+
+
+def _copy_input(graph: Any, node: Any) -> None:
+    from onnxscript import ir
+
+    least = ir.node("Constant", [], {"value_float": -math.inf})
+    copy = ir.node("Max", [node.inputs[0], least.outputs[0]])  # Runtimes see through Identity.
+    graph.insert_before(node, [least, copy])
+    node.replace_input_with(0, copy.outputs[0])
 
 
 def _on_grid(value: Any) -> bool:
