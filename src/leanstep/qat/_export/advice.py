@@ -89,8 +89,8 @@ def on_float_error(
     name, harm = trials().culprit()
     return (
         f"{lead}. The cause is quantization itself: {name} alone moves them by {harm:.0%}. "
-        "qat.sensitivity ranks all the quantizers, and qat.calibrate(model, batches, "
-        "max_error=...) leaves the worst layers in float. A model that was trained at few bits can "
+        "qat.sensitivity ranks all the quantizers, and qat.quantize(model, batches, "
+        "max_drop=...) finds forms that lose less. A model that was trained at few bits can "
         "be far from its float self and still be good: score it on your task."
     )
 
