@@ -140,7 +140,7 @@ def _noise(channels: _Channels, weight: Tensor, gain: Tensor) -> Noise:
 
 def wants_per_token(noise: Noise) -> bool:
     """Tell whether a few tokens dwarf the rest so far that one range is the wrong form."""
-    return noise.one_range + noise.weights > 3 * (noise.per_token + noise.weights)
+    return noise.one_range + noise.weights >= 3 * (noise.per_token + noise.weights)
 
 
 def _total(noise: Noise) -> float:

@@ -1,7 +1,7 @@
 """The fake quantizer: the one place where training and export get their scales."""
 
 from collections.abc import Callable
-from typing import Any, Self, final
+from typing import Any, ClassVar, Self, final
 
 import torch
 from torch import Tensor, nn
@@ -58,7 +58,7 @@ class FakeQuantize(Quantizer):
     """
 
     _settings = ("bits", "symmetric")
-    _switches = ("fake_quant_enabled", "observer_enabled")
+    _switches: ClassVar[tuple[str, ...]] = ("fake_quant_enabled", "observer_enabled")
 
     def __init__(
         self,
