@@ -17,6 +17,7 @@ _UNLIKE = 16
 # Where outliers set its input's range, a layer's median result is off by more than this share.
 _COARSE = 0.025
 _TOKENS_A_BATCH = 64
+OUTLIERS = "outliers set its range"
 
 
 def magnitudes(operands: Sequence[Tensor]) -> list[float]:
@@ -60,9 +61,7 @@ class Findings:
         for key, errors in self.token_errors.items():
             error, source = float(torch.cat(errors).nanmedian()), self.plan.sites[key].source
             if source is not None and error > _COARSE:
-                found[source] = (
-                    f"outliers set its range, so a typical token would be {error:.1%} off"
-                )
+                found[source] = f"{OUTLIERS}, so a typical token would be {error:.1%} off"
         return found
 
 
