@@ -11,7 +11,7 @@ from leanstep.qat._export.names import free_name
 from leanstep.qat._nested import tensors
 from leanstep.qat._ops import Call, Kind
 from leanstep.qat._place.plan import Key, Site, in_use
-from leanstep.qat._place.survey import Findings, Survey
+from leanstep.qat._place.survey import OUTLIERS, Findings, Survey
 from leanstep.qat._simulate.fake_quant import FakeQuantize
 from leanstep.qat._simulate.fold import to_integers
 from leanstep.qat._simulate.forward import as_smoothed, renormalised
@@ -195,9 +195,9 @@ class Collector(Survey):
         if linear and not site.inputs and quantize.bits <= 4:
             self.constants.nibbles.add(self.constants.groups[key]["integers"])
         if linear and "zero" not in parts:
-            size, leeway = site.group_size, 1 if site.inputs else 3  # It was spared on purpose.
-            rounded = from_groups(quantize(to_groups(values, size)), values.shape[1], size)
-            if needs_remainder(call.input, values, rounded, size, leeway):
+            # An input that was left in float to meet a budget must stay as it was simulated.
+            exact = site.inputs and not any(q._in_float.startswith(OUTLIERS) for q in site.inputs)
+            if exact or needs_remainder(call.input, values, site.group_size):
                 self.constants.remainders.add(key)
 
 

@@ -12,7 +12,7 @@ from leanstep.qat._export.lower_layers import dequantize
 from leanstep.qat._simulate.grid import MIN_SCALE, from_groups, to_groups
 
 _BLOCK = 64  # The kernel keeps several floats for each block of weights. Left alone, it takes 32.
-_LARGEST_ERROR = 0.03
+_LARGEST_ERROR = 0.015  # About twice what rounding the weights to 8 bits does.
 _TOKENS = 64
 
 
@@ -30,15 +30,14 @@ def block_product(
     return (torch.stack([rounded, x - rounded]) @ weight).sum(0)
 
 
-def needs_remainder(
-    x: Tensor, weight: Tensor, rounded: Tensor, group_size: int | None, leeway: float
-) -> bool:
-    """Tell whether rounding `x` moves the product over `leeway` times as far as `rounded` does."""
+def needs_remainder(x: Tensor, weight: Tensor, group_size: int | None) -> bool:
+    """Tell whether rounding `x` in blocks would move a typical token's product by much."""
     x = x.reshape(-1, x.shape[-1])
     x = x[:: max(1, len(x) // _TOKENS)]
-    exact, moved = x @ weight.T, (_rounded(x, group_size or _BLOCK) - x) @ weight.T
-    allowed = min(leeway * (x @ rounded.T - exact).norm(), _LARGEST_ERROR * exact.norm())
-    return bool(moved.norm() > allowed)
+    moved = _rounded(x, group_size or _BLOCK) - x
+    size = torch.std if len(weight) > 1 else torch.norm  # A softmax ignores what logits share.
+    errors = size(moved @ weight.T, dim=1) / size(x @ weight.T, dim=1)
+    return not len(x) or bool(errors.nanmedian() > _LARGEST_ERROR)
 
 
 def _rounded(x: Tensor, size: int) -> Tensor:
