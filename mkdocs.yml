@@ -25,6 +25,7 @@ nav:
   - Shipping:
       - quantization.md
       - quantization-export.md
+      - quantization-convert.md
   - Background:
       - catch-up.md
       - comparison.md

@@ -12,7 +12,8 @@ from leanstep.qat._convert.install import Conversion
 from leanstep.qat._convert.keyed import KeyedTable
 from leanstep.qat._convert.weight import IntegerWeight
 from leanstep.qat._place.plan import Plan
-from leanstep.qat._simulate.forward import Forward, plan_of
+from leanstep.qat._simulate.forward import Forward, is_prepared, plan_of
+from leanstep.qat._simulate.merged import merged_away
 from leanstep.qat._simulate.switches import disable_observer
 from leanstep.qat._simulate.tables import is_keyed, is_sharded
 
@@ -47,30 +48,34 @@ def convert(model: Model) -> Model:
     """
     plan = plan_of("convert", model)
     _check(model, plan)
+    modules = {forward.name: forward.module for forward in _forwards(model)}
     # What `deepcopy` finds in `memo` it takes for the copy, so no float table is ever copied.
     memo: dict[int, Any] = {
         id(weight): nn.Parameter(integers, requires_grad=False)
-        for weight, integers in integer_weights(model, plan)
+        for weight, integers in integer_weights(modules, plan)
     }
-    keyed = {name: module for name, module in model.named_modules() if is_keyed(module)}
+    keyed = {name: module for name, module in modules.items() if is_keyed(module)}
     for name, table in keyed.items():
         quantize = plan.table_of(name)
         memo[id(table)] = KeyedTable(table, None if quantize is None else quantize.bits)
     for table in keyed.values():
         kept = {k: v for k, v in vars(table).items() if "hook" in k or k in ("forward", "_modules")}
         vars(memo[id(table)]).update(copy.deepcopy(kept, memo))
-    converted = copy.deepcopy(model, memo)
-    plan, forwards = converted.forward.plan, {}
-    for name, module in converted.named_modules():
-        if isinstance(forward := vars(module).get("forward"), Forward):
-            forwards[name] = forward.replaced
-        if hasattr(module, "max_norm") and isinstance(module.weight, IntegerWeight):
+    converted: Any = copy.deepcopy(model, memo)
+    for module in converted.modules():
+        if hasattr(module, "max_norm") and isinstance(
+            module._parameters.get("weight"), IntegerWeight
+        ):
             module.max_norm = None  # The rows were stored within it.
     converted.eval().requires_grad_(False).apply(disable_observer).zero_grad()
-    converted._conversion = Conversion(plan, forwards)
-    converted._conversion.install(converted)
+    gone = merged_away(model, plan)
+    converted._conversion = Conversion(memo[id(plan)], _forwards(converted), gone)
     state.add_hooks(converted)
     return converted
+
+
+def _forwards(model: nn.Module) -> list[Forward]:
+    return [each for m in model.modules() if isinstance(each := vars(m).get("forward"), Forward)]
 
 
 def _check(model: nn.Module, plan: Plan) -> None:
@@ -91,8 +96,8 @@ def _check(model: nn.Module, plan: Plan) -> None:
                 f"convert: {label} is a dynamic table with a `forward` of its own, which its "
                 "integer form would lose. Put that code in a module that holds the table."
             )
-        if name in plan.calls and not isinstance(vars(module).get("forward"), Forward):
+        if is_prepared(module) and not isinstance(vars(module).get("forward"), Forward):
             raise ValueError(
-                f"convert: {label} was replaced, or its `forward` wrapped, after qat.prepare. "
-                "Undo that, or prepare the model as it is now."
+                f"convert: the `forward` of {label} was wrapped after qat.prepare. Undo that, as "
+                "Accelerate's unwrap_model(model, keep_fp32_wrapper=False) does."
             )

@@ -25,7 +25,7 @@ def _embed(module: Any, input: Tensor) -> Tensor:
     if is_compiling():
         return nn.Embedding.forward(module, input)
     with unobserved():
-        return module._parameters["weight"].gather(input)
+        return module._parameters["weight"].rows_at(input)
 
 
 def _pool(

@@ -1,7 +1,8 @@
 """Choosing the parameters that integers can stand for, and working those out."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +16,11 @@ from leanstep.qat._simulate.fold import unfolded_integers
 from leanstep.qat._simulate.grid import from_groups, to_groups
 from leanstep.qat._simulate.tables import is_keyed
 
+#: The modules with parameters, by the names that they were prepared under.
+Modules = Mapping[str, nn.Module]
 
-def integer_weights(model: nn.Module, plan: Plan) -> Iterator[tuple[Tensor, IntegerWeight]]:
+
+def integer_weights(modules: Modules, plan: Plan) -> Iterator[tuple[Tensor, IntegerWeight]]:
     """Yield each parameter that all its layers round alike, with its integer form.
 
     Any other stays in float, and each layer that rounds it does so at every call.
@@ -25,27 +29,27 @@ def integer_weights(model: nn.Module, plan: Plan) -> Iterator[tuple[Tensor, Inte
     for key, site in plan.sites.items():
         if site.origin is not None and not site.matrices:
             uses[site.origin.parameter][key] = site
-    parameters, read_in_float = dict(model.named_parameters()), _read_in_float(model, plan)
+    read_in_float = _read_in_float(modules, plan)
     for name, sites in uses.items():
-        weight = parameters.get(name)
+        weight = _parameter(modules, name)
         if weight is None or id(weight) in read_in_float:
             continue
         # A table that is tied to a layer is rounded as that layer's weight.
         own = [site for site in sites.values() if in_use(site.table) or site.tied is None]
-        if all(in_use(site.table) for site in own):
-            encoded = _table(model, weight, own)
-        else:
-            encoded = _matrix(plan, weight, own)
+        is_table = all(in_use(site.table) for site in own)
+        encoded = _table(modules, weight, own) if is_table else _matrix(plan, weight, own)
         if encoded is not None:
             yield weight, encoded
 
 
-def stored_weight(model: nn.Module, site: Site) -> IntegerWeight | None:
+def _parameter(modules: Modules, name: str) -> Tensor | None:
+    owner, _, attribute = name.rpartition(".")
+    return modules[owner]._parameters.get(attribute) if owner in modules else None
+
+
+def stored_weight(modules: Modules, site: Site) -> IntegerWeight | None:
     """Return a site's weight in a converted model, if it is stored as integers."""
-    if site.origin is None:
-        return None
-    owner, _, name = site.origin.parameter.rpartition(".")
-    weight = model.get_submodule(owner)._parameters.get(name)
+    weight = None if site.origin is None else _parameter(modules, site.origin.parameter)
     return weight if isinstance(weight, IntegerWeight) else None
 
 
@@ -54,23 +58,23 @@ def rounds_weights(plan: Plan, site: Site) -> bool:
     return any(map(in_use, (*site.weights, tied)))
 
 
-def _read_in_float(model: nn.Module, plan: Plan) -> set[int]:
+def _read_in_float(modules: Modules, plan: Plan) -> set[int]:
     """Return the ids of the weights of layers without quantizers, and of dynamic tables."""
     quantized = {
         k.anchor.module for k, site in plan.sites.items() if site.weights and k.anchor.inside
     }
     return {
         id(weight)
-        for name, module in model.named_modules()
+        for name, module in modules.items()
         if is_keyed(module) or (name in plan.calls and name not in quantized)
         if is_keyed(module) or not any(module.children())
         for weight in module.parameters(recurse=False)
     }
 
 
-def _table(model: nn.Module, weight: Tensor, sites: list[Site]) -> IntegerRows | None:
+def _table(modules: Modules, weight: Tensor, sites: list[Site]) -> IntegerRows | None:
     bits = {site.table.bits for site in sites if site.table is not None}
-    holders = (m for m in model.modules() if m._parameters.get("weight") is weight)
+    holders: Iterator[Any] = (m for m in modules.values() if m._parameters.get("weight") is weight)
     limits = {(m.norm_type, m.max_norm) for m in holders if hasattr(m, "max_norm")}
     if len(bits) > 1 or len(limits) > 1 or any(s.origin and s.origin.transposed for s in sites):
         return None

@@ -1,17 +1,19 @@
 """Giving a converted model's modules the `forward` that each needs."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from types import CodeType, MethodType
 from typing import Any
 
 from torch import nn
 
 from leanstep.qat._convert.direct import direct_forward
-from leanstep.qat._convert.encode import rounds_weights, stored_weight
+from leanstep.qat._convert.encode import Modules, rounds_weights, stored_weight
 from leanstep.qat._convert.serve import Constants, Serving
 from leanstep.qat._convert.summary import describe
 from leanstep.qat._place.plan import Key, Plan, Site, in_use
 from leanstep.qat._simulate.fake_quant import FakeQuantize
+from leanstep.qat._simulate.forward import Forward
 from leanstep.qat._simulate.session import ModuleCall, active_session
 from leanstep.qat._torch import all_or_none_compiled
 
@@ -20,41 +22,52 @@ class Conversion:
     """What a converted model keeps of its plan, and which of its modules that must follow.
 
     Attributes:
-        forwards: By name, each module that the plan has places in, and any `forward` of its own.
+        modules: Those that the plan has places in.
+        forwards: For each of them, any `forward` of its own.
+        sites: The plan's, less those of adapters that have been merged away.
         blank: The name of a quantizer without a range. If there is one, the model can't run.
         constants: What the layers have worked out at their first calls.
     """
 
-    def __init__(self, plan: Plan, forwards: dict[str, Callable[..., Any] | None]) -> None:
-        self.plan, self.forwards, self.blank = plan, forwards, ""
-        self.constants: dict[Any, Constants] = {}
+    def __init__(self, plan: Plan, prepared: list[Forward], gone: set[str]) -> None:
+        self.plan, self.modules = plan, {each.name: each.module for each in prepared}
+        self.forwards = {each.name: each.replaced for each in prepared}
+        self.sites = {
+            key: site
+            for key, site in plan.sites.items()
+            if key.anchor.module not in gone or (site.weights and not key.anchor.inside)
+        }
+        self.install()
 
-    def install(self, model: nn.Module) -> None:
+    def install(self) -> None:
         """Wrap as few modules as the quantizers in use allow, since following a pass takes time."""
-        plan, self.constants = self.plan, {}
+        plan, modules = self.plan, self.modules
+        self.constants: dict[Any, Constants] = {}
+        used = {q for s in self.sites.values() for q in (*s.weights, *s.inputs, s.output)}
         static = ((n, q) for n, q in plan.in_use().items() if isinstance(q, FakeQuantize))
-        self.blank = next((name for name, quantize in static if not quantize.calibrated), "")
-        sites = {key: site for key, site in plan.sites.items() if _has_work(model, plan, site)}
+        self.blank = next((name for name, q in static if q in used and not q.calibrated), "")
+        sites = {key: site for key, site in self.sites.items() if _has_work(modules, plan, site)}
         is_local = not self.blank and all(_is_local(plan, *each) for each in sites.items())
         # Unless it is followed, this layer of torch's takes a fused path past its submodules.
-        is_local &= not any(isinstance(m, nn.TransformerEncoderLayer) for m in model.modules())
-        followed = {key.anchor.module for key in sites} if is_local else self.forwards
-        for name, forward in self.forwards.items():
-            module = model.get_submodule(name)
+        is_local &= not any(isinstance(m, nn.TransformerEncoderLayer) for m in modules.values())
+        followed = {key.anchor.module for key in sites} if is_local else modules.keys()
+        for name, module in modules.items():
             vars(module).pop("forward", None)
-            forward = forward or direct_forward(module)
+            forward = self.forwards[name] or direct_forward(module)
             if name in followed:
                 module.forward = Served(self, name, module, forward)
             elif forward is not None:
                 module.forward = forward
 
     def describe(self, model: nn.Module) -> str:
-        return describe(model, self.plan)
+        kept = {None, *self.sites.values()}
+        operations = [each for each in self.plan.operations if each.site in kept]
+        return describe(model, self.modules, replace(self.plan, operations=operations))
 
 
-def _has_work(model: nn.Module, plan: Plan, site: Site) -> bool:
+def _has_work(modules: Modules, plan: Plan, site: Site) -> bool:
     if site.table is not None:
-        return rounds_weights(plan, site) and stored_weight(model, site) is None
+        return rounds_weights(plan, site) and stored_weight(modules, site) is None
     return any(map(in_use, (*site.weights, *site.inputs, site.output)))
 
 

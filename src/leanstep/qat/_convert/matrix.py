@@ -58,7 +58,7 @@ class IntegerMatrix(IntegerWeight):
         groups = to_groups(integers, size).mul_(scale.view(-1, 1))
         return from_groups(groups, integers.shape[1], size).contiguous()
 
-    def gather(self, ids: Tensor) -> Tensor:
+    def rows_at(self, ids: Tensor) -> Tensor:
         flat, gains = ids.flatten(), self.layout_.gains
         rows = self._scaled(F.embedding(flat, self.integers), F.embedding(flat, self.scale))
         if gains:

@@ -36,7 +36,7 @@ class IntegerRows(IntegerWeight):
         rows = torch.empty(shape[0], size, dtype=torch.uint8, device=like.device)
         return cls({"rows": rows}, shape, like.dtype, layout)
 
-    def gather(self, ids: Tensor) -> Tensor:
+    def rows_at(self, ids: Tensor) -> Tensor:
         if self.rows.is_cpu:
             flat = ids if ids.dim() == 1 else ids.reshape(-1)
             found = self.sum_bags(flat, torch.arange(flat.numel(), device="cpu"), None)

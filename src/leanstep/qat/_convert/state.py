@@ -27,7 +27,7 @@ def add_hooks(model: nn.Module) -> None:
     model.register_load_state_dict_post_hook(_after_loading)
 
 
-def _names(model: nn.Module) -> dict[Tensor, list[str]]:
+def _names(model: nn.Module) -> dict[nn.Parameter, list[str]]:
     names = defaultdict(list)
     for name, weight in model.named_parameters(remove_duplicate=False):
         names[weight].append(name)
@@ -44,9 +44,10 @@ def _after_saving(model: nn.Module, state: dict[str, Any], prefix: str, _: objec
     state[prefix + _MARK] = torch.tensor(FORMAT_VERSION, device="cpu")
 
 
-def _before_loading(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _before_loading(model: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
     """Give each parameter its saved form, once all have been checked. Torch loads the rest."""
-    version, names, changes = state.pop(prefix + _MARK, None), _names(model), []
+    version, names = state.pop(prefix + _MARK, None), _names(model)
+    changes: list[tuple[nn.Parameter, Tensor]] = []
     if version is not None and int(version) != FORMAT_VERSION:
         raise RuntimeError(
             f"load_state_dict: the integers were saved in format {int(version)}, and this release "
@@ -101,4 +102,4 @@ def _take_integers(state: dict[str, Any], key: str, like: Tensor) -> IntegerWeig
 
 
 def _after_loading(model: Any, _: object) -> None:
-    model._conversion.install(model)
+    model._conversion.install()

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from torch import nn
 
-from leanstep.qat._convert.encode import rounds_weights, stored_weight
+from leanstep.qat._convert.encode import Modules, rounds_weights, stored_weight
 from leanstep.qat._convert.linear import multiplies_integers
 from leanstep.qat._convert.weight import IntegerWeight
 from leanstep.qat._ops import Kind
@@ -16,11 +16,11 @@ _SIMULATED = "Stored in float, and rounded at each call"
 _FLOAT = "In float"
 
 
-def describe(model: nn.Module, plan: Plan) -> str:
+def describe(model: nn.Module, modules: Modules, plan: Plan) -> str:
     sections: dict[str, list[Operation]] = defaultdict(list)
     for operation in plan.operations:
         if operation.multiply_adds or operation.stored or operation.reason:
-            sections[_section(model, plan, operation)].append(operation)
+            sections[_section(modules, plan, operation)].append(operation)
     weights = [weight for weight in model.parameters() if weight.dim() > 1]
     stored = sum(weight.numel() for weight in weights if isinstance(weight, IntegerWeight))
     integer, total = (
@@ -36,11 +36,11 @@ def describe(model: nn.Module, plan: Plan) -> str:
     return "\n".join(lines)
 
 
-def _section(model: nn.Module, plan: Plan, operation: Operation) -> str:
+def _section(modules: Modules, plan: Plan, operation: Operation) -> str:
     site = operation.site
     if site is None:
         return _FLOAT
-    if (weight := stored_weight(model, site)) is None:
+    if (weight := stored_weight(modules, site)) is None:
         return _SIMULATED if rounds_weights(plan, site) else _FLOAT
     is_linear = operation.kind is Kind.LINEAR and multiplies_integers(site, weight)
     return _INTEGER if is_linear or operation.kind is Kind.LOOKUP else _STORED

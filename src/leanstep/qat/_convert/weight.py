@@ -61,33 +61,35 @@ class IntegerWeight(Tensor):
     ) -> None:
         vars(self).update(stored, layout_=layout)
 
-    def gather(self, ids: Tensor) -> Tensor:
+    def rows_at(self, ids: Tensor) -> Tensor:
         """Return some rows as floats, shaped `ids.shape + (width,)`."""
         raise NotImplementedError
 
     def floats(self) -> Tensor:
         """Return the whole weight as an ordinary tensor."""
-        return self.gather(torch.arange(self.shape[0], device=self.device))
+        return self.rows_at(torch.arange(self.shape[0], device=self.device))
 
     def shortcut(self, func: Any, args: Any) -> Any:
         """Return the result of an operator on this weight, or None if it needs all the floats."""
         if self.dim() != 2 or self.layout_.transposed:
             return None
         if func is aten.embedding.default:
-            return self.gather(args[1])
+            return self.rows_at(args[1])
         if func in (aten._embedding_bag.default, aten._embedding_bag_forward_only.default):
             return self._pool(func, *args[1:])
         if func is aten.index_select.default and args[1] in (0, -2):
-            return self.gather(args[2].reshape(-1))
+            return self.rows_at(args[2].reshape(-1))
         if func is aten.index.Tensor and len(args[1]) == 1 and args[1][0].dtype.is_signed:
             ids = args[1][0].to(self.device)
-            return self.gather(ids.where(ids >= 0, ids + self.shape[0]))
+            return self.rows_at(ids.where(ids >= 0, ids + self.shape[0]))
         if func in (aten.slice.Tensor, aten.select.int) and args[1] == 0:
             rows = range(self.shape[0])
             if func is aten.select.int:
-                return self.gather(torch.tensor(rows[args[2]], device=self.device))
+                return self.rows_at(torch.tensor(rows[args[2]], device=self.device))
             rows = rows[slice(*(*args[2:], None, None)[:3])]
-            return self.gather(torch.arange(len(rows), device=self.device) * rows.step + rows.start)
+            return self.rows_at(
+                torch.arange(len(rows), device=self.device) * rows.step + rows.start
+            )
         return None
 
     def _pool(self, func: Any, ids: Tensor, offsets: Tensor, *options: Any) -> Any:
@@ -95,7 +97,7 @@ class IntegerWeight(Tensor):
         *others, padding = BagOptions(*options)
         count = ids.shape[0]
         places = torch.arange(count, dtype=offsets.dtype, device=ids.device)
-        rows = self.gather(ids)
+        rows = self.rows_at(ids)
         if padding < 0:
             return func(rows, places, offsets, *others)
         places = places.masked_fill(ids == padding, count)
@@ -129,7 +131,9 @@ class IntegerWeight(Tensor):
         return cls(stored, shape, *context)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs, first = kwargs or {}, args[0]
         if func._can_decompose():  # Inference mode hands these over whole.
             return func.decompose(*args, **kwargs)
@@ -151,5 +155,5 @@ class IntegerWeight(Tensor):
         args, kwargs = tree_map_only(IntegerWeight, lambda x: x.floats(), (args, kwargs))
         return func(*args, **kwargs)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"{type(self).__name__}(size={tuple(self.shape)}, bits={self.layout_.bits})"

@@ -209,8 +209,10 @@ class _Tracer(Session):
 
 def _origin(values: Tensor, base: Tensor, name: str | None) -> Origin | None:
     if name is not None and (values.shape[1:], values.stride()) == (base.shape[1:], base.stride()):
-        start, rest = divmod(values.storage_offset() - base.storage_offset(), base.stride(0) or 1)
-        return None if rest else Origin(name, int(start), len(values), False)
+        start, rest = divmod(
+            int(values.storage_offset() - base.storage_offset()), base.stride(0) or 1
+        )
+        return None if rest else Origin(name, start, len(values), False)
     if name is not None and (values.shape[::-1], values.stride()[::-1]) == (
         base.shape,
         base.stride(),
