@@ -1,6 +1,8 @@
 """The CPU's one-pass loops, against the torch operators that serve every other tensor."""
 
+import copy
 import math
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -9,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from leanstep.qat import FakeQuantize, MinMaxObserver
+from leanstep.qat import FakeQuantize, MinMaxObserver, MovingAverageObserver
 from leanstep.qat._simulate import kernels
 from leanstep.qat._simulate.grid import UNBOUNDED
 
@@ -47,6 +49,36 @@ def test_the_loops_give_torchs_bits(seed, shape, layout, bounds, odd, flags, thr
     with mock.patch.object(kernels.threads, "count_for", return_value=threads) as launches:
         torch.testing.assert_close(results(), expected, rtol=0, atol=0, equal_nan=True)
     assert launches.call_count >= 3
+
+
+@settings(max_examples=25)
+@given(
+    seed=st.integers(0, 2**31),
+    bounds=st.sampled_from([UNBOUNDED, (0.0, math.inf), (0.0, 6.0), (-1.0, 1.0)]),
+    odd=st.sampled_from(ODD_VALUES),
+    momentum=st.sampled_from([0.01, 0.4, 1.0]),
+    bits=st.integers(2, 8),
+    flags=st.tuples(*[st.booleans()] * 2),
+)
+def test_the_loop_follows_a_range_as_torch_does(seed, bounds, odd, momentum, bits, flags):
+    observer = partial(MovingAverageObserver, momentum)
+    batches = 3 * torch.randn(4, 130, 131, generator=torch.Generator().manual_seed(seed))
+    batches[2].view(-1)[seed % 1000] = odd
+    ours = FakeQuantize(bits, symmetric=flags[0], per_channel=flags[1], observer=observer)
+    ours.sized_for(batches[0])
+
+    def results(quantize, x):
+        y = quantize._apply_to(leaf := x.clone().requires_grad_(), bounds, inplace=False)
+        return y, *torch.autograd.grad(y, leaf, x)
+
+    for x in batches:
+        torchs, found = copy.deepcopy(ours), results(ours, x)
+        with mock.patch.object(kernels, "can_take", return_value=False):
+            results(torchs, x)
+            torch.testing.assert_close(ours.state_dict(), torchs.state_dict(), rtol=1e-6, atol=1e-6)
+            if x.isfinite().all():
+                expected = results(copy.deepcopy(ours).eval(), x)
+                torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 @pytest.fixture

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_exporting
 
-from leanstep.qat._simulate.grid import UNBOUNDED, Bounds, Grid, cover, snap
+from leanstep.qat._simulate import kernels
+from leanstep.qat._simulate.grid import MIN_SCALE, UNBOUNDED, Bounds, Grid, Snap, cover, snap
 from leanstep.qat._simulate.observers import MovingAverageObserver, Observer
 from leanstep.qat._simulate.replay import as_first_read
 from leanstep.qat._simulate.state import Quantizer
@@ -146,6 +147,8 @@ class FakeQuantize(Quantizer):
         self._check_input(x)
         observing = self.training and self.observer_enabled and not self._in_float
         if observing and not in_backward():
+            if self._is_usual(x):
+                return self._observe_and_snap(x, bounds, inplace)
             self.observer._observe(x, self.bits, self.symmetric, bounds)
         if self._in_float and self.training and self.log_gain is not None:
             zero = 0 * self.log_gain.sum()  # DDP waits for a gradient for every parameter.
@@ -161,6 +164,30 @@ class FakeQuantize(Quantizer):
             and bounds == UNBOUNDED
         )
         return snap(x, self._grid(), bounds, may_clip=not spanned, inplace=inplace)
+
+    def _is_usual(self, x: Tensor) -> bool:
+        """Tell whether this is a step of plain training on a CPU, which has a loop of its own."""
+        observer = self.observer
+        is_plain = type(observer) is MovingAverageObserver and self.log_gain is None
+        is_plain = is_plain and observer.batches.dtype is torch.int64
+        return is_plain and self._rounds() and kernels.can_take(x, observer.low, observer.high)
+
+    def _observe_and_snap(self, x: Tensor, bounds: Bounds, inplace: bool) -> Tensor:
+        observer: Any = self.observer
+        low, high = observer.low, observer.high
+        scale, *ends = kernels.follow_range(
+            observer._extremes(x.detach()),
+            (low, high, observer.batches),
+            momentum=observer.momentum,
+            bits=self.bits,
+            symmetric=self.symmetric,
+            least=bounds[0],
+            most=bounds[1],
+            min_scale=MIN_SCALE,
+        )
+        as_first_read(self, low, high)  # A checkpoint keeps them for its second pass.
+        spanned = self.symmetric and observer._spans_latest and bounds == UNBOUNDED
+        return Snap.apply(x, scale, () if spanned else tuple(ends), None, inplace)
 
     def _check_input(self, x: Tensor) -> None:
         if not x.is_floating_point():

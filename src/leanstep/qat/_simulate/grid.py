@@ -87,27 +87,29 @@ def snap(x: Tensor, grid: Grid, bounds: Bounds, *, may_clip: bool, inplace: bool
     that the grid spans `x`, that there are no bounds and that the scale isn't learned.
     """
     grid = grid.along_rows_of(x)
-    if is_compiling():  # The graph would hold `_Snap.forward`'s in-place tricks.
+    if is_compiling():  # The graph would hold `Snap.forward`'s in-place tricks.
         rounded = grid.within(bounds).integers(x.to(grid.scale.dtype)) * grid.scale
         return x.copy_(rounded) if inplace else rounded.to(x.dtype)
-    return _Snap.apply(x, grid.scale, grid, bounds, may_clip, inplace)
+    scale, grid, slope = grid.scale, grid._replace(scale=grid.scale.detach()), None
+    ends = _unclipped(grid, bounds, x.dtype) if may_clip else ()
+    if may_clip and scale.requires_grad and torch.is_grad_enabled():
+        slope = _slope(x.detach().to(ends[0].dtype) / grid.scale, grid, bounds, ends)
+    return Snap.apply(x, scale, ends, slope, inplace)
 
 
-class _Snap(torch.autograd.Function):
+class Snap(torch.autograd.Function):
+    """Rounds `x` to multiples of `scale`, within any `ends` from `_unclipped`."""
+
     @staticmethod
     def forward(
         ctx: Any,
         x: Tensor,
         scale: Tensor,
-        grid: Grid,
-        bounds: Bounds,
-        may_clip: bool,
+        ends: tuple[Tensor, ...],
+        slope: Tensor | None,
         inplace: bool,
     ) -> Tensor:
-        ends = _unclipped(grid, bounds, x.dtype) if may_clip else ()
-        ctx.scale_shape, slope = scale.shape, None
-        if may_clip and ctx.needs_input_grad[1]:
-            slope = _slope(x.to(ends[0].dtype) / scale, grid, bounds, ends)
+        ctx.scale_shape = scale.shape
         if kernels.can_take(x, scale, *ends):
             rounded, passes = kernels.round_to_steps(x, scale, *ends, inplace=inplace)
         else:
@@ -122,7 +124,7 @@ class _Snap(torch.autograd.Function):
         passes, slope = ctx.saved_tensors
         of_x = grad if passes is None else _masked(grad, passes)
         of_scale = None if slope is None else (grad * slope).sum_to_size(ctx.scale_shape)
-        return of_x, of_scale, None, None, None, None
+        return of_x, of_scale, None, None, None
 
 
 def _in_steps(bounds: Bounds, scale: Tensor) -> list[Any]:

@@ -1,7 +1,7 @@
 """CPU loops that do in one pass over memory what takes torch up to seven.
 
-They give the very bits that `_grid` and `_observers` get from torch's operators, which serve every
-tensor that `can_take` turns down.
+They give the very bits that `grid` and `observers` get from torch's operators, which serve every
+tensor that `can_take` turns down. Only a moving average may differ, in its last bit.
 """
 
 from typing import Any
@@ -22,6 +22,11 @@ _BLOCK = 2**14  # About how many elements a thread takes at a time.
 # `taken` counts the rows or elements that threads have claimed. It is first, so it has the job's
 # own address. All after `width` are addresses.
 _Job, _JOB = struct("taken rows width x out passes scale low high")
+# All the integers after `symmetric` are addresses.
+_Range, _RANGE = struct(
+    "rows bits symmetric seen_low seen_high low high batches scale first last",
+    "momentum least most min_scale",
+)
 
 
 def can_take(x: Tensor, *others: Tensor) -> bool:
@@ -40,6 +45,29 @@ def row_extremes(x: Tensor) -> tuple[Tensor, Tensor]:
     low, high = x.new_empty(len(x)), x.new_empty(len(x))
     _run(_find_extremes, len(x), x, low=low, high=high)
     return low, high
+
+
+def follow_range(
+    seen: tuple[Tensor, Tensor], state: tuple[Tensor, Tensor, Tensor], **settings: float
+) -> tuple[Tensor, ...]:
+    """Do all that lies between finding a tensor's extremes and rounding it.
+
+    That takes torch some 40 operators on single numbers, which cost more than the rounding.
+
+    Args:
+        seen: The extremes.
+        state: A `MovingAverageObserver`'s `low`, `high` and `batches`, which are updated.
+        settings: Its `momentum`, `cover`'s `bits` and `symmetric`, the bounds `least` and `most`,
+            and `min_scale`.
+
+    Returns:
+        The scale, and the least and the greatest number of steps that aren't clipped.
+    """
+    results = torch.empty_like(state[0]), torch.empty_like(state[0]), torch.empty_like(state[0])
+    names = ("seen_low", "seen_high", "low", "high", "batches", "scale", "first", "last")
+    addresses = {n: x.data_ptr() for n, x in zip(names, (*seen, *state, *results), strict=True)}
+    _follow_range(_Range(rows=state[0].numel(), **addresses, **settings))
+    return results
 
 
 def round_to_steps(
@@ -98,6 +126,43 @@ def _find_extremes(address: int) -> None:
                 low, high = min(low, _in_order(bits[i])), max(high, _in_order(bits[i]))
             view(job.low, job.rows, np.int32)[row] = _in_order(low)
             view(job.high, job.rows, np.int32)[row] = _in_order(high)
+
+
+@helper
+def _towards(start: Any, end: Any, weight: Any) -> Any:
+    if weight < 0.5:
+        return start + weight * (end - start)
+    return end - (end - start) * (np.float32(1) - weight)
+
+
+@Kernel
+def _follow_range(address: int) -> None:
+    job = view(address, 1, _RANGE)[0]
+    real, rows = np.float32, job.rows
+    seen_low, seen_high = view(job.seen_low, rows, real), view(job.seen_high, rows, real)
+    lows, highs = view(job.low, rows, real), view(job.high, rows, real)
+    batches, least, most = view(job.batches, 1, np.int64), real(job.least), real(job.most)
+    is_finite = True
+    for i in range(rows):
+        is_finite &= abs(seen_high[i] - seen_low[i]) < np.inf
+    weight = max(real(1) / real(batches[0] + 1), real(job.momentum))
+    batches[0] += is_finite
+    steps = real((1 << (job.bits - job.symmetric)) - 1)
+    for i in range(rows):
+        if is_finite:
+            lows[i] = _towards(lows[i], min(max(seen_low[i], least), most), weight)
+            highs[i] = _towards(highs[i], min(max(seen_high[i], least), most), weight)
+        low, high = min(lows[i], real(0)), max(highs[i], real(0))
+        scale = max(high, -low) / steps if job.symmetric else high / steps - low / steps
+        scale = max(scale, real(job.min_scale))
+        first = -steps if job.symmetric else np.rint(low / scale)
+        last = steps if job.symmetric else first + steps
+        # Torch divides a number by a tensor through the tensor's reciprocal.
+        below = max(first - real(0.5), real(1) / scale * least)
+        above = min(last + real(0.5), real(1) / scale * most)
+        view(job.scale, rows, real)[i] = scale
+        view(job.first, rows, real)[i] = np.nextafter(below, above)
+        view(job.last, rows, real)[i] = np.nextafter(above, below)
 
 
 @numba.njit(inline="always")  # Before LLVM sees it, so that it knows when `out` is `x`.

@@ -39,13 +39,7 @@ class Observer(nn.Module, ABC):
         """Take in `x.clamp(*bounds)`, unless it is empty or holds NaN or infinity."""
         if x.numel() == 0:
             return
-        if self.low.dim() and kernels.can_take(x):
-            low, high = kernels.row_extremes(x)
-        elif self.low.dim():
-            rows = x.reshape(len(x), -1)
-            low, high = rows.amin(1), rows.amax(1)
-        else:  # aminmax makes one pass, but copies a tensor that isn't contiguous.
-            low, high = x.aminmax() if x.is_contiguous() else (x.amin(), x.amax())
+        low, high = self._extremes(x)
         dtype = torch.promote_types(self.low.dtype, torch.float32)
         low, high = low.to(dtype), high.to(dtype)
         finite = (high - low).max() < math.inf
@@ -54,7 +48,15 @@ class Observer(nn.Module, ABC):
         low, high = self._blend(*self._narrow(x, low, high, bits, symmetric))
         self.low.copy_(low.where(finite, self.low))
         self.high.copy_(high.where(finite, self.high))
-        self.batches += finite
+        self.batches.add_(finite)
+
+    def _extremes(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.low.dim():  # aminmax makes one pass, but copies a tensor that isn't contiguous.
+            return x.aminmax() if x.is_contiguous() else (x.amin(), x.amax())
+        if kernels.can_take(x):
+            return kernels.row_extremes(x)
+        rows = x.reshape(len(x), -1)
+        return rows.amin(1), rows.amax(1)
 
     def _narrow(
         self, x: Tensor, low: Tensor, high: Tensor, bits: int, symmetric: bool
