@@ -116,7 +116,7 @@ def _choose_forms(
     def loss() -> float:
         with overriding(plan.quantizers.values(), fake_quant_enabled=True), regridded(plan, target):
             found = drop()
-        _say(f"a drop of {found:.3%} with {_integer_share(plan)}")
+        _say(f"a drop of {found:.3g} with {_integer_share(plan)}")
         return found
 
     def progress(count: int) -> None:
@@ -143,8 +143,8 @@ def _metric_drop(
     """Return a function that measures the share of the float model's score that is lost."""
 
     def score() -> float:
-        result = metric(model)
-        model.eval()  # The metric may have ended with model.train().
+        with serving(model):  # Each call gets the same random numbers.
+            result = metric(model)
         try:
             return float(result)
         except (TypeError, ValueError, RuntimeError) as error:
