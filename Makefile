@@ -5,7 +5,7 @@ CONSTRAINTS ?= requirements/constraints.txt
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c $(CONSTRAINTS)
-BENCHMARKS ?= adamw many_tables overhead ema next_item footprint optimizers state_bits sweep trace qat qat_vit qat_text distributed dynamic drop_in checkpoints gpu
+BENCHMARKS ?= adamw many_tables overhead ema next_item footprint optimizers state_bits sweep trace qat qat_vit qat_text convert distributed dynamic drop_in checkpoints gpu
 
 .PHONY: test quick lint demo bench soak docs dist
 
