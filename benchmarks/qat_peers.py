@@ -50,15 +50,6 @@ def float_file(model: nn.Module, example: Batch, axes: Sequence[int], file: Path
     return file
 
 
-def with_dynamic_peer(floats: Path) -> dict[str, Path]:
-    """Return files from `quantize_dynamic`: with its defaults, and by channel."""
-    files = {}
-    for name, per_channel in (("quantize_dynamic", False), ("quantize_dynamic, by channel", True)):
-        file = files[f"onnxruntime {name}"] = floats.with_stem(f"dynamic-{per_channel}")
-        quantization.quantize_dynamic(floats, file, per_channel=per_channel)
-    return files
-
-
 class _Reader(quantization.CalibrationDataReader):
     def __init__(self, batches: Sequence[Batch]) -> None:
         self.feeds = ({name: x.numpy() for name, x in batch.items()} for batch in batches)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from onnxruntime.quantization import quantize_dynamic
 from torch import Tensor, nn
 from transformers import AutoTokenizer, T5ForConditionalGeneration
 
@@ -112,7 +113,7 @@ def compare(name: str, folder: Path, target: str | None, with_metric: bool) -> N
     if not files["float"].exists():
         peers.float_file(task.model, timed, (0, 1), files["float"])
     files["quantize_dynamic"] = peer = folder / f"{name}-peer.onnx"
-    peers.quantization.quantize_dynamic(files["float"], peer)
+    quantize_dynamic(files["float"], peer)
 
     options = {}
     if with_metric:
