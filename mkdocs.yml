@@ -23,8 +23,8 @@ nav:
       - tracing.md
   - Shipping:
       - quantization.md
-      - quantization-accuracy.md
       - quantization-export.md
+      - quantization-convert.md
   - Background:
       - catch-up.md
       - comparison.md

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from leanstep.qat._nested import map_tensors, tensors
-from leanstep.qat._objects import copy_objects
+from leanstep.qat._objects import Opened, copy_objects
 from leanstep.qat._simulate.observers import Observer
 from leanstep.qat._simulate.session import Session, evaluating
+from leanstep.qat._simulate.state import Quantizer
 
 Inputs = tuple[Any, ...] | Mapping[str, Any]
 
@@ -31,6 +32,21 @@ class Example(NamedTuple):
         given = iter(values)
         return self.map(lambda _: next(given).clone())
 
+    def call(self, model: nn.Module) -> Any:
+        """Run the model. What it changes in opened objects follows its own results."""
+        changes = {}
+
+        def closed(value: object) -> object:
+            if isinstance(value, Opened):
+                name = value.name
+                value, changes[name] = value.watch()
+            return value
+
+        outputs = model(*map(closed, self.args), **{k: closed(x) for k, x in self.kwargs.items()})
+        return (
+            {"": outputs} | {k: changed() for k, changed in changes.items()} if changes else outputs
+        )
+
 
 def as_example(caller: str, inputs: object, name: str = "example_inputs") -> Example:
     if isinstance(inputs, tuple):
@@ -49,7 +65,7 @@ def serving(model: nn.Module) -> Iterator[None]:
     buffers = [
         (module, name, buffer, buffer.clone())
         for module in model.modules()
-        if not isinstance(module, Observer)
+        if not isinstance(module, Observer | Quantizer)
         for name, buffer in module.named_buffers(recurse=False)
         if buffer.layout == torch.strided and not buffer.is_meta
     ]
@@ -73,7 +89,7 @@ def run(
     session.take_inputs(tensors(copies))
     try:
         with session.running():
-            return model(*copies.args, **copies.kwargs)
+            return copies.call(model)
     except Exception as error:
         given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in tensors(example)) or "no tensors"
         raise ValueError(

@@ -89,8 +89,8 @@ def on_float_error(
     name, harm = trials().culprit()
     return (
         f"{lead}. The cause is quantization itself: {name} alone moves them by {harm:.0%}. "
-        "qat.sensitivity ranks all the quantizers, and qat.calibrate(model, batches, "
-        "max_error=...) leaves the worst layers in float. A model that was trained at few bits can "
+        "qat.sensitivity ranks all the quantizers, and qat.quantize(model, batches, "
+        "max_drop=...) finds forms that lose less. A model that was trained at few bits can "
         "be far from its float self and still be good: score it on your task."
     )
 
@@ -148,6 +148,6 @@ def on_speed(
 
 def _has_wide_weights(plan: Plan) -> bool:
     """Tell whether any integer kernel has weights for which signedness matters."""
-    kernels = (site for site in plan.sites.values() if site.source or in_use(site.dynamic))
+    kernels = (site for site in plan.sites.values() if site.integer_input)
     weights = filter(None, (in_use(site.weight) for site in kernels))
     return any(quantize.bits > WIDEST_SAFE_SIGNED for quantize in weights)

@@ -1,9 +1,10 @@
 """`summary`: how much of a model is integer, and why the rest is not."""
 
+import dataclasses
 import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import TextIO
+from typing import Any, TextIO, cast
 
 from torch import nn
 
@@ -14,6 +15,7 @@ from leanstep.qat._place.trace import LAYERS, Node
 from leanstep.qat._simulate.config import config_for
 from leanstep.qat._simulate.fake_quant import FakeQuantize
 from leanstep.qat._simulate.forward import plan_of
+from leanstep.qat._simulate.merged import merged_away
 from leanstep.qat._simulate.state import AddedState
 
 _QUANTIZED, _FOLDED, _FLOAT = "Quantized", "Folded", "In float"
@@ -27,7 +29,7 @@ def summary(model: nn.Module, *, file: TextIO | None = None) -> None:
     of the example that `prepare` saw. Operators that have neither, such as GELU, are not listed.
 
     Args:
-        model: A prepared model.
+        model: A prepared model, or a converted one.
         file: Where to print; by default, standard output.
 
     Examples:
@@ -44,7 +46,13 @@ def summary(model: nn.Module, *, file: TextIO | None = None) -> None:
           3  its override is None
         Quantizers: 2, of which 2 not calibrated and 0 switched off.
     """
+    if hasattr(model, "_conversion"):
+        print(cast(Any, model)._conversion.describe(model), file=file)
+        return
     plan = plan_of("summary", model)
+    gone = merged_away(model, plan)
+    kept = [x for x in plan.operations if re.split(": | [(]", x.label)[0] not in gone]
+    plan = dataclasses.replace(plan, operations=kept)
     lines = [
         f"Integer: {_share_of_weights(model, plan):.1%} of the weights, "
         f"{share_of_multiply_adds(plan):.1%} of the multiply-adds."
@@ -101,7 +109,7 @@ def share_of_multiply_adds(plan: Plan) -> float:
 
 def _multiplies_integers(operation: Operation) -> bool:
     site, end = operation.site, operation.end
-    if site is None or not (in_use(site.weight) and (site.source or in_use(site.dynamic))):
+    if site is None or not (in_use(site.weight) and site.integer_input):
         return False
     return operation.kind is Kind.LINEAR or bool(end and in_use(end.output))
 
@@ -133,7 +141,9 @@ def _formats(operation: Operation, site: Site) -> Iterator[str]:
         yield f"{site.table.bits}-bit rows"
         return
     if weight := site.weight or site.matrices.get(0):
-        if site.source is not None:
+        if smoothed := in_use(site.smoothed):
+            yield "smoothed 8-bit input" + " by token" * smoothed.per_token
+        elif site.source is not None:
             yield f"{site.source.bits}-bit input"
         elif in_use(site.dynamic):
             yield "dynamic 8-bit input"

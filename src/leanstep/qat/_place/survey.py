@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from leanstep.qat._ops import Call, Kind
-from leanstep.qat._place.plan import Key, Plan
+from leanstep.qat._place.plan import Key, Plan, in_use
 from leanstep.qat._simulate.forward import Simulation
 from leanstep.qat._simulate.grid import cover
 from leanstep.qat._simulate.state import Quantizer
@@ -17,6 +17,7 @@ _UNLIKE = 16
 # Where outliers set its input's range, a layer's median result is off by more than this share.
 _COARSE = 0.025
 _TOKENS_A_BATCH = 64
+OUTLIERS = "outliers set its range"
 
 
 def magnitudes(operands: Sequence[Tensor]) -> list[float]:
@@ -60,9 +61,7 @@ class Findings:
         for key, errors in self.token_errors.items():
             error, source = float(torch.cat(errors).nanmedian()), self.plan.sites[key].source
             if source is not None and error > _COARSE:
-                found[source] = (
-                    f"outliers set its range, so a typical token would be {error:.1%} off"
-                )
+                found[source] = f"{OUTLIERS}, so a typical token would be {error:.1%} off"
         return found
 
 
@@ -80,13 +79,16 @@ class Survey(Simulation):
             now = magnitudes(call.operands(kind))
             before = self.findings.magnitudes.get(key, now)
             self.findings.magnitudes[key] = list(map(max, before, now))
-        elif key is not None and key in self.plan.token_layers:
+        elif key is not None and key in self.plan.token_layers and not self._is_smoothed(key):
             linear = call.as_linear() if kind is Kind.MATMUL else call
             if linear.input.numel():
                 x, weight = linear.input.float(), linear.get(1, "weight").float()
                 errors = _token_errors(x, weight, logits=key == self._last_layer)
                 self.findings.token_errors.setdefault(key, []).append(errors)
         return super().handle(call, kind, key)
+
+    def _is_smoothed(self, key: Key) -> bool:
+        return in_use(self.plan.sites[key].smoothed) is not None
 
 
 def _token_errors(x: Tensor, weight: Tensor, logits: bool) -> Tensor:

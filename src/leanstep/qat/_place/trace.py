@@ -10,11 +10,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from leanstep.qat._example import Example, run, serving
 from leanstep.qat._nested import tensors
 from leanstep.qat._ops import Call, Kind, multiply_adds
-from leanstep.qat._place.plan import Key, Plan
+from leanstep.qat._place.plan import Key, Origin, Plan
 from leanstep.qat._place.survey import magnitudes
 from leanstep.qat._simulate.branches import calling_frame, line_of
 from leanstep.qat._simulate.session import Session
-from leanstep.qat._simulate.tables import is_collection, is_keyed
+from leanstep.qat._simulate.tables import is_collection, is_keyed, is_sharded
 from leanstep.qat._torch import BatchNorm, base_of, version
 
 LAYERS: dict[Kind, tuple[type[nn.Module], ...]] = {
@@ -46,6 +46,7 @@ class Weight(NamedTuple):
     name: str
     values: Tensor
     parameter: str | None
+    origin: Origin | None
 
 
 @dataclass(eq=False, repr=False)
@@ -178,7 +179,8 @@ class _Tracer(Session):
             elif self.projection:
                 weight, fits = weight._replace(name=self.projection), True
             elif kind is Kind.LOOKUP:
-                fits = bool(weight.name) and (is_collection(module) or is_keyed(module))
+                is_ours = is_collection(module) or is_keyed(module)
+                fits = bool(weight.name) and (is_ours or _is_bare_table(module, call))
             else:
                 fits = kind is Kind.LINEAR and _is_bare_linear(node, weight, bias)
             weights = {0: weight}
@@ -196,14 +198,27 @@ class _Tracer(Session):
         base = base_of(values)
         parameter = self._names.get(id(base)) if base.numel() == values.numel() else None
         local = next((name for name, p in module.named_parameters() if p is base), parameter)
-        return Weight(
-            (local if parameter and local else default).replace(".", "_"), values, parameter
-        )
+        name = (local if parameter and local else default).replace(".", "_")
+        return Weight(name, values, parameter, _origin(values, base, self._names.get(id(base))))
 
     def _is_as_before(self, module: nn.Module, weight: Weight) -> bool:
         """Tell whether one quantizer can serve this call's weight and the earlier calls'."""
         first = self._first_weights.setdefault((module, weight.name), weight.values)
         return first is weight.values or torch.equal(first, weight.values)
+
+
+def _origin(values: Tensor, base: Tensor, name: str | None) -> Origin | None:
+    if name is not None and (values.shape[1:], values.stride()) == (base.shape[1:], base.stride()):
+        start, rest = divmod(
+            int(values.storage_offset() - base.storage_offset()), base.stride(0) or 1
+        )
+        return None if rest else Origin(name, start, len(values), False)
+    if name is not None and (values.shape[::-1], values.stride()[::-1]) == (
+        base.shape,
+        base.stride(),
+    ):
+        return Origin(name, 0, len(values), True) if base.dim() == 2 else None
+    return None
 
 
 def _value_sources(call: Call, given: list[Tensor]) -> list[Tensor]:
@@ -235,6 +250,12 @@ def _is_own(call: Call, kind: Kind, module: Any, values: Tensor) -> bool:
     return len(values) == (module.out_features if kind is Kind.LINEAR else module.out_channels)
 
 
+def _is_bare_table(module: nn.Module, call: Call) -> bool:
+    """Tell whether a module looks rows up in a parameter, as it is."""
+    is_plain = isinstance(call.get(1, "weight"), nn.Parameter) and not call.arguments()["max_norm"]
+    return is_plain and not (isinstance(module, _STOCK_LAYERS) or is_sharded(module))
+
+
 def _is_bare_linear(node: Node, weight: Weight, bias: Tensor | None) -> bool:
     """Tell whether a module multiplies its input by a parameter, as GPT-2's projections do."""
     if isinstance(node.module, _STOCK_LAYERS) or not weight.name or weight.values.dim() != 2:
@@ -242,11 +263,11 @@ def _is_bare_linear(node: Node, weight: Weight, bias: Tensor | None) -> bool:
     return node.varying[0] and (bias is None or bias.shape == weight.values.shape[:1])
 
 
-def trace(model: nn.Module, example: Example, plan: Plan) -> list[Node]:
+def trace(caller: str, model: nn.Module, example: Example, plan: Plan) -> list[Node]:
     """Return the calls that the example makes, in order, and count the modules' in the plan."""
     tracer = _Tracer(plan, model)
     with serving(model):
-        outputs = run("prepare", model, example, tracer)
+        outputs = run(caller, model, example, tracer)
     for output in tensors(outputs):
         if output in tracer.makers:
             tracer.makers[output].returned = True
