@@ -6,6 +6,7 @@ what a plain tensor gives. `LEANSTEP_SAMPLES=0` runs every sample, and not a few
 
 import os
 import random
+import tempfile
 import warnings
 
 import pytest
@@ -18,6 +19,7 @@ from tests.insides import is_behind, is_listed
 
 SAMPLES = int(os.environ.get("LEANSTEP_SAMPLES", 2))
 PARTS = 8
+SCRATCH = tempfile.TemporaryDirectory()
 
 #: Their results are whatever the memory held.
 UNDEFINED = ("empty", "new_empty")
@@ -50,6 +52,16 @@ def weight_like(values):
     optimizer.step()
     assert is_behind(weight)
     return weight.detach(), values.clone()
+
+
+def offloaded_like(values):
+    """Like `weight_like`, on disk behind a cache that holds few rows."""
+    model = nn.ParameterDict({"table": nn.Parameter(2 * values)})
+    leanstep.offload(model, "table", directory=tempfile.mkdtemp(dir=SCRATCH.name), memory=1000)
+    optimizer = leanstep.optim.AdamW(model.parameters(), lr=1.0, weight_decay=0.5)
+    leanstep.gather(model["table"], torch.tensor([], dtype=torch.int64)).sum().backward()
+    optimizer.step()
+    return model["table"].detach(), values.clone()
 
 
 def gradient_like(values):
@@ -120,4 +132,13 @@ def faults_of(op, make):
 @pytest.mark.parametrize("make", [weight_like, gradient_like])
 def test_every_operator_gives_what_it_does_for_a_plain_tensor(operators, make, part):
     faults = [fault for op in operators[part::PARTS] for fault in faults_of(op, make)]
+    assert not faults, "\n".join(dict.fromkeys(faults))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("part", range(PARTS))
+def test_and_so_it_does_on_disk(operators, part):
+    """Each such table takes long to make, so a quick run has only some of the operators."""
+    chosen = operators[part :: PARTS * (7 if SAMPLES else 1)]
+    faults = [fault for op in chosen for fault in faults_of(op, offloaded_like)]
     assert not faults, "\n".join(dict.fromkeys(faults))

@@ -7,6 +7,12 @@ from torch import Tensor
 from leanstep._storage.files import File, Int64s
 
 
+def bytes_of(rows: Tensor) -> Tensor:
+    """Return each row's bytes. A dimension of length 1 can have any stride, which `view` minds."""
+    width = rows.shape[1:].numel()
+    return rows.contiguous().as_strided((len(rows), width), (width, 1)).view(torch.uint8)
+
+
 class Source:
     """Rows that are only ever read.
 
@@ -35,8 +41,8 @@ class Copy(Source):
         self._size = weights.shape[1:].numel() * weights.itemsize
         count = max(1, 2**22 // self._size)
         for first in range(0, len(weights), count):
-            block = weights[first : first + count].to("cpu", copy=True).contiguous()
-            file.write(first * self._size, block.view(torch.uint8).numpy())
+            block = weights[first : first + count].to("cpu", copy=True)
+            file.write(first * self._size, bytes_of(block).numpy())
 
     def read(self, rows: Int64s) -> Tensor:
         out = np.empty((len(rows), self._size), np.uint8)

@@ -15,10 +15,10 @@ from leanstep._storage.budget import require_memory
 from leanstep._storage.cache import RowCache
 from leanstep._storage.events import Assign, CatchUp, Event, Field
 from leanstep._storage.id_map import to_array
-from leanstep._storage.source import Source
+from leanstep._storage.source import Source, bytes_of
 from leanstep._tables.changes import Skipped
 from leanstep._tables.index import Index
-from leanstep._tables.loans import Loan, blocks, bytes_of
+from leanstep._tables.loans import Loan, blocks
 from leanstep._tables.lock import LOCK
 from leanstep._tables.schedule import Steps
 from leanstep._tables.storage import Column, Storage

@@ -12,6 +12,7 @@ from torch import Tensor
 from leanstep._storage.budget import require_memory
 from leanstep._storage.events import Field
 from leanstep._storage.growing import MAP_NORESERVE, tensor_over
+from leanstep._storage.source import bytes_of
 from leanstep._tables.storage import is_held
 from leanstep._tables.wrapper import Geometry
 
@@ -30,10 +31,6 @@ def blocks(field: Field, rows: Tensor | range) -> Iterator[Tensor]:
     for first in range(0, len(rows), count):
         part = rows[first : first + count]
         yield torch.arange(part.start, part.stop, device="cpu") if isinstance(part, range) else part
-
-
-def bytes_of(rows: Tensor) -> Tensor:
-    return rows.contiguous().view(len(rows), -1).view(torch.uint8)
 
 
 class Loan:
