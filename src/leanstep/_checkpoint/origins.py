@@ -17,7 +17,6 @@ from leanstep._history import History, Replay
 from leanstep._history.layout import LONGEST_PANEL
 from leanstep._rules.encoding import Format
 from leanstep._rules.rule import Idle, Kind, Slot
-from leanstep._storage import events
 from leanstep._storage.events import Assign, CatchUp, Event, Field
 from leanstep._storage.source import Source
 from leanstep._tables import schedule
@@ -28,13 +27,16 @@ from leanstep._tables.encoded import Encoded, stored_names
 
 def encode(table: CachedTable, columns: int) -> Tensor:
     """Describe the untouched rows of the table's first `columns`. Those get the first numbers."""
-    wanted, every = table.fields[:columns], table.events()
-    numbers = {field: number for number, field in enumerate(wanted)}
+    listed = table.fields[:columns]
+    numbers, wanted = {field: number for number, field in enumerate(listed)}, set(listed)
 
     def number(field: Field) -> int:
-        return numbers.setdefault(field, len(numbers))
+        if field not in numbers:
+            numbers[field] = len(listed)
+            listed.append(field)
+        return numbers[field]
 
-    def describe(event: Event) -> dict[str, Any]:
+    def describe(event: Any) -> dict[str, Any]:
         if isinstance(event, Assign):
             value = event.value
             plain = number(value) if isinstance(value, Field) else value
@@ -43,7 +45,7 @@ def encode(table: CachedTable, columns: int) -> Tensor:
                 "value": None if plain is table.source else plain,
             }
         history, catch_up = event.backlog
-        kinds = (catch_up or history.tape).kinds[1:]  # type: ignore[union-attr]
+        kinds = (catch_up or history.tape).kinds[1:]
         formulas, steps = event.steps.schedule()
         return {
             "fields": list(map(number, event.fields)),
@@ -53,10 +55,25 @@ def encode(table: CachedTable, columns: int) -> Tensor:
             "steps": steps,
         }
 
-    matter = events.needed(every, wanted)[0]
-    described = [describe(event) for event, matters in zip(every, matter, strict=True) if matters]
-    fields = [[str(field.dtype).removeprefix("torch."), list(field.shape)] for field in numbers]
-    torch.save({"fields": fields, "events": described}, buffer := io.BytesIO())
+    described: list[dict[str, Any]] = []
+    for event in reversed(table.events().values()):
+        if (before := event.needs(wanted)) is None:
+            continue
+        target, value = event if isinstance(event, Assign) else (None, None)
+        if (
+            target
+            and isinstance(value, Field)
+            and value not in wanted
+            and value.dtype is target.dtype
+        ):
+            # Each load makes such copies. As one field, they don't pile up from resume to resume.
+            numbers[value] = number(target)
+            del numbers[target]
+        else:
+            described.append(describe(event))
+        wanted = before
+    fields = [[str(field.dtype).removeprefix("torch."), list(field.shape)] for field in listed]
+    torch.save({"fields": fields, "events": described[::-1]}, buffer := io.BytesIO())
     return torch.frombuffer(bytearray(buffer.getbuffer()), dtype=torch.uint8)
 
 

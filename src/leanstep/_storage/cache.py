@@ -76,15 +76,16 @@ class RowCache:
         slots: The rows in memory. Slot 0 is unused. It is replaced when the fields change.
         capacity: How many there can be.
         rows_read: How many it has had to get from disk.
-        events: All that has been done to every row.
+        events: What has been done to every row and still matters, by number.
+        event_count: The number of the next event.
     """
 
     def __init__(self, directory: Directory, budget: Budget, length: int, most_bytes: int) -> None:
         self.directory, self.length, self._budget = directory, length, budget
-        self.events: list[Event] = []
+        self.events: dict[int, Event] = {}
         self._holders: weakref.WeakValueDictionary[Field, Any] = weakref.WeakValueDictionary()
         self._logs: dict[tuple[Field, ...], _Records] = {}
-        self._clock = self.rows_read = 0
+        self._clock = self.rows_read = self.event_count = self._last_written = 0
         budget.join(self, most_bytes)
         self._allocate()
 
@@ -104,7 +105,7 @@ class RowCache:
         arrays = {field: _aligned(count, field.size) for field in fields}
         self.slots = Rows(np.zeros(count, np.int64), arrays, np.zeros(count, np.int32))
         self._map, self._is_changed = IdMap(), np.zeros(count, bool)
-        self._matter, self._used = events.needed(self.events, fields)
+        self.events, self._used = events.needed(self.events, fields)
         self._last = NONE, NONE
 
     @property
@@ -116,15 +117,27 @@ class RowCache:
     def record(self, new: Sequence[Event], holders: Mapping[Field, Any] | None = None) -> None:
         """Do something to every row. A new field lasts as long as its holder."""
         self._write_back(np.flatnonzero(self._is_changed[: self._map.top]))
-        self.events += new
+        self.events.update(enumerate(new, self.event_count))
+        self.event_count += len(new)
         self._holders.update(holders or {})
         self._allocate()
 
     def note_caught_up(self, event: CatchUp) -> None:
         """Record an event that the rows in memory have been through already."""
-        self.events.append(event)
+        self.events[self.event_count] = event
+        self.event_count += 1
         self.slots.stamps[: self._map.top] = 0
-        self._matter, self._used = events.needed(self.events, self.slots.fields)
+        self.events, self._used = events.needed(self.events, self.slots.fields)
+
+    def undo(self, count: int, field: Field) -> bool:
+        """Go back to the first `count` events, and drop a field, unless a row has changed since."""
+        if self._last_written > count or self._is_changed[: self._map.top].any():
+            return False
+        self.events = {number: event for number, event in self.events.items() if number < count}
+        self.event_count = count
+        del self._holders[field]
+        self._allocate()
+        return True
 
     # Rows in memory
 
@@ -195,10 +208,10 @@ class RowCache:
     def _write_back(self, slots: Int64s) -> None:
         if not len(slots):
             return
-        own = self._records()
+        own, self._last_written = self._records(), self.event_count
         count = max(1, _MOVED_AT_ONCE // own.size)
         for part in np.split(slots, range(count, len(slots), count)):
-            own.log.append(own.pack(self.slots, part, len(self.events)))
+            own.log.append(own.pack(self.slots, part, self.event_count))
             self._is_changed[part] = False
             for fields, other in list(self._logs.items()):
                 if other is not own:
@@ -234,12 +247,12 @@ class RowCache:
         return parts
 
     def _up_to_date(self, rows: Rows, seen: Int64s) -> Rows:
-        if seen.min() == len(self.events):
+        if seen.min() == self.event_count:
             return rows
         order = np.argsort(seen, kind="stable")
         ordered = Rows.blank(rows.numbers[order], self._used)
         ordered.put(slice(None), rows, order)
-        events.bring_up_to_date(ordered, seen[order], self.events, self._matter)
+        events.bring_up_to_date(ordered, seen[order], self.events)
         return ordered
 
     def copy(self, rows: Int64s, fields: Collection[Field]) -> Rows:
@@ -264,8 +277,7 @@ class RowCache:
     @property
     def source(self) -> Source | None:
         """Where the rows that were never touched still come from."""
-        events = (e for e, matters in zip(self.events, self._matter, strict=True) if matters)
-        values = (event.value for event in events if isinstance(event, Assign))
+        values = (event.value for event in self.events.values() if isinstance(event, Assign))
         return next((value for value in values if isinstance(value, Source)), None)
 
     def touched_rows(self) -> Int64s:

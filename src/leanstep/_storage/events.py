@@ -6,7 +6,7 @@ beginning with the one that reads it from the source.
 """
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -117,27 +117,40 @@ class CatchUp(NamedTuple):
         columns = rows.columns(self.fields, self.formats)
         columns.seed, columns.noise = self.seed, self.noise
         _backends.select(columns, by_row=True).settle_rows([columns], self.backlog, [range(count)])
+        rows.stamps[:count] = 0
 
 
-Event = Assign | CatchUp
+class ClearStamps:
+    """What is left of a `CatchUp` whose fields have all been overwritten or dropped since."""
+
+    def needs(self, wanted: set[Field]) -> None:
+        return None
+
+    def apply(self, rows: Rows, count: int) -> None:
+        rows.stamps[:count] = 0
 
 
-def needed(events: Sequence[Event], wanted: Collection[Field]) -> tuple[list[bool], set[Field]]:
-    """Tell which events matter to some fields' present values, and which fields those use."""
-    fields, used, matter = set(wanted), set(wanted), []
-    for event in reversed(events):
-        matter.append((before := event.needs(fields)) is not None)
-        fields = fields if before is None else before
-        used |= fields
-    return matter[::-1], used
+Event = Assign | CatchUp | ClearStamps
+
+
+def needed(
+    events: Mapping[int, Event], wanted: Collection[Field]
+) -> tuple[dict[int, Event], set[Field]]:
+    """Return the numbered events that matter to some fields' values, and the fields they use."""
+    fields, used, kept = set(wanted), set(wanted), list[tuple[int, Event]]()
+    for number, event in reversed([*events.items()]):
+        if (before := event.needs(fields)) is not None:
+            kept.append((number, event))
+            used |= (fields := before)
+        elif not isinstance(event, Assign) and not (kept and type(kept[-1][1]) is ClearStamps):
+            kept.append((number, ClearStamps()))
+    return dict(reversed(kept)), used
 
 
 @torch.no_grad()
-def bring_up_to_date(rows: Rows, seen: Int64s, events: Sequence[Event], matter: list[bool]) -> None:
+def bring_up_to_date(rows: Rows, seen: Int64s, events: Mapping[int, Event]) -> None:
     """Take rows through the events that they have missed. `seen` counts the others, ascending."""
-    for number in range(int(seen[0]), len(events)):
-        count = int(np.searchsorted(seen, number, side="right"))
-        if matter[number]:
-            events[number].apply(rows, count)
-        if isinstance(events[number], CatchUp):
-            rows.stamps[:count] = 0
+    counts = np.searchsorted(seen, list(events), side="right").tolist()
+    for event, count in zip(events.values(), counts, strict=True):
+        if count:
+            event.apply(rows, count)

@@ -47,8 +47,9 @@ def show(param: Tensor, average: Tensor) -> Callable[[], None]:
     Neither counts as an edit, for autograd or for the next incremental save.
     """
     table, trained = table_of(param), State()
+    kept: Column
     if isinstance(table, CachedTable):
-        kept: Column = table.new_column(table.weights.field, table.weights.field)
+        kept, put_back = table.set_weights_aside()
     elif table is not None and table.storage.grows:
         zeros = table.storage.zeros("trained", param.shape, param.dtype, param.device)
         kept = Column(zeros.copy_(current_memory(param)), table.storage)
@@ -66,7 +67,7 @@ def show(param: Tensor, average: Tensor) -> Callable[[], None]:
 
     def restore() -> None:
         if isinstance(table, CachedTable):
-            table.copy_column(table.weights, kept)
+            put_back()
         else:
             current_memory(local(param)).copy_(kept.tensor)
         torch.clear_autocast_cache()

@@ -1,8 +1,9 @@
 """A table whose rows lie on disk. The usual kernels run in a cache of them."""
 
 import contextlib
+import itertools
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -77,6 +78,7 @@ class CachedTable(Table):
 
     Attributes:
         fingerprint: Its source's, if a checkpoint need hold only the rows that were touched.
+        is_state: Whether its weights are a copy of some of another table's state.
         lookups, misses: How many ids have been looked up, and how many of them were not in memory.
     """
 
@@ -84,6 +86,7 @@ class CachedTable(Table):
     storage: CachedStorage
     loans: list[Loan]
     lookups = misses = 0
+    is_state = False
 
     def __init__(self, cache: RowCache, field: Field, source: Source, index: Index | None) -> None:
         self.cache, self.loans, self._steps = cache, [], Steps()
@@ -118,8 +121,19 @@ class CachedTable(Table):
         self.cache.fit()
         if self._slots is not self.cache.slots:
             self._find_columns()
-        if self.loans and any([loan.hand_in(self) for loan in self.loans]):  # noqa: C419
+        if self.loans and (written := [loan for loan in self.loans if loan.find_writes()]):
+            self._take_writes(written)
+
+    def _take_writes(self, loans: list[Loan]) -> None:
+        if any(a.clashes_with(b) for a, b in itertools.combinations(loans, 2)):
             self.fill_loans()
+            raise RuntimeError(
+                "Two overlapping views of an offloaded table were written at once. Each is a copy, "
+                "so one would undo the other. Write through one view. Both writes were dropped."
+            )
+        for loan in loans:
+            loan.hand_in(self)
+        self.fill_loans()
 
     @property
     def fields(self) -> list[Field]:
@@ -232,10 +246,10 @@ class CachedTable(Table):
     def clear_stamps(self) -> None:
         """They are 0 whenever no row is behind."""
 
-    def events(self) -> list[Event]:
+    def events(self) -> dict[int, Event]:
         """Return all that has happened to the rows that were never touched."""
         latest = [] if self.backlog is None else [self._catching_up(self.backlog, self._steps)]
-        return [*self.cache.events, *latest]
+        return self.cache.events | dict(enumerate(latest, self.cache.event_count))
 
     # Writing
 
@@ -289,6 +303,41 @@ class CachedTable(Table):
                 values = tensor[int(rows[0]) : int(rows[-1]) + 1].detach()
                 self.put_changed(column.field, rows, values.to("cpu", copy=True))
 
+    def edit(self, rows: Tensor | range, change: Callable[[Tensor], None]) -> None:
+        """Have a function change the weights of some distinct rows, a block at a time."""
+        with self._working(writes=True):
+            for block in blocks(field := self.weights.field, rows):
+                change(values := self.copy_rows(field, block))
+                self.put_changed(field, block, values)
+
+    def set_weights_aside(self) -> tuple[CachedColumn, Callable[[], None]]:
+        """Return a copy of the weights, and what puts it back after one `copy_column` over them.
+
+        If nothing else has happened by then, no event is left for later misses to go through.
+        """
+        with self._working():
+            self.cache.record([])  # No row on disk is then ahead of `count`.
+            count, cohort, steps, behind = (
+                self.cache.event_count,
+                self.cohort,
+                self._steps,
+                self.behind,
+            )
+            kept = self.new_column(self.weights.field, self.weights.field)
+            expected = self.cache.event_count + 1
+
+        def put_back() -> None:
+            with self._working(writes=True):
+                is_same = self.cohort is cohort and not self.behind
+                is_same = is_same and self.cache.event_count == expected
+                if is_same and self.cache.undo(count, kept.field):
+                    self._steps, self.behind = steps, behind
+                    self._find_columns()
+                else:
+                    self.copy_column(self.weights, kept)
+
+        return kept, put_back
+
     def copy_column(self, target: Column, source: Column) -> None:
         self.record([Assign(target.field, source.field)])  # type: ignore[attr-defined]
 
@@ -341,3 +390,21 @@ class CachedTable(Table):
             loan.fill(self)
             if self.costs is not None and len(loan.rows) == self.shape[0]:
                 self.costs.note_sweep(loan.cause, self.shape, start)
+
+
+class CachedRows:
+    """One column, for an operator that names its rows. A `Loan` would need addresses for all."""
+
+    def __init__(self, table: CachedTable, column: CachedColumn) -> None:
+        self._table, self._field = table, column.field
+        self.shape, self.device = column.geometry.shape, table.device
+
+    def read(self, rows: Tensor) -> Tensor:
+        require_memory(len(rows) * self._field.size, "Indexing an offloaded table")
+        with self._table._working():
+            return self._table.copy_rows(self._field, rows)
+
+    def write(self, rows: Tensor, values: Tensor) -> None:
+        with self._table._working(writes=True):
+            if len(rows):
+                self._table.put_changed(self._field, rows, values)

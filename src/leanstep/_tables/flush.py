@@ -39,6 +39,8 @@ def flush(target: torch.nn.Module | torch.optim.Optimizer | Tensor) -> None:
             f"flush: got a {type(target).__name__}. Pass a module, an optimizer or a tensor."
         )
     for tensor in tensors:
-        if isinstance(tensor, Weight):
+        if not isinstance(tensor, Weight):
+            continue
+        if not (tensor._table.storage.on_disk and tensor._table.state.is_in_use()):
             tensor._table.let_go_of_state()
             weight.make_plain(tensor)

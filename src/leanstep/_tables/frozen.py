@@ -28,6 +28,7 @@ def freeze(state: Weight, rows: Tensor) -> Weight:
     directory, field = whole._table.cache.directory, whole._column.field  # type: ignore[attr-defined]
     cache = RowCache(directory, Budget(_CACHE), len(rows), _CACHE)
     table = CachedTable(cache, field, _Chosen(whole, rows), None)
+    table.is_state = True
     return as_tensor(table, table.weights)
 
 
@@ -37,7 +38,7 @@ def thaw(value: Tensor, param: Tensor, rows: Tensor) -> Weight | None:
     if table is None or not isinstance(source := table.cache.source, _Chosen):
         return None
     table.check_lent_memory()
-    is_intact = len(table.cache.events) == 1 and not len(table.cache.touched_rows())
+    is_intact = table.cache.event_count == 1 and not len(table.cache.touched_rows())
     is_its_own = offloaded_table(source.whole) is offloaded_table(param)
     is_same = value.is_whole() and torch.equal(source.rows, rows)  # type: ignore[attr-defined]
     return source.whole if is_intact and is_its_own and is_same else None

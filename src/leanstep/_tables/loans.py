@@ -1,10 +1,12 @@
 """Copies of an offloaded table's rows that stand in for its memory, which it doesn't have."""
 
+import contextlib
 import mmap
 import os
 from collections.abc import Iterator
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
@@ -63,8 +65,11 @@ class Loan:
         else:
             flags = {"flags": mmap.MAP_PRIVATE | MAP_NORESERVE} if os.name == "posix" else {}
             memory = mmap.mmap(-1, length * field.size, **flags)
+            with contextlib.suppress(AttributeError, OSError):  # Each row would take a huge page.
+                memory.madvise(mmap.MADV_NOHUGEPAGE)
             self._first, self._values = 0, tensor_over(memory, (length, *field.shape), field.dtype)
-        self._sums: list[int] = []
+        self._sums: dict[int, int] = {}
+        self._written: list[Tensor] = []
 
     def covers(self, field: Field, rows: Tensor | range) -> bool:
         own = self.rows
@@ -82,20 +87,28 @@ class Loan:
 
     def fill(self, table: Lender) -> None:
         """Copy the table's rows in."""
-        self._sums = []
-        for rows in blocks(self.field, self.rows):
+        for number, rows in enumerate(blocks(self.field, self.rows)):
             self._values[rows - self._first] = values = table.copy_rows(self.field, rows)
-            self._sums.append(_checksum(values))
+            self._sums[number] = _checksum(values)
 
-    def hand_in(self, table: Lender) -> bool:
-        """Give the table the rows that have been written here, and tell whether there were any."""
-        sums = list(self._sums)
-        for number, rows in enumerate(blocks(self.field, self.rows) if self.may_change else ()):
-            values = self._values.index_select(0, rows - self._first)
-            if (checksum := _checksum(values)) != sums[number]:
-                table.put_changed(self.field, rows, values)
-                self._sums[number] = checksum
-        return sums != self._sums
+    def _read(self, rows: Tensor) -> Tensor:
+        return self._values.index_select(0, rows - self._first)
+
+    def find_writes(self) -> bool:
+        """Note the blocks that have been written since `fill`, and tell whether there are any."""
+        pairs = enumerate(blocks(self.field, self.rows) if self.may_change else ())
+        self._written = [rows for i, rows in pairs if _checksum(self._read(rows)) != self._sums[i]]
+        return bool(self._written)
+
+    def clashes_with(self, other: "Loan") -> bool:
+        """Tell whether both have a row in the blocks that `find_writes` has found."""
+        own, theirs = (torch.cat(loan._written).numpy() for loan in (self, other))
+        return self.field is other.field and bool(np.isin(own, theirs).any())
+
+    def hand_in(self, table: Lender) -> None:
+        """Give the table the blocks that `find_writes` has found."""
+        for rows in self._written:
+            table.put_changed(self.field, rows, self._read(rows))
 
 
 def _checksum(rows: Tensor) -> int:
