@@ -13,6 +13,11 @@ _DEFAULT_SHARE = 4  # By default, the caches of one machine take a quarter of it
 # Asking the system takes longer than a smaller allocation does.
 _SMALLEST_CHECKED = 2**24
 
+_STREAM = (
+    "Stream the table instead: save it with leanstep.save or leanstep.save_pretrained, or take a "
+    "slice at a time, as in weight[start:stop]. Nothing was changed"
+)
+
 
 def usable_memory() -> int:
     """Return the machine's memory, or the lowest limit of a container that the process is in."""
@@ -26,7 +31,7 @@ def usable_memory() -> int:
     return min(limits)
 
 
-def require_memory(size: int, what: str) -> None:
+def require_memory(size: int, what: str, repair: str = _STREAM) -> None:
     """Refuse to bring in more than half the memory that is left. The system might kill for it."""
     if size < _SMALLEST_CHECKED:
         return
@@ -34,16 +39,19 @@ def require_memory(size: int, what: str) -> None:
     if size > left // 2:
         raise MemoryError(
             f"{what} needs {size:,} bytes at once, and the process has {max(left, 0):,} left. "
-            "Stream the table instead: save it with leanstep.save or leanstep.save_pretrained, or "
-            "take a slice at a time, as in weight[start:stop]. Nothing was changed."
+            f"{repair}."
         )
 
 
 def _available() -> int:
-    """Return the machine's free memory, or less if the process is short of addresses."""
+    """Return the machine's free memory, or less if `ulimit` leaves the process less."""
     process, free = psutil.Process(), psutil.virtual_memory().available
-    limit = process.rlimit(psutil.RLIMIT_AS)[0] if psutil.LINUX else -1
-    return free if limit < 0 else min(free, limit - process.memory_info().vms)
+    if psutil.LINUX:
+        used = process.memory_info()
+        for kind, size in (psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data):
+            if (limit := process.rlimit(kind)[0]) >= 0:
+                free = min(free, limit - size)
+    return free
 
 
 class Budget:

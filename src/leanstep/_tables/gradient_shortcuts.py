@@ -195,8 +195,11 @@ def _unscale(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def on_named_rows(func: Any, args: Sequence[Any], kwargs: dict[str, Any], ids: Tensor) -> Any:
-    """Serve one of `rows_named`'s operators on a copy of those rows."""
-    rows: GradientRows = args[0]
+    """Serve one of `rows_named`'s operators on a copy of those rows.
+
+    The first argument is a `GradientRows`, or an offloaded table's `CachedRows`.
+    """
+    rows = args[0]
     given = named_arguments(func, args, kwargs)
     index = given.get("index", given.get("indices"))
     if isinstance(index, list) and index[0].dtype is torch.bool and index[0].dim() > 1:
@@ -208,7 +211,7 @@ def on_named_rows(func: Any, args: Sequence[Any], kwargs: dict[str, Any], ids: T
     if "embedding_bag" in func.name():
         return NotImplemented  # Its padding is a row of the whole.
     check_ids(str(func), ids, rows.shape[0])
-    distinct, places = ids.to(rows.parts[0].ids.device, torch.int64).unique(return_inverse=True)
+    distinct, places = ids.to(rows.device, torch.int64).unique(return_inverse=True)
     name = "index" if "index" in given else "indices"
     given[name] = [places, *index[1:]] if isinstance(index, list) else places
     given[next(iter(given))] = block = rows.read(distinct)

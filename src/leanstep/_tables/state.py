@@ -21,6 +21,7 @@ from leanstep._rules.encoding import Format, noise_key
 from leanstep._rules.rule import Hyper, Kind, Role, Rule, Slot
 from leanstep._rules.tape import Tape, Update
 from leanstep._shards import cut_state, is_shard, uncut_state
+from leanstep._storage.budget import require_memory
 from leanstep._tables import offloaded
 from leanstep._tables.encoded import Encoded
 from leanstep._tables.weight import Weight, copy_all, storage_for
@@ -292,6 +293,9 @@ def convert(held: Encoded, wanted: Encoded, param: Tensor, state: dict[str, Any]
         copies = map(offloaded.copied, given, wanted.dtypes(param))
         state |= zip(wanted.names, copies, strict=True)
         return
+    if are_its_own:
+        size, what = sum(t.nbytes for t in given), "Moving offloaded state to or from 8 bits"
+        require_memory(size, what, "Go back to the `state_bits` that it was trained with")
     real = (memory_of(tensor, "converting the state").detach() for tensor in given)
     sources = [local(spread_like(param, tensor)).to_dense() for tensor in real]
     for source in sources:

@@ -13,8 +13,11 @@ from torch.nn import Parameter
 from leanstep._backends import memory
 from leanstep._interrupts import Uninterrupted
 from leanstep._registry import BY_COLUMNS
+from leanstep._storage.budget import require_memory
 from leanstep._tables import compiled, gradient, swap
+from leanstep._tables.cached import CachedRows
 from leanstep._tables.costs import Obstacle
+from leanstep._tables.gradient_shortcuts import on_named_rows
 from leanstep._tables.index import Index
 from leanstep._tables.lock import LOCK
 from leanstep._tables.rows_named import rows_named
@@ -46,6 +49,11 @@ _HELD = Obstacle(
 _OVERRIDDEN = Obstacle("its class overrides torch's operators")
 
 _MOST_PRINTED = 2**20  # elements
+
+#: The operators that fill a new tensor as large as their first argument.
+_LIKES = frozenset(
+    {aten.full_like, aten.ones_like, aten.zeros_like, aten.rand_like, aten.randn_like}
+)
 
 _GRAD = vars(torch._C.TensorBase)["grad"]
 
@@ -169,6 +177,8 @@ class Weight(Wrapper):
             return NotImplemented
         if compiled.has_symbol(args, kwargs):
             return compiled.dispatch(func, args, kwargs or {})
+        if func.overloadpacket in _LIKES and isinstance(args[0], Weight):
+            _check_room(func, args[0], kwargs or {})
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     @classmethod
@@ -179,9 +189,16 @@ class Weight(Wrapper):
                     return result
         if func is aten.copy_.default and _copies_on_disk(*args[:2]):
             return args[0]
+        if func is aten._to_copy.default and _stays_on_host(args[0], kwargs):
+            return args[0].detach()
         cause, used = str(func.overloadpacket), []
         hashed: list[tuple[Index, int]] = []
         indexed, ids = rows_named(func, args, kwargs) or (None, None)
+        if ids is not None and indexed is args[0] and (rows := _rows_on_disk(indexed)):
+            with Uninterrupted(LOCK):
+                result = on_named_rows(func, [rows, *args[1:]], kwargs, ids)
+            if result is not NotImplemented:
+                return args[0] if result is rows else result
 
         def current(weight: Weight, is_written: bool) -> Tensor:
             table, column = weight._table, weight._column
@@ -344,6 +361,27 @@ def _hook_for(func: Any, args: Sequence[Any]) -> Any:
         if is_weights and target._table.on_write is not None:
             return target._table.on_write
     return None
+
+
+def _rows_on_disk(tensor: Any) -> CachedRows | None:
+    """Return the rows of a tensor that is all of a column on disk, unless raw ids lead to them."""
+    is_plain = storage_for(tensor).on_disk and index_of(tensor) is None and tensor.is_whole()
+    return CachedRows(tensor._table, tensor._column) if is_plain else None
+
+
+def _check_room(func: Any, like: Weight, options: dict[str, Any]) -> None:
+    """Torch's optimizers make their state like this, and the system would kill for it."""
+    if like._table.storage.on_disk and (options.get("device") or like.device).type == "cpu":
+        repair = "Train it with one of leanstep's optimizers, whose state is offloaded too"
+        require_memory(like.nbytes, f"`{func.overloadpacket}` on an offloaded table", repair)
+
+
+def _stays_on_host(tensor: Weight, options: dict[str, Any]) -> bool:
+    """Tell whether `to` would only move offloaded state to a device, as trainers ask."""
+    table: Any = tensor._table
+    is_state = table.storage.on_disk and (tensor._column is not table.weights or table.is_state)
+    moves = (options.get("device") or tensor.device).type != "cpu"
+    return is_state and moves and tensor.is_whole() and options.get("dtype") in (None, tensor.dtype)
 
 
 def _copies_on_disk(target: Any, source: Any) -> bool:

@@ -18,6 +18,7 @@ from leanstep import _shards
 from leanstep._options import COUNT, REFUSED, number
 from leanstep._rules.rule import Hyper, Kind, Rule
 from leanstep._tables import state as entries
+from leanstep._tables.offloaded import offloaded_table
 from leanstep._tables.state import SEED, STEP
 from leanstep._tables.weight import index_of
 from leanstep.optim import _keyed_state
@@ -172,12 +173,14 @@ def _copy_entry(
                 f"{caller}: the state {name!r} is {value.dtype}, which doesn't suit a "
                 f"parameter of {param.dtype}. Nothing was changed."
             )
-        if slot.kind is Kind.CLOCK and bool((value > step).any()):
+        is_checked = offloaded_table(value) is None  # State on disk is ours, and too long to scan.
+        if is_checked and slot.kind is Kind.CLOCK and bool((value > step).any()):
             raise ValueError(
                 f"{caller}: the state {name!r} reaches {int(value.max())}, beyond step "
                 f"{step}. The state dict is damaged. Nothing was changed."
             )
-        if step_format == "absent" and step == 0 and (STEP not in entry or bool(value.any())):
+        is_uncounted = step_format == "absent" and step == 0
+        if is_uncounted and (STEP not in entry or (is_checked and bool(value.any()))):
             step = 1  # Torch doesn't count these steps, but it has taken at least one.
         entries.convert(found, entries.encoding_of(slot, rule, h, param), param, entry)
 
