@@ -11,6 +11,7 @@ from leanstep._models.selection import reasons_to_stay_dense
 from leanstep._registry import SPARSIFIED, UNNAMED
 from leanstep._tables.binding import Binding
 from leanstep._tables.modules import is_table_module
+from leanstep._tables.offloaded import offloaded_table
 from leanstep._tables.planner import Planner
 from leanstep.nn._collection import EmbeddingCollection
 from leanstep.nn._dynamic_table import DynamicTable
@@ -70,6 +71,8 @@ def summary(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     lines = [("table", "shape", "a step costs", "why")]
     for entry in _entries(model, planner):
         cost, why = _explain(entry, planner, trained=id(entry.param) in trained)
+        if (table := offloaded_table(entry.param)) is not None:
+            why += f". It is offloaded, with a cache of {table.cache.capacity:,} rows"
         lines.append((entry.name, " x ".join(f"{size:,}" for size in entry.shape), cost, why))
     if len(lines) == 1:
         print("The model has no embedding table, and no parameter has had a sparse gradient.")
@@ -129,7 +132,8 @@ def _explain(entry: _Entry, planner: Planner, *, trained: bool) -> tuple[str, st
     if binding is None or binding.cost is None:
         if entry.why_dense:
             return _COSTS["dense"], entry.why_dense
-        return "not known", "it has yet to take a step"
+        since = " since it was loaded" if binding is not None and binding.count.value else ""
+        return "not known", f"it has yet to take a step{since}"
     kind, why = binding.cost
     if kind == "dense" and not why:
         why = entry.why_dense or _dense_gradient(binding, planner)

@@ -314,7 +314,8 @@ class Optimizer(torch.optim.Optimizer):
         No read needs this. It only chooses when the time for that is spent.
         """
         for table in self._tables():
-            table.flush()
+            if not table.storage.on_disk:  # Its rows would only catch up later, in more hops.
+                table.flush()
 
     def _tables(self) -> list[Table]:
         params = (param for group in self.param_groups for param in group["params"])
@@ -387,7 +388,8 @@ class Optimizer(torch.optim.Optimizer):
         Each group keeps its own `state_bits`, and the state is converted to that width.
         """
         loaded: _state_dict.Loaded
-        averages = self._averages()
+        averages, steps = self._averages(), self._planner.costs.steps
+        costs = {key: binding.cost for key, binding in self._planner.bindings.items()}
 
         # Torch would cast all state to the parameter's dtype, so it is only shown the groups.
         # Doing this in hooks keeps users' own hooks on the outside, where they see everything.
@@ -416,6 +418,9 @@ class Optimizer(torch.optim.Optimizer):
                 loaded.state.keys() | averages.keys()
             ):  # Tables then let go of the state they had.
                 pass
+            self._planner.costs.steps = steps  # `summary` goes on reporting the steps so far.
+            for key, binding in self._planner.bindings.items():
+                binding.cost = costs.get(key)
 
         with (
             Uninterrupted(LOCK),
