@@ -158,7 +158,7 @@ def parallelize(
         unsynced = [*(p for p in model.parameters() if p not in shards), *model.buffers()]
 
     for tensor in unsynced if _group.has_peers() and syncs else ():
-        _group.broadcast(_CALLER, tensor.detach())
+        _replicated.take_first_rows(_CALLER, tensor)
     if _group.has_peers():
         _ddp.restart_averages(model)
     wrapped._start_averaging()

@@ -10,6 +10,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from leanstep._tables.offloaded import offloaded_table
 from leanstep._tables.weight import Weight
 from leanstep._torch import eager
 from leanstep.distributed import _averager, _group, _replicated, _torch
@@ -51,12 +52,14 @@ class _Service(_torch.Guest):
         with _group.using(ddp.process_group):
             tables = _replicated.find_tables(_CALLER, model, ignored)
             tables |= {p for p in named.values() if isinstance(p, Weight)} - ignored
-            dynamic = _replicated.dynamic_tables(model)
+            own = {table.weight for table in _replicated.dynamic_tables(model).values()}
+            own |= {table for table in tables if offloaded_table(table) is not None}
             if not self._is_copy:
                 _replicated.unite(_CALLER, model, tables, ignored)
-                for table in dynamic.values() if _group.has_peers() else ():
-                    _group.broadcast(_CALLER, table.weight.detach())
-        return tables, tables - {table.weight for table in dynamic.values()}
+                for param in model.parameters() if _group.has_peers() else ():
+                    if param in own:
+                        _replicated.take_first_rows(_CALLER, param)
+        return tables, tables - own
 
     def start(self, ddp: Any, reduced: list[Tensor]) -> None:
         if dist.get_world_size(ddp.process_group) > 1:

@@ -1,14 +1,21 @@
 """Finds the tables that every rank holds whole, and has the ranks agree on their model."""
 
+import functools
 from collections.abc import Collection
+from zlib import crc32
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from leanstep._tables.modules import is_table_module, own_bare_tables, own_tables, table_weights
+from leanstep._tables.offloaded import offloaded_table
 from leanstep.distributed import _dynamic, _group
 from leanstep.distributed._sharded import Shard, find_shards
 from leanstep.nn import EmbeddingCollection
 from leanstep.nn._dynamic_table import DynamicTable
+
+_SAMPLED = 256  # rows
 
 
 def dynamic_tables(model: nn.Module) -> dict[str, DynamicTable]:
@@ -39,6 +46,23 @@ def find_tables(caller: str, model: nn.Module, ignored: Collection[Tensor]) -> s
     return (tables | own_bare_tables(model)).difference(ignored)
 
 
+def take_first_rows(caller: str, tensor: Tensor) -> None:
+    """Replace a tensor by rank 0's. Of a table with a source, only the touched rows travel."""
+    if (table := offloaded_table(tensor)) is None:
+        return _group.broadcast(caller, tensor.detach())
+    rows: Tensor | range = range(len(tensor))
+    if table.fingerprint is not None:
+        table.check_lent_memory()
+        own = table.cache.touched_rows()
+        touched = np.unique(np.concatenate(_group.gather_objects(caller, own)))
+        sample = np.setdiff1d(np.linspace(0, len(tensor) - 1, _SAMPLED, dtype=np.int64), touched)
+        values = table.copy_rows(table.weights.field, torch.from_numpy(sample)).double()
+        fact = f"an offloaded table whose idle rows have the checksum {crc32(values.numpy().data)}"
+        _group.require_same(caller, [fact], "Load the checkpoint on every rank.")
+        rows = torch.from_numpy(touched)
+    table.edit(rows, functools.partial(_group.broadcast, caller))
+
+
 def unite(
     caller: str,
     model: nn.Module,
@@ -61,6 +85,11 @@ def unite(
         f"the {'sparse ' * (p in tables)}parameter {name} {tuple(p.shape)} of {p.dtype}"
         for name, p in model.named_parameters(remove_duplicate=False)
         if p not in left_out
+    ]
+    facts += [
+        f"{name} offloaded, from the source {on_disk.fingerprint}"
+        for name, p in model.named_parameters()
+        if p not in left_out and (on_disk := offloaded_table(p)) is not None
     ]
     _group.require_same(caller, facts, "Build the same model on every rank.")
     for name, table in dynamic.items():
