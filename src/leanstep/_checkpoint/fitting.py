@@ -140,7 +140,7 @@ class Fit:
                 pieces = [Piece(0, shape[0], 0)] if has_grown else []
                 self._faults[-1] += f". Its first {shape[0]} rows are loaded" if pieces else ""
             elif pieces is None and dtype != own.dtype and key in by_rows:
-                pieces = [Piece(0, shape[0], 0)]
+                pieces = None if offloaded_table(own) else [Piece(0, shape[0], 0)]
             if pieces:
                 self._stand_in(key, entry, pieces)
             elif pieces is not None:
@@ -196,7 +196,7 @@ class Fit:
             rows = layout.own_rows if layout else shape[0]
             if offloaded_table(param) is not None:
                 size = rows * shape[1:].numel() * dtype.itemsize
-                require_memory(size, f"Loading {key} with another size or dtype")
+                require_memory(size, f"Loading {key} with another size")
             tensor = memory.zeros((rows, *shape[1:]), dtype, param.device)
             self.stand_ins[param] = StandIn(Entry(tensor, layout), own, pieces)
             contents.names[tensor] = contents.names.get(param, key)

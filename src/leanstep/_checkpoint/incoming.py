@@ -128,7 +128,7 @@ class Incoming:
             raise misfit(
                 f"the checkpoint has only the trained rows of {self._key}. The others are in the "
                 f"source with the fingerprint {record.source!r}, and the table here {found}",
-                "Offload it from the same files, in the same dtype. leanstep.save_pretrained then "
+                "Offload it from the same files, in the same shape. leanstep.save_pretrained then "
                 "writes a model that needs no source",
             )
         with understanding(part.directory / index.NAME):
