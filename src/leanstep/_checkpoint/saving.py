@@ -71,6 +71,7 @@ def save(
         background: Return a future at once, and write the state as it is now while training
             goes on. A table's row is copied only if it changes meanwhile; other tensors are
             copied now. The next save waits for this one, and raises its error if it failed.
+            A model with a table on disk is saved before the call returns.
         keep: How many saves to keep, this one among them. `load(back=k)` opens an earlier one.
 
     Raises:

@@ -50,7 +50,8 @@ def offload(
 
     With one of leanstep's optimizers, training gives the same results as in memory. The tables'
     gradients are sparse, as after `sparsify`. They stay on the host when the model is moved to a
-    device, and only a batch's rows travel. Call this before the first step.
+    device, and only a batch's rows travel. The state of an optimizer that was made earlier leaves
+    memory at its next step.
 
     Args:
         model: Any module. It is changed in place.

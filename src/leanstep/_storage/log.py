@@ -126,7 +126,8 @@ class Log:
             raise OSError(
                 error.errno,
                 f"{error.strerror}: a table can't write its rows to {self._file.path.parent}. It "
-                "has lost none. Free some space there and try again, or save to another disk",
+                "has lost none, but a load or an edit may be only partly done. Free some space "
+                "there and try again, or save to another disk",
             ) from None
 
 
