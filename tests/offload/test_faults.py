@@ -42,6 +42,17 @@ def test_a_full_disk_loses_no_row(runs):
     assert_they_go_on_alike(runs, step)
 
 
+def test_a_load_that_fills_the_disk_says_so_and_can_be_repeated(runs, tmp_path):
+    for run in runs:
+        train(*run, 20, start=10)
+    leanstep.save(tmp_path / "checkpoint", *runs[0])
+    runs[0] = (model := on_disk(tmp_path, name="other")), optim.AdamW(model.parameters())
+    with files_limited_to(3000), pytest.raises(OSError, match="load or an edit may be only partly"):
+        leanstep.load(tmp_path / "checkpoint", *runs[0])
+    leanstep.load(tmp_path / "checkpoint", *runs[0])
+    assert_they_go_on_alike(runs, 30)
+
+
 def test_a_batch_larger_than_the_cache_is_read_but_not_stepped(runs):
     model, optimizer = runs[0]
     model["table"](torch.arange(300)).sum().backward()

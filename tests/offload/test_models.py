@@ -77,9 +77,11 @@ def test_every_kind_of_table_trains_at_the_cost_of_its_rows(frozen, tmp_path, ca
     optimizer = adamw(model.requires_grad_())
     torch.testing.assert_close(train(model, optimizer), reference(Mixed()))
     assert model.twin.weight is model.words.weight
+    optimizer.load_state_dict(optimizer.state_dict())  # As Accelerate's `prepare` does.
     leanstep.summary(model, optimizer)
     lines = capsys.readouterr().out.splitlines()[1:]
-    assert [line.split()[0] for line in lines if "rows in the batch" not in line] == ["small"]
+    for words in "rows in the batch", "It is offloaded":
+        assert [line.split()[0] for line in lines if words not in line] == ["small"]
 
 
 def test_a_dynamic_table_keeps_its_rows(tmp_path):
@@ -184,7 +186,9 @@ def train_on_ranks(kind, folder):
             with pytest.raises(ValueError, match="Offload it after parallelize"):
                 parallelize(model, "0")
         model = parallelize(model)
-    found = train(model, adamw(model))
+    train(model, optimizer := adamw(model), range(3))
+    leanstep.save(folder / "halfway", model, optimizer)
+    found = train(model, optimizer, range(3, 6))
     leanstep.save_pretrained(model, folder / "trained")
     return found
 
@@ -198,3 +202,7 @@ def test_ranks_start_from_one_source_and_save_one_plain_model(kind, ranks, tmp_p
         torch.testing.assert_close(found, expected)
     saved = safetensors.load_file(tmp_path / "trained" / "model.safetensors")
     torch.testing.assert_close(saved, dict(plain.state_dict()))
+    options = {"directory": tmp_path / "alone", "source": tmp_path / "start.safetensors"}
+    alone = leanstep.offload(tower(nn.Embedding(ROWS + 1, WIDTH)), "0", **options)
+    leanstep.load(tmp_path / "halfway", alone, optimizer := adamw(alone))
+    torch.testing.assert_close(train(alone, optimizer, range(3, 6)), expected)

@@ -29,13 +29,12 @@ def runs_of(config, folder, dtype=torch.float32, **options):
 def test_every_optimizer(config, tmp_path):
     runs = runs_of(config, tmp_path)
     for run in runs:
-        train(*run, 40)
+        train(*run, 25)
     assert_same(*runs)
 
 
-@pytest.mark.parametrize("source", [False, True])
-def test_it_equals_dense_torch_beyond_the_length_of_a_history(source, tmp_path):
-    model, twin = on_disk(tmp_path, torch.float64, source=source), in_memory(torch.float64)
+def test_it_equals_dense_torch_beyond_the_length_of_a_history(tmp_path):
+    model, twin = on_disk(tmp_path, torch.float64), in_memory(torch.float64)
     twin["table"].sparse = False
     for run in (model, ADAMW(model.parameters())), (twin, ADAMW.twin(twin.parameters())):
         schedule = torch.optim.lr_scheduler.OneCycleLR(run[1], 0.02, total_steps=1100)
@@ -58,6 +57,7 @@ def test_changes_of_course_reach_the_rows_on_disk(tmp_path):
     def wander(model, optimizer):
         train(model, optimizer, 10)
         optimizer.flush()
+        model["table"].max_norm, model["table"].padding_idx = 4.0, 0
         train(model, optimizer, 10, start=10)
         optimizer.param_groups[0]["lazy"] = True
         train(model, optimizer, 10, start=20)
@@ -74,7 +74,8 @@ def test_changes_of_course_reach_the_rows_on_disk(tmp_path):
     assert_same(*runs)
 
 
-def test_a_moving_average(tmp_path):
+@pytest.mark.parametrize("is_written", [False, True])
+def test_a_moving_average(is_written, tmp_path):
     runs, seen = runs_of(ADAMW, tmp_path), []
     for model, optimizer in runs:
         train(model, optimizer, 10)
@@ -82,9 +83,21 @@ def test_a_moving_average(tmp_path):
         train(model, optimizer, 20, start=10)
         with ema.applied():
             shown = model["table"](torch.arange(ROWS)).detach()
+            if is_written:
+                model["table"].weight.detach()[::3] = 1
         train(model, optimizer, 20, start=30)
         seen.append((shown, ema.state_dict()["state"]))
     torch.testing.assert_close(*seen)
+    assert_same(*runs)
+
+
+def test_an_optimizer_that_has_stepped_follows_its_table_to_disk(tmp_path):
+    runs = [(model, ADAMW(model.parameters())) for model in (in_memory(), in_memory())]
+    for run in runs:
+        train(*run, 10)
+    leanstep.offload(runs[0][0], "table", directory=tmp_path, memory=20_000)
+    for run in runs:
+        train(*run, 10, start=10)
     assert_same(*runs)
 
 

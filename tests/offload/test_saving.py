@@ -84,6 +84,9 @@ def test_a_moving_average_is_saved_with_its_optimizer(tmp_path):
     first, second = build("first"), build("second")
     train(*first[:2], 20)
     with first[2].applied():
+        first[0]["table"].weight.detach()[7] = 0
+    train(*first[:2], 3)
+    with first[2].applied():
         pass
     leanstep.save(tmp_path / "checkpoint", first[0], first[1:], background=True).result()
     leanstep.load(tmp_path / "checkpoint", second[0], second[1:])
@@ -105,6 +108,23 @@ def test_without_a_source_it_is_an_ordinary_checkpoint(is_saved_from_disk, bits,
         assert_same(model, saved)
         train(model, optimizer, 10, start=20)
     assert_same(loaded, twin)
+
+
+@pytest.mark.parametrize("source", [False, True])
+def test_a_checkpoint_loads_into_another_dtype(source, tmp_path):
+    run = run_of(on_disk(tmp_path, source=source))
+    for start in range(3):
+        train(*run, 1 if start else 20, start=20 * start)
+        leanstep.save(tmp_path / "checkpoint", *run, incremental=True)
+    wide = run_of(on_disk(tmp_path, torch.float64, source=source, name="wide"))
+    leanstep.load(tmp_path / "checkpoint", *wide)
+    narrow = on_disk(tmp_path, torch.bfloat16, source=source, name="narrow")
+    leanstep.load(tmp_path / "checkpoint", narrow)
+    weight = run[0]["table"].weight
+    torch.testing.assert_close(narrow["table"].weight, weight.bfloat16(), rtol=2**-6, atol=1e-3)
+    for each in run, wide:
+        train(*each, 5, start=50)
+    torch.testing.assert_close(wide[0]["table"].weight.float(), weight)
 
 
 def test_another_source_is_refused(tmp_path):

@@ -76,6 +76,16 @@ def test_an_array_that_is_kept_follows_the_table(runs):
     torch.testing.assert_close(*arrays)
 
 
+def test_overlapping_views_never_undo_each_other(runs):
+    for model, _ in runs:
+        weight = model["table"].weight.detach()
+        torch._foreach_add_([weight[:10], weight[10:20], weight[30, :3], weight[30, 3:]], 1)
+    weight = runs[0][0]["table"].weight.detach()
+    with pytest.raises(RuntimeError, match="overlapping views"):
+        torch._foreach_add_([weight[:10], weight[5:20]], 1)
+    torch.testing.assert_close(*(model.state_dict() for model, _ in runs))
+
+
 def test_state_dicts_load_in_both_directions(runs, tmp_path):
     fresh = [in_memory(), on_disk(tmp_path, name="other")]
     for (model, optimizer), other in zip(runs, fresh, strict=True):
