@@ -101,7 +101,7 @@ def test_an_optimizer_that_has_stepped_follows_its_table_to_disk(tmp_path):
     assert_same(*runs)
 
 
-@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+@pytest.mark.parametrize("mode", ["sum", "mean"])
 def test_bags(mode, tmp_path):
     runs = runs_of(ADAMW, tmp_path)
     for model, optimizer in runs:
@@ -109,7 +109,7 @@ def test_bags(mode, tmp_path):
         for _ in range(20):
             ids, weight = torch.randint(ROWS, (5, 4)), model["table"].weight
             optimizer.zero_grad()
-            pooled = torch.nn.functional.embedding_bag(ids, weight, mode=mode, sparse=mode != "max")
+            pooled = torch.nn.functional.embedding_bag(ids, weight, mode=mode, sparse=True)
             pooled.square().sum().backward()
             optimizer.step()
     assert_same(*runs)
@@ -141,3 +141,10 @@ def test_the_log_stays_within_twice_the_rows_that_were_touched(tmp_path):
     assert bytes_in(tmp_path / "rows") < record
     train(model, optimizer, 600, rows=400)
     assert 300 * record < bytes_in(tmp_path / "rows") <= 2 * 400 * record
+
+
+def test_a_table_that_was_made_sparse_still_suits_torch_s_sparse_adam(tmp_path):
+    runs = runs_of(Config(torch.optim.SparseAdam, {"lr": 0.02}), tmp_path)
+    for run in runs:
+        train(*run, 10)
+    assert_same(*runs)

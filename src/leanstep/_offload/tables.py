@@ -18,7 +18,8 @@ from leanstep._offload.moving import keep_on_host
 from leanstep._storage.budget import Budget
 from leanstep._storage.directory import Directory
 from leanstep._storage.safetensors import Stored, StoredRows, TensorFiles
-from leanstep._tables.modules import is_table_module
+from leanstep._tables.gradient import mark_as_sparsified
+from leanstep._tables.modules import is_meant_to_be_sparse, is_table_module
 from leanstep._tables.offloaded import offload_parameter, offloaded_table, why_not_offloaded
 from leanstep._tables.weight import index_of, overlapping
 from leanstep.distributed import _group
@@ -100,6 +101,8 @@ def offload(
             for _, module, _ in held:
                 if isinstance(module, nn.Embedding | nn.EmbeddingBag) and not reasons[module]:
                     make_sparse(module)
+            if index_of(param) is None and not is_meant_to_be_sparse(param):
+                mark_as_sparsified(param)
     finally:  # If the disk fills up, the tables that have moved stay usable.
         keep_on_host(model)
         adapters.serve(model)

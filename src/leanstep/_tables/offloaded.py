@@ -14,7 +14,7 @@ from leanstep._storage.cache import RowCache
 from leanstep._storage.directory import Directory
 from leanstep._storage.events import Field
 from leanstep._storage.source import Copy, Source
-from leanstep._tables import gradient, weight
+from leanstep._tables import weight
 from leanstep._tables.cached import CachedTable
 from leanstep._tables.lock import LOCK
 from leanstep._tables.storage import Column
@@ -58,7 +58,7 @@ def offload_parameter(
 ) -> CachedTable:
     """Make a parameter, in place, a weight on the host whose rows lie on disk.
 
-    Its gradients are sparse from then on. An optimizer's state for it follows at the next step.
+    An optimizer's state for it follows at the next step.
 
     Args:
         param: One that `why_not_offloaded` accepts.
@@ -78,8 +78,6 @@ def offload_parameter(
         if not param.is_cpu:
             param.grad = None
         weight.become(param, table, table.weights)
-        if index is None:
-            gradient.mark_as_sparsified(param)
         return table
 
 
