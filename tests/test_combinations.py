@@ -17,7 +17,7 @@ from torch import nn
 import leanstep
 from leanstep import distributed, optim
 from leanstep._tables import state, step
-from leanstep._trace import internals
+from leanstep._torch import compiler
 from leanstep.nn import DynamicEmbedding, EmbeddingCollection
 from tests.optimizers import EVERY_OPTIMIZER, LAZY, Config
 from tests.trace.conftest import interpret
@@ -214,8 +214,8 @@ def run(cell, folder):
         mock.patch.object(state, "_SMALLEST_NARROWED", 0),  # These tables stand for big ones.
         mock.patch.object(step, "_SMALLEST_REPLAYED", 0),
         without_self_check(cell.backend),
-        mock.patch.object(internals, "compile_graph", interpret),
-        mock.patch.object(internals, "has_cpp_compiler", return_value=True),
+        mock.patch.object(compiler, "compile_graph", interpret),
+        mock.patch.object(compiler, "has_cpp_compiler", return_value=True),
     ):
         while refused := refusal(cell):  # The cell's other pairs still have to work.
             with pytest.raises(refused[0], match=refused[1]):

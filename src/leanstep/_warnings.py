@@ -1,11 +1,11 @@
 """Warnings about cost, pointed at the user's own line."""
 
-import sys
 import warnings
 from pathlib import Path
-from types import FrameType
 
 import torch
+
+from leanstep._frames import frames
 
 _LIBRARIES = tuple(str(Path(file).parent / "_")[:-1] for file in (__file__, torch.__file__))
 
@@ -28,8 +28,9 @@ def warn_dense_cost(message: str) -> None:
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    frame: FrameType | None = sys._getframe()
     level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame, level = frame.f_back, level + 1
+    for frame in frames():
+        if not frame.f_code.co_filename.startswith(_LIBRARIES):
+            break
+        level += 1
     warnings.warn(message, category, stacklevel=level)

@@ -6,8 +6,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from leanstep.distributed import _torch
-from leanstep.nn._torch import inside_ddp, retains_graph
+from leanstep import _torch
+from leanstep._torch import inside_ddp, retains_graph
 
 
 def test_a_callback_runs_once_all_gradients_are_in():
@@ -26,7 +26,7 @@ def test_a_nested_backward_pass_hands_over_to_the_outer_one():
             seen.append(outer.grad)
 
     def queue(*_):
-        seen.append(_torch.backward_pass())
+        seen.append(_torch.current_backward())
         _torch.after_backward(finish)
 
     inner.register_hook(queue)
@@ -53,8 +53,8 @@ def test_a_compiled_module_gives_up_the_original():
 def test_hooks_are_seen(kind):
     model = nn.Identity()
     with getattr(model, f"register_{kind}_hook")(print):
-        assert _torch.has_hooks(model)
-    assert not _torch.has_hooks(model)
+        assert _torch.has_module_hooks(model)
+    assert not _torch.has_module_hooks(model)
 
 
 def use_ddp():

@@ -2,7 +2,7 @@ import gc
 
 import pytest
 
-from leanstep._trace import internals
+from leanstep._torch import compiler
 
 
 def interpret(module, examples, options, bare):
@@ -12,8 +12,8 @@ def interpret(module, examples, options, bare):
 @pytest.fixture(params=[False, True], ids=["recorded", "symbolic"])
 def symbolic(request, monkeypatch):
     """Both modes. Stretches are cut and built as for Inductor, but run by FX, which is quick."""
-    monkeypatch.setattr(internals, "compile_graph", interpret)
-    monkeypatch.setattr(internals, "has_cpp_compiler", lambda: True)
+    monkeypatch.setattr(compiler, "compile_graph", interpret)
+    monkeypatch.setattr(compiler, "has_cpp_compiler", lambda: True)
     return request.param
 
 

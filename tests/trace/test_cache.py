@@ -13,7 +13,7 @@ from torch import nn
 
 import leanstep
 from leanstep import GradManager, optim
-from leanstep._trace import internals
+from leanstep._torch import compiler
 from tests.trace.conftest import interpret
 from tests.trace.helpers import Recommender, batch, same_as_undecorated, snapshot, training_step
 
@@ -240,8 +240,8 @@ def test_attaching_more_and_reading_an_old_gradient(symbolic):
 
 def test_the_cache_is_bounded_and_stops_compiling(monkeypatch):
     compiled = []
-    monkeypatch.setattr(internals, "has_cpp_compiler", lambda: True)
-    monkeypatch.setattr(internals, "compile_graph", lambda *a: compiled.append(1) or interpret(*a))
+    monkeypatch.setattr(compiler, "has_cpp_compiler", lambda: True)
+    monkeypatch.setattr(compiler, "compile_graph", lambda *a: compiled.append(1) or interpret(*a))
     function = leanstep.trace(symbolic=True)(lambda x: x.sin().cos().exp().sum())
     with pytest.warns(RuntimeWarning, match="33 times.*shape") as caught:
         list(map(function, map(torch.ones, range(1, 41))))

@@ -7,8 +7,8 @@ from torch import nn
 
 import leanstep
 from leanstep import optim
-from leanstep._trace import internals
-from leanstep._trace.internals import compile_graph
+from leanstep._torch import compiler
+from leanstep._torch.compiler import compile_graph
 from tests.trace.helpers import ROWS, Recommender, batch, same_as_undecorated, snapshot
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -18,7 +18,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 def device(request, symbolic, monkeypatch):
     """On a GPU, the real compiler is used."""
     if request.param == "cuda":
-        monkeypatch.setattr(internals, "compile_graph", compile_graph)
+        monkeypatch.setattr(compiler, "compile_graph", compile_graph)
     return request.param
 
 

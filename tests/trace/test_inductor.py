@@ -10,7 +10,8 @@ from torch import nn
 
 import leanstep
 from leanstep import optim
-from leanstep._trace import inductor, internals
+from leanstep._torch import compiler
+from leanstep._trace import inductor
 from tests.trace import test_steps
 from tests.trace.helpers import Recommender, batch, same_as_undecorated, snapshot, training_step
 
@@ -74,15 +75,15 @@ def test_a_bad_id_in_compiled_code_on_two_threads():
     torch.testing.assert_close(table.weight.grad, expected, rtol=4096 * 2**-24, atol=0)
     replay = step._cache.entries[0].graph.program.run
     inner = inspect.getclosurevars(replay.__globals__["compiled"]).nonlocals["compiled"]
-    assert inner.__module__ == internals.__name__, "The generated code is no longer called bare."
+    assert inner.__module__ == compiler.__name__, "The generated code is no longer called bare."
 
 
 @needs_compiler
 def test_compiled_code_checks_the_strides_that_it_assumes(monkeypatch):
     attempts = []
-    compile_graph = internals.compile_graph
+    compile_graph = compiler.compile_graph
     monkeypatch.setattr(
-        internals, "compile_graph", lambda *args: attempts.append(args) or compile_graph(*args)
+        compiler, "compile_graph", lambda *args: attempts.append(args) or compile_graph(*args)
     )
     function, x = leanstep.trace(symbolic=True)(lambda x: x.sin().cos().exp() * 2), torch.ones(2, 2)
     torch.testing.assert_close(function(x), x.sin().cos().exp() * 2)
@@ -96,7 +97,7 @@ def test_kernels_are_called_from_python_where_cpp_fails(symbolic, monkeypatch):
     def compile_graph(module, examples, options, bare):
         return 1 / 0 if options.get("cpp_wrapper") else module.forward
 
-    monkeypatch.setattr(internals, "compile_graph", compile_graph)
+    monkeypatch.setattr(compiler, "compile_graph", compile_graph)
     function = leanstep.trace(symbolic=symbolic)(lambda x: x.abs().neg().add(1).sum())
     assert function(torch.ones(2)) == 0
     assert "def compiled" in function.graph
@@ -177,7 +178,7 @@ def test_without_a_compiler_it_replays_and_says_so_once(monkeypatch):
 
 
 def test_a_failure_of_the_compiler_is_a_warning(monkeypatch):
-    monkeypatch.setattr(internals, "has_cpp_compiler", lambda: True)
-    monkeypatch.setattr(internals, "compile_graph", lambda *_: 1 / 0)
+    monkeypatch.setattr(compiler, "has_cpp_compiler", lambda: True)
+    monkeypatch.setattr(compiler, "compile_graph", lambda *_: 1 / 0)
     with pytest.warns(RuntimeWarning, match="could not compile.*ZeroDivisionError"):
         same_as_undecorated(steps, True)

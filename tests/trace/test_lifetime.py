@@ -14,8 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import leanstep
-from leanstep import optim
-from leanstep._trace import internals
+from leanstep import _torch, optim
 from tests.trace.helpers import Recommender, batch, same_as_undecorated, training_step
 
 
@@ -122,8 +121,8 @@ def test_another_thread_draws_its_own_sequence_during_a_capture(name, monkeypatc
         return named_arguments(*args)
 
     seed()
-    drawn, named_arguments = [], internals.named_arguments
-    monkeypatch.setattr(internals, "named_arguments", draw_between_operators)
+    drawn, named_arguments = [], _torch.named_arguments
+    monkeypatch.setattr(_torch, "named_arguments", draw_between_operators)
     with ThreadPoolExecutor(1) as pool:
         leanstep.trace(lambda x: F.dropout(x) + torch.randn(2) + torch.rand(2, generator=SHARED))(
             torch.ones(2)

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import leanstep
 from leanstep import optim
-from leanstep._trace.internals import FakeTensor
+from leanstep._torch.tracing import FakeTensor
 from tests.trace.helpers import ROWS, Recommender, batch, snapshot, training_step
 
 

@@ -14,12 +14,11 @@ from leanstep._checkpoint.tensors import Entry
 from leanstep._tables.index import left_out
 from leanstep._tables.modules import is_table_module, table_weights
 from leanstep._tables.weight import Weight
-from leanstep._torch import is_ordinary
+from leanstep._torch import CHECKPOINT_WRAPPER, is_ordinary, uncompiled
 from leanstep.distributed._cut_table import CutTable
 from leanstep.distributed._layout import Layout
 from leanstep.distributed._parallelize import Parallel, unwrap
 from leanstep.distributed._sharded import OWNER_KEY, OWNER_SUFFIX, find_shards, sharded_tables
-from leanstep.distributed._torch import CHECKPOINT_WRAPPER, uncompiled
 from leanstep.nn import EmbeddingCollection
 from leanstep.nn._dynamic_table import DynamicTable
 

@@ -3,14 +3,15 @@
 import enum
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from leanstep import _torch
 from leanstep._tables.gradient import users_accumulation_hooks
-from leanstep._trace import internals, runtime
+from leanstep._torch import tracing
+from leanstep._trace import runtime
 from leanstep._trace.recorder import Recorder
 from leanstep._trace.refusal import refusal
 from leanstep._trace.tape import Kind, Slot
@@ -24,22 +25,14 @@ class Form(enum.Enum):
 
 
 def form_of(tensor: Tensor) -> Form:
-    with internals.no_torch_function():
+    with _torch.without_modes():
         grad = tensor.grad
     return Form.NONE if grad is None else Form.SPARSE if runtime.lists_rows(grad) else Form.DENSE
 
 
 def _leaves_under(roots: Sequence[Tensor]) -> list[Tensor]:
-    found = [root for root in roots if root.is_leaf and root.requires_grad]
-    pending: list[Any] = [root.grad_fn for root in roots]
-    seen = {None}
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            if hasattr(node, "variable"):
-                found.append(node.variable)
-            pending += (following for following, _ in node.next_functions)
-    return found
+    below = [node.variable for node in tracing.nodes_under(roots) if hasattr(node, "variable")]
+    return [root for root in roots if root.is_leaf and root.requires_grad] + below
 
 
 class Gradients:
@@ -73,12 +66,10 @@ class Gradients:
         recorder = self._recorder
         chosen = _leaves_under(roots) if leaves is None else leaves
         targets = list({id(leaf): leaf for leaf in chosen}.values())
-        self._watch.follow(
-            *(hook for target in targets for hook in internals.gradient_hooks(target))
-        )
+        self._watch.follow(*(hook for target in targets for hook in _torch.gradient_hooks(target)))
         self._taken, self._deferred = recorder.storages_so_far(), []
         try:
-            grads = internals.differentiate(
+            grads = tracing.differentiate(
                 roots, seeds, targets, retain_graph=retain_graph, mode=self._mode
             )
             deferred = self._deferred
@@ -146,7 +137,7 @@ class Gradients:
                     "Use backward, and change the gradient in a GradManager callback",
                 )
             )
-        if internals.gradient_hooks(table):
+        if _torch.gradient_hooks(table):
             self._recorder.refuse(
                 refusal(
                     f"a table of shape {tuple(table.shape)} has a hook on its sparse gradient",

@@ -15,8 +15,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from leanstep import _nest
-from leanstep._trace import arguments, internals, reads, runtime
+from leanstep import _nest, _torch
+from leanstep._frames import frames, module_of
+from leanstep._torch import tracing
+from leanstep._trace import arguments, reads, runtime
 from leanstep._trace.backward import Gradients
 from leanstep._trace.conditions import Contents
 from leanstep._trace.custom import Operators, guessed
@@ -89,7 +91,7 @@ class Capture(TorchFunctionMode):
             Tensor.requires_grad_: self._set_requires_grad,
             Tensor.retain_grad: self._retain_grad,
         }
-        for attribute in internals.GRAD_ATTRIBUTES:
+        for attribute in tracing.GRAD_ATTRIBUTES:
             self._handlers[attribute.__get__] = self.gradients.get
             self._handlers[attribute.__set__] = self.gradients.set
             self._handlers[attribute.__delete__] = self.gradients.set
@@ -97,7 +99,7 @@ class Capture(TorchFunctionMode):
     def rehearse(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Outcome:
         """Fill the tape from one call of `function`. If that fails, leave no mark."""
         recorder, watch = self.recorder, self.watch
-        for mode in internals.foreign_function_modes():
+        for mode in tracing.foreign_function_modes():
             raise refusal(
                 f"the call is made under a {type(mode).__name__}, which would see other functions",
                 "Enter that mode inside the function",
@@ -186,7 +188,7 @@ class Capture(TorchFunctionMode):
             slot = self.recorder.slot(value)
             if slot.state is None:
                 self._facts.check_attributes(value)
-            if value.grad_fn is None or (self.gradients.targets and internals.is_spent(value)):
+            if value.grad_fn is None or (self.gradients.targets and tracing.is_spent(value)):
                 return slot
             # The caller may try to differentiate this result, which must raise.
             gives = self.recorder.opaque()
@@ -220,7 +222,7 @@ class Capture(TorchFunctionMode):
                     "tensor and none from later calls",
                     "Return the tensor, and add it outside the function",
                 )
-        with internals.no_torch_function():
+        with _torch.without_modes():
             computed = [
                 s for s in self.recorder.tape.state if s.state is not None and s.state.grad_fn
             ]
@@ -255,7 +257,7 @@ class Capture(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not internals.is_dispatch_watched():  # The call comes from leanstep or from printing.
+        if not _torch.is_dispatch_watched():  # The call comes from leanstep or from printing.
             return func(*args, **kwargs)
         self.switches.note()
         if (line := self._calling_line()) is not None:
@@ -269,12 +271,12 @@ class Capture(TorchFunctionMode):
             return func(*args, **kwargs) if result is None else result
         if func in _RECURRENT:
             self._check_recurrent(args)
-        with internals.no_fused_recurrence() if func in _RECURRENT else contextlib.nullcontext():
+        with tracing.no_fused_recurrence() if func in _RECURRENT else contextlib.nullcontext():
             result = func(*args, **kwargs)
         if func not in _CONVERSIONS or result is not args[0]:
             self._fix((args, kwargs))
         self._facts.given((args, kwargs))
-        if isinstance(result, Tensor) and func != internals.GET_BASE:
+        if isinstance(result, Tensor) and func != tracing.GET_BASE:
             return result
         if func is Tensor.__repr__ and line and not line.logs:
             self.recorder.refuse(value_read("by making text of it"))
@@ -283,10 +285,8 @@ class Capture(TorchFunctionMode):
 
     def _calling_line(self) -> Names | None:
         """Return the names on the line that has called a torch function, if that is followed."""
-        frame = sys._getframe(2)
-        while frame.f_back and frame.f_globals.get("__name__") in internals.PASSING_ON:
-            frame = frame.f_back
-        return self._lines.line_of(frame)
+        callers = (f for f in frames(sys._getframe(2)) if module_of(f) not in tracing.PASSING_ON)
+        return self._lines.line_of(next(callers, None))
 
     def _watch_method(self, name: str) -> None:
         """Make the graph depend on each `Tensor` method that may have led to function `name`."""

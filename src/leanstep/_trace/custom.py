@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from leanstep import _nest
-from leanstep._trace import internals, runtime
+from leanstep import _nest, _torch
+from leanstep._torch import tracing
+from leanstep._torch.tracing import Operator
+from leanstep._trace import runtime
 from leanstep._trace.draws import Draws
-from leanstep._trace.internals import Operator
 from leanstep._trace.recorder import Recorder
 from leanstep._trace.refusal import refusal
 from leanstep._trace.tape import Kind, Tape
@@ -76,7 +77,7 @@ class Operators(Draws):
 
     def _blank(self, func: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         try:
-            with internals.FakeTensorMode(allow_fallback_kernels=False) as mode:
+            with tracing.FakeTensorMode(allow_fallback_kernels=False) as mode:
                 args, kwargs = _nest.transform(
                     (args, kwargs), lambda x: mode.from_tensor(x) if isinstance(x, Tensor) else x
                 )
@@ -99,8 +100,8 @@ class Operators(Draws):
 
 
 def _written(func: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    named = internals.named_arguments(func, args, kwargs)
-    return list(_nest.tensors_in(list(internals.written_arguments(func, named))))
+    named = _torch.named_arguments(func, args, kwargs)
+    return list(_nest.tensors_in(tracing.written_values(func, named)))
 
 
 def _copy(value: Any) -> Any:

@@ -6,15 +6,15 @@ from typing import Any, NoReturn
 import torch
 from torch import Tag
 
-from leanstep import _nest
-from leanstep._trace import internals
-from leanstep._trace.internals import Operator
+from leanstep import _nest, _torch
+from leanstep._torch import tracing
+from leanstep._torch.tracing import Operator
 from leanstep._trace.refusal import TraceError, refusal, unfollowed
 from leanstep._trace.tape import Tape
 from leanstep._trace.watch import Watch
 
 
-class Draws(internals.TorchDispatchMode):
+class Draws(tracing.TorchDispatchMode):
     """Has operators draw from copies of their generators, which other threads may be using."""
 
     def __init__(self, refuse: Callable[[TraceError], NoReturn]) -> None:
@@ -72,15 +72,15 @@ class Draws(internals.TorchDispatchMode):
     def run(self, func: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func.namespace == "aten" and Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
-        named = internals.named_arguments(func, args, kwargs)
+        named = _torch.named_arguments(func, args, kwargs)
         devices = [named.get("device"), *(tensor.device for tensor in _nest.tensors_in(named))]
         on_cpu = all(torch.device(device).type == "cpu" for device in devices if device)
-        if internals.takes_generator(func) and (on_cpu or named.get("generator") is not None):
+        if tracing.takes_generator(func) and (on_cpu or named.get("generator") is not None):
             generator = named.get("generator") or torch.default_generator
             return func(**named | {"generator": self._copy_of(generator)})
         if on_cpu:  # Its kernel draws by calling an operator that does take a generator.
             with self:
-                return internals.run_cpu_kernel(func, args, kwargs)
+                return tracing.run_cpu_kernel(func, args, kwargs)
         states = [(generator, generator.get_state()) for generator in torch.cuda.default_generators]
         try:  # A GPU's fused kernels accept no generator but the device's own.
             return func(*args, **kwargs)

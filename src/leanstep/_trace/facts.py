@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from leanstep import _nest
-from leanstep._trace import arguments, internals
+from leanstep import _nest, _torch
+from leanstep._torch import tracing
+from leanstep._trace import arguments
 from leanstep._trace.conditions import is_same
 from leanstep._trace.recorder import Recorder
 from leanstep._trace.refusal import refusal
@@ -133,7 +134,7 @@ class Facts:
         if tensors and all(map(self._is_from_outside, tensors)):
             fact = self._note(name, func, args, kwargs)
             if name in _OF_MEMORY:
-                with internals.no_torch_function():
+                with _torch.without_modes():
                     return fact.answer(self._tensors)
         elif name in _OF_MEMORY and is_users and any(map(self._views_outside, tensors)):
             self._recorder.refuse(
@@ -148,7 +149,7 @@ class Facts:
         if id(tensor) in self._stand_ins:
             return True
         slot = self._recorder.known(tensor)
-        return type(tensor) is not internals.FakeTensor if slot is None else slot.state is not None
+        return type(tensor) is not tracing.FakeTensor if slot is None else slot.state is not None
 
     def _views_outside(self, tensor: Tensor) -> bool:
         tape, storage = self._recorder.tape, self._recorder.storage(tensor)
@@ -166,7 +167,7 @@ class Facts:
     def check_attributes(self, tensor: Tensor) -> None:
         """Refuse a result or a stand-in that was given attributes, which a replay would lack."""
         before = self._stand_ins[id(tensor)][2] if id(tensor) in self._stand_ins else {}
-        now, own = vars(tensor), internals.own_attributes(tensor)
+        now, own = vars(tensor), tracing.own_attributes(tensor)
         for name in now.keys() | before.keys():
             if not own(name) and (name not in now or before.get(name, now) is not now[name]):
                 self._recorder.refuse(
@@ -185,7 +186,7 @@ class Facts:
         for _, alias, _ in self._stand_ins.values():
             self.check_attributes(alias)
         facts = [fact for fact in self._asked.values() if not self._is_on_the_tape(fact)]
-        with internals.no_torch_function():
+        with _torch.without_modes():
             return Known(facts, names, self._tensors, kept)
 
     def _is_on_the_tape(self, fact: _Fact) -> bool:

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leanstep import _torch
 from leanstep._tables.gradient import users_accumulation_hooks
-from leanstep._torch import overrides_functions, resemblance, without_overrides
-from leanstep._trace import internals
+from leanstep._torch import tracing
+from leanstep._trace import runtime
 from leanstep._trace.backward import form_of
 from leanstep._trace.capture import Capture, NeedsItself, NeedsValues
 from leanstep._trace.conditions import assign
@@ -95,7 +96,7 @@ class Graph:
         for each in filter(None, (tape, self._first)) if assignments else ():
             each.calls.append(Call(Kind.EFFECT, functools.partial(assign, assignments), ()))
         self.calls, self.compiled = 1, False
-        operators = (call for call in tape.calls if isinstance(call.function, internals.Operator))
+        operators = (call for call in tape.calls if isinstance(call.function, tracing.Operator))
         fixed = fixed.union(*(call.inputs for call in operators))
         self._arguments = [slot.layout for slot in tape.arguments if slot.layout]
         self._is_fixed = [
@@ -112,7 +113,7 @@ class Graph:
             i for i in range(len(self._state)) if storages[i] in written and not values
         ]
         self._overlaps = self._overlaps_among(storages)
-        with without_overrides():
+        with _torch.without_overrides():
             self._traits, self._hooks = self._describe_state(), self._describe_hooks()
         # A quick test that the tensors are just as they were when the graph last fitted them.
         self._as_last_time: Callable[..., bool] = lambda *_: False
@@ -139,10 +140,10 @@ class Graph:
         for i in self._of_any_length:
             if not _fits(tensors[i], self._arguments[i], fixed=False):
                 return _OTHER_ARGUMENT
-        with without_overrides():
+        with _torch.without_overrides():
             if not (
                 self._as_last_time(*compress(tensors, self._is_fixed), *self._state)
-                and list(map(internals.hook_tables, self._targets)) == self._last_hooks
+                and list(map(_torch.hook_tables, self._targets)) == self._last_hooks
             ):
                 if cause := self._misfit_of_tensors(tensors):
                     return cause
@@ -157,14 +158,14 @@ class Graph:
             len(args) == self._plain_arguments
             and self._as_last_time(*args, *self._state)
             and self._switches()
-            and [*map(internals.hook_tables, self._targets)] == self._last_hooks
+            and [*map(_torch.hook_tables, self._targets)] == self._last_hooks
             and len({*map(id, args)}) == len(args)
             and not (self._known.broken(args) or self._misfit_of_the_rest(args))
         )
 
     def _misfit_of_the_rest(self, tensors: Sequence[Tensor]) -> str | None:
         if self._written:
-            storages = [*map(internals.storage_key, (*self._state, *tensors))]
+            storages = [*map(runtime.storage_key, (*self._state, *tensors))]
             if self._overlaps_among(storages) != self._overlaps:
                 return "a tensor came to share memory with a buffer, or ceased to"
         if (changed := self._conditions.broken()) is not None:
@@ -188,15 +189,15 @@ class Graph:
         return None
 
     def _remember(self, tensors: list[Tensor]) -> None:
-        self._as_last_time = resemblance([*compress(tensors, self._is_fixed), *self._state])
-        is_plain = all(self._is_fixed) and not any(map(overrides_functions, map(type, self._state)))
-        self._plain_arguments = len(tensors) if is_plain else None
+        self._as_last_time = _torch.resemblance([*compress(tensors, self._is_fixed), *self._state])
+        overridden = any(_torch.overrides_functions(type(tensor)) for tensor in self._state)
+        self._plain_arguments = len(tensors) if all(self._is_fixed) and not overridden else None
         self._last_hooks = [
-            tuple(map(copy.copy, internals.hook_tables(target))) for target in self._targets
+            tuple(map(copy.copy, _torch.hook_tables(target))) for target in self._targets
         ]
 
     def _describe_state(self) -> list[Any]:
         return [(t.requires_grad, t.dtype, t.device, t.shape, t.stride()) for t in self._state]
 
     def _describe_hooks(self) -> list[Any]:
-        return [(internals.gradient_hooks(t), users_accumulation_hooks(t)) for t in self._targets]
+        return [(_torch.gradient_hooks(t), users_accumulation_hooks(t)) for t in self._targets]

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from leanstep import _nest
+from leanstep import _nest, _torch
 from leanstep._rows import ID_DTYPES, out_of_range
-from leanstep._trace import internals
+from leanstep._torch import compiler, tracing
 from leanstep._trace.schedule import Stretch
 from leanstep._trace.tape import Call, Layout, Slot
 
@@ -53,7 +53,7 @@ def _shape(slot: Any) -> tuple[int, ...]:
 def _ids_of(call: Call) -> Iterator[_Ids]:
     """Find the arguments with which an operator indexes memory."""
     function: Any = call.function
-    name, named = function.name(), internals.named_arguments(function, call.args, call.kwargs)
+    name, named = function.name(), _torch.named_arguments(function, call.args, call.kwargs)
     if name.startswith("aten::embedding"):
         size = _shape(named["weight"])[0] if "weight" in named else named["num_weights"]
         yield _Ids(named["indices"], 0, size)
@@ -158,12 +158,12 @@ def _checking(compiled: Compiled, count: int, checks: list[_Ids]) -> Compiled:
 
 def _compile(graph: fx.Graph, layouts: list[Layout], *, on_cpu: bool, bare: bool) -> Compiled:
     def attempt(**options: bool) -> Compiled:
-        with internals.fake_mode_for_compiling():
+        with compiler.fake_mode_for_compiling():
             examples = [layout.empty() for layout in layouts]
-        with torch.no_grad(), internals.no_autocast(), warnings.catch_warnings():
+        with torch.no_grad(), tracing.no_autocast(), warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # Torch warns about its own code.
             module = fx.GraphModule(torch.nn.Module(), copy.deepcopy(graph))
-            return internals.compile_graph(module, examples, _OPTIONS | options, bare)
+            return compiler.compile_graph(module, examples, _OPTIONS | options, bare)
 
     if on_cpu and len(graph.nodes) <= _MOST_NODES_IN_CPP:
         with contextlib.suppress(Exception):  # Python can call some operators that C++ can't.
@@ -180,7 +180,7 @@ def compile_stretch(stretch: Stretch) -> Compiled | None:
     layouts = [slot.layout for slot in stretch.inputs if slot.layout is not None]
     made = [slot.layout for call in stretch.calls for slot in call.outputs if slot.layout]
     on_cpu = all(layout.device.type == "cpu" for layout in (*layouts, *made))
-    if on_cpu and not internals.has_cpp_compiler():
+    if on_cpu and not compiler.has_cpp_compiler():
         if not _Told.of_no_compiler:
             _Told.of_no_compiler = True
             warnings.warn(

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from leanstep._frames import frames, module_of
 from leanstep._trace import arguments, contents
 from leanstep._trace.exposure import Exposure
 from leanstep._trace.names import Names, Reach, names_in
@@ -113,13 +114,11 @@ class Libraries:
         self._watch.follow()
 
 
-def _is_for_the_body(frame: FrameType | None) -> bool:
+def _is_for_the_body(frame: FrameType) -> bool:
     """Tell whether followed code has led to a call, and not our own work or torch's."""
-    while frame is not None:
-        module = frame.f_globals.get("__name__")
+    for module in map(module_of, frames(frame)):
         if is_machinery(module) or origin_of(module) is Origin.FOLLOWED:
             return not is_machinery(module) or module == f"{__package__}.lines"
-        frame = frame.f_back
     return False
 
 

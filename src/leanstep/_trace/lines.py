@@ -4,6 +4,7 @@ import builtins
 import contextlib
 import gc
 import io
+import itertools
 import logging
 import sys
 import threading
@@ -13,7 +14,8 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-from leanstep._trace import internals
+from leanstep import _torch
+from leanstep._frames import frames
 from leanstep._trace.bytecode import Path
 from leanstep._trace.draws import Draws
 from leanstep._trace.exposure import Exposure
@@ -91,7 +93,7 @@ class Lines:
 
     def _on_call(self, frame: FrameType, _event: str, _arg: Any) -> Any:
         module, code = frame.f_globals.get("__name__"), frame.f_code
-        if self._ignoring or not internals.is_dispatch_watched():
+        if self._ignoring or not _torch.is_dispatch_watched():
             return None
         origin, caller = origin_of(module), self.line_of(frame.f_back)
         if _is_no_part_of_the_step(module, code):
@@ -155,10 +157,8 @@ class Lines:
                     self._exposure.expose(value, reach)
 
     def _function_returns(self, frame: FrameType, result: Any) -> None:
-        caller = frame.f_back
-        while caller is not None and self.line_of(caller) is None:
-            caller = caller.f_back
-        if names := self.line_of(caller):
+        callers = itertools.islice(frames(frame), 1, None)
+        if names := next(filter(None, map(self.line_of, callers)), None):
             reaches = [reach for _, reach in names.exposed]
             if reach := Reach.EVERYTHING if self._watch.has_readers else max(reaches, default=None):
                 self._exposure.expose(result, reach)

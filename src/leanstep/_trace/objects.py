@@ -17,8 +17,9 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from leanstep._torch import without_overrides
-from leanstep._trace import internals, runtime
+from leanstep import _torch
+from leanstep._torch import tracing
+from leanstep._trace import runtime
 from leanstep._trace.backward import Gradients
 from leanstep._trace.lines import unobserved
 from leanstep._trace.recorder import Recorder
@@ -68,7 +69,7 @@ class Objects:
             stack.callback(setattr, nn.Module, "__setattr__", nn.Module.__setattr__)
             nn.Module.__setattr__ = self._reading(nn.Module.__setattr__)  # type: ignore[method-assign]
             stack.enter_context(register_optimizer_step_pre_hook(self._unseen_step))
-            for hooks in internals.global_module_hooks():
+            for hooks in _torch.global_module_hooks():
                 self._watch.items(hooks)
             yield
 
@@ -156,9 +157,9 @@ class Objects:
                     )
                 )
             watch.object_is_used(module)
-            for member in internals.MODULE_MEMBERS:
+            for member in tracing.MODULE_MEMBERS:
                 watch.items(own.get(member, {}))
-        is_member = any(name in own.get(member, ()) for member in internals.MODULE_MEMBERS)
+        is_member = any(name in own.get(member, ()) for member in tracing.MODULE_MEMBERS)
         is_torchs = name.startswith("_") and hasattr(nn.Module, name)
         if not is_torchs or name in own or _is_overridden(type(module), name):
             watch.attribute(module, name, optional=not is_member)
@@ -206,9 +207,10 @@ class Objects:
         self.check_options()  # The body may put them back afterwards.
         self._recorder.call(Kind.EFFECT, runtime.step, optimizer, **options)
         with self._unreported():
-            for later in (type(optimizer).step, *internals.step_hooks(optimizer)):
+            for later in (type(optimizer).step, *_torch.step_hooks(optimizer)):
                 self._watch.runs_later(later)
-        with without_overrides():  # Autograd must refuse a backward pass through the old weights.
+        # Autograd must refuse a backward pass through the old weights.
+        with _torch.without_overrides():
             known = [p for p in _parameters(groups) if id(p) in self._gradients.targets]
             torch.autograd.graph.increment_version(known)
         return loss

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from leanstep import _nest
-from leanstep._trace import inductor, internals, runtime, schedule
+from leanstep._torch import tracing
+from leanstep._trace import inductor, runtime, schedule
 from leanstep._trace.schedule import Stretch
 from leanstep._trace.tape import Call, Slot, Tape, slots_in
 
@@ -90,9 +91,9 @@ class _Writer:
 
     def _call(self, call: Call) -> str:
         function = call.function
-        if isinstance(function, internals.Operator):
+        if isinstance(function, tracing.Operator):
             hint = str(function).removesuffix(".default")
-            name = self.constant(internals.entry_point(function), hint)
+            name = self.constant(tracing.entry_point(function), hint)
         else:
             inner = getattr(function, "func", function)
             name = self.constant(function, getattr(inner, "__name__", "compiled"))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from leanstep import _nest
-from leanstep._trace import internals
+from leanstep._torch import tracing
 
 _ALWAYS = {
     Tensor.__bool__: "as `if tensor:` does",
@@ -18,7 +18,7 @@ _ALWAYS = {
     Tensor.data_ptr: "by taking its address for a kernel of its own",
     **{getattr(Tensor, name): f"with .{name}()" for name in ("item", "numpy", "tolist", "apply_")},
     **{getattr(Tensor, f"__{name}__"): f"with {name}()" for name in ("float", "int", "complex")},
-    **dict.fromkeys(internals.PACKING, "for the lengths of a packed sequence"),
+    **dict.fromkeys(tracing.PACKING, "for the lengths of a packed sequence"),
 }
 _LITERALS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 _INDEXING = (Tensor.__getitem__, Tensor.__setitem__)

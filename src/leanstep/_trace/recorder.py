@@ -8,12 +8,12 @@ import torch
 from torch import Tag, Tensor
 from torch.nn.parameter import is_lazy
 
-from leanstep import _nest
+from leanstep import _nest, _torch
 from leanstep._tables.weight import Weight
-from leanstep._torch import is_ordinary, overrides_functions, untraced
-from leanstep._trace import arguments, internals, runtime
+from leanstep._torch import tracing
+from leanstep._torch.tracing import FakeTensor, FakeTensorMode, Operator
+from leanstep._trace import arguments, runtime
 from leanstep._trace.draws import Draws
-from leanstep._trace.internals import FakeTensor, FakeTensorMode, Operator
 from leanstep._trace.lines import unobserved
 from leanstep._trace.refusal import TraceError, ValueNeeded, refusal, value_read
 from leanstep._trace.tape import Call, Kind, Layout, Slot, Tape
@@ -21,7 +21,7 @@ from leanstep._trace.tape import Call, Kind, Layout, Slot, Tape
 aten = torch.ops.aten
 
 
-class Recorder(internals.TorchDispatchMode):
+class Recorder(tracing.TorchDispatchMode):
     """Fills a tape, on real tensors or on fake ones, which have no values.
 
     Attributes:
@@ -56,7 +56,7 @@ class Recorder(internals.TorchDispatchMode):
             with self:
                 yield
         finally:
-            with torch.no_grad(), internals.no_torch_function():
+            with torch.no_grad(), _torch.without_modes():
                 while self._undo:
                     self._undo.pop()()
 
@@ -69,8 +69,8 @@ class Recorder(internals.TorchDispatchMode):
         """Make example tensors, real or fake as the body's are, without recording that."""
         with (
             unobserved(),
-            untraced(),
-            internals.no_torch_function(),
+            _torch.untraced(),
+            _torch.without_modes(),
             torch.no_grad(),
             self.fake or contextlib.nullcontext(),
         ):
@@ -90,7 +90,7 @@ class Recorder(internals.TorchDispatchMode):
     def slot(self, tensor: Tensor) -> Slot:
         """Return a tensor's slot. One that the tape didn't make is taken to outlive the call."""
         if id(tensor) not in self._slots:
-            with untraced(), internals.no_torch_function():
+            with _torch.untraced(), _torch.without_modes():
                 self._check_tensor(tensor)
                 if isinstance(tensor, FakeTensor) or self.storage(tensor) in self._made:
                     self.refuse(
@@ -114,8 +114,8 @@ class Recorder(internals.TorchDispatchMode):
         return self._twins.get(id(tensor), (tensor,))[0]
 
     def storage(self, tensor: Tensor) -> int:
-        with internals.no_torch_function():
-            key = internals.storage_key(tensor)
+        with _torch.without_modes():
+            key = runtime.storage_key(tensor)
         return self._storages.get(key, key)
 
     def storages_so_far(self) -> set[int]:
@@ -161,7 +161,7 @@ class Recorder(internals.TorchDispatchMode):
             with self.aside():
                 twin = layout.empty()
             self._twins[id(tensor)] = twin, tensor
-            self._storages[internals.storage_key(twin)] = layout.storage
+            self._storages[runtime.storage_key(twin)] = layout.storage
         return layout
 
     def _bind(self, results: Any) -> Any:
@@ -178,7 +178,7 @@ class Recorder(internals.TorchDispatchMode):
             self._slots[id(result)] = slot, result
             return slot
 
-        with untraced(), internals.no_torch_function():
+        with _torch.untraced(), _torch.without_modes():
             return _nest.transform(results, bind)
 
     def _check_tensor(self, tensor: Tensor) -> None:
@@ -193,7 +193,7 @@ class Recorder(internals.TorchDispatchMode):
                     "GradManager callback",
                 )
             )
-        if internals.is_transformed(tensor):
+        if tracing.is_transformed(tensor):
             self.refuse(
                 refusal(
                     "the function uses a transform from torch.func",
@@ -202,7 +202,7 @@ class Recorder(internals.TorchDispatchMode):
             )
         kind = type(tensor)
         is_known = kind is FakeTensor or isinstance(tensor, Weight)
-        if not is_known and (not is_ordinary(tensor) or overrides_functions(kind)):
+        if not is_known and (not _torch.is_ordinary(tensor) or _torch.overrides_functions(kind)):
             self.refuse(
                 refusal(
                     f"the function uses a {kind.__name__}, which has operators of its own",
@@ -213,7 +213,7 @@ class Recorder(internals.TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        with unobserved(), internals.no_torch_function():
+        with unobserved(), _torch.without_modes():
             if func.namespace in ("prim", "profiler"):
                 return func(*args, **(kwargs or {}))
             if func is aten.lift_fresh.default:  # A literal: each call gets a copy to write to.
@@ -224,10 +224,10 @@ class Recorder(internals.TorchDispatchMode):
             return self._record(func, tuple(args), kwargs or {})
 
     def _record(self, func: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        named = internals.named_arguments(func, args, kwargs)
+        named = _torch.named_arguments(func, args, kwargs)
         self._check_operator(func, named)
         call = Call(Kind.OPERATOR, func, self.to_slots(args), self.to_slots(kwargs))
-        written = list(_nest.tensors_in(list(internals.written_arguments(func, named))))
+        written = list(_nest.tensors_in(tracing.written_values(func, named)))
         call.writes = frozenset(map(self.storage, written))
         for tensor in written:
             self._before_write(func, tensor)

@@ -11,6 +11,7 @@ from leanstep._rows import RowGradient, check_ids
 from leanstep._tables.gradient import Gradient, gradient_for, rows_of
 from leanstep._tables.gradient_rows import GradientRows
 from leanstep._tables.weight import Weight, expose
+from leanstep._torch import storage_of
 from leanstep.optim import Optimizer
 
 Callback = Callable[[Tensor, Tensor], Tensor]
@@ -21,6 +22,11 @@ def current(*tensors: Tensor) -> None:
     for tensor in tensors:
         if isinstance(tensor, Weight) and not tensor._exposed:
             expose(tensor, "an operator in a traced function")
+
+
+def storage_key(tensor: Tensor) -> int:
+    """Return a number that tensors have in common if they share memory, while it lives."""
+    return storage_of(tensor._column.tensor if isinstance(tensor, Weight) else tensor)
 
 
 def rows(table: Tensor, ids: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from leanstep._trace import internals
+from leanstep._torch import tracing
 from leanstep._trace.bytecode import Path
 from leanstep._trace.conditions import MISSING, Declared, PerThread
 from leanstep._trace.source import is_machinery, is_native
@@ -55,7 +55,7 @@ class Spaces:
         for name in path[1:]:
             kind, stores = type(value), self.own(value)
             if issubclass(kind, nn.Module):
-                stores += (stores[0].get(members, ()) for members in internals.MODULE_MEMBERS)
+                stores += (stores[0].get(members, ()) for members in tracing.MODULE_MEMBERS)
             found = next((store[name] for store in stores if name in store), MISSING)
             if found is MISSING and not issubclass(kind, ModuleType):
                 found = inspect.getattr_static(value, name, MISSING)

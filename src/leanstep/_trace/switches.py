@@ -7,25 +7,25 @@ from typing import Any, NoReturn
 
 import torch
 
-from leanstep._trace import internals
+from leanstep._torch import tracing
 from leanstep._trace.refusal import TraceError, refusal
 from leanstep._trace.tape import Call, Kind, Tape
 
-_GETTERS = (*(getter for getter, _ in internals.KERNEL_SWITCHES), *internals.OTHER_SWITCHES)
+_GETTERS = (*(getter for getter, _ in tracing.KERNEL_SWITCHES), *tracing.OTHER_SWITCHES)
 
 
 def unchanged() -> Callable[[], bool]:
     """Return a test that all of torch's switches are as they are now."""
-    guard, values = internals.guard_global_state(), [getter() for getter in _GETTERS]
+    guard, values = tracing.guard_global_state(), [getter() for getter in _GETTERS]
     return lambda: guard() and [*map(operator.call, _GETTERS)] == values
 
 
 def _kernels() -> list[Any]:
-    return [getter() for getter, _ in internals.KERNEL_SWITCHES]
+    return [getter() for getter, _ in tracing.KERNEL_SWITCHES]
 
 
 def _set_kernels(values: list[Any]) -> None:
-    for (_, setter), value in zip(internals.KERNEL_SWITCHES, values, strict=True):
+    for (_, setter), value in zip(tracing.KERNEL_SWITCHES, values, strict=True):
         setter(value)
 
 
@@ -46,14 +46,14 @@ class Switches:
         self._tape, self._refuse = tape, refuse
         self.as_at_first = unchanged()
         self._grad, self._dtype = torch.is_grad_enabled(), torch.get_default_dtype()
-        self._precisions = internals.precisions()
+        self._precisions = tracing.precisions()
         self._marks = [(0, _kernels())]  # from each place in the tape on
 
     def note(self) -> None:
         """Look at the switches, ahead of a torch function."""
         if (kernels := _kernels()) != self._marks[-1][1]:
             self._marks.append((len(self._tape.calls), kernels))
-        if internals.precisions() != self._precisions:
+        if tracing.precisions() != self._precisions:
             self._refuse(
                 refusal(
                     "the function changes the precision of float32 products",
@@ -74,7 +74,7 @@ class Switches:
         ends = [start for start, _ in self._marks[1:]] + [len(calls)]
         for (start, kernels), end in zip(self._marks, ends, strict=True):
             for i in range(start, end) if kernels != self._marks[0][1] else ():
-                if isinstance(calls[i].function, internals.Operator):
+                if isinstance(calls[i].function, tracing.Operator):
                     args = (kernels, calls[i].function, *calls[i].args)
                     calls[i] = dataclasses.replace(
                         calls[i], kind=Kind.EFFECT, function=switched, args=args

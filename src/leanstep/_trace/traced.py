@@ -12,8 +12,8 @@ from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 import torch
 from torch import Tensor
 
-from leanstep._torch import set_grad_enabled
-from leanstep._trace import arguments, internals
+from leanstep._torch import compiler, set_grad_enabled, tracing
+from leanstep._trace import arguments
 from leanstep._trace.capture import active
 from leanstep._trace.graph import Graph
 
@@ -140,12 +140,12 @@ class Traced(Generic[_P, _R]):
         grad_enabled = torch.is_grad_enabled()
         set_grad_enabled(False)
         try:
-            if not internals.is_autocasting():
+            if not tracing.is_autocasting():
                 return run(*tensors)
-            with internals.no_autocast():  # The casts are on the tape.
+            with tracing.no_autocast():  # The casts are on the tape.
                 return run(*tensors)
         except RuntimeError as error:
-            if graph.compiled and internals.CPP_CALL_FAILED in str(error):
+            if graph.compiled and compiler.CPP_CALL_FAILED in str(error):
                 raise RuntimeError(
                     "trace: an operator raised an error in compiled code, which doesn't keep its "
                     "message. To see it, repeat the call with the function's `enabled` set to "
@@ -161,7 +161,7 @@ class Traced(Generic[_P, _R]):
         """Find or capture a call's graph. Return it, what to run, and what to run that on."""
         tensors: list[Tensor] = []
         objects: list[Any] = []
-        device = internals.count_function_modes() and torch.get_default_device()
+        device = tracing.count_function_modes() and torch.get_default_device()
         positional = arguments.describe(args, tensors, objects)
         named = kwargs and arguments.describe(kwargs, tensors, objects)
         repeats = len(set(map(id, tensors))) < len(tensors) and _repeats(tensors)

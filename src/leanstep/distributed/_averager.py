@@ -13,12 +13,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from leanstep import _torch
 from leanstep._tables.elements import as_tables
 from leanstep._tables.state import SEED
 from leanstep._tables.weight import Weight
-from leanstep.distributed import _comm_hooks, _group, _replicas, _rounding, _stepping, _torch
+from leanstep.distributed import _comm_hooks, _group, _replicas, _rounding, _stepping
 from leanstep.distributed._sharded import find_shards
-from leanstep.nn._torch import inside_ddp
 
 _HEARD_BY_DDP = "leanstep.heard_by_ddp"
 
@@ -128,7 +128,7 @@ class Averager:
             nonlocal is_counted
             progress.skipped, is_counted = progress.skipped - is_counted, False
 
-        for tensor in _torch.tensors_in(output) if is_counted else ():
+        for tensor in _torch.tensors_for_ddp(output) if is_counted else ():
             if tensor.grad_fn is not None:
                 tensor.grad_fn.register_prehook(reached)
 
@@ -145,7 +145,7 @@ class Averager:
         self._queue()
 
     def _queue(self) -> None:
-        if self._queued != (current := _torch.backward_pass()):
+        if self._queued != (current := _torch.current_backward()):
             self._queued = current
             _torch.after_backward(self._finish)
 
@@ -200,7 +200,7 @@ class Averager:
         if self._is_guest:
             self._progress.has_stepped |= self._is_on_duty
             # A step may come between a call and its backward pass, or in Lightning, inside a call.
-            self._is_on_duty &= self._called_to_sync is not None or inside_ddp()
+            self._is_on_duty &= self._called_to_sync is not None or _torch.inside_ddp()
             return
         if is_averaged:
             _torch.require_reduced(self._wrapper())
@@ -237,12 +237,14 @@ def _before_step(optimizer: torch.optim.Optimizer) -> None:
         averager.before_step(model, optimizer)
 
 
+@_torch.eager
 def before_forward(wrapper: Any) -> None:
     """Tell a model's averager, if it has one, that its wrapper is being called."""
     if torch.is_grad_enabled() and (averager := _AVERAGERS.get(wrapper.module)):
         averager.before_forward(wrapper)
 
 
+@_torch.eager
 def after_forward(wrapper: Any, output: object) -> None:
     """Tell a model's averager, if it has one, what its wrapper has returned."""
     if torch.is_grad_enabled() and (averager := _AVERAGERS.get(wrapper.module)):

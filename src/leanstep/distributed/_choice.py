@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from leanstep import _torch
 from leanstep._patterns import matching
 from leanstep._tables.averages import refuse_if_shown
 from leanstep._tables.weight import Weight, index_of, overlapping, why_not_a_weight
-from leanstep._torch import is_ordinary
-from leanstep.distributed import _group, _torch
+from leanstep.distributed import _group
 from leanstep.distributed._sharded import Shard, find_shards
 from leanstep.nn import EmbeddingCollection
 from leanstep.nn._dynamic_table import DynamicTable
@@ -122,7 +122,7 @@ def may_hold_a_table(holder: Holder) -> bool:
 
 
 def has_memory(tensor: Tensor) -> bool:
-    is_plain = isinstance(tensor, Weight) or is_ordinary(tensor)
+    is_plain = isinstance(tensor, Weight) or _torch.is_ordinary(tensor)
     return is_plain and tensor.layout is torch.strided and not tensor.is_meta
 
 
@@ -147,7 +147,7 @@ def _check_parameter(path: str, param: Tensor) -> None:
         )
     if (obstacle := why_not_a_weight(param)) is not None:
         _refuse(path, obstacle[0], "Use a plain parameter, and shard it before anything holds it")
-    if _torch.has_gradient_hooks(param):
+    if _torch.gradient_hooks(param):
         _refuse(path, "a hook on it expects the whole table's gradient", "Remove the hook")
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from leanstep.distributed import _group, _torch
+from leanstep import _torch
+from leanstep.distributed import _group
 
 _STOCK = "torch.distributed.algorithms.ddp_comm_hooks."
 _AVERAGING = {_STOCK + name for name in ("default_hooks", "powerSGD_hook", "quantization_hooks")}

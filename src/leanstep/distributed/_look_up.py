@@ -6,13 +6,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from leanstep._torch import eager
+from leanstep._torch import eager, has_module_hooks
 from leanstep.distributed import _group
 from leanstep.distributed._cut_table import Reading
 from leanstep.distributed._dynamic import ShardedDynamicEmbedding, ShardedDynamicEmbeddingBag
 from leanstep.distributed._sharded import CUT_TABLES, exchange
 from leanstep.distributed._tables import ShardedEmbedding, ShardedEmbeddingBag
-from leanstep.distributed._torch import has_hooks
 
 _CLASSES = (
     ShardedEmbedding,
@@ -68,7 +67,7 @@ def _reader_for(table: Any) -> Any:
     """Return the sharded module that does all that one of torch's does once sharded in place."""
     cut = vars(table).get(CUT_TABLES, {}).get("weight")
     forward = getattr(table.forward, "__func__", None)
-    if cut is None or has_hooks(table):
+    if cut is None or has_module_hooks(table):
         return table
     if forward is nn.Embedding.forward:
         return cut.reader(Reading(table.padding_idx, table.max_norm, table.norm_type))
@@ -81,4 +80,4 @@ def _is_plain(table: nn.Module) -> bool:
     """Tell whether calling a module does nothing but a sharded lookup."""
     forward = getattr(table.forward, "__func__", None)
     ours = any(forward is cls.forward for cls in _CLASSES)
-    return ours and not has_hooks(table)
+    return ours and not has_module_hooks(table)

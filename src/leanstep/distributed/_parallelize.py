@@ -8,9 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from leanstep import _ddp
-from leanstep._torch import eager
-from leanstep.distributed import _averager, _choice, _group, _in_place, _replicated, _torch
+from leanstep import _ddp, _torch
+from leanstep.distributed import _averager, _choice, _group, _in_place, _replicated
 from leanstep.distributed._sharded import CUT_TABLES, Shard, find_shards
 
 _CALLER = "parallelize"
@@ -42,8 +41,8 @@ class WithDDP(_Wrapper, DistributedDataParallel):
     """The wrapper of a model that has a dense parameter to train."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        _before_forward(self)
-        _after_forward(self, output := super().forward(*args, **kwargs))
+        _averager.before_forward(self)
+        _averager.after_forward(self, output := super().forward(*args, **kwargs))
         return output
 
 
@@ -56,8 +55,8 @@ class WithoutDDP(_Wrapper):
         self.require_backward_grad_sync = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        _before_forward(self)
-        _after_forward(self, output := self.module(*args, **kwargs))
+        _averager.before_forward(self)
+        _averager.after_forward(self, output := self.module(*args, **kwargs))
         return output
 
     @contextlib.contextmanager
@@ -71,8 +70,6 @@ class WithoutDDP(_Wrapper):
 
 
 Parallel = DistributedDataParallel | WithoutDDP
-
-_before_forward, _after_forward = eager(_averager.before_forward), eager(_averager.after_forward)
 
 
 def unwrap(model: nn.Module) -> nn.Module:

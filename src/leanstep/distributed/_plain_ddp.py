@@ -10,9 +10,9 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from leanstep import _torch
 from leanstep._tables.weight import Weight
-from leanstep._torch import eager
-from leanstep.distributed import _averager, _group, _replicated, _torch
+from leanstep.distributed import _averager, _group, _replicated
 from leanstep.distributed._parallelize import WithDDP
 from leanstep.distributed._sharded import find_shards
 
@@ -32,7 +32,7 @@ def serve(ddp: Any, model: nn.Module) -> None:
     _Service(ddp, is_copy=False)
 
 
-class _Service(_torch.Guest):
+class _Service(_torch.DDPHooks):
     """What is done for one wrapper. A copy of the wrapper gets its own."""
 
     def __init__(self, ddp: Any, is_copy: bool = True) -> None:
@@ -64,5 +64,5 @@ class _Service(_torch.Guest):
         elif not reduced:
             _torch.stop_reducing(ddp)
 
-    before_forward = staticmethod(eager(_averager.before_forward))
-    after_forward = staticmethod(eager(_averager.after_forward))
+    before_forward = staticmethod(_averager.before_forward)
+    after_forward = staticmethod(_averager.after_forward)

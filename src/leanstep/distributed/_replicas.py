@@ -20,8 +20,8 @@ from leanstep._backends.base import working_dtype
 from leanstep._rows import RowGradient
 from leanstep._tables import gradient
 from leanstep._tables.wrapper import memory_of
+from leanstep._torch import through_comm_hook
 from leanstep.distributed import _group, _opening
-from leanstep.distributed._torch import through_comm_hook
 
 _CALLER = "averaging gradients"
 _NONE, _DENSE = -1, -2  # row counts that mean no gradient, and a dense one

@@ -14,10 +14,16 @@ from leanstep import _shards, optim
 from leanstep._tables import gradient
 from leanstep._tables.gradient import Gradient
 from leanstep._tables.weight import current_memory, table_of
-from leanstep._torch import accumulation_hooks, named_arguments, never_compiled
+from leanstep._torch import (
+    OwnerMark,
+    OwnerPair,
+    accumulation_hooks,
+    fans_being_used,
+    named_arguments,
+    never_compiled,
+)
 from leanstep.distributed import _group, _stepping
 from leanstep.distributed._layout import Layout, over_ranks
-from leanstep.distributed._torch import OwnerMark, OwnerPair, fans_being_used
 
 aten = torch.ops.aten
 

@@ -1,8 +1,6 @@
 """Tells whose code has run an operator on a table, since the operator itself doesn't say."""
 
-import sys
-from collections.abc import Iterator
-from types import FrameType
+from leanstep._frames import frames, module_of
 
 #: An operator passes through these on its way from its caller to our checks.
 _ON_THE_WAY = (
@@ -12,18 +10,6 @@ _ON_THE_WAY = (
     *("leanstep._nest", "torch.utils._device", "torch.utils._pytree"),
 )
 _HOOKS = ("check_use", "note_result")
-
-
-def frames() -> Iterator[FrameType]:
-    """Yield this thread's frames, from the innermost out."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def module_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
 
 
 def is_caller(*packages: str) -> bool:

@@ -28,9 +28,9 @@ from leanstep._interrupts import Uninterrupted
 from leanstep._tables.any_length import AnyLength
 from leanstep._tables.averages import refuse_if_shown
 from leanstep._tables.lock import LOCK
+from leanstep._torch import version_of
 from leanstep.nn import _starts
 from leanstep.nn._hashed_index import block_length
-from leanstep.nn._torch import version_of
 
 if TYPE_CHECKING:
     from leanstep.nn._dynamic_table import DynamicTable

@@ -21,12 +21,11 @@ from leanstep._tables.lock import LOCK
 from leanstep._tables.lookup import needs_grad
 from leanstep._tables.offloaded import offload_parameter, offloaded_table
 from leanstep._tables.weight import Weight, own
-from leanstep._torch import eager, is_recording
+from leanstep._torch import eager, inside_ddp, inside_function, is_recomputing, is_recording
 from leanstep.nn import _dynamic_state, _writes
 from leanstep.nn._hashed_index import HashedIndex
 from leanstep.nn._loaders import Inbox, is_vacancy
 from leanstep.nn._storage import GrowingStorage
-from leanstep.nn._torch import inside_ddp, inside_function, is_recomputing
 from leanstep.nn._vocabulary import Limits
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)

@@ -21,12 +21,12 @@ from leanstep._tables.offloaded import offloaded_table
 from leanstep._tables.storage import Column
 from leanstep._tables.table import Table
 from leanstep._tables.weight import Weight
+from leanstep._torch import version_of
 from leanstep.nn import _loops, _other_optimizers, _starts, _uses
 from leanstep.nn._pending import Pending
 from leanstep.nn._replays import Replays
 from leanstep.nn._starts import Distribution
 from leanstep.nn._storage import GrowingStorage
-from leanstep.nn._torch import version_of
 from leanstep.nn._vocabulary import Admission, Limits, Vocabulary
 
 _BLOCK = 2**20  # the most elements that are drawn or copied at once

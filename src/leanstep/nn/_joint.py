@@ -18,7 +18,6 @@ from leanstep._tables.lock import LOCK
 from leanstep._tables.lookup import copy_of_gradient, is_ordinary_pass
 from leanstep._tables.wrapper import Geometry
 from leanstep.nn._dynamic_table import DynamicTable
-from leanstep.nn._torch import inside_ddp, running_node, saving_hook
 
 
 class _Part(NamedTuple):
@@ -32,8 +31,8 @@ class _Part(NamedTuple):
 def look_up(tables: Sequence[DynamicTable], bags: Sequence[tuple[Int64s, Tensor | None]]) -> Tensor:
     """Given ids and any offsets for each table, return `(samples, tables, width)` on the host."""
     weights: list[Any] = [table._parameters["weight"] for table in tables]
-    is_usual = torch.is_grad_enabled() and not inside_ddp()
-    is_usual = is_usual and saving_hook() is None and running_node() is None  # no checkpointing
+    is_checkpointed = _torch.saving_hook() is not None or _torch.running_node() is not None
+    is_usual = torch.is_grad_enabled() and not is_checkpointed and not _torch.inside_ddp()
     with Uninterrupted(LOCK):  # Once for all the tables, each of which would hold signals back.
         for table in tables:
             table._check_weight()

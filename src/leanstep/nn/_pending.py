@@ -14,7 +14,7 @@ from leanstep._storage.id_map import NONE, Int64s, to_array
 from leanstep._tables.gradient import Gradient, gradient_for, lengthen, rows_of
 from leanstep._tables.index import Index
 from leanstep._tables.weight import Weight
-from leanstep.nn._torch import retains_graph
+from leanstep._torch import retains_graph
 
 
 class _Lookup:

@@ -7,9 +7,8 @@ from collections.abc import Callable
 
 import xxhash
 
+from leanstep import _torch
 from leanstep._storage.id_map import Int64s
-from leanstep._torch import current_backward
-from leanstep.nn import _torch
 
 _MOST_KEPT = 4096
 
@@ -56,7 +55,8 @@ class Replays:
 
     def recall(self, ids: Int64s) -> Int64s | None:
         """Return the rows that the first pass found, if this lookup repeats one."""
-        if not (self._passes or self._has_forgotten) or (node := _torch.running_node()) is None:
+        node = _torch.running_node_number()
+        if node is None or not (self._passes or self._has_forgotten):
             return None
         if self._has_forgotten:
             raise RuntimeError(
@@ -74,7 +74,7 @@ class Replays:
             found = [p for p in alike if p.region and p.region() is before[-1]()]
         if not (found := found or alike):
             return None
-        if self._run != (run := (current_backward(), node)):
+        if self._run != (run := (_torch.current_backward(), node)):
             self._run, self._repeated = run, set()
         first = next((p for p in found if p not in self._repeated), found[0])
         self._repeated.add(first)

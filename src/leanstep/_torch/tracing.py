@@ -1,12 +1,8 @@
-"""Every private name of PyTorch's that tracing needs.
-
-tests/trace/test_internals.py fails when a new torch changes one of them.
-"""
+"""Fake tensors, dispatch modes and torch's switches, which only `trace` needs."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from operator import attrgetter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,16 +12,12 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["FakeTensor", "FakeTensorMode", "Operator", "TorchDispatchMode"]
-from leanstep._tables.weight import Weight
-from leanstep._torch import storage_of
+from leanstep._torch.operators import written_arguments
 
-#: A context in which neither modes nor subclasses see torch functions.
-no_torch_function = torch._C.DisableTorchFunction
+__all__ = ["FakeTensor", "FakeTensorMode", "Operator", "TorchDispatchMode"]
 no_autocast = torch._C._DisableAutocast
 is_autocasting = torch._C._is_any_autocast_enabled
 count_function_modes = torch._C._len_torch_function_stack
-
 
 #: A getter and a setter for each switch that an operator looks at when it runs.
 KERNEL_SWITCHES: tuple[tuple[Callable[[], Any], Callable[[Any], None]], ...] = (
@@ -59,14 +51,6 @@ OTHER_SWITCHES: tuple[Callable[[], Any], ...] = (
     functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True),
 )
 
-#: All that Inductor's C++ wrapper says of an operator's error, beside the call and its place.
-CPP_CALL_FAILED = "API call failed"
-
-_CONVERTING = frozenset(
-    ("unsafe_alloc_void_ptrs_from_tensors", "alloc_tensors_by_stealing_from_void_ptrs")
-)
-_BESIDE_CONVERTING = ("torch", "_C", "_aoti", "clear", "isinstance", "Tensor", "tensor")
-
 # Python's bindings that take the same arguments as an operator, and parse them in half the time.
 _BINDINGS = {
     **{
@@ -83,9 +67,6 @@ _BINDINGS = {
 
 #: The functions behind `pack_padded_sequence` and `pad_packed_sequence`.
 PACKING = (torch._pack_padded_sequence, torch._pad_packed_sequence)
-
-#: Gives the dictionaries of a tensor's hooks, or None for a kind that it has never had.
-hook_tables = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 #: The dictionaries in which a module keeps what `__getattr__` finds.
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
@@ -115,10 +96,6 @@ def no_fused_recurrence() -> Iterator[None]:
     finally:
         torch._C._set_cudnn_enabled(cudnn)
         torch._C._set_mkldnn_enabled(mkldnn)
-
-
-def is_dispatch_watched() -> bool:
-    return torch._C._len_torch_dispatch_stack() > 0
 
 
 def is_transformed(tensor: Tensor) -> bool:
@@ -151,21 +128,9 @@ def own_attributes(tensor: Tensor) -> Callable[[str], bool]:
     return lambda name: name in names or name.startswith("_")
 
 
-def step_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:
-    own = vars(optimizer)
-    tables = (own["_optimizer_step_pre_hooks"], own["_optimizer_step_post_hooks"])
-    return [hook for table in tables for hook in table.values()]
-
-
 def entry_point(operator: Operator) -> Callable[..., Any]:
     """Return the quickest function that calls an operator."""
     return _BINDINGS.get(operator) or operator._op
-
-
-def named_arguments(
-    operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]
-) -> dict[str, Any]:
-    return dict(zip((a.name for a in operator._schema.arguments), args, strict=False)) | kwargs
 
 
 def takes_generator(operator: Operator) -> bool:
@@ -177,28 +142,12 @@ def run_cpu_kernel(operator: Operator, args: Sequence[Any], kwargs: dict[str, An
     return operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
 
 
-def written_arguments(operator: Operator, named: dict[str, Any]) -> Iterator[Any]:
-    """Yield the arguments that a call writes to."""
-    # Batch norms update their statistics without declaring it.
-    undeclared = "batch_norm" in operator.name() and named.get("training", False)
-    for argument in operator._schema.arguments:
-        declared = argument.alias_info is not None and argument.alias_info.is_write
-        if declared or (undeclared and argument.name in ("running_mean", "running_var")):
-            yield named.get(argument.name)
-
-
-def gradient_hooks(tensor: Tensor) -> list[Any]:
-    return list((tensor._backward_hooks or {}).values())
-
-
-def storage_key(tensor: Tensor) -> int:
-    """Return a number that tensors have in common if they share memory, while it lives."""
-    return storage_of(tensor._column.tensor if isinstance(tensor, Weight) else tensor)
-
-
-def global_module_hooks() -> list[dict[int, Any]]:
-    kinds = ("forward_pre", "forward", "backward_pre", "backward")
-    return [getattr(torch.nn.modules.module, f"_global_{kind}_hooks") for kind in kinds]
+def written_values(operator: Operator, named: dict[str, Any]) -> list[Any]:
+    """Return the arguments that a call writes to."""
+    names = [name for _, name in written_arguments(operator)]
+    if "batch_norm" in operator.name() and named.get("training", False):
+        names += {"running_mean", "running_var"}.difference(names)  # It doesn't declare these.
+    return [value for name, value in named.items() if name in names]
 
 
 def differentiate(
@@ -217,86 +166,24 @@ def differentiate(
         )
 
 
-def is_spent(tensor: Tensor) -> bool:
-    """Tell whether a backward pass from a tensor would raise, as one has freed what it needs."""
-    pending: list[Any] = [tensor.grad_fn]
+def nodes_under(tensors: Iterable[Tensor]) -> Iterator[Any]:
+    """Yield each node that a backward pass from some tensors would reach."""
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
     seen = {None}
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)
-            try:
-                for name in dir(node):
-                    if name.startswith("_saved_") or name == "saved_tensors":
-                        getattr(node, name)
-            except RuntimeError:
-                return True
+            yield node
             pending += (following for following, _ in node.next_functions)
-    return False
 
 
-def has_cpp_compiler() -> bool:
-    from torch._inductor import cpp_builder, exc
-
+def is_spent(tensor: Tensor) -> bool:
+    """Tell whether a backward pass from a tensor would raise, as one has freed what it needs."""
     try:
-        cpp_builder.get_cpp_compiler()
-    except exc.InvalidCxxCompiler:
-        return False
-    return True
-
-
-def fake_mode_for_compiling() -> FakeTensorMode:
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
-    return FakeTensorMode(shape_env=ShapeEnv())
-
-
-def compile_graph(
-    module: torch.fx.GraphModule, examples: list[Tensor], options: dict[str, Any], bare: bool
-) -> Callable[..., Sequence[Tensor]]:
-    """Compile a graph of operators with Inductor. `examples` are from `fake_mode_for_compiling`.
-
-    With `bare`, the generated code is called without torch's layers of wrappers. They put back
-    writes to inputs and views of inputs, so the graph must have neither.
-    """
-    from torch._functorch import config
-    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
-
-    generated: list[Any] = []
-
-    def generate(graph: Any, inputs: Any, **settings: Any) -> Any:
-        counts = len(inputs), _count_outputs(graph)
-        generated.append((*counts, code := compile_fx_inner(graph, inputs, **settings)))
-        return code
-
-    signature = (len(examples), _count_outputs(module))
-    # That cache would skip `generate`. Inductor's own still holds the code.
-    with config.patch(enable_autograd_cache=False):
-        wrapped: Any = compile_fx(module, examples, generate, config_patches=options)
-    if not bare or [entry[:2] for entry in generated] != [signature]:
-        return wrapped
-    return _unwrapped(generated[0][-1].current_callable)
-
-
-def _unwrapped(call: Any) -> Callable[..., Sequence[Tensor]]:
-    """Call generated code, past the Python around a C++ entry if that only converts tensors."""
-    names = getattr(getattr(call, "__code__", None), "co_names", ())
-    if _CONVERTING.issubset(names) and _CONVERTING.union(_BESIDE_CONVERTING).issuperset(names):
-        aoti: Any = torch._C._aoti
-        (entry,) = (cell.cell_contents for cell in call.__closure__)
-        pack = aoti.unsafe_alloc_void_ptrs_from_tensors
-        unpack = aoti.alloc_tensors_by_stealing_from_void_ptrs
-
-        def compiled(*inputs: Tensor) -> Sequence[Tensor]:
-            return unpack(entry(pack(inputs)))
-
-    else:
-
-        def compiled(*inputs: Tensor) -> Sequence[Tensor]:
-            return call(list(inputs))
-
-    return compiled
-
-
-def _count_outputs(module: torch.fx.GraphModule) -> int:
-    outputs: Any = module.graph.output_node().args[0]
-    return len(outputs)
+        for node in nodes_under([tensor]):
+            for name in dir(node):
+                if name.startswith("_saved_") or name == "saved_tensors":
+                    getattr(node, name)
+    except RuntimeError:
+        return True
+    return False

@@ -1,97 +1,26 @@
-"""The private names of PyTorch's that only this package needs.
-
-A test in tests/distributed fails when a new torch changes one of them.
-"""
+"""`DistributedDataParallel`'s reducer, its communication hook and its calls."""
 
 import contextlib
 import functools
-import inspect
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _has_any_global_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parallel.distributed import _find_tensors
 
-from leanstep._torch import never_compiled
-
-#: What `checkpoint_wrapper` adds to the names of modules, but not to the keys of a state dict.
-CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module."
+from leanstep._torch.autograd import current_backward
+from leanstep._torch.modes import never_compiled
 
 _IGNORED = "_ddp_params_and_buffers_to_ignore"
-_TAKEN = "_leanstep_taken"  # on a DDP: the names that a `Guest` has had it ignore
+_TAKEN = "_leanstep_taken"  # on a DDP: the names that a `DDPHooks` has had it ignore
 
 
-class _NoReplica:
-    """What torch.distributed.checkpoint refuses, and what is pickled as a plain value.
-
-    One goes in a state dict beside a shard, which would otherwise be taken for a replica.
-    """
-
-    def __create_write_items__(self, *_: object) -> NoReturn:
-        raise TypeError(
-            "torch.distributed.checkpoint would take a sharded table's `weight` or state for a "
-            "replica, and keep only one rank's rows. Use leanstep.distributed.save and load."
-        )
-
-    __create_chunk_list__ = __create_write_items__
-
-
-class OwnerMark(_NoReplica, torch.Tensor):
-    """For a module's state dict, which holds only tensors."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.clone().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: Any) -> "OwnerMark":
-        return self.clone().as_subclass(OwnerMark)
-
-
-class OwnerPair(_NoReplica, tuple[int, ...]):
-    """For an optimizer's parameter groups, which programs compare and print."""
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return torch.Size, (tuple(self),)  # `weights_only` loading can't call `tuple`.
-
-    def __deepcopy__(self, memo: Any) -> "OwnerPair":
-        return self
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """From within a backward pass, have `callback` run when all of its gradients are in."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def backward_pass() -> int:
-    """From within a backward pass, return a number that no other pass has. Otherwise, -1."""
-    return torch._C._current_graph_task_id()
-
-
-def running_node() -> Any:
-    """Return the node of the autograd graph that is being run, or None."""
-    return torch._C._current_autograd_node()
-
-
-def defer_to_outer_backward(callback: Callable[[], None]) -> bool:
-    """At the end of a backward pass, tell whether it ran inside another, which will then call back.
-
-    Reentrant activation checkpointing nests passes like that.
-    """
-    outer = running_node()
-
-    def once(_: object) -> None:
-        for hook in hooks:
-            hook.remove()
-        callback()
-
-    following = () if outer is None else outer.next_functions
-    hooks = [node.register_prehook(once) for node, _ in following if node is not None]
-    return bool(hooks)
+def inside_ddp() -> bool:
+    """Tell whether a DistributedDataParallel module is running its forward pass."""
+    return DistributedDataParallel._get_active_ddp_module() is not None
 
 
 @contextlib.contextmanager
@@ -133,7 +62,7 @@ def forget_graph(wrapper: nn.Module) -> None:
 
 def require_reduced(wrapper: nn.Module | None) -> None:
     """Raise now, as DDP would at its next call, if it still waits for some gradients."""
-    if isinstance(wrapper, DistributedDataParallel) and backward_pass() < 0:
+    if isinstance(wrapper, DistributedDataParallel) and current_backward() < 0:
         wrapper._check_reducer_finalized()
 
 
@@ -142,12 +71,12 @@ def is_joining(wrapper: nn.Module) -> bool:
     return isinstance(wrapper, DistributedDataParallel) and wrapper._join_config.enable
 
 
-def tensors_in(output: object) -> Iterable[Tensor]:
+def tensors_for_ddp(output: object) -> Iterable[Tensor]:
     """Return the tensors that DDP finds in a model's result."""
     return _find_tensors(output)
 
 
-class Guest:
+class DDPHooks:
     """Takes some parameters off one DDP whose reducer is yet to be built, and hears of its calls.
 
     DDP has no hooks for this, so attributes of that one object stand in front of its methods.
@@ -167,8 +96,8 @@ class Guest:
             _build_params_for_reducer=self._list_parameters,
             _build_debug_param_to_name_mapping=self._name_parameters,
             _ddp_init_helper=self._build_reducer,
-            _pre_forward=functools.partial(Guest._pre_forward, self),
-            _post_forward=functools.partial(Guest._post_forward, self),
+            _pre_forward=functools.partial(DDPHooks._pre_forward, self),
+            _post_forward=functools.partial(DDPHooks._post_forward, self),
         )
 
     def __reduce__(self) -> Any:
@@ -252,33 +181,3 @@ def through_comm_hook(ddp: Any, grads: Mapping[int, Tensor]) -> dict[int, Tensor
 def ignored_by_ddp(model: nn.Module) -> list[str]:
     """Return the names that the user has told DDP to leave alone."""
     return list(getattr(model, _IGNORED, ()))
-
-
-def has_hooks(module: nn.Module) -> bool:
-    """Tell whether hooks, its own or every module's, surround a module's two passes."""
-    forward = module._forward_pre_hooks or module._forward_hooks
-    backward = module._backward_pre_hooks or module._backward_hooks
-    return bool(forward or backward or _has_any_global_hook())
-
-
-def has_gradient_hooks(param: Tensor) -> bool:
-    """Tell whether `register_hook` has been called on a tensor."""
-    return bool(param._backward_hooks)
-
-
-def fans_being_used(tensor: Tensor) -> tuple[int, ...]:
-    """If `nn.init` is filling a tensor now, return the dimensions whose sizes set the scale."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        name = frame.f_code.co_name
-        is_init = frame.f_globals is vars(nn.init) and name.startswith(("xavier_", "kaiming_"))
-        if is_init and frame.f_locals["tensor"] is tensor:
-            mode = frame.f_locals.get("mode", "").lower()
-            return {"fan_in": (1,), "fan_out": (0,)}.get(mode, (0, 1))
-        frame = frame.f_back
-    return ()
-
-
-def uncompiled(model: nn.Module) -> nn.Module:
-    """Return the module that was given to `torch.compile`, or else `model` itself."""
-    return dict(model.named_children()).get("_orig_mod", model)
