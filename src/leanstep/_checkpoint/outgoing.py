@@ -127,8 +127,7 @@ class Outgoing:
 
     def finish(self, part: str | None) -> None:
         """End the save, which has published `part`, or else has failed."""
-        if self._snapshot is not None:
-            self._snapshot.close()
+        self._close()
         if (journal := self._next_journal) is None or self.table.changes is not journal:
             return
         if part is not None:
@@ -201,26 +200,28 @@ class Outgoing:
         if self._snapshot is not None:
             self._snapshot.narrow(self._changed)
 
+    @property
+    def is_copied(self) -> bool:
+        """Whether its rows can be had only as copies: from a snapshot, or from disk."""
+        return self._snapshot is not None or self.table.storage.on_disk
+
     def _export(self, rows: Tensor) -> list[Tensor]:
         return (self._snapshot or self.table).export(rows)[: len(self._columns)]
 
-    def write(self, writer: Writer) -> None:
-        """Write the table's rows. Every rank must call this."""
-        on_disk = self.table.storage.on_disk
-        if self._snapshot is None and not on_disk:  # Every replica does so, and so rounds alike.
-            rows = None if self.record.whole else self._changed
-            _group.together("save", self.table.make_current, rows, None)
+    def write_rows(self, writer: Writer) -> None:
+        """Write what needs no other rank: the rows, if they are listed."""
+        if not self.is_copied:  # Every replica does so, and so rounds alike.
+            self.table.make_current(None if self.record.whole else self._changed, None)
         if self.record.is_listed:
-            _group.together("save", self._write_listed, writer)
-        elif self._snapshot is None and not on_disk:
-            tensors.write(writer, self.entries())
-        else:
-            self._write_in_order(writer)
+            self._write_listed(writer)
+            self._close()
+
+    def _close(self) -> None:
         if self._snapshot is not None:
             self._snapshot.close()
 
-    def _write_in_order(self, writer: Writer) -> None:
-        """Write copies of all rows as `tensors.write` would, a block for each rank a turn."""
+    def write_copies(self, writer: Writer) -> None:
+        """Write all rows as `tensors.write` would, a block a rank. Every rank must call this."""
         (rank, ranks), length = _group.position(), self.record.rows or 0
         blocks = tensors.cut_list(length, length * self._row_bytes)
 
@@ -240,6 +241,7 @@ class Outgoing:
                 own_rows = _group.together("save", self._export, rows)
                 columns = [next(small.collect("save", own, within)) for own in own_rows]
             _group.together("save", add, turn[rank] if rank < len(turn) else None, columns)
+        self._close()
 
     def _ids(self, start: int, stop: int) -> Tensor:
         return torch.arange(start, stop, device=self.table.device)

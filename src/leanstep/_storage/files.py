@@ -20,7 +20,7 @@ Bytes = NDArray[np.uint8]
 # Where the system takes advice, a native loop has many reads in flight. Elsewhere they take turns.
 _TAKES_ADVICE = hasattr(os, "posix_fadvise")
 
-_MOST_PREFETCHES = 64  # that may wait for their turn
+_MOST_PREFETCHES = 4096  # that may wait for their turn. A batch has one for each file.
 
 _Reads, _READS = struct("advise advice read descriptor starts lengths count out done")
 
