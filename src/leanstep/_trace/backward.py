@@ -104,11 +104,9 @@ class Gradients:
     def _note(self, target: Tensor, dense: Tensor | None) -> None:
         key = id(target)
         if users_accumulation_hooks(target):
-            self._recorder.refuse(
-                refusal(
-                    f"a tensor of shape {tuple(target.shape)} has a post-accumulate-grad hook",
-                    "Use a GradManager callback, which runs on every call",
-                )
+            raise refusal(
+                f"a tensor of shape {tuple(target.shape)} has a post-accumulate-grad hook",
+                "Use a GradManager callback, which runs on every call",
             )
         self.targets[key] = target
         self._recorder.tape.holders.add(self._recorder.slot(target))
@@ -131,18 +129,14 @@ class Gradients:
     def defer(self, table: Tensor, make: Callable[[], Slot]) -> None:
         """Have `make` record a part of a table's sparse gradient, once the pass is over."""
         if self._deferred is None:
-            self._recorder.refuse(
-                refusal(
-                    "torch.autograd.grad is asked for a sparse gradient",
-                    "Use backward, and change the gradient in a GradManager callback",
-                )
+            raise refusal(
+                "torch.autograd.grad is asked for a sparse gradient",
+                "Use backward, and change the gradient in a GradManager callback",
             )
         if _torch.gradient_hooks(table):
-            self._recorder.refuse(
-                refusal(
-                    f"a table of shape {tuple(table.shape)} has a hook on its sparse gradient",
-                    "Use a GradManager callback, which runs on every call",
-                )
+            raise refusal(
+                f"a table of shape {tuple(table.shape)} has a hook on its sparse gradient",
+                "Use a GradManager callback, which runs on every call",
             )
         self._deferred.append((table, make))
 
@@ -177,13 +171,11 @@ class Gradients:
         if self._forms[key] is Form.NONE:
             return None
         if self._forms[key] is Form.SPARSE:
-            recorder.refuse(
-                refusal(
-                    f"the function reads the sparse .grad of a table of shape "
-                    f"{tuple(tensor.shape)}, whose size varies",
-                    "Clip with leanstep.optim.clip_grad_norm_ or clip_grad_value_, change it in a "
-                    "GradManager callback, or read it after the call",
-                )
+            raise refusal(
+                f"the function reads the sparse .grad of a table of shape "
+                f"{tuple(tensor.shape)}, whose size varies",
+                "Clip with leanstep.optim.clip_grad_norm_ or clip_grad_value_, change it in a "
+                "GradManager callback, or read it after the call",
             )
         if key not in self._handed_out:
             with recorder.aside():

@@ -1,24 +1,24 @@
 """Python that a replay calls, such as a gradient's callback, which a rehearsal doesn't run."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FunctionType, MethodType
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import Tensor
 
 from leanstep._trace.conditions import MISSING
 from leanstep._trace.names import Names, names_in
 from leanstep._trace.places import Places
-from leanstep._trace.refusal import TraceError, refusal
+from leanstep._trace.refusal import refusal
 from leanstep._trace.source import Origin, origin_of
 
 
 class Callbacks:
     """Checks that a body and its callbacks see each other's assignments as they would in eager."""
 
-    def __init__(self, places: Places, refuse: Callable[[TraceError], NoReturn]) -> None:
-        self._places, self._refuse = places, refuse
+    def __init__(self, places: Places) -> None:
+        self._places = places
         # For each callback, the names that it reads and the body's changes to them so far.
         self._read: list[tuple[set[str], dict[Any, Any]]] = []
         self._names = Names()  # the names in all the callbacks so far
@@ -46,21 +46,17 @@ class Callbacks:
             # A replay does see what a callback has written into a tensor.
             is_seen = not self._read_after.get(name) and issubclass(type(value), Tensor)
             if name in self._read_after and not is_seen and not callable(value):
-                self._refuse(
-                    refusal(
-                        f"the function reads `{name}`, which a callback or a step hook sets",
-                        "Read it after the call",
-                    )
+                raise refusal(
+                    f"the function reads `{name}`, which a callback or a step hook sets",
+                    "Read it after the call",
                 )
         for names, then in self._read:
             now = self._changes_to(names)
             for place in now.keys() | then.keys():
                 if now.get(place, MISSING) is not then.get(place, MISSING):
-                    self._refuse(
-                        refusal(
-                            f"the function sets `{place[2]}` after a callback has read it",
-                            "Set it outside the function",
-                        )
+                    raise refusal(
+                        f"the function sets `{place[2]}` after a callback has read it",
+                        "Set it outside the function",
                     )
                 yield place[2]
 

@@ -6,7 +6,6 @@ No step is taken until the whole body has been seen, so a refusal never comes to
 import contextlib
 import functools
 import sys
-import threading
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -30,7 +29,7 @@ from leanstep._trace.names import Names
 from leanstep._trace.objects import Objects
 from leanstep._trace.places import Outcome
 from leanstep._trace.recorder import Recorder
-from leanstep._trace.refusal import refusal, value_read
+from leanstep._trace.refusal import TraceError, active, refusal, value_read
 from leanstep._trace.switches import Switches
 from leanstep._trace.tape import Kind, Slot
 from leanstep._trace.watch import Watch
@@ -42,13 +41,6 @@ _CONVERSIONS = tuple(
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _DATA: Any = Tensor.data
 _REQUIRES_GRAD: Any = Tensor.requires_grad
-
-
-class _Active(threading.local):
-    capture: "Capture | None" = None
-
-
-active = _Active()
 
 
 class NeedsValues(BaseException):
@@ -65,6 +57,7 @@ class Capture(TorchFunctionMode):
     Attributes:
         fixed: The arguments on whose shapes the tape depends.
         known: What the body has learnt of tensors, once it has been rehearsed.
+        refused: The first refusal.
         reusable: Whether the tape is good for more than the present call.
     """
 
@@ -72,11 +65,12 @@ class Capture(TorchFunctionMode):
         super().__init__()
         self.recorder = Recorder(values=values)
         self.recorder.draws = self.operators = Operators(self.recorder)
-        self.watch = Watch(self.recorder.refuse)
-        self.switches = Switches(self.recorder.tape, self.recorder.refuse)
+        self.watch = Watch()
+        self.switches = Switches(self.recorder.tape)
         self.gradients = Gradients(self.recorder, self.watch, self)
         self.fixed: set[Slot | None] = set()
         self.reusable = True
+        self.refused: TraceError | None = None
         self._facts, self._exposure = Facts(self.recorder, themselves), Exposure(self.watch)
         self._lines = Lines(self.watch, self._exposure, self.operators)
         self._objects = Objects(self.recorder, self.gradients, self.watch)
@@ -117,8 +111,8 @@ class Capture(TorchFunctionMode):
                 self,
             ):
                 result = self._lines.run(function, args, kwargs)
-            if recorder.refused is not None:
-                raise recorder.refused
+            if self.refused is not None:
+                raise self.refused
             kept = watch.tensors_told_apart()
             if mistaken := self._facts.mistaken(kept):
                 raise NeedsItself(*mistaken)
@@ -279,7 +273,7 @@ class Capture(TorchFunctionMode):
         if isinstance(result, Tensor) and func != tracing.GET_BASE:
             return result
         if func is Tensor.__repr__ and line and not line.logs:
-            self.recorder.refuse(value_read("by making text of it"))
+            raise value_read("by making text of it")
         with unobserved():
             return self._facts.answer(func, args, kwargs, result, is_users=line is not None)
 
@@ -301,18 +295,16 @@ class Capture(TorchFunctionMode):
     def _check_recurrent(self, args: Sequence[Any]) -> None:
         layers, dropout, training = args[4:7]
         if args[0].is_cuda and torch.backends.cudnn.enabled and training and dropout and layers > 1:
-            self.recorder.refuse(
-                refusal(
-                    f"a recurrent layer has dropout={dropout}, for which a graph can't draw "
-                    "cuDNN's random numbers",
-                    "Stack single layers with nn.Dropout between them",
-                )
+            raise refusal(
+                f"a recurrent layer has dropout={dropout}, for which a graph can't draw "
+                "cuDNN's random numbers",
+                "Stack single layers with nn.Dropout between them",
             )
 
     def _read_value(self, func: Any, how: str, args: Sequence[Any]) -> bool:
         quantizer = self._objects.asking if func is Tensor.__bool__ else None
         if quantizer is None:
-            self.recorder.refuse(value_read(how))
+            raise value_read(how)
         if self.recorder.fake is not None:
             raise NeedsValues
         with self.recorder.aside():
@@ -333,11 +325,9 @@ class Capture(TorchFunctionMode):
         inputs: Any = None,
     ) -> None:
         if create_graph:
-            self.recorder.refuse(
-                refusal(
-                    "backward(create_graph=True) would leave a graph in .grad",
-                    "Use torch.autograd.grad(..., create_graph=True)",
-                )
+            raise refusal(
+                "backward(create_graph=True) would leave a graph in .grad",
+                "Use torch.autograd.grad(..., create_graph=True)",
             )
         roots = _nest.leaves(tensors)
         seeds = [None] * len(roots) if grad_tensors is None else _nest.leaves(grad_tensors)
@@ -368,14 +358,10 @@ class Capture(TorchFunctionMode):
         return tensor.requires_grad_(requires_grad)
 
     def _set_data(self, *_: Any) -> None:
-        self.recorder.refuse(
-            refusal("the function assigns to a tensor's .data", "Use tensor.data.copy_(new)")
-        )
+        raise refusal("the function assigns to a tensor's .data", "Use tensor.data.copy_(new)")
 
     def _retain_grad(self, *_: Any) -> None:
-        self.recorder.refuse(
-            refusal("the function calls retain_grad", "Ask torch.autograd.grad for that gradient")
-        )
+        raise refusal("the function calls retain_grad", "Ask torch.autograd.grad for that gradient")
 
 
 def _listed(tensors: Any) -> list[Tensor]:

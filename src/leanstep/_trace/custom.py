@@ -52,7 +52,7 @@ class Operators(Draws):
     """Runs a rehearsal's operators, and keeps what the custom ones did for the first replay."""
 
     def __init__(self, recorder: Recorder) -> None:
-        super().__init__(recorder.refuse)
+        super().__init__()
         self._tape, self._storage, self._is_inside = recorder.tape, recorder.storage, False
         self._done: dict[int, _Done] = {}  # by the call's place in the tape
 

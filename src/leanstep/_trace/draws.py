@@ -1,7 +1,7 @@
 """Random numbers in a rehearsal, which must use none up, and must notice seeding."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tag
@@ -17,9 +17,8 @@ from leanstep._trace.watch import Watch
 class Draws(tracing.TorchDispatchMode):
     """Has operators draw from copies of their generators, which other threads may be using."""
 
-    def __init__(self, refuse: Callable[[TraceError], NoReturn]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._refuse = refuse
         self._copies: dict[int, tuple[torch.Generator, torch.Generator]] = {}
         self._may_restore = False
 
@@ -35,7 +34,7 @@ class Draws(tracing.TorchDispatchMode):
         if name == "get_rng_state":
             self._may_restore = True
         elif "seed" in name or (name == "set_rng_state" and not self._may_restore):
-            self._refuse(_seeding())
+            raise _seeding()
 
     def check(self, watch: Watch, tape: Tape) -> None:
         """Refuse a body that seeds a generator or reads its state.

@@ -122,11 +122,9 @@ class Facts:
         name = getattr(func, "__name__", "")
         name = func.__self__.__name__ if name == "__get__" else name
         if name in _HANDLES and is_users:
-            self._recorder.refuse(
-                refusal(
-                    f"the function reads a tensor's `{name}`, which a graph can't follow",
-                    "Read it outside the function, and pass in what comes from it",
-                )
+            raise refusal(
+                f"the function reads a tensor's `{name}`, which a graph can't follow",
+                "Read it outside the function, and pass in what comes from it",
             )
         if result is None or name in (*_HANDLES, "__repr__") or not arguments.is_plain(result):
             return result
@@ -137,11 +135,9 @@ class Facts:
                 with _torch.without_modes():
                     return fact.answer(self._tensors)
         elif name in _OF_MEMORY and is_users and any(map(self._views_outside, tensors)):
-            self._recorder.refuse(
-                refusal(
-                    f"the function asks for `{name}` of a view of an argument or of state",
-                    "Ask it of that tensor itself",
-                )
+            raise refusal(
+                f"the function asks for `{name}` of a view of an argument or of state",
+                "Ask it of that tensor itself",
             )
         return result
 
@@ -170,12 +166,10 @@ class Facts:
         now, own = vars(tensor), tracing.own_attributes(tensor)
         for name in now.keys() | before.keys():
             if not own(name) and (name not in now or before.get(name, now) is not now[name]):
-                self._recorder.refuse(
-                    refusal(
-                        f"the function sets `{name}` on an argument tensor or on a result, and "
-                        "the caller would never see that",
-                        "Return the value beside the tensor",
-                    )
+                raise refusal(
+                    f"the function sets `{name}` on an argument tensor or on a result, and "
+                    "the caller would never see that",
+                    "Return the value beside the tensor",
                 )
 
     def known(self, names: Collection[str] | None, kept: dict[int, Tensor]) -> Known:

@@ -77,11 +77,9 @@ class Lines:
             for (_, name), variables in self._shadows.items():
                 del variables[name]
         if not was_observed:
-            self._watch.refuse(
-                refusal(
-                    "a debugger has taken over, so the function's later lines were not seen",
-                    "Set its `enabled` to False while you debug",
-                )
+            raise refusal(
+                "a debugger has taken over, so the function's later lines were not seen",
+                "Set its `enabled` to False while you debug",
             )
         return result
 
@@ -107,7 +105,7 @@ class Lines:
             return None
         if module in _OUTSIDE_MODULES or code.co_qualname in _OUTSIDE_FUNCTIONS:
             name = f"{package_of(module)}.{code.co_qualname}"
-            self._watch.refuse(unfollowed(name, "something outside the step"))
+            raise unfollowed(name, "something outside the step")
         if module in _SEEDING_MODULES:
             self._draws.note_call(code.co_name)
         self._libraries.function_runs(frame, str(module))

@@ -99,11 +99,9 @@ class Lookups:
 
     def _check_sparse(self, table: Tensor) -> None:
         if not table.is_leaf or not self._is_state(table):
-            self._recorder.refuse(
-                refusal(
-                    "a sparse lookup reads a table that the function has computed",
-                    "Look the rows up in the parameter itself, and transform those",
-                )
+            raise refusal(
+                "a sparse lookup reads a table that the function has computed",
+                "Look the rows up in the parameter itself, and transform those",
             )
 
     def _embedding(self, *args: Any, **kwargs: Any) -> Tensor | None:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from leanstep._trace import runtime
-from leanstep._trace.capture import Capture, active
+from leanstep._trace.capture import Capture
+from leanstep._trace.refusal import active
 from leanstep._trace.runtime import Callback
 
 

@@ -140,21 +140,17 @@ class Objects:
             return None
         if self._is_new(module):
             if any(kind.__name__ in _PARALLEL for kind in type(module).__mro__):
-                self._recorder.refuse(
-                    refusal(
-                        f"the model is wrapped in {type(module).__name__}, whose hooks a graph "
-                        "would skip, leaving each process with its own gradients",
-                        "Trace the unwrapped model and all-reduce in a GradManager callback, or "
-                        "leave this step untraced",
-                    )
+                raise refusal(
+                    f"the model is wrapped in {type(module).__name__}, whose hooks a graph "
+                    "would skip, leaving each process with its own gradients",
+                    "Trace the unwrapped model and all-reduce in a GradManager callback, or "
+                    "leave this step untraced",
                 )
             if isinstance(module, torch.jit.ScriptModule):
-                self._recorder.refuse(
-                    refusal(
-                        "the function uses a TorchScript module, whose settings (train or eval, "
-                        "say) a graph can't follow",
-                        "Use the module that it was made from, or call it outside the function",
-                    )
+                raise refusal(
+                    "the function uses a TorchScript module, whose settings (train or eval, "
+                    "say) a graph can't follow",
+                    "Use the module that it was made from, or call it outside the function",
                 )
             watch.object_is_used(module)
             for member in tracing.MODULE_MEMBERS:
@@ -175,18 +171,14 @@ class Objects:
             return None
         if not isinstance(optimizer, Optimizer):
             kind = type(optimizer)
-            self._recorder.refuse(
-                refusal(
-                    f"{kind.__module__}.{kind.__name__} is not one of leanstep's optimizers",
-                    "Use one from leanstep.optim, or call this one outside the function",
-                )
+            raise refusal(
+                f"{kind.__module__}.{kind.__name__} is not one of leanstep's optimizers",
+                "Use one from leanstep.optim, or call this one outside the function",
             )
         if name in (*_BETWEEN_STEPS, "auxiliary_parameters") or not vars(optimizer):
-            self._recorder.refuse(
-                refusal(
-                    f"the function makes an optimizer or uses its `{name}`",
-                    "Do that outside the function, between calls",
-                )
+            raise refusal(
+                f"the function makes an optimizer or uses its `{name}`",
+                "Do that outside the function, between calls",
             )
         groups = optimizer.param_groups
         if self._is_new(optimizer):
@@ -224,42 +216,34 @@ class Objects:
     def _unseen_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if threading.get_ident() == self._thread:
             self._optimizer(optimizer, "defaults")
-            self._recorder.refuse(
-                refusal(
-                    "an optimizer is stepped through a method that was looked up beforehand",
-                    "Write `optimizer.step()` in the function",
-                )
+            raise refusal(
+                "an optimizer is stepped through a method that was looked up beforehand",
+                "Write `optimizer.step()` in the function",
             )
 
     def _scheduler(self, scheduler: LRScheduler, name: str) -> None:
         if name != "__class__":
-            self._recorder.refuse(
-                refusal(
-                    f"the function uses a learning-rate scheduler ({type(scheduler).__name__}), "
-                    "which is Python and would run on the first call only",
-                    "Call scheduler.step() after the function: the new rate takes effect at once",
-                )
+            raise refusal(
+                f"the function uses a learning-rate scheduler ({type(scheduler).__name__}), "
+                "which is Python and would run on the first call only",
+                "Call scheduler.step() after the function: the new rate takes effect at once",
             )
 
     def _scaler(self, scaler: GradScaler, name: str) -> None:
         if name != "__class__" and scaler.is_enabled():
-            self._recorder.refuse(
-                refusal(
-                    "GradScaler decides from the gradients' values whether to step",
-                    "Use autocast with bfloat16, which needs no scaler",
-                )
+            raise refusal(
+                "GradScaler decides from the gradients' values whether to step",
+                "Use autocast with bfloat16, which needs no scaler",
             )
 
     def check_options(self) -> None:
         for group, before in self._groups:
             for name, value in group.items():
                 if before.get(name) is not value:
-                    self._recorder.refuse(
-                        refusal(
-                            f"the function sets {name!r} in an optimizer's param_groups, as a "
-                            "scheduler does, and that would happen on the first call only",
-                            "Set it outside the function: the new value takes effect at once",
-                        )
+                    raise refusal(
+                        f"the function sets {name!r} in an optimizer's param_groups, as a "
+                        "scheduler does, and that would happen on the first call only",
+                        "Set it outside the function: the new value takes effect at once",
                     )
 
     def restore_options(self) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tag, Tensor
@@ -15,23 +15,18 @@ from leanstep._torch.tracing import FakeTensor, FakeTensorMode, Operator
 from leanstep._trace import arguments, runtime
 from leanstep._trace.draws import Draws
 from leanstep._trace.lines import unobserved
-from leanstep._trace.refusal import TraceError, ValueNeeded, refusal, value_read
+from leanstep._trace.refusal import ValueNeeded, refusal, value_read
 from leanstep._trace.tape import Call, Kind, Layout, Slot, Tape
 
 aten = torch.ops.aten
 
 
 class Recorder(tracing.TorchDispatchMode):
-    """Fills a tape, on real tensors or on fake ones, which have no values.
-
-    Attributes:
-        refused: The first refusal, kept in case the body catches it.
-    """
+    """Fills a tape, on real tensors or on fake ones, which have no values."""
 
     def __init__(self, *, values: bool) -> None:
         super().__init__()
         self.tape = Tape()
-        self.refused: TraceError | None = None
         self.fake = None if values else FakeTensorMode()
         self._slots: dict[int, tuple[Slot, Tensor]] = {}  # The tensor is kept, to keep its id.
         self._twins: dict[int, tuple[Tensor, Tensor]] = {}
@@ -43,11 +38,7 @@ class Recorder(tracing.TorchDispatchMode):
         self._from_numpy: set[int] = set()  # copies that stand for arrays' own memory
         self._undo: list[Callable[[], object]] = []
         self._count = 0
-        self.draws = Draws(self.refuse)
-
-    def refuse(self, error: TraceError) -> NoReturn:
-        self.refused = self.refused or error
-        raise error
+        self.draws = Draws()
 
     @contextlib.contextmanager
     def rehearsing(self) -> Iterator[None]:
@@ -93,12 +84,10 @@ class Recorder(tracing.TorchDispatchMode):
             with _torch.untraced(), _torch.without_modes():
                 self._check_tensor(tensor)
                 if isinstance(tensor, FakeTensor) or self.storage(tensor) in self._made:
-                    self.refuse(
-                        refusal(
-                            "the function uses a tensor whose making was not seen (by "
-                            "nn.Parameter(x), say, or kept from an earlier capture)",
-                            "Make parameters outside the function, and results with operators",
-                        )
+                    raise refusal(
+                        "the function uses a tensor whose making was not seen (by "
+                        "nn.Parameter(x), say, or kept from an earlier capture)",
+                        "Make parameters outside the function, and results with operators",
                     )
                 slot = Slot(f"s{len(self.tape.state)}", self._outside(tensor), tensor)
             self.tape.state.append(slot)
@@ -149,11 +138,9 @@ class Recorder(tracing.TorchDispatchMode):
 
     def _outside(self, tensor: Tensor) -> Layout:
         if tensor.is_neg():
-            self.refuse(
-                refusal(
-                    "a tensor is negated lazily, as `z.conj().imag` is, which a graph would miss",
-                    "Use tensor.resolve_neg()",
-                )
+            raise refusal(
+                "a tensor is negated lazily, as `z.conj().imag` is, which a graph would miss",
+                "Use tensor.resolve_neg()",
             )
         layout = Layout(tensor, self.storage(tensor))
         self._lasting.add(layout.storage)
@@ -183,31 +170,25 @@ class Recorder(tracing.TorchDispatchMode):
 
     def _check_tensor(self, tensor: Tensor) -> None:
         if is_lazy(tensor):
-            self.refuse(refusal("a lazy module has no parameters yet", "Call it once beforehand"))
+            raise refusal("a lazy module has no parameters yet", "Call it once beforehand")
         if tensor.layout is not torch.strided or tensor.is_nested:
-            self.refuse(
-                refusal(
-                    "the function computes with a sparse or nested tensor, whose size varies",
-                    "Look rows up with Embedding, EmbeddingBag or leanstep.gather, straight from "
-                    "the parameter. Change their gradients with leanstep.optim's clipping or in a "
-                    "GradManager callback",
-                )
+            raise refusal(
+                "the function computes with a sparse or nested tensor, whose size varies",
+                "Look rows up with Embedding, EmbeddingBag or leanstep.gather, straight from "
+                "the parameter. Change their gradients with leanstep.optim's clipping or in a "
+                "GradManager callback",
             )
         if tracing.is_transformed(tensor):
-            self.refuse(
-                refusal(
-                    "the function uses a transform from torch.func",
-                    "Use torch.autograd.grad, or leave this step untraced",
-                )
+            raise refusal(
+                "the function uses a transform from torch.func",
+                "Use torch.autograd.grad, or leave this step untraced",
             )
         kind = type(tensor)
         is_known = kind is FakeTensor or isinstance(tensor, Weight)
         if not is_known and (not _torch.is_ordinary(tensor) or _torch.overrides_functions(kind)):
-            self.refuse(
-                refusal(
-                    f"the function uses a {kind.__name__}, which has operators of its own",
-                    "Use plain tensors, or leave this step untraced",
-                )
+            raise refusal(
+                f"the function uses a {kind.__name__}, which has operators of its own",
+                "Use plain tensors, or leave this step untraced",
             )
 
     def __torch_dispatch__(
@@ -235,13 +216,10 @@ class Recorder(tracing.TorchDispatchMode):
         generator = named.get("generator")
         if random:
             self.draws.note_draw()
-        try:
-            result = self._run(func, args, kwargs)
-        except TraceError as error:
-            self.refuse(error)
+        result = self._run(func, args, kwargs)
         if result is not None and isinstance(result, arguments.PLAIN) and not written:
             if func.namespace != "aten":
-                self.refuse(value_read(f"in {func}"))
+                raise value_read(f"in {func}")
             return result  # A fact about dtypes or shapes: torch tags those that are about values.
         call.results = self._bind(result)
         call.pinned = random or bool(written) or not call.outputs or func.namespace != "aten"
@@ -275,18 +253,14 @@ class Recorder(tracing.TorchDispatchMode):
         slot = self.slot(tensor)
         if Tag.inplace_view in func.tags:
             if slot.state is not None or slot in self.tape.arguments:
-                self.refuse(
-                    refusal(
-                        f"{func} changes the shape of an argument or of state in place",
-                        "Use the form without the underscore",
-                    )
+                raise refusal(
+                    f"{func} changes the shape of an argument or of state in place",
+                    "Use the form without the underscore",
                 )
         elif self.storage(tensor) in self._from_numpy:
-            self.refuse(
-                refusal(
-                    f"{func} writes to a NumPy array, which a graph would leave as it was",
-                    "Call torch.from_numpy outside the function, or clone its result",
-                )
+            raise refusal(
+                f"{func} writes to a NumPy array, which a graph would leave as it was",
+                "Call torch.from_numpy outside the function, or clone its result",
             )
         elif self.fake is None and self.storage(tensor) in self._lasting:
             target, saved = tensor.detach(), tensor.detach().clone()
@@ -294,23 +268,19 @@ class Recorder(tracing.TorchDispatchMode):
 
     def _check_operator(self, func: Operator, named: dict[str, Any]) -> None:
         if "c10d" in func.namespace:
-            self.refuse(
-                refusal(
-                    f"the function communicates between processes ({func})",
-                    "Do that in a GradManager callback, which runs on every call, or outside",
-                )
+            raise refusal(
+                f"the function communicates between processes ({func})",
+                "Do that in a GradManager callback, which runs on every call, or outside",
             )
         if Tag.data_dependent_output in func.tags:
-            self.refuse(value_read(f"in {func}"))
+            raise value_read(f"in {func}")
         if "as_strided" in func.name() and named.get("storage_offset") is not None:
             given = {slot.layout.storage for slot in self.tape.arguments if slot.layout}
             if self.storage(named["self"]) in given:
-                self.refuse(
-                    refusal(
-                        f"{func} is given an offset into an argument's storage, where the next "
-                        "call's argument may lie elsewhere",
-                        "Slice the argument first, and leave the offset out",
-                    )
+                raise refusal(
+                    f"{func} is given an offset into an argument's storage, where the next "
+                    "call's argument may lie elsewhere",
+                    "Slice the argument first, and leave the offset out",
                 )
         if func is aten.index.Tensor:
             varies = any(
@@ -319,10 +289,8 @@ class Recorder(tracing.TorchDispatchMode):
         else:
             varies = Tag.dynamic_output_shape in func.tags and named.get("output_size") is None
         if varies:
-            self.refuse(
-                refusal(
-                    f"the shape of the result of {func} depends on a tensor's values",
-                    "Keep the shape and mask with torch.where, or select outside the function",
-                    ValueNeeded,
-                )
+            raise refusal(
+                f"the shape of the result of {func} depends on a tensor's values",
+                "Keep the shape and mask with torch.where, or select outside the function",
+                ValueNeeded,
             )

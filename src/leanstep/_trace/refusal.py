@@ -1,5 +1,15 @@
 """The error for a body that a static graph can't stand for."""
 
+import threading
+from typing import Any
+
+
+class _Active(threading.local):
+    capture: Any = None  # the `Capture` that this thread is making
+
+
+active = _Active()
+
 
 class TraceError(RuntimeError):
     """Its message names what the body did, and what to do instead."""
@@ -10,7 +20,11 @@ class ValueNeeded(TraceError):
 
 
 def refusal(cause: str, repair: str, kind: type[TraceError] = TraceError) -> TraceError:
-    return kind(f"trace: {cause}. {repair}. No step was taken.")
+    """Return the error to raise. A capture keeps its first, in case the body catches it."""
+    error = kind(f"trace: {cause}. {repair}. No step was taken.")
+    if (capture := active.capture) is not None:
+        capture.refused = capture.refused or error
+    return error
 
 
 def unfollowed(name: str, what: str) -> TraceError:

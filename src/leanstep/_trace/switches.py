@@ -3,12 +3,12 @@
 import dataclasses
 import operator
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from leanstep._torch import tracing
-from leanstep._trace.refusal import TraceError, refusal
+from leanstep._trace.refusal import refusal
 from leanstep._trace.tape import Call, Kind, Tape
 
 _GETTERS = (*(getter for getter, _ in tracing.KERNEL_SWITCHES), *tracing.OTHER_SWITCHES)
@@ -42,9 +42,8 @@ def switched(values: list[Any], function: Callable[..., Any], /, *args: Any, **k
 class Switches:
     """Follows the switches through one rehearsal."""
 
-    def __init__(self, tape: Tape, refuse: Callable[[TraceError], NoReturn]) -> None:
-        self._tape, self._refuse = tape, refuse
-        self.as_at_first = unchanged()
+    def __init__(self, tape: Tape) -> None:
+        self._tape, self.as_at_first = tape, unchanged()
         self._grad, self._dtype = torch.is_grad_enabled(), torch.get_default_dtype()
         self._precisions = tracing.precisions()
         self._marks = [(0, _kernels())]  # from each place in the tape on
@@ -54,21 +53,17 @@ class Switches:
         if (kernels := _kernels()) != self._marks[-1][1]:
             self._marks.append((len(self._tape.calls), kernels))
         if tracing.precisions() != self._precisions:
-            self._refuse(
-                refusal(
-                    "the function changes the precision of float32 products",
-                    "Set it outside the function",
-                )
+            raise refusal(
+                "the function changes the precision of float32 products",
+                "Set it outside the function",
             )
 
     def finish(self) -> list[Call]:
         """Have operators replay under the switches that they ran under, and return those."""
         if not self.as_at_first():
-            self._refuse(
-                refusal(
-                    "the function leaves a switch of torch's flipped, as later calls would not",
-                    "Flip it in a `with` block, or outside the function",
-                )
+            raise refusal(
+                "the function leaves a switch of torch's flipped, as later calls would not",
+                "Flip it in a `with` block, or outside the function",
             )
         calls, wrapped = self._tape.calls, []
         ends = [start for start, _ in self._marks[1:]] + [len(calls)]

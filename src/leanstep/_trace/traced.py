@@ -14,8 +14,8 @@ from torch import Tensor
 
 from leanstep._torch import compiler, set_grad_enabled, tracing
 from leanstep._trace import arguments
-from leanstep._trace.capture import active
 from leanstep._trace.graph import Graph
+from leanstep._trace.refusal import active
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

@@ -7,7 +7,7 @@ import sys
 import threading
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextvars import ContextVar
 from types import (
     BuiltinFunctionType,
@@ -17,7 +17,7 @@ from types import (
     ModuleType,
     SimpleNamespace,
 )
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,7 +35,7 @@ from leanstep._trace.conditions import (
 )
 from leanstep._trace.names import Names
 from leanstep._trace.places import Outcome, Places
-from leanstep._trace.refusal import TraceError, unfollowed
+from leanstep._trace.refusal import unfollowed
 from leanstep._trace.source import Origin, is_cython, is_native, is_question, origin_of, package_of
 from leanstep._trace.spaces import Spaces
 
@@ -65,10 +65,10 @@ class Watch:
         has_readers: Whether the body holds C code that reads the attributes of what it is given.
     """
 
-    def __init__(self, refuse: Callable[[TraceError], NoReturn]) -> None:
+    def __init__(self) -> None:
         self.places, self.spaces, self.has_readers = Places(), Spaces(), False
         self.names = Names(fed={_ARGUMENT, *_FUNCTION_PARTS})
-        self.refuse, self.exposed = refuse, set[str]()
+        self.exposed: set[str] = set()
         self._pending: list[tuple[Any, str]] = []
         self._seen: dict[int, Any] = {}
         self._aliases: dict[int, set[str]] = defaultdict(set)  # every name of an object
@@ -78,7 +78,7 @@ class Watch:
         self._closed: list[tuple[Any, str]] = []
         self._functions: dict[int, list[FunctionType]] = {}  # by the id of their code
         self._ran: dict[int, CodeType] = {}
-        self.callbacks = Callbacks(self.places, refuse)
+        self.callbacks = Callbacks(self.places)
 
     # What the body does.
 
@@ -97,7 +97,7 @@ class Watch:
             if name not in scope:
                 self.item(frame.f_builtins, name)
         for name in _BACK_DOORS & names.fed & (names.attributes | names.methods):
-            self.refuse(unfollowed(name, "Python's own insides"))
+            raise unfollowed(name, "Python's own insides")
         self.has_readers |= bool(names.readers - {"getattr", "hasattr"})  # See `lines` for those.
         for path in names.paths:
             for name, following in zip(path, (*path[1:], ""), strict=True):
@@ -187,7 +187,7 @@ class Watch:
     def _check_closed(self, fed: set[str]) -> None:
         for value, what in self._closed:
             for name in self._aliases[id(value)] & fed:
-                self.refuse(unfollowed(name, what))
+                raise unfollowed(name, what)
 
     def _search(self, owner: Any, names: set[str]) -> None:
         for space in self.spaces.of(owner):
@@ -359,7 +359,7 @@ class Watch:
         for key, code in self._ran.items():
             is_known = key in made or key in self._functions
             if not is_known and set(code.co_freevars) - {"__class__"}:
-                self.refuse(unfollowed(code.co_qualname, "a closure that a library has called"))
+                raise unfollowed(code.co_qualname, "a closure that a library has called")
         # These names only end up in a log, so the graph doesn't depend on them.
         self.places.drop_questions(self.names.used - self.names.fed)
         outcome = self.places.outcome(self._with_aliases(self.names.used), self.names.counted)
@@ -378,7 +378,7 @@ class Watch:
             self._ask(np.get_printoptions)
         if issubclass(type(value), weakref.ref) and contents.referent(value) is not None:
             for name in self._aliases[id(value)] & self.names.tested:  # A graph keeps it alive.
-                self.refuse(unfollowed(name, "a test of whether a weak reference is alive"))
+                raise unfollowed(name, "a test of whether a weak reference is alive")
 
     def _with_aliases(self, names: set[str]) -> set[str]:
         """Add the other names of each container that has one of these."""
