@@ -1,6 +1,6 @@
 """Row-sparse gradients: making them, reading them and checking their ids."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +24,22 @@ def out_of_range(caller: str, index: int, rows: int) -> IndexError:
     )
 
 
+def check_id_tensor(caller: str, name: str, ids: Any, device: torch.device | None = None) -> None:
+    """Check that an argument is a tensor of ids or offsets, and is on a table's `device`."""
+    if not isinstance(ids, Tensor) or ids.dtype not in ID_DTYPES or ids.is_nested:
+        found: object = type(ids).__name__
+        if isinstance(ids, Tensor):
+            found = "a nested tensor" if ids.is_nested else ids.dtype
+        raise TypeError(
+            f"{caller}: {name} must be an int32 or int64 tensor, not {found}. Convert them with "
+            "torch.as_tensor(..., dtype=torch.int64), even if there are none."
+        )
+    if device is not None and ids.device != device:
+        raise ValueError(
+            f"{caller}: {name} are on {ids.device}, but the weights are on {device}. Move them."
+        )
+
+
 def check_ids(caller: str, ids: Tensor, rows: int) -> None:
     """Raise `IndexError` unless every id names a row. On a GPU this waits for the device once."""
     if ids.numel():
@@ -32,10 +48,21 @@ def check_ids(caller: str, ids: Tensor, rows: int) -> None:
             raise out_of_range(caller, low if low < 0 else high, rows)
 
 
-def as_sparse(ids: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
-    """Wrap rows as an uncoalesced COO tensor, as `nn.Embedding(sparse=True)` does."""
+def listed_rows(
+    ids: Tensor, values: Tensor, shape: torch.Size, padding: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """Return the gradient of a lookup in a table as 1-d ids, less the padding, and their rows."""
     if ids.dim() != 1:
         ids, values = ids.reshape(-1), values.reshape(ids.numel(), *shape[1:])
+    if padding is not None:
+        kept = (ids != padding).nonzero()[:, 0]
+        ids, values = ids[kept], values[kept]
+    return ids, values
+
+
+def as_sparse(ids: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
+    """Wrap rows as an uncoalesced COO tensor, as `nn.Embedding(sparse=True)` does."""
+    ids, values = listed_rows(ids, values, shape)
     return unchecked_sparse(ids[None], values, shape)
 
 

@@ -17,6 +17,7 @@ from leanstep._backends.base import (
     working_dtype,
 )
 from leanstep._backends.interpreter import Change, Index, Interpreter, take
+from leanstep._bags import are_bad, edges_of
 from leanstep._history import Replay
 from leanstep._rows import check_ids, sum_of_squares
 from leanstep._rules import stored
@@ -96,7 +97,7 @@ def read_rows(table: Columns, backlog: Backlog | None, ids: Tensor, out: Tensor)
 def find_bags(offsets: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Return the bag of each of `count` ids, and whether the offsets are bad, without waiting."""
     positions = torch.arange(count, device=offsets.device)
-    bad = (offsets.diff() < 0).any() | (offsets[0] != 0) | (offsets[-1] > count)
+    bad = are_bad(edges_of(offsets, count))
     return torch.searchsorted(offsets.contiguous(), positions, right=True) - 1, bad
 
 

@@ -15,7 +15,9 @@ from torch import Tensor
 
 from leanstep import _torch
 from leanstep._backends.base import plain
+from leanstep._bags import places_in_copy
 from leanstep._nest import map_tensors
+from leanstep._rows import ID_DTYPES
 from leanstep._tables.lock import LOCK
 from leanstep._tables.rows_named import wrapped
 from leanstep._tables.storage import Column
@@ -184,26 +186,22 @@ def _embedding(func: Any, table: Symbol, given: dict[str, Any]) -> Tensor:
 
 
 def _index_select(func: Any, table: Symbol, given: dict[str, Any]) -> Tensor | None:
-    return (
-        table.rows(given["index"].reshape(-1))
-        if given["dim"] == 0 and table.geometry.shape
-        else None
-    )
+    along_rows = given["dim"] == 0 and table.geometry.shape
+    return table.rows(given["index"].reshape(-1)) if along_rows else None
 
 
 def _index(func: Any, table: Symbol, given: dict[str, Any]) -> Tensor | None:
     ids, *others = given["indices"]
-    is_ids = ids is not None and not others and ids.dtype in (torch.int32, torch.int64)
+    is_ids = ids is not None and not others and ids.dtype in ID_DTYPES
     return table.rows(wrapped(ids, table.geometry.shape[0])) if is_ids else None
 
 
 def _bags(func: Any, table: Symbol, given: dict[str, Any]) -> Any:
     """Have torch pool a small table, with a row for each id and then one for the padding."""
     ids, padding = given["indices"], given.get("padding_idx", -1)
-    count = ids.shape[0]
-    places = torch.arange(count, dtype=ids.dtype, device=ids.device)
+    places = places_in_copy(ids, None if padding < 0 else padding)
     if padding >= 0:
-        places, given["padding_idx"] = places.masked_fill(ids == padding, count), count
+        given["padding_idx"] = ids.shape[0]
     ids = F.pad(ids, (0, 1))
     result = func(**given | {"weight": table.rows(ids), "indices": places})
     if isinstance(result, Tensor) or given.get("mode") != 2:

@@ -14,10 +14,10 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from leanstep import _torch
 from leanstep._backends.base import BagRows, Bags, OffsetsError, check_memory, plain, working_dtype
-from leanstep._backends.portable import find_bags
+from leanstep._bags import are_bad, edges_of, places_in_copy, without_padding
 from leanstep._nest import map_tensors
 from leanstep._registry import SPARSIFIED
-from leanstep._rows import ID_DTYPES, RowGradient, as_rows, as_sparse, check_ids
+from leanstep._rows import RowGradient, as_rows, as_sparse, check_id_tensor, check_ids, listed_rows
 from leanstep._tables import elements, gradient
 from leanstep._tables.gradient_rows import GradientRows
 from leanstep._tables.rows_named import is_ids, wrapped
@@ -33,8 +33,8 @@ _SUM, _MEAN, _MAX = range(3)  # the modes of a bag, as torch numbers them
 _SMALLEST_COPIED_LAZILY = 2**16  # bytes
 
 
-def needs_grad(param: Tensor) -> bool:
-    return param.requires_grad and torch.is_grad_enabled()
+def needs_grad(param: Tensor | None) -> bool:
+    return param is not None and param.requires_grad and torch.is_grad_enabled()
 
 
 def copy_of_gradient(values: Tensor) -> Tensor:
@@ -80,8 +80,12 @@ def _gradient(ctx: Any, param: Tensor, ids: Tensor, values: Any, *, copy: bool) 
         gradient.wrap_sparse_gradients(param)
         return as_sparse(*rows.joined(), shape)
     grad = gradient.gradient_for(param, rows)
-    # A dynamic table may have grown since autograd noted its shape. See `nn/_pending.py`.
-    if ctx.may_grow and (expected := _torch.expected_shape(ctx)) != shape:
+    return as_expected(grad, ctx) if ctx.may_grow else grad
+
+
+def as_expected(grad: gradient.Gradient, ctx: Any, position: int = 0) -> Tensor:
+    """A dynamic table may have grown since autograd noted its shape. See `nn/_pending.py`."""
+    if (expected := _torch.expected_shape(ctx, position)) != grad.shape:
         grad._reshape(Geometry.of(grad)._replace(shape=expected), grad.device)
     return grad
 
@@ -110,11 +114,7 @@ class _Lookup(torch.autograd.Function):
         param, ids, padding = ctx.lookup
         if type(grad) is not Tensor or grad.is_sparse:
             ids, grad = _through_another_lookup(ids, grad)
-        if ids.ndim != 1:
-            ids, grad = ids.view(-1), grad.reshape(ids.numel(), *param.shape[1:])
-        if padding is not None:
-            kept = (ids != padding).nonzero()[:, 0]
-            ids, grad = ids[kept], grad[kept]
+        ids, grad = listed_rows(ids, grad, param.shape, padding)
         return _gradient(ctx, param, ids, grad, copy=True), None, None, None
 
 
@@ -214,12 +214,7 @@ def gather(param: Tensor, indices: Tensor) -> Tensor:
         >>> bias.grad.is_sparse, bias.grad.to_dense().tolist()
         (True, [0.0, 1.0, 0.0, 2.0, 0.0])
     """
-    if not isinstance(indices, Tensor) or indices.dtype not in ID_DTYPES:
-        found = indices.dtype if isinstance(indices, Tensor) else type(indices).__name__
-        raise TypeError(
-            f"gather: indices must be an int32 or int64 tensor, not {found}. "
-            "Convert them with torch.as_tensor(indices, dtype=torch.int64)."
-        )
+    check_id_tensor("gather", "indices", indices)
     if has_torch_function_variadic(param, indices):
         return handle_torch_function(gather, (param, indices), param, indices)
     if param.dim() == 0:
@@ -303,13 +298,10 @@ def _embedding_bag(
         padding %= len(param)
     if (pooled := _in_kernel(param, table, ids, offsets, mode, weights, has_end, padding)) is None:
         # Torch pools a small table that holds one row for each id.
-        places = torch.arange(count := len(ids), dtype=ids.dtype, device=ids.device)
+        places = places_in_copy(ids, padding)
         if padding is not None:
-            places, ids = (
-                places.masked_fill(ids == padding, count),
-                F.pad(ids, (0, 1), value=padding),
-            )
-        options = (False, mode, sparse, weights, has_end, None if padding is None else count)
+            ids, padding = F.pad(ids, (0, 1), value=padding), len(ids)
+        options = (False, mode, sparse, weights, has_end, padding)
         return torch.embedding_bag(look_up(param, table, ids), places, offsets, *options)
     return pooled, ids, ids, ids  # Torch's backward pass alone has a use for the other three.
 
@@ -340,11 +332,9 @@ def _in_kernel(
     if not (bags := offsets.numel()):
         return None
     if padding is not None:
-        if find_bags(offsets, count)[1]:
+        if are_bad(edges_of(offsets, count)):
             return None
-        kept = ids != padding
-        ids, offsets = ids[kept], F.pad(kept.cumsum(0), (1, 0))[offsets]
-        weights = None if weights is None else weights[kept]
+        ids, offsets, weights = without_padding(padding, ids, offsets, weights)
     elif bags == count and weights is None and ids.is_cpu and _counts_up(offsets):
         return look_up(param, table, ids)
     try:

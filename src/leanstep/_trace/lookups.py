@@ -5,7 +5,6 @@ a bad id. Python fetches the rows before the graph, and makes their gradient spa
 """
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,7 @@ from torch.autograd.function import once_differentiable
 
 from leanstep._rows import ID_DTYPES, check_ids
 from leanstep._tables.gradient import is_sparsified
-from leanstep._tables.lookup import gather
+from leanstep._tables.lookup import gather, needs_grad
 from leanstep._torch import untraced
 from leanstep._trace import runtime
 from leanstep._trace.backward import Gradients
@@ -50,18 +49,8 @@ class _Recorded(torch.autograd.Function):
         return *ctx.pullback[0](grad), None, None, None
 
 
-def _needs_grad(tensor: Tensor | None) -> bool:
-    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
-
-
 def _are_ids(ids: Any) -> bool:
     return isinstance(ids, Tensor) and ids.dtype in ID_DTYPES
-
-
-def _bind(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    bound = inspect.signature(function).bind(*args, **kwargs)
-    bound.apply_defaults()
-    return dict(bound.arguments)
 
 
 def _blank_rows(table: Tensor, ids: Tensor) -> Tensor:
@@ -77,7 +66,10 @@ def _pool(ids: Tensor, table: Tensor, offsets: Any, weights: Any, **options: Any
 
 
 class Lookups:
-    """Records lookups. Each handler returns None for a call that operators can serve."""
+    """Records lookups. Each handler returns None for a call that operators can serve.
+
+    `F.embedding` and `F.embedding_bag` hand on all their options, by name.
+    """
 
     def __init__(
         self, recorder: Recorder, gradients: Gradients, fix: Callable[[Any], None]
@@ -104,9 +96,8 @@ class Lookups:
                 "Look the rows up in the parameter itself, and transform those",
             )
 
-    def _embedding(self, *args: Any, **kwargs: Any) -> Tensor | None:
-        options = _bind(F.embedding, args, kwargs)
-        ids, table, padding = options.pop("input"), options.pop("weight"), options["padding_idx"]
+    def _embedding(self, ids: Tensor, table: Tensor, **options: Any) -> Tensor | None:
+        padding = options["padding_idx"]
         self._fix((ids, table))
         if not _are_ids(ids) or table.dim() != 2:
             return None
@@ -115,7 +106,7 @@ class Lookups:
         if padding is not None and not -len(table) <= padding < len(table):
             return None  # Torch has the message for that.
         is_sparse = options["sparse"] or is_sparsified(table)
-        if is_sparse if _needs_grad(table) else self._is_state(table):
+        if is_sparse if needs_grad(table) else self._is_state(table):
             return self._rows(table, ids, None if padding is None else padding % len(table))
         self._check_ids(ids, len(table))
         return None
@@ -157,9 +148,7 @@ class Lookups:
         """Tell whether ids pick rows of a parameter that is to get no dense gradient from them."""
         picks_rows = table.requires_grad and _are_ids(ids) and ids.dim() > 0 and table.dim() > 0
         return (
-            picks_rows
-            and (is_sparsified(table) or not _needs_grad(table))
-            and self._is_state(table)
+            picks_rows and (is_sparsified(table) or not needs_grad(table)) and self._is_state(table)
         )
 
     def _one_hot(self, tensor: Tensor, num_classes: int = -1) -> Tensor | None:
@@ -189,7 +178,7 @@ class Lookups:
 
     def _rows(self, table: Tensor, ids: Tensor, padding: int | None) -> Tensor:
         recorder = self._recorder
-        if _needs_grad(table):
+        if needs_grad(table):
             self._check_sparse(table)
         result = self._example(runtime.rows if recorder.fake is None else _blank_rows, table, ids)
         recorder.keep_from_compiler(table)
@@ -205,12 +194,11 @@ class Lookups:
 
         return self._tie(table, None, ids, result, pullback)
 
-    def _embedding_bag(self, *args: Any, **kwargs: Any) -> Tensor | None:
-        options = _bind(F.embedding_bag, args, kwargs)
-        inputs = tuple(map(options.pop, ("input", "weight", "offsets", "per_sample_weights")))
-        ids, table, offsets, weights = inputs
+    def _embedding_bag(self, ids: Tensor, table: Tensor, **options: Any) -> Tensor | None:
+        offsets, weights = options.pop("offsets"), options.pop("per_sample_weights")
+        inputs = ids, table, offsets, weights
         # With offsets, the number of ids is no concern of the graph's.
-        self._fix(inputs if offsets is None or _needs_grad(weights) else (table, offsets))
+        self._fix(inputs if offsets is None or needs_grad(weights) else (table, offsets))
         return self._eager(_pool, inputs, options) if _are_ids(ids) else None
 
     def _eager(
@@ -218,7 +206,7 @@ class Lookups:
     ) -> Tensor:
         recorder = self._recorder
         ids, table, _, weights = inputs
-        wanted = [i for i in (1, 3) if _needs_grad(inputs[i])]
+        wanted = [i for i in (1, 3) if needs_grad(inputs[i])]
         sparse = options["sparse"] and 1 in wanted
         if sparse:
             self._check_sparse(table)

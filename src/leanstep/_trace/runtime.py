@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from leanstep._backends.base import plain
-from leanstep._rows import RowGradient, check_ids
+from leanstep._rows import RowGradient, check_ids, listed_rows
 from leanstep._tables.gradient import Gradient, gradient_for, rows_of
 from leanstep._tables.gradient_rows import GradientRows
 from leanstep._tables.weight import Weight, expose
@@ -44,11 +44,7 @@ def rows(table: Tensor, ids: Tensor) -> Tensor:
 
 def row_gradient(table: Tensor, ids: Tensor, values: Tensor, padding: int | None) -> Tensor:
     """Return the gradient of `rows`. The caller may reuse `ids`, so they are copied."""
-    if ids.dim() != 1:
-        ids, values = ids.reshape(-1), values.reshape(ids.numel(), *table.shape[1:])
-    if padding is not None:
-        kept = ids != padding
-        ids, values = ids[kept], values[kept]
+    ids, values = listed_rows(ids, values, table.shape, padding)
     part = RowGradient(ids.to(torch.int64, copy=True), values)
     return gradient_for(table, GradientRows(table.shape, part))
 

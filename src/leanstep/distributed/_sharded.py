@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from leanstep._backends import memory
-from leanstep._rows import ID_DTYPES
+from leanstep._rows import check_id_tensor
 from leanstep._tables.modules import own_tables
 from leanstep._tables.offloaded import offloaded_table, prefetch_rows
 from leanstep._torch import is_recording
@@ -171,19 +171,7 @@ class ShardedTable(Shard):
     def _check_call(self, caller: str, ids: Tensor) -> None:
         """Check all that any lookup needs, but for the range of the ids."""
         self._layout.check(caller)
-        if not isinstance(ids, Tensor) or ids.dtype not in ID_DTYPES or ids.is_nested:
-            found = type(ids).__name__
-            if isinstance(ids, Tensor):
-                found = "a nested tensor" if ids.is_nested else str(ids.dtype)
-            raise TypeError(
-                f"{caller}: ids must be an ordinary int32 or int64 tensor, not {found}. Convert "
-                "them with torch.as_tensor(ids, dtype=torch.int64), even if there are none."
-            )
-        if ids.device != self.weight.device:
-            raise ValueError(
-                f"{caller}: the ids are on {ids.device}, but the table is on {self.weight.device}. "
-                "Move them there."
-            )
+        check_id_tensor(caller, "the ids", ids, self.weight.device)
 
     def _facts(self) -> tuple[object, ...]:
         learning = self.weight.requires_grad and torch.is_grad_enabled()

@@ -274,17 +274,11 @@ def _read_matrix(weight: Any, reading: Reading, by_frequency: bool, *inputs: Any
     return _read(weight, lambda table: table.reader(reading).forward(*inputs))
 
 
-def _embedding(
-    input: Tensor,
-    weight: Tensor,
-    padding_idx: int | None = None,
-    max_norm: float | None = None,
-    norm_type: float = 2.0,
-    scale_grad_by_freq: bool = False,
-    sparse: bool = False,
-) -> Tensor | None:
-    reading = Reading(padding_idx, max_norm, norm_type)
-    return _read_matrix(weight, reading, scale_grad_by_freq, input)
+def _functional(ids: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
+    """Serve `F.embedding` or `F.embedding_bag`, which hand on all their options, by name."""
+    reading = Reading(**{name: options[name] for name in Reading._fields if name in options})
+    bags = [options[name] for name in ("offsets", "per_sample_weights") if name in options]
+    return _read_matrix(weight, reading, options["scale_grad_by_freq"], ids, *bags)
 
 
 def _torch_embedding(
@@ -296,23 +290,6 @@ def _torch_embedding(
 ) -> Tensor | None:
     reading = Reading(None if padding_idx < 0 else padding_idx)
     return _read_matrix(weight, reading, scale_grad_by_freq, indices)
-
-
-def _embedding_bag(
-    input: Tensor,
-    weight: Tensor,
-    offsets: Tensor | None = None,
-    max_norm: float | None = None,
-    norm_type: float = 2,
-    scale_grad_by_freq: bool = False,
-    mode: str = "mean",
-    sparse: bool = False,
-    per_sample_weights: Tensor | None = None,
-    include_last_offset: bool = False,
-    padding_idx: int | None = None,
-) -> Tensor | None:
-    reading = Reading(padding_idx, max_norm, norm_type, mode, include_last_offset)
-    return _read_matrix(weight, reading, scale_grad_by_freq, input, offsets, per_sample_weights)
 
 
 def _gather(param: Tensor, indices: Tensor) -> Tensor | None:
@@ -343,9 +320,9 @@ def _getitem(weight: Tensor, key: Any) -> Tensor | None:
 
 
 _LOOKUPS: dict[Any, Callable[..., Tensor | None]] = {
-    F.embedding: _embedding,
+    F.embedding: _functional,
     torch.embedding: _torch_embedding,
-    F.embedding_bag: _embedding_bag,
+    F.embedding_bag: _functional,
     gather: _gather,
     torch.index_select: _index_select,
     Tensor.index_select: _index_select,

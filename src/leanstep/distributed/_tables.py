@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from leanstep._backends.base import HALF
+from leanstep._bags import check_bags, check_mode, edges_of
 from leanstep._rows import check_ids
 from leanstep._torch import eager
 from leanstep.distributed import _group
 from leanstep.distributed._routing import ask_for_rows, ask_for_sums
 from leanstep.distributed._sharded import Query, ShardedTable, exchange
-from leanstep.nn._checks import check_bags, check_mode
 
 
 def _shape_of(caller: str, embeddings: Tensor) -> tuple[int, int]:
@@ -136,18 +136,8 @@ class ShardedEmbeddingBag(ShardedTable):
         dtype: torch.dtype | None = None,
     ) -> None:
         check_mode(type(self).__name__, mode)
-        super().__init__(
-            num_embeddings,
-            embedding_dim,
-            padding_idx=padding_idx,
-            max_norm=max_norm,
-            norm_type=norm_type,
-            scale_grad_by_freq=scale_grad_by_freq,
-            sparse=sparse,
-            _weight=_weight,
-            device=device,
-            dtype=dtype,
-        )
+        options = (padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse, _weight)
+        super().__init__(num_embeddings, embedding_dim, *options, device=device, dtype=dtype)
         self.mode, self.include_last_offset = mode, include_last_offset
 
     @classmethod
@@ -247,7 +237,7 @@ class ShardedEmbeddingBag(ShardedTable):
         if offsets is None:
             offsets = torch.arange(0, ids.numel(), ids.shape[1], device=ids.device)
         ids = ids.reshape(-1)
-        edges = F.pad(offsets[:bags], (0, 1), value=len(ids))
+        edges = edges_of(offsets[:bags], len(ids))
 
         def finish(shares: Tensor) -> Tensor:
             sums = shares.view(self._layout.ranks, bags, self.embedding_dim).sum(0)

@@ -5,9 +5,9 @@ import os
 import torch
 from torch import Tensor
 
+from leanstep._bags import check_bags, check_mode
 from leanstep._tables.lock import LOCK
 from leanstep._torch import eager
-from leanstep.nn._checks import check_bags, check_mode
 from leanstep.nn._dynamic_table import DynamicTable
 
 

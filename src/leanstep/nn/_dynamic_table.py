@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from leanstep._bags import without_padding
 from leanstep._options import NON_NEGATIVE, number
 from leanstep._storage.budget import Budget
 from leanstep._storage.id_map import NONE, Int64s, to_array
@@ -333,11 +334,9 @@ class DynamicTable(nn.Module):
         """Take `padding_idx` out of checked bags."""
         if self.padding_idx is None:
             return ids, offsets, weights
-        kept = ids != self.padding_idx
         if offsets is None:
             offsets = torch.arange(len(ids), device=ids.device) * ids.shape[1]
-        offsets = F.pad(kept.flatten().cumsum(0), (1, 0))[offsets]
-        return ids[kept], offsets, None if weights is None else weights[kept]
+        return without_padding(self.padding_idx, ids, offsets, weights)
 
     def _padding(self, rows: Tensor) -> int | None:
         """Return the `padding_idx` that keeps gradients from row 0, if that is needed."""

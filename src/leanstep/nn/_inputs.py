@@ -1,5 +1,6 @@
 """Checks the forms in which a collection takes a batch, but for the values of ids and offsets."""
 
+import functools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from leanstep._nest import tensors_in
-from leanstep._rows import ID_DTYPES
+from leanstep._rows import ID_DTYPES, check_id_tensor
 from leanstep._torch import is_observed
 from leanstep.nn._config import FeatureConfig, refuse
 
@@ -41,6 +42,7 @@ class Field(NamedTuple):
 Inputs: TypeAlias = Tensor | list[Field]
 
 _dtype = operator.attrgetter("dtype")
+_check_integers = functools.partial(check_id_tensor, "EmbeddingCollection")
 
 
 def checked(ids: Any, features: Mapping[str, FeatureConfig], device: torch.device) -> Inputs:
@@ -83,18 +85,6 @@ def _as_columns(
         return torch.stack(values).transpose(0, 1)
     except RuntimeError:  # They are on several devices, say.
         return None
-
-
-def _check_integers(what: str, tensor: Any, device: torch.device) -> None:
-    if not isinstance(tensor, Tensor) or tensor.dtype not in ID_DTYPES or tensor.is_nested:
-        found = (
-            "nested"
-            if getattr(tensor, "is_nested", False)
-            else getattr(tensor, "dtype", type(tensor).__name__)
-        )
-        refuse(f"{what} must be an int32 or int64 tensor, not {found}", TypeError)
-    if tensor.device != device:
-        refuse(f"{what} are on {tensor.device}, but the weights are on {device}. Move them")
 
 
 def _fields(

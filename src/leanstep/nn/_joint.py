@@ -15,8 +15,7 @@ from leanstep._storage.id_map import Int64s
 from leanstep._tables.gradient import gradient_for
 from leanstep._tables.gradient_rows import GradientRows
 from leanstep._tables.lock import LOCK
-from leanstep._tables.lookup import copy_of_gradient, is_ordinary_pass
-from leanstep._tables.wrapper import Geometry
+from leanstep._tables.lookup import as_expected, copy_of_gradient, is_ordinary_pass
 from leanstep.nn._dynamic_table import DynamicTable
 
 
@@ -89,10 +88,8 @@ class _Joint(torch.autograd.Function):
             if is_ordinary:
                 listed: Any = BagRows(values, own)
                 result = gradient_for(weight, GradientRows(weight.shape, RowGradient(rows, listed)))
-                if hook.pending.is_outgrown:
-                    shape = _torch.expected_shape(ctx, position)
-                    result._reshape(Geometry.of(result)._replace(shape=shape), result.device)
-                grads[position] = result
+                has_grown = hook.pending.is_outgrown
+                grads[position] = as_expected(result, ctx, position) if has_grown else result
             else:
                 grads[position] = values.new_zeros(weight.shape).index_add(0, rows, values[own])
             hook(grad)

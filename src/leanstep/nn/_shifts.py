@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from leanstep._backends import cpu
+from leanstep._bags import are_bad
 from leanstep._torch import is_exporting, is_observed
 from leanstep.nn._config import refuse
 
@@ -39,8 +40,7 @@ def _exported_ids(ids: Tensor, firsts: Tensor, rows: Tensor) -> Tensor:
 
 def _have_bad_offsets(offsets: Tensor, counts: Tensor) -> Tensor:
     """Tell which tables do, given a row of offsets and a number of ids for each."""
-    edges = torch.cat([offsets, counts[:, None]], 1)
-    return (edges[:, 0] != 0) | (edges[:, 1:] < edges[:, :-1]).any(1)
+    return are_bad(torch.cat([offsets, counts[:, None]], 1))
 
 
 def _exported_offsets(offsets: Tensor, firsts: Tensor, counts: Tensor) -> Tensor:

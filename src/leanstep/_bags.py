@@ -1,6 +1,7 @@
-"""Checks on the arguments of a bag, which find what torch would refuse only later, or never."""
+"""Bags of ids: checks that find what torch would refuse only later or never, and their padding."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from leanstep._rows import ID_DTYPES
@@ -11,6 +12,30 @@ _MODES = ("sum", "mean", "max")
 def check_mode(caller: str, mode: str) -> None:
     if mode not in _MODES:
         raise ValueError(f"{caller}: mode={mode!r} is not one of {_MODES}.")
+
+
+def are_bad(edges: Tensor) -> Tensor:
+    """Tell whether offsets fall or don't start at 0. The number of ids ends each row of them."""
+    return (edges[..., 0] != 0) | (edges[..., 1:] < edges[..., :-1]).any(-1)
+
+
+def edges_of(offsets: Tensor, count: int) -> Tensor:
+    return F.pad(offsets, (0, 1), value=count)
+
+
+def without_padding(
+    padding: int, ids: Tensor, offsets: Tensor, weights: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Take an id out of bags whose offsets have been checked."""
+    kept = ids != padding
+    offsets = F.pad(kept.flatten().cumsum(0), (1, 0))[offsets]
+    return ids[kept], offsets, None if weights is None else weights[kept]
+
+
+def places_in_copy(ids: Tensor, padding: int | None) -> Tensor:
+    """Number 1-d ids in a small table that has a row for each, and then one for the padding."""
+    places = torch.arange(count := ids.shape[0], dtype=ids.dtype, device=ids.device)
+    return places if padding is None else places.masked_fill(ids == padding, count)
 
 
 def check_bags(
@@ -38,12 +63,8 @@ def check_bags(
                 f"{caller}: offsets must be 1-d, int32 or int64, and on {ids.device}, but are "
                 f"{offsets.dim()}-d, {offsets.dtype} and on {offsets.device}."
             )
-        if len(offsets):
-            end = offsets[-1] == len(ids) if include_last_offset else offsets[-1] <= len(ids)
-            sound = bool((offsets[0] == 0) & end & (offsets.diff() >= 0).all())
-        else:
-            sound = not len(ids) and not include_last_offset
-        if not sound:
+        ends_early = include_last_offset and offsets[-1:].tolist() != [len(ids)]
+        if ends_early or are_bad(edges_of(offsets, len(ids))):
             raise ValueError(
                 f"{caller}: offsets must start at 0, never fall, and end "
                 f"{'at' if include_last_offset else 'within'} the {len(ids)} ids, but are "
