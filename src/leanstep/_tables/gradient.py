@@ -432,11 +432,8 @@ def users_accumulation_hooks(param: Tensor) -> list[Any]:
 
 def wrap_sparse_gradients(param: Tensor) -> None:
     """See to it that a sparse tensor which reaches a parameter's `.grad` becomes a `Gradient`."""
-    can_learn = param.is_leaf and (param.is_floating_point() or param.is_complex())
-    if can_learn and not param.is_inference() and not _wraps(param):
-        learns = param.requires_grad  # Torch hooks only a tensor that learns, but keeps the hook.
-        param.requires_grad_().register_post_accumulate_grad_hook(_wrap_after_accumulation)
-        param.requires_grad_(learns)
+    if param.is_leaf and _torch.can_learn(param) and not _wraps(param):
+        _torch.add_accumulation_hook(param, _wrap_after_accumulation)
 
 
 def _wraps(param: Tensor) -> bool:

@@ -219,6 +219,10 @@ def on_named_rows(func: Any, args: Sequence[Any], kwargs: dict[str, Any], ids: T
     return rows
 
 
+NORMS = (
+    *(aten.linalg_vector_norm.default, aten.norm.Scalar, aten.norm.ScalarOpt_dtype),
+    *(aten.norm.ScalarOpt_dim, aten.norm.ScalarOpt_dim_dtype),
+)
 _SHORTCUTS: dict[Any, Shortcut] = {
     **dict.fromkeys((aten.add.Tensor, aten.add_.Tensor, aten.sub.Tensor, aten.sub_.Tensor), _add),
     **dict.fromkeys((aten.masked_fill.Scalar, aten.masked_fill_.Scalar), _masked_fill),
@@ -228,8 +232,7 @@ _SHORTCUTS: dict[Any, Shortcut] = {
     aten._amp_foreach_non_finite_check_and_unscale_.default: _unscale,
     **dict.fromkeys(
         (
-            *(aten.linalg_vector_norm.default, aten.norm.Scalar, aten.norm.ScalarOpt_dtype),
-            *(aten.norm.ScalarOpt_dim, aten.norm.ScalarOpt_dim_dtype),
+            *NORMS,
             *(aten.sum.default, aten.mean.default, aten.count_nonzero.default),
             *(aten.max.default, aten.min.default, aten.all.default, aten.any.default),
             *(aten.amax.default, aten.amin.default),

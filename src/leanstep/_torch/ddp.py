@@ -35,6 +35,12 @@ def hidden_from_ddp(model: nn.Module, names: Iterable[str]) -> Iterator[None]:
         setattr(model, _IGNORED, earlier)
 
 
+def named_for_ddp(model: nn.Module) -> dict[str, nn.Parameter]:
+    """DDP uses two spellings, which differ if a wrapper hides itself, as a checkpoint's does."""
+    named = dict(nn.Module.named_parameters(model, remove_duplicate=False))
+    return named | dict(model.named_parameters(remove_duplicate=False))
+
+
 def reduced_by_ddp(wrapper: nn.Module) -> list[Tensor]:
     """Return the parameters whose gradients a new wrapper averages by itself."""
     if not isinstance(wrapper, DistributedDataParallel):
@@ -108,8 +114,7 @@ class DDPHooks:
         del ddp._build_params_for_reducer
         ddp.parameters_to_ignore = set(ddp.parameters_to_ignore) - vars(ddp).pop(_TAKEN, set())
         taken, broadcast = self.take(ddp)
-        named = dict(nn.Module.named_parameters(ddp.module, remove_duplicate=False))
-        named.update(ddp.module.named_parameters(remove_duplicate=False))
+        named = named_for_ddp(ddp.module)
         names = {name for name, param in named.items() if param in taken}
         vars(ddp)[_TAKEN] = {dot + name for name in names for dot in ("", ".")}
         ddp.parameters_to_ignore |= vars(ddp)[_TAKEN]

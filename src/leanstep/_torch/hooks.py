@@ -33,6 +33,18 @@ def accumulation_hooks(param: Tensor) -> list[Any]:
     return list(hooks.values()) if hooks else []
 
 
+def can_learn(param: Tensor) -> bool:
+    return (param.is_floating_point() or param.is_complex()) and not param.is_inference()
+
+
+def add_accumulation_hook(param: Tensor, hook: Callable[[Tensor], None]) -> Any:
+    """Register one even on a frozen parameter. Torch refuses that, but keeps one from before."""
+    learns = param.requires_grad
+    handle = param.requires_grad_().register_post_accumulate_grad_hook(hook)
+    param.requires_grad_(learns)
+    return handle
+
+
 def has_hooks(node: Any) -> bool:
     """Tell whether a node of the autograd graph has a hook that was written in Python."""
     with node.register_hook(print) as after, node.register_prehook(print) as before:

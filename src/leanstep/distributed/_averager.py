@@ -79,15 +79,10 @@ class Averager:
         if earlier := _AVERAGERS.get(model):
             for hook in earlier._hooks:
                 hook.remove()
-        self._hooks = [self._listen(param) for param in model.parameters() if _can_learn(param)]
+        learners = filter(_torch.can_learn, model.parameters())
+        self._hooks = [_torch.add_accumulation_hook(param, self._on_gradient) for param in learners]
         _AVERAGERS[model] = self
         _stepping.before_every_step(_before_step)
-
-    def _listen(self, param: Tensor) -> Any:
-        trainable = param.requires_grad  # Torch hooks only trainable ones, but keeps the hook.
-        hook = param.requires_grad_(True).register_post_accumulate_grad_hook(self._on_gradient)
-        param.requires_grad_(trainable)
-        return hook
 
     def _take_over(self, wrapper: Any) -> None:
         _torch.stop_reducing(wrapper)
@@ -221,10 +216,6 @@ class Averager:
         if (rounded := [p for p in params if id(p) in self._rounded]) and self._in_its_group():
             with _group.using(self._group()):
                 _rounding.round_alike(f"{type(optimizer).__name__}.step", rounded)
-
-
-def _can_learn(param: Tensor) -> bool:
-    return (param.is_floating_point() or param.is_complex()) and not param.is_inference()
 
 
 def _describe(params: list[Tensor]) -> dict[int, object]:

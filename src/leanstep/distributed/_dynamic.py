@@ -234,12 +234,6 @@ class ShardedDynamicTable(Shard, DynamicTable):
         with LOCK:
             return self._read(self._rows_of_array(ids, ids.shape, occurrences))
 
-    def get_extra_state(self) -> Tensor:
-        return _shard_weights.owner(self._layout)
-
-    def set_extra_state(self, state: Tensor) -> None:
-        """Do nothing: `_load_from_state_dict` has checked it before any row was written."""
-
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         owner, layout = state_dict.get(prefix + OWNER_KEY), self._layout
         rank, ranks = (0, 1) if owner is None else owner.tolist()

@@ -1,8 +1,7 @@
 """Data parallelism for a model with any mix of sharded tables, replicated tables and layers."""
 
-import contextlib
 import inspect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -59,14 +58,7 @@ class WithoutDDP(_Wrapper):
         _averager.after_forward(self, output := self.module(*args, **kwargs))
         return output
 
-    @contextlib.contextmanager
-    def no_sync(self) -> Iterator[None]:
-        """Accumulate gradients without averaging them, as `DistributedDataParallel.no_sync`."""
-        before, self.require_backward_grad_sync = self.require_backward_grad_sync, False
-        try:
-            yield
-        finally:
-            self.require_backward_grad_sync = before
+    no_sync = DistributedDataParallel.no_sync
 
 
 Parallel = DistributedDataParallel | WithoutDDP
@@ -133,9 +125,7 @@ def parallelize(
     _in_place.shard(_CALLER, model, choice, sparse, sync=syncs)
     tables = find_shards(model)
     shards = {table.weight for table in tables.values()}
-    # DDP uses both spellings, which differ if a wrapper hides itself, as checkpoint_wrapper does.
-    named = dict(nn.Module.named_parameters(model, remove_duplicate=False))
-    named.update(model.named_parameters(remove_duplicate=False))
+    named = _torch.named_for_ddp(model)
     for prefix, table in tables.items():
         table._name = prefix.removesuffix(".")
         table._meet(table._caller())

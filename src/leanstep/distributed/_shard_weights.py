@@ -10,18 +10,11 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
-from leanstep import _shards, optim
+from leanstep import _shards, _torch, optim
 from leanstep._tables import gradient
 from leanstep._tables.gradient import Gradient
+from leanstep._tables.gradient_shortcuts import NORMS
 from leanstep._tables.weight import current_memory, table_of
-from leanstep._torch import (
-    OwnerMark,
-    OwnerPair,
-    accumulation_hooks,
-    fans_being_used,
-    named_arguments,
-    never_compiled,
-)
 from leanstep.distributed import _group, _stepping
 from leanstep.distributed._layout import Layout, over_ranks
 
@@ -34,18 +27,15 @@ _ROWS_COMPARED, _NARROWEST_COMPARED = 8, 4
 def owner(layout: Layout) -> Tensor:
     """Return what a state dict holds to say whose shard it is."""
     place = torch.tensor([layout.rank, layout.ranks], device="cpu")
-    return place.as_subclass(OwnerMark) if layout.ranks > 1 else place
+    return place.as_subclass(_torch.OwnerMark) if layout.ranks > 1 else place
 
 
 def mark(weight: Tensor, layout: Layout) -> None:
     """Declare a parameter this rank's shard of a table."""
-    _shards.mark_as_shard(weight, over_ranks, OwnerPair((layout.rank, layout.ranks)))
+    _shards.mark_as_shard(weight, over_ranks, _torch.OwnerPair((layout.rank, layout.ranks)))
     _stepping.before_every_step(_before_step)
-    can_learn = (weight.is_floating_point() or weight.is_complex()) and not weight.is_inference()
-    if can_learn and _wrap_gradient not in accumulation_hooks(weight):
-        learns = weight.requires_grad  # Torch hooks only a tensor that learns, but keeps the hook.
-        weight.requires_grad_().register_post_accumulate_grad_hook(_wrap_gradient)
-        weight.requires_grad_(learns)
+    if _torch.can_learn(weight) and _wrap_gradient not in _torch.accumulation_hooks(weight):
+        _torch.add_accumulation_hook(weight, _wrap_gradient)
 
 
 def _before_step(optimizer: torch.optim.Optimizer) -> None:
@@ -74,14 +64,18 @@ def draw_apart(weight: Tensor, layout: Layout) -> None:
         table.on_write = functools.partial(_fill_as_part, layout)
 
 
+def generator_for(shard: Tensor, layout: Layout, source: Any = None) -> torch.Generator:
+    """Seed one by a single draw, whatever the shard's length, so that sources stay in step."""
+    device = "cpu" if source is None else source.device
+    seed = int(torch.randint(2**62, (), generator=source, device=device)) + 0x9E3779B1 * layout.rank
+    return torch.Generator(shard.device).manual_seed(seed)
+
+
 def _fill_as_part(layout: Layout, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if torch.Tag.nondeterministic_seeded not in func.tags:
         return NotImplemented
-    # One draw, whatever the shard's length, so that generators that were in step stay so.
-    target, source = args[0], kwargs.get("generator")
-    device = "cpu" if source is None else source.device
-    seed = int(torch.randint(2**62, (), generator=source, device=device)) + 0x9E3779B1 * layout.rank
-    kwargs["generator"] = torch.Generator(target.device).manual_seed(seed)
+    target = args[0]
+    kwargs["generator"] = generator_for(target, layout, kwargs.get("generator"))
     if (factor := _fan_correction(target, layout)) == 1:
         return NotImplemented
     memory = current_memory(target)
@@ -95,7 +89,7 @@ def _fan_correction(target: Any, layout: Layout) -> float:
 
     They have taken the shard's number of rows for a fan, and offer no way to be told of another.
     """
-    counted = fans_being_used(target)
+    counted = _torch.fans_being_used(target)
     own, stride = layout.own_rows, target._table.weights.tensor.stride(0)
     dims = list(zip(target.shape, target.stride(), strict=True))
     if not own or (own, stride) not in dims or dims.index((own, stride)) not in counted:
@@ -135,7 +129,7 @@ def _are_copies(first: np.ndarray, last: np.ndarray) -> bool:
 
 
 @unserializable_hook
-@never_compiled
+@_torch.never_compiled
 def _wrap_gradient(weight: Tensor) -> None:
     """A plain tensor would be measured on this rank alone."""
     grad = weight.grad
@@ -154,7 +148,7 @@ def _is_a_shards(grad: Any) -> bool:
 
 def _norm(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The norm of all of a shard's gradient is that of the table's, as for a `DTensor`."""
-    grad, given = args[0], named_arguments(func, args, kwargs)
+    grad, given = args[0], _torch.named_arguments(func, args, kwargs)
     dim, order = given.get("dim"), given.get("ord", given.get("p"))
     is_total = not dim or len(dim) == grad.dim()
     if not (_is_a_shards(grad) and is_total and grad._has_every_element()):
@@ -180,12 +174,4 @@ def _unscale(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 Gradient._shortcuts[aten._amp_foreach_non_finite_check_and_unscale_.default] = _unscale
-Gradient._shortcuts.update(
-    dict.fromkeys(
-        (
-            *(aten.linalg_vector_norm.default, aten.norm.Scalar, aten.norm.ScalarOpt_dtype),
-            *(aten.norm.ScalarOpt_dim, aten.norm.ScalarOpt_dim_dtype),
-        ),
-        _norm,
-    )
-)
+Gradient._shortcuts.update(dict.fromkeys(NORMS, _norm))

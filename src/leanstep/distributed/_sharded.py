@@ -58,6 +58,13 @@ class Shard(nn.Module):
     def _caller(self) -> str:
         return f"{type(self).__name__} {self._name!r}" if self._name else type(self).__name__
 
+    def get_extra_state(self) -> Tensor:
+        """Say in a state dict whose shard it holds, since the shape alone doesn't."""
+        return _shard_weights.owner(self._layout)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Do nothing: `_load_from_state_dict` has checked it before any row was written."""
+
     def _check_shard(self, caller: str) -> None:
         """Refuse a table whose rows would be taken for a replica's, or for another rank's."""
         self._layout.check(caller)
@@ -139,8 +146,7 @@ class ShardedTable(Shard):
         """Draw every row from N(0, 1). Shards differ even if the ranks were seeded alike."""
         if self.weight.is_meta:
             return
-        seed = int(torch.randint(2**62, (), device="cpu")) + 0x9E3779B1 * self._layout.rank
-        self.weight.normal_(generator=torch.Generator(self.weight.device).manual_seed(seed))
+        self.weight.normal_(generator=_shard_weights.generator_for(self.weight, self._layout))
         if (place := self._layout.place_of(self.padding_idx)) is not None:
             self.weight[place] = 0
 
@@ -222,14 +228,6 @@ class ShardedTable(Shard):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._mark()
-
-    # A state dict says whose shard it holds, since the shape alone doesn't.
-
-    def get_extra_state(self) -> Tensor:
-        return _shard_weights.owner(self._layout)
-
-    def set_extra_state(self, state: Tensor) -> None:
-        """Do nothing: `_load_from_state_dict` has checked it before the weight was written."""
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         if (key := f"{prefix}weight") in state_dict:
