@@ -55,7 +55,7 @@ def write_coefficients(header: Any, stamp: int, address: int, room: int, both: b
 
 @helper
 def _write_average(header: Any, stamp: int, address: int, room: int) -> int:
-    factors, out = averages.factors_since(header, stamp), view(address, TERMS, np.float64)
+    factors, out = spans.factors_since(header, stamp), view(address, TERMS, np.float64)
     for i in range(FACTORS):
         out[i] = 0.0 if abs(factors[i]) < header.tiny else factors[i]
     terms = view(address + 8 * TERMS, room - TERMS, np.float64)
@@ -68,8 +68,6 @@ def _write_average(header: Any, stamp: int, address: int, room: int) -> int:
 def _advance(address: int) -> None:
     header = view(address, 1, HEADER)[0]
     panels.extend(header, view(header.step, STEP, np.float64))
-    if header.averages:
-        averages.extend(header)
     spans.extend(header)
     header.now, header.ages = (header.now + 1) & (header.size - 1), 0
 
