@@ -48,7 +48,8 @@ def _notice(parent: nn.Module, name: str, model: nn.Module | None) -> None:
         return
     _WRAPPERS.add(parent)  # type: ignore[arg-type]
     if _has_tables(model):
-        importlib.import_module("leanstep.distributed._plain_ddp").serve(parent, model)
+        plain_ddp = importlib.import_module("leanstep.distributed._plain_ddp")
+        plain_ddp.take_over_tables(parent, model)
     if AVERAGES:
         in_front = vars(parent).get("_ddp_init_helper")
         vars(parent)["_ddp_init_helper"] = functools.partial(_after_broadcast, parent, in_front)

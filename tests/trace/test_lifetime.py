@@ -64,7 +64,7 @@ def test_an_object_that_its_graph_refers_to_is_freed():
 
 @pytest.mark.usefixtures("_no_collections")
 @pytest.mark.filterwarnings("ignore:trace. .*(`made`|`weakref`)")
-def test_a_capture_keeps_none_of_its_rehearsals_tensors():
+def test_a_capture_keeps_none_of_its_dry_runs_tensors():
     table, made = nn.Embedding(9, 2, sparse=True), []
 
     @leanstep.trace

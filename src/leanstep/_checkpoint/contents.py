@@ -15,10 +15,10 @@ from leanstep._tables.index import left_out
 from leanstep._tables.modules import is_table_module, table_weights
 from leanstep._tables.weight import Weight
 from leanstep._torch import CHECKPOINT_WRAPPER, is_ordinary, uncompiled
-from leanstep.distributed._cut_table import CutTable
 from leanstep.distributed._layout import Layout
 from leanstep.distributed._parallelize import Parallel, unwrap
 from leanstep.distributed._sharded import OWNER_KEY, OWNER_SUFFIX, find_shards, sharded_tables
+from leanstep.distributed._sharded_parameter import ShardedParameter
 from leanstep.nn import EmbeddingCollection
 from leanstep.nn._dynamic_table import DynamicTable
 
@@ -119,7 +119,7 @@ class ModelContents:
             for name, param in self.module.named_parameters()
         }
         shards = {shard.weight for shard in find_shards(self.module).values()}
-        cut = {table.weight for table in tables.values() if isinstance(table, CutTable)}
+        cut = {table.weight for table in tables.values() if isinstance(table, ShardedParameter)}
         owners = {prefix + OWNER_KEY for prefix, t in tables.items() if t.weight not in cut}
         owners |= {
             key + OWNER_SUFFIX if param in cut else key.removesuffix("weight") + OWNER_KEY

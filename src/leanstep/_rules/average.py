@@ -53,12 +53,12 @@ def averaging(update: Update, decay: float, *, can_pause: bool = False) -> Updat
     return Update(_stepping(update.tape, can_pause), scalars)
 
 
-def alone(decay: float) -> Update:
+def average_only(decay: float) -> Update:
     """Return the step of weights that stand still, and have no slot but their average."""
     return averaging(Update(intern((("tensor", 0),), (0,), (Kind.ELEMENT,), ()), ()), decay)
 
 
-def leaving_it_out(update: Update) -> Update:
+def without_averaging(update: Update) -> Update:
     """Return one table's `averaging` step at a decay of 1, which leaves the average as it is."""
     return Update(update.tape, [*update.scalars[:-1], 0.0])
 

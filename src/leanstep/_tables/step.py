@@ -438,7 +438,7 @@ class Step:
         if self._decay is None:
             binding.prepare_for_all_rows()
         else:  # The averages take their step afterwards, with those of all other elements.
-            update = average.leaving_it_out(update)
+            update = average.without_averaging(update)
             binding.table.settle(indices[0])
             binding.table.keep(indices[0])
             binding.table.forget_changes("its gradient lists single elements")
@@ -455,7 +455,9 @@ def _store(targets: Sequence[ctypes.c_double], values: Sequence[float]) -> None:
 def _average_alone(binding: Binding, decay: float) -> None:
     columns = binding.columns
     pair = Columns(columns.weights, [columns.tensors[len(binding.encodings)]])
-    _backends.select(pair, by_row=False).step_dense(average.alone(decay), [pair], [pair.weights])
+    _backends.select(pair, by_row=False).step_dense(
+        average.average_only(decay), [pair], [pair.weights]
+    )
 
 
 def _step_lazily(tables: list[Table], update: Update, groups: Groups, values: list[Tensor]) -> None:

@@ -15,7 +15,7 @@ from leanstep._torch.autograd import current_backward
 from leanstep._torch.modes import never_compiled
 
 _IGNORED = "_ddp_params_and_buffers_to_ignore"
-_TAKEN = "_leanstep_taken"  # on a DDP: the names that a `DDPHooks` has had it ignore
+_TAKEN = "_leanstep_taken"  # on a DDP: the names that a `DDPInterceptor` has had it ignore
 
 
 def inside_ddp() -> bool:
@@ -82,7 +82,7 @@ def tensors_for_ddp(output: object) -> Iterable[Tensor]:
     return _find_tensors(output)
 
 
-class DDPHooks:
+class DDPInterceptor:
     """Takes some parameters off one DDP whose reducer is yet to be built, and hears of its calls.
 
     DDP has no hooks for this, so attributes of that one object stand in front of its methods.
@@ -102,8 +102,8 @@ class DDPHooks:
             _build_params_for_reducer=self._list_parameters,
             _build_debug_param_to_name_mapping=self._name_parameters,
             _ddp_init_helper=self._build_reducer,
-            _pre_forward=functools.partial(DDPHooks._pre_forward, self),
-            _post_forward=functools.partial(DDPHooks._post_forward, self),
+            _pre_forward=functools.partial(DDPInterceptor._pre_forward, self),
+            _post_forward=functools.partial(DDPInterceptor._post_forward, self),
         )
 
     def __reduce__(self) -> Any:

@@ -83,7 +83,7 @@ GRAD_ATTRIBUTES: tuple[Any, ...] = (Tensor.grad, Tensor._grad)
 
 @contextlib.contextmanager
 def no_fused_recurrence() -> Iterator[None]:
-    """Have recurrent layers use plain operators, since a tape can't follow the fused ones.
+    """Have recurrent layers use plain operators, since a recording can't follow the fused ones.
 
     cuDNN reaches the weights by their addresses, and oneDNN saves nothing for a backward pass when
     gradients are off, as they are in a replay.

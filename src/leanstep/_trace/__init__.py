@@ -1,29 +1,29 @@
 """`GradManager`, and `trace`, which turns a whole training step into a static graph.
 
-The *body* is the user's function. A *rehearsal* is the one run of it that is recorded, and whose
+The *body* is the user's function. A *dry run* is the one call of it that is recorded, and whose
 effects are then undone. A *stand-in* is the alias that the body gets in place of a tensor argument.
-*Conditions* are guards: what must still be true for a later call to reuse the graph.
+*Guards* are what must still be true for a later call to reuse the graph.
 
 A traced call goes through these modules, in this order:
 
     arguments   splits the arguments into tensors and a key
-    capture     rehearses the body once, leaving no mark, with the help of
-      recorder    which writes each operator on a `tape`,
+    capture     runs the body once, leaving no mark, with the help of
+      recorder    which writes each operator in a `recording`,
       draws       which keeps operators off the real random generators,
       custom      which keeps a custom operator from running twice,
       reads       which knows the functions that read values,
-      facts       which notes what else is asked of tensors,
+      queries     which notes what else is asked of tensors,
       lookups     which keeps tables out of the operators' reach,
       backward    which does the same for `.grad`,
       switches    which follows torch's own switches,
       objects     which notices modules and optimizers,
       lines       which sees each line of Python run, and has its `names` from its `bytecode`,
-      watch       which follows those names through `spaces` and `contents`, or refuses,
+      watch       which follows those names through `namespaces` and `contents`, or refuses,
       exposure    which adds what C code can read of an object,
       libraries   which adds what trusted packages (see `source`) can read,
       callbacks   which does so for Python that only a replay runs, and
-      places      which turns that state into the `conditions` under which the tape holds
-    schedule    prunes the tape, and finds the stretches that `inductor` can compile
+      snapshot    which turns that state into the `guards` under which the recording holds
+    schedule    prunes the recording, and finds the segments that `inductor` can compile
     program     makes a function of it
     runtime     is what that function calls besides operators
     graph       tests whether a program still stands for the function

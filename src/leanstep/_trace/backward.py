@@ -12,9 +12,9 @@ from leanstep import _torch
 from leanstep._tables.gradient import users_accumulation_hooks
 from leanstep._torch import tracing
 from leanstep._trace import runtime
-from leanstep._trace.recorder import Recorder
+from leanstep._trace.recorder import OperatorRecorder
+from leanstep._trace.recording import Kind, Variable
 from leanstep._trace.refusal import refusal
-from leanstep._trace.tape import Kind, Slot
 from leanstep._trace.watch import Watch
 
 
@@ -43,14 +43,14 @@ class Gradients:
         targets: The tensors that were given gradients.
     """
 
-    def __init__(self, recorder: Recorder, watch: Watch, mode: TorchFunctionMode) -> None:
+    def __init__(self, recorder: OperatorRecorder, watch: Watch, mode: TorchFunctionMode) -> None:
         self._recorder, self._watch, self._mode = recorder, watch, mode
         self.assumed: list[tuple[Tensor, Form]] = []
         self.targets: dict[int, Tensor] = {}
         self._forms: dict[int, Form] = {}
         self._latest: dict[int, Tensor] = {}  # values to show a body that reads `.grad`
         self._handed_out: dict[int, Tensor] = {}
-        self._deferred: list[tuple[Tensor, Callable[[], Slot]]] | None = None
+        self._deferred: list[tuple[Tensor, Callable[[], Variable]]] | None = None
         self._taken: set[int] = set()
 
     def backward(
@@ -80,7 +80,7 @@ class Gradients:
             for target, grad in zip(targets, grads, strict=True)
             if grad is not None
         }
-        totals: dict[int, Tensor | Slot] = dict(dense)
+        totals: dict[int, Tensor | Variable] = dict(dense)
         wanted = set(map(id, targets))
         for table, make in deferred:
             if id(table) in wanted:
@@ -95,7 +95,7 @@ class Gradients:
                 totals[key] = recorder.call(Kind.EFFECT, *args, gives=recorder.opaque())
         recorder.call(Kind.EFFECT, runtime.accumulate, reached, [totals[id(t)] for t in reached])
 
-    def _plus(self, total: Tensor | Slot | None, part: Slot) -> Slot:
+    def _plus(self, total: Tensor | Variable | None, part: Variable) -> Variable:
         if total is None:
             return part
         recorder = self._recorder
@@ -109,7 +109,7 @@ class Gradients:
                 "Use a GradManager callback, which runs on every call",
             )
         self.targets[key] = target
-        self._recorder.tape.holders.add(self._recorder.slot(target))
+        self._recorder.recording.holders.add(self._recorder.variable(target))
         if dense is not None:
             self._forms[key], self._latest[key] = Form.DENSE, dense
         elif self._forms.get(key) is not Form.DENSE:
@@ -117,7 +117,7 @@ class Gradients:
 
     def claim(self, grad: Tensor, like: Tensor) -> Tensor:
         """Return `grad`, or a copy if it shares memory or isn't laid out as `like` is."""
-        self._recorder.slot(like)  # `like` may be the backward pass's root, which has no slot yet.
+        self._recorder.variable(like)  # It may be the backward pass's root, which has none yet.
         storage = self._recorder.storage(grad)
         if storage in self._taken or grad.stride() != like.stride():
             with self._recorder.aside():
@@ -126,7 +126,7 @@ class Gradients:
         self._taken.add(storage)
         return grad
 
-    def defer(self, table: Tensor, make: Callable[[], Slot]) -> None:
+    def defer(self, table: Tensor, make: Callable[[], Variable]) -> None:
         """Have `make` record a part of a table's sparse gradient, once the pass is over."""
         if self._deferred is None:
             raise refusal(
@@ -141,7 +141,7 @@ class Gradients:
         self._deferred.append((table, make))
 
     def clear(self, tensors: list[Tensor], *, set_to_none: bool = True) -> None:
-        self._recorder.tape.holders.update(map(self._recorder.slot, tensors))
+        self._recorder.recording.holders.update(map(self._recorder.variable, tensors))
         function = runtime.clear_grads if set_to_none else runtime.zero_grads
         self._recorder.call(Kind.EFFECT, function, tensors)
         if set_to_none:
@@ -157,16 +157,16 @@ class Gradients:
         if grad is None:
             self.clear([tensor])
         elif grad is not self._handed_out.get(id(tensor)):
-            self._recorder.tape.holders.add(self._recorder.slot(tensor))
+            self._recorder.recording.holders.add(self._recorder.variable(tensor))
             self._recorder.call(Kind.EFFECT, runtime.set_grad, tensor, grad)
             self._forms[id(tensor)], self._handed_out[id(tensor)] = Form.DENSE, grad
 
     def get(self, tensor: Tensor) -> Tensor | None:
         recorder, key = self._recorder, id(tensor)
-        recorder.slot(tensor)
+        recorder.variable(tensor)
         if key not in self._forms:
             self._forms[key] = form_of(tensor)
-            if recorder.slot(tensor).state is not None:
+            if recorder.variable(tensor).state is not None:
                 self.assumed.append((tensor, self._forms[key]))
         if self._forms[key] is Form.NONE:
             return None

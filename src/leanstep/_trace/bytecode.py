@@ -26,7 +26,7 @@ VARIABLES = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")
 LOADS = (*VARIABLES, "LOAD_ATTR")
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     """One instruction. `before` and `after` are depths of the stack."""
 
     operation: str
@@ -40,7 +40,7 @@ class Bytecode:
     """The instructions of one function, without those of its inner functions."""
 
     def __init__(self, code: CodeType) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[Instruction] = []
         depth, depths, indices, jumps = 0, dict[int, int](), {}, []
         for each in dis.get_instructions(code):
             depth, indices[each.offset] = depths.get(each.offset, depth), len(self.steps)
@@ -49,7 +49,7 @@ class Bytecode:
                 jumps.append((len(self.steps), each.argval))
             line = each.positions.lineno if each.positions else None
             for operation, value, effect in _parts(each):
-                self.steps.append(Step(operation, value, line, depth, depth + effect))
+                self.steps.append(Instruction(operation, value, line, depth, depth + effect))
                 depth += effect
         self._jumps = [(index, indices[offset]) for index, offset in jumps]
         #: By the index of each call, that of the name which it calls, or else its own.

@@ -1,4 +1,4 @@
-"""Python that a replay calls, such as a gradient's callback, which a rehearsal doesn't run."""
+"""Python that a replay calls, such as a gradient's callback, which a dry run doesn't run."""
 
 import functools
 from collections.abc import Iterator
@@ -7,18 +7,18 @@ from typing import Any
 
 from torch import Tensor
 
-from leanstep._trace.conditions import MISSING
+from leanstep._trace.guards import MISSING
 from leanstep._trace.names import Names, names_in
-from leanstep._trace.places import Places
 from leanstep._trace.refusal import refusal
+from leanstep._trace.snapshot import StateSnapshot
 from leanstep._trace.source import Origin, origin_of
 
 
 class Callbacks:
     """Checks that a body and its callbacks see each other's assignments as they would in eager."""
 
-    def __init__(self, places: Places) -> None:
-        self._places = places
+    def __init__(self, snapshot: StateSnapshot) -> None:
+        self._snapshot = snapshot
         # For each callback, the names that it reads and the body's changes to them so far.
         self._read: list[tuple[set[str], dict[Any, Any]]] = []
         self._names = Names()  # the names in all the callbacks so far
@@ -40,9 +40,9 @@ class Callbacks:
     def check(self) -> Iterator[str]:
         """Yield the names that the body sets for a callback to read.
 
-        Only a rehearsal sets them before the callback runs.
+        Only a dry run sets them before the callback runs.
         """
-        for _, _, value, name in self._places.entries() if self._read_after else ():
+        for _, _, value, name in self._snapshot.entries() if self._read_after else ():
             # A replay does see what a callback has written into a tensor.
             is_seen = not self._read_after.get(name) and issubclass(type(value), Tensor)
             if name in self._read_after and not is_seen and not callable(value):
@@ -61,7 +61,7 @@ class Callbacks:
                 yield place[2]
 
     def _changes_to(self, names: set[str]) -> dict[Any, Any]:
-        changes = (entry for entry in self._places.changes() if entry.name in names)
+        changes = (entry for entry in self._snapshot.changes() if entry.name in names)
         return {(id(entry.container), entry.key, entry.name): entry.now for entry in changes}
 
 

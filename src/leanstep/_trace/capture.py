@@ -1,4 +1,4 @@
-"""Rehearsing a body: it runs once, is written on a tape, and leaves everything as it was.
+"""A body's dry run: it runs once, is written in a recording, and leaves everything as it was.
 
 No step is taken until the whole body has been seen, so a refusal never comes too late.
 """
@@ -19,19 +19,19 @@ from leanstep._frames import frames, module_of
 from leanstep._torch import tracing
 from leanstep._trace import arguments, reads, runtime
 from leanstep._trace.backward import Gradients
-from leanstep._trace.conditions import Contents
-from leanstep._trace.custom import Operators, guessed
+from leanstep._trace.custom import Operators, placeholder_storages
 from leanstep._trace.exposure import Exposure, tensors_under
-from leanstep._trace.facts import Facts
+from leanstep._trace.guards import Contents
 from leanstep._trace.lines import Lines, unobserved
 from leanstep._trace.lookups import Lookups
 from leanstep._trace.names import Names
 from leanstep._trace.objects import Objects
-from leanstep._trace.places import Outcome
-from leanstep._trace.recorder import Recorder
+from leanstep._trace.queries import TensorQueries
+from leanstep._trace.recorder import OperatorRecorder
+from leanstep._trace.recording import Kind, Variable, storages_of
 from leanstep._trace.refusal import TraceError, active, refusal, value_read
+from leanstep._trace.snapshot import Outcome
 from leanstep._trace.switches import Switches
-from leanstep._trace.tape import Kind, Slot
 from leanstep._trace.watch import Watch
 from leanstep.optim import clip_grad_norm_, clip_grad_value_
 
@@ -47,31 +47,34 @@ class NeedsValues(BaseException):
     """Asks for the capture to be made again, on real tensors. The body must not catch it."""
 
 
-class NeedsItself(BaseException):
+class NeedsUnaliasedArguments(BaseException):
     """Asks for the capture to be made again, with no stand-ins for the tensors in `args`."""
 
 
 class Capture(TorchFunctionMode):
-    """One rehearsal.
+    """One dry run.
 
     Attributes:
-        fixed: The arguments on whose shapes the tape depends.
-        known: What the body has learnt of tensors, once it has been rehearsed.
+        fixed: The arguments on whose shapes the recording depends.
+        known: What the body has learnt of tensors, once it has been captured.
         refused: The first refusal.
-        reusable: Whether the tape is good for more than the present call.
+        reusable: Whether the recording is good for more than the present call.
     """
 
-    def __init__(self, *, values: bool, themselves: Sequence[Tensor] = ()) -> None:
+    def __init__(self, *, values: bool, unaliased: Sequence[Tensor] = ()) -> None:
         super().__init__()
-        self.recorder = Recorder(values=values)
+        self.recorder = OperatorRecorder(values=values)
         self.recorder.draws = self.operators = Operators(self.recorder)
         self.watch = Watch()
-        self.switches = Switches(self.recorder.tape)
+        self.switches = Switches(self.recorder.recording)
         self.gradients = Gradients(self.recorder, self.watch, self)
-        self.fixed: set[Slot | None] = set()
+        self.fixed: set[Variable | None] = set()
         self.reusable = True
         self.refused: TraceError | None = None
-        self._facts, self._exposure = Facts(self.recorder, themselves), Exposure(self.watch)
+        self._queries, self._exposure = (
+            TensorQueries(self.recorder, unaliased),
+            Exposure(self.watch),
+        )
         self._lines = Lines(self.watch, self._exposure, self.operators)
         self._objects = Objects(self.recorder, self.gradients, self.watch)
         self._lookups = Lookups(self.recorder, self.gradients, self._fix)
@@ -90,8 +93,8 @@ class Capture(TorchFunctionMode):
             self._handlers[attribute.__set__] = self.gradients.set
             self._handlers[attribute.__delete__] = self.gradients.set
 
-    def rehearse(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Outcome:
-        """Fill the tape from one call of `function`. If that fails, leave no mark."""
+    def dry_run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Outcome:
+        """Fill the recording from one call of `function`. If that fails, leave no mark."""
         recorder, watch = self.recorder, self.watch
         for mode in tracing.foreign_function_modes():
             raise refusal(
@@ -107,28 +110,28 @@ class Capture(TorchFunctionMode):
             with (
                 torch.autograd.set_multithreading_enabled(False),
                 self._objects.reporting(),
-                recorder.rehearsing(),
+                recorder.intercepting(),
                 self,
             ):
                 result = self._lines.run(function, args, kwargs)
             if self.refused is not None:
                 raise self.refused
             kept = watch.tensors_told_apart()
-            if mistaken := self._facts.mistaken(kept):
-                raise NeedsItself(*mistaken)
+            if wrongly_aliased := self._queries.wrongly_aliased(kept):
+                raise NeedsUnaliasedArguments(*wrongly_aliased)
             if arguments.identities((args, kwargs)) != given:
                 raise refusal(
                     "the function changes a list, dict or dataclass among its arguments, and the "
                     "caller would never see that",
                     "Change a copy, as in `batch = dict(batch)`, and return what the caller needs",
                 )
-            recorder.tape.result = _nest.transform(result, self._result)
+            recorder.recording.result = _nest.transform(result, self._result)
             self._check_aftermath()
             self._check_caches()
-            self.operators.check(watch, recorder.tape)
+            self.operators.check(watch, recorder.recording)
             self.fixed.update(*(call.inputs for call in self.switches.finish()))
             names = watch.names.attributes | watch.names.methods
-            self.known = self._facts.known(None if self._exposure.of_tensors else names, kept)
+            self.known = self._queries.known(None if self._exposure.of_tensors else names, kept)
             return watch.outcome()
         except BaseException:
             self.undo()
@@ -138,7 +141,7 @@ class Capture(TorchFunctionMode):
             torch.clear_autocast_cache()
 
     def close(self) -> None:
-        """Let go of the model and the rehearsal's tensors now.
+        """Let go of the model and the dry run's tensors now.
 
         The parts refer to each other, and Python may not look for such cycles for many captures.
         """
@@ -147,10 +150,10 @@ class Capture(TorchFunctionMode):
 
     def undo(self) -> None:
         """Take back what the body did to Python's state."""
-        self.watch.places.undo()
+        self.watch.snapshot.undo()
         self._objects.restore_options()
         self.switches.undo()
-        for cache, _, added in self.watch.places.cached():
+        for cache, _, added in self.watch.snapshot.cached():
             if self._made_in(added):
                 cache.cache_clear()
 
@@ -175,18 +178,18 @@ class Capture(TorchFunctionMode):
             return value
         for name, attribute in vars(value).items():
             self.watch.follow(attribute, name=name)
-        return self._facts.stand_in(value)
+        return self._queries.stand_in(value)
 
     def _result(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            slot = self.recorder.slot(value)
-            if slot.state is None:
-                self._facts.check_attributes(value)
+            var = self.recorder.variable(value)
+            if var.state is None:
+                self._queries.check_attributes(value)
             if value.grad_fn is None or (self.gradients.targets and tracing.is_spent(value)):
-                return slot
+                return var
             # The caller may try to differentiate this result, which must raise.
             gives = self.recorder.opaque()
-            return self.recorder.call(Kind.EFFECT, runtime.dead_end, value, gives=gives)
+            return self.recorder.call(Kind.EFFECT, runtime.refuse_backward, value, gives=gives)
         if not isinstance(value, arguments.PLAIN):
             raise refusal(
                 f"the function returns a {type(value).__name__}, which a graph can't make anew",
@@ -194,14 +197,14 @@ class Capture(TorchFunctionMode):
             )
         return value
 
-    def _made_in(self, value: Any) -> list[Slot]:
-        """Return the slots of the rehearsal's own tensors that a value holds."""
-        slots = map(self.recorder.known, tensors_under(value, self.watch))
-        return [slot for slot in slots if slot is not None and slot.state is None]
+    def _made_in(self, value: Any) -> list[Variable]:
+        """Return the variables of the dry run's own tensors that a value holds."""
+        variables = map(self.recorder.known, tensors_under(value, self.watch))
+        return [var for var in variables if var is not None and var.state is None]
 
     def _check_aftermath(self) -> None:
         self._objects.check_options()
-        for entry in self.watch.places.changes():
+        for entry in self.watch.snapshot.changes():
             if not isinstance(entry.container, Contents) and self._made_in(entry.now):
                 raise refusal(
                     f"the function keeps a new tensor in `{entry.name}`, and that assignment would "
@@ -209,34 +212,32 @@ class Capture(TorchFunctionMode):
                     "Return the tensor, or write it into an existing one with copy_. If it is a "
                     "cache, fill it by one call beforehand",
                 )
-        for name, added in self.watch.places.additions():
+        for name, added in self.watch.snapshot.additions():
             if self._made_in(added):
                 raise refusal(
-                    f"the function adds a tensor to `{name}`, which would get the rehearsal's "
+                    f"the function adds a tensor to `{name}`, which would get the dry run's "
                     "tensor and none from later calls",
                     "Return the tensor, and add it outside the function",
                 )
         with _torch.without_modes():
             computed = [
-                s for s in self.recorder.tape.state if s.state is not None and s.state.grad_fn
+                s for s in self.recorder.recording.state if s.state is not None and s.state.grad_fn
             ]
         if computed and self.gradients.targets:
             raise refusal(
-                f"a {computed[0].layout} tensor was computed from parameters outside the function, "
+                f"a {computed[0].meta} tensor was computed from parameters outside the function, "
                 "where a graph can't send gradients",
                 "Compute it inside the function, or detach it",
             )
 
     def _check_caches(self) -> None:
         """Leave only true values in an `lru_cache`, which the next capture then takes for state."""
-        for _, name, added in self.watch.places.cached():
-            if not (slots := self._made_in(added)):
+        for _, name, added in self.watch.snapshot.cached():
+            if not (variables := self._made_in(added)):
                 continue
             if self.recorder.fake is not None:
                 raise NeedsValues
-            if guessed(self.recorder.tape).intersection(
-                s.layout.storage for s in slots if s.layout
-            ):
+            if placeholder_storages(self.recorder.recording).intersection(storages_of(variables)):
                 raise refusal(
                     f"`{name}` would keep a tensor that comes from gradients or stepped weights, "
                     "which a capture doesn't have",
@@ -269,13 +270,13 @@ class Capture(TorchFunctionMode):
             result = func(*args, **kwargs)
         if func not in _CONVERSIONS or result is not args[0]:
             self._fix((args, kwargs))
-        self._facts.given((args, kwargs))
+        self._queries.given((args, kwargs))
         if isinstance(result, Tensor) and func != tracing.GET_BASE:
             return result
         if func is Tensor.__repr__ and line and not line.logs:
             raise value_read("by making text of it")
         with unobserved():
-            return self._facts.answer(func, args, kwargs, result, is_users=line is not None)
+            return self._queries.answer(func, args, kwargs, result, is_users=line is not None)
 
     def _calling_line(self) -> Names | None:
         """Return the names on the line that has called a torch function, if that is followed."""
@@ -310,7 +311,7 @@ class Capture(TorchFunctionMode):
         with self.recorder.aside():
             answer = bool(args[0])
         self.reusable &= answer
-        self.watch.places.settle(vars(quantizer))
+        self.watch.snapshot.settle(vars(quantizer))
         return answer
 
     def _tensor_backward(self, tensor: Tensor, gradient: Any = None, **options: Any) -> None:
@@ -352,7 +353,7 @@ class Capture(TorchFunctionMode):
 
     def _set_requires_grad(self, tensor: Tensor, requires_grad: bool = True) -> Tensor:
         recorder = self.recorder
-        if recorder.slot(tensor).state is not None:  # It is frozen or thawed for later calls too.
+        if recorder.variable(tensor).state is not None:  # Later calls set it too.
             recorder.afterwards(functools.partial(tensor.requires_grad_, tensor.requires_grad))
             recorder.call(Kind.EFFECT, Tensor.requires_grad_, tensor, requires_grad)
         return tensor.requires_grad_(requires_grad)

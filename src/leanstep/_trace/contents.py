@@ -30,32 +30,32 @@ CACHED = type(functools.cache(abs))
 # Every call compares what the body can read, so these are the sizes beyond which it is refused.
 _MOST_ITEMS, _MOST_BYTES = 100_000, 1 << 24
 
-_CLOSED_BUILTINS = ("input", "eval", "exec", "globals", "breakpoint", "__import__")
+_OPAQUE_BUILTINS = ("input", "eval", "exec", "globals", "breakpoint", "__import__")
 _PURE = ("posix.fspath", "nt.fspath", "posix._path_normpath", "sys.intern", "sys.exc_info")
-_OPEN_BOXES = (ContextVar, threading.local, weakref.ref, *weakref.ProxyTypes, array.array)
-_CLOSED_BOXES = (torch.UntypedStorage, torch.TypedStorage, torch.Event, np.random.BitGenerator)
+_WATCHABLE_TYPES = (ContextVar, threading.local, weakref.ref, *weakref.ProxyTypes, array.array)
+_OPAQUE_TYPES = (torch.UntypedStorage, torch.TypedStorage, torch.Event, np.random.BitGenerator)
 _SHARED_GENERATORS = (
     *(method.__self__ for method in cast(Any, (random.random, np.random.rand))),
     *(np.random.default_rng, np.random.seed),
 )
 
 
-def why_closed(value: Any) -> str | None:
+def why_opaque(value: Any) -> str | None:
     """Describe a value whose state can't be watched, for an error. Return None for any other."""
     kind = type(value)
     if any(value is each for each in _SHARED_GENERATORS):
         return "Python's or NumPy's random generator"
     if (kind is BuiltinFunctionType and value.__module__) or is_cython(value):
-        is_closed = any(value is getattr(builtins, name) for name in _CLOSED_BUILTINS)
+        is_opaque = any(value is getattr(builtins, name) for name in _OPAQUE_BUILTINS)
         is_known = f"{value.__module__}.{value.__name__}" in _PURE
         is_known |= origin_of(value.__module__) is Origin.TRUSTED
-        return "a function written in C" if is_closed or not is_known else None
+        return "a function written in C" if is_opaque or not is_known else None
     if issubclass(kind, type):
-        is_known = issubclass(value, (BaseException, *_OPEN_BOXES))
-        is_closed = is_native(value) and hides_its_state(value) and not is_known
-        return "a class written in C" if is_closed else None
+        is_known = issubclass(value, (BaseException, *_WATCHABLE_TYPES))
+        is_opaque = is_native(value) and hides_its_state(value) and not is_known
+        return "a class written in C" if is_opaque else None
     if kind in GENERATORS or issubclass(
-        kind, (*_OPEN_BOXES, ModuleType, tuple, datetime.timedelta)
+        kind, (*_WATCHABLE_TYPES, ModuleType, tuple, datetime.timedelta)
     ):
         return None
     if issubclass(kind, io.IOBase):
@@ -64,7 +64,7 @@ def why_closed(value: Any) -> str | None:
         return "the next item of an iterator"
     if value is sys.modules:
         return "the table of all modules"
-    if issubclass(kind, _CLOSED_BOXES) or hides_its_state(kind):
+    if issubclass(kind, _OPAQUE_TYPES) or hides_its_state(kind):
         return f"a {kind.__name__} whose state is kept in C"
     if issubclass(kind, BUFFERS):
         size = (value if issubclass(kind, np.ndarray) else memoryview(value)).nbytes

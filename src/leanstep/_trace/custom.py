@@ -1,4 +1,4 @@
-"""Custom operators in a rehearsal. One may keep state of its own, so it runs once for each call."""
+"""Custom operators in a dry run. One may keep state of its own, so it runs once for each call."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -12,23 +12,25 @@ from leanstep._torch import tracing
 from leanstep._torch.tracing import Operator
 from leanstep._trace import runtime
 from leanstep._trace.draws import Draws
-from leanstep._trace.recorder import Recorder
+from leanstep._trace.recorder import OperatorRecorder
+from leanstep._trace.recording import Kind, Recording, storages_of
 from leanstep._trace.refusal import refusal
-from leanstep._trace.tape import Kind, Tape
 
 _STATELESS = ("aten", "prims", "quantized", "leanstep")
 
 
-def guessed(tape: Tape) -> set[int]:
-    """Return the storages whose values in a rehearsal are not those of the real step."""
+def placeholder_storages(recording: Recording) -> set[int]:
+    """Return the storages whose values in a dry run are not those of the real step."""
     storages: set[int] = set()
-    for call in tape.calls:
-        slots = call.outputs
+    for call in recording.calls:
+        variables = call.outputs
         if call.function is runtime.step:
-            slots = [slot for slot in tape.state if isinstance(slot.state, torch.nn.Parameter)]
+            variables = [
+                var for var in recording.state if isinstance(var.state, torch.nn.Parameter)
+            ]
         is_held_back = call.kind is Kind.EFFECT and not isinstance(call.function, Operator)
-        if is_held_back or any(s.layout and s.layout.storage in storages for s in call.inputs):
-            storages.update(call.writes, (s.layout.storage for s in slots if s.layout))
+        if is_held_back or storages.intersection(storages_of(call.inputs)):
+            storages.update(call.writes, storages_of(variables))
     return storages
 
 
@@ -49,17 +51,23 @@ class _Done(NamedTuple):
 
 
 class Operators(Draws):
-    """Runs a rehearsal's operators, and keeps what the custom ones did for the first replay."""
+    """Runs a dry run's operators, and keeps what the custom ones did for the first replay."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: OperatorRecorder) -> None:
         super().__init__()
-        self._tape, self._storage, self._is_inside = recorder.tape, recorder.storage, False
-        self._done: dict[int, _Done] = {}  # by the call's place in the tape
+        self._recording, self._storage, self._is_inside = (
+            recorder.recording,
+            recorder.storage,
+            False,
+        )
+        self._done: dict[int, _Done] = {}  # by the call's place in the recording
 
     def run(self, func: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func.namespace in _STATELESS or self._is_inside:
             return super().run(func, args, kwargs)
-        if guessed(self._tape).intersection(map(self._storage, _nest.tensors_in((args, kwargs)))):
+        if placeholder_storages(self._recording).intersection(
+            map(self._storage, _nest.tensors_in((args, kwargs)))
+        ):
             return self._blank(func, args, kwargs)
         before, self._is_inside = self.states(), True
         try:
@@ -72,7 +80,7 @@ class Operators(Draws):
             if not torch.equal(state, before[key][1] if key in before else generator.get_state())
         ]
         kept, written = _nest.transform((results, _written(func, args, kwargs)), _copy)
-        self._done[len(self._tape.calls)] = _Done(func, kept, written, drawn)
+        self._done[len(self._recording.calls)] = _Done(func, kept, written, drawn)
         return results
 
     def _blank(self, func: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -90,13 +98,13 @@ class Operators(Draws):
             ) from error
         return _nest.transform(fakes, _zeros)
 
-    def first_tape(self) -> Tape | None:
-        """Return the tape for the call that was rehearsed, if that differs from later calls'."""
-        calls = list(self._tape.calls)
+    def first_recording(self) -> Recording | None:
+        """Return the recording for the captured call, if that differs from later calls'."""
+        calls = list(self._recording.calls)
         for i, done in self._done.items():
             args = calls[i].args if calls[i].function is done.operator else calls[i].args[2:]
             calls[i] = dataclasses.replace(calls[i], function=done.repeat, args=args)
-        return dataclasses.replace(self._tape, calls=calls) if self._done else None
+        return dataclasses.replace(self._recording, calls=calls) if self._done else None
 
 
 def _written(func: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:

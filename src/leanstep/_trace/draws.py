@@ -1,4 +1,4 @@
-"""Random numbers in a rehearsal, which must use none up, and must notice seeding."""
+"""Random numbers in a dry run, which must use none up, and must notice seeding."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,8 +9,8 @@ from torch import Tag
 from leanstep import _nest, _torch
 from leanstep._torch import tracing
 from leanstep._torch.tracing import Operator
+from leanstep._trace.recording import Recording
 from leanstep._trace.refusal import TraceError, refusal, unfollowed
-from leanstep._trace.tape import Tape
 from leanstep._trace.watch import Watch
 
 
@@ -36,14 +36,14 @@ class Draws(tracing.TorchDispatchMode):
         elif "seed" in name or (name == "set_rng_state" and not self._may_restore):
             raise _seeding()
 
-    def check(self, watch: Watch, tape: Tape) -> None:
+    def check(self, watch: Watch, recording: Recording) -> None:
         """Refuse a body that seeds a generator or reads its state.
 
         Calls of a generator's methods can't be intercepted, so this goes by the names in the body.
         """
         names = watch.names
         named = names.methods | names.attributes | names.variables
-        given = _nest.leaves([(call.args, call.kwargs) for call in tape.calls])
+        given = _nest.leaves([(call.args, call.kwargs) for call in recording.calls])
         if named & {"Generator", "manual_seed", "set_state"} and any(
             isinstance(value, torch.Generator) for value in given
         ):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from leanstep._trace import contents
-from leanstep._trace.conditions import Declared
+from leanstep._trace.guards import Declared
 from leanstep._trace.names import Reach
 from leanstep._trace.source import Origin, is_machinery, is_native, origin_of, package_of
 from leanstep._trace.watch import Watch
@@ -80,7 +80,7 @@ class Exposure:
                 watch.names.used.update(names)
                 watch.exposed.update(names)
                 if type(space) is not Declared:
-                    watch.places.add_length(space, "an object's attributes")
+                    watch.snapshot.add_length(space, "an object's attributes")
                 for name in names:
                     watch.attribute(owner, name)
             for name in names:

@@ -1,4 +1,4 @@
-"""One captured step, and the conditions under which it stands for the function."""
+"""One captured step, and the guards under which it stands for the function."""
 
 import contextlib
 import copy
@@ -15,40 +15,40 @@ from leanstep._tables.gradient import users_accumulation_hooks
 from leanstep._torch import tracing
 from leanstep._trace import runtime
 from leanstep._trace.backward import form_of
-from leanstep._trace.capture import Capture, NeedsItself, NeedsValues
-from leanstep._trace.conditions import assign
-from leanstep._trace.places import Outcome
+from leanstep._trace.capture import Capture, NeedsUnaliasedArguments, NeedsValues
+from leanstep._trace.guards import assign
 from leanstep._trace.program import Program, build
+from leanstep._trace.recording import Call, Kind, TensorMeta, storages_of
 from leanstep._trace.refusal import TraceError, ValueNeeded
-from leanstep._trace.tape import Call, Kind, Layout
+from leanstep._trace.snapshot import Outcome
 
 _OTHER_ARGUMENT = "an argument's shape, strides, layout or device changed"
 _DEPTH_OF_INIT = 5  # the frames from `Graph.__init__` up to the user's call
 
 
-def _fits(tensor: Tensor, layout: Layout, fixed: bool) -> bool:
+def _fits(tensor: Tensor, meta: TensorMeta, fixed: bool) -> bool:
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
         return False
-    if tensor.device != layout.device:
+    if tensor.device != meta.device:
         return False
     if not fixed:
         return tensor.dim() == 1
-    return tensor.shape == layout.shape and tensor.stride() == layout.stride
+    return tensor.shape == meta.shape and tensor.stride() == meta.stride
 
 
 @contextlib.contextmanager
-def _rehearsed(
+def _captured(
     function: Callable[..., Any], args: Any, kwargs: dict[str, Any], *, values: bool
 ) -> Iterator[tuple[Capture, Outcome]]:
-    asked_for_values, themselves = values, tuple[Tensor, ...]()
+    asked_for_values, unaliased = values, tuple[Tensor, ...]()
     while True:
-        with contextlib.closing(Capture(values=values, themselves=themselves)) as capture:
+        with contextlib.closing(Capture(values=values, unaliased=unaliased)) as capture:
             try:
-                outcome = capture.rehearse(function, args, kwargs)
+                outcome = capture.dry_run(function, args, kwargs)
             except NeedsValues:
                 values = True
-            except NeedsItself as request:
-                themselves += request.args
+            except NeedsUnaliasedArguments as request:
+                unaliased += request.args
             except ValueNeeded as error:
                 if asked_for_values and _passes_without_values(function, args, kwargs):
                     raise TraceError(
@@ -65,8 +65,8 @@ def _passes_without_values(function: Callable[..., Any], args: Any, kwargs: dict
     """Libraries often skip their checks of values when they see that they are being compiled."""
     with contextlib.closing(Capture(values=False)) as capture:
         try:
-            capture.rehearse(function, args, kwargs)
-        except (Exception, NeedsValues, NeedsItself):
+            capture.dry_run(function, args, kwargs)
+        except (Exception, NeedsValues, NeedsUnaliasedArguments):
             return False
         capture.undo()
         return True
@@ -84,31 +84,31 @@ class Graph:
     def __init__(
         self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], *, values: bool
     ) -> None:
-        with _rehearsed(function, args, kwargs, values=values) as (capture, outcome):
+        with _captured(function, args, kwargs, values=values) as (capture, outcome):
             capture.warn(outcome, stacklevel=_DEPTH_OF_INIT)
-            self._tape = tape = capture.recorder.tape
+            self._recording = recording = capture.recorder.recording
             self.reusable = capture.reusable and not outcome.unrepeatable
             fixed, targets = capture.fixed, capture.gradients.targets
             self._grads = capture.gradients.assumed
             self._known, self._switches = capture.known, capture.switches.as_at_first
-            self._first = capture.operators.first_tape()
-        self._conditions, assignments, _, self.unrepeatable = outcome
-        for each in filter(None, (tape, self._first)) if assignments else ():
+            self._first = capture.operators.first_recording()
+        self._guards, assignments, _, self.unrepeatable = outcome
+        for each in filter(None, (recording, self._first)) if assignments else ():
             each.calls.append(Call(Kind.EFFECT, functools.partial(assign, assignments), ()))
         self.calls, self.compiled = 1, False
-        operators = (call for call in tape.calls if isinstance(call.function, tracing.Operator))
+        operators = (c for c in recording.calls if isinstance(c.function, tracing.Operator))
         fixed = fixed.union(*(call.inputs for call in operators))
-        self._arguments = [slot.layout for slot in tape.arguments if slot.layout]
+        self._arguments = [var.meta for var in recording.arguments if var.meta]
         self._is_fixed = [
-            slot in fixed or len(layout.shape) != 1
-            for slot, layout in zip(tape.arguments, self._arguments, strict=True)
+            var in fixed or len(meta.shape) != 1
+            for var, meta in zip(recording.arguments, self._arguments, strict=True)
         ]
         self._of_any_length = [i for i, is_fixed in enumerate(self._is_fixed) if not is_fixed]
-        self._state = [slot.state for slot in tape.state if slot.state is not None]
+        self._state = [var.state for var in recording.state if var.state is not None]
         self._targets = [t for t in self._state if id(t) in targets]
         # Compiled code takes what it writes to overlap nothing else, unless it did in this call.
-        storages = [slot.layout.storage for slot in (*tape.state, *tape.arguments) if slot.layout]
-        written = {storage for call in tape.calls for storage in call.writes}
+        storages = storages_of((*recording.state, *recording.arguments))
+        written = {storage for call in recording.calls for storage in call.writes}
         self._written = [
             i for i in range(len(self._state)) if storages[i] in written and not values
         ]
@@ -118,22 +118,22 @@ class Graph:
         # A quick test that the tensors are just as they were when the graph last fitted them.
         self._as_last_time: Callable[..., bool] = lambda *_: False
         self._last_hooks: list[Any] = []
-        # The number of arguments, or None if `fits_again` can't be used.
+        # The number of arguments, or None if `matches_last_call` can't be used.
         self._plain_arguments: int | None = None
 
     @functools.cached_property
     def program(self) -> Program:
-        return build(self._tape, compiled=False)
+        return build(self._recording, compiled=False)
 
     def first_run(self) -> Callable[..., Any]:
-        """Return the function that takes the step which was rehearsed."""
+        """Return the function that takes the step which was captured."""
         first, self._first = self._first, None
         return (self.program if first is None else build(first, compiled=False)).run
 
     def compile(self) -> None:
-        self.program, self.compiled = build(self._tape, compiled=True), True
+        self.program, self.compiled = build(self._recording, compiled=True), True
 
-    def misfit(self, tensors: list[Tensor]) -> str | None:
+    def guard_failure(self, tensors: list[Tensor]) -> str | None:
         """Say why the graph doesn't fit a call with these arguments, or return None if it does."""
         if not self._switches():
             return "a switch of torch's changed"
@@ -145,14 +145,14 @@ class Graph:
                 self._as_last_time(*compress(tensors, self._is_fixed), *self._state)
                 and list(map(_torch.hook_tables, self._targets)) == self._last_hooks
             ):
-                if cause := self._misfit_of_tensors(tensors):
+                if cause := self._tensor_failure(tensors):
                     return cause
                 self._remember(tensors)
             if cause := self._known.broken(tensors):
                 return cause
-        return self._misfit_of_the_rest(tensors)
+        return self._other_failure(tensors)
 
-    def fits_again(self, args: tuple[Any, ...]) -> bool:
+    def matches_last_call(self, args: tuple[Any, ...]) -> bool:
         """Tell quickly whether these are distinct tensors, like those that fitted last time."""
         return (
             len(args) == self._plain_arguments
@@ -160,15 +160,15 @@ class Graph:
             and self._switches()
             and [*map(_torch.hook_tables, self._targets)] == self._last_hooks
             and len({*map(id, args)}) == len(args)
-            and not (self._known.broken(args) or self._misfit_of_the_rest(args))
+            and not (self._known.broken(args) or self._other_failure(args))
         )
 
-    def _misfit_of_the_rest(self, tensors: Sequence[Tensor]) -> str | None:
+    def _other_failure(self, tensors: Sequence[Tensor]) -> str | None:
         if self._written:
             storages = [*map(runtime.storage_key, (*self._state, *tensors))]
             if self._overlaps_among(storages) != self._overlaps:
                 return "a tensor came to share memory with a buffer, or ceased to"
-        if (changed := self._conditions.broken()) is not None:
+        if (changed := self._guards.broken()) is not None:
             return f"{changed} changed"
         for tensor, form in self._grads:
             if form_of(tensor) is not form:
@@ -179,7 +179,7 @@ class Graph:
         """Return for each storage the index of a written state tensor that shares it, or None."""
         return [*map({storages[i]: i for i in self._written}.get, storages)]
 
-    def _misfit_of_tensors(self, tensors: list[Tensor]) -> str | None:
+    def _tensor_failure(self, tensors: list[Tensor]) -> str | None:
         if not all(map(_fits, tensors, self._arguments, self._is_fixed)):
             return _OTHER_ARGUMENT
         if self._describe_state() != self._traits:

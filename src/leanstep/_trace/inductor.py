@@ -1,4 +1,4 @@
-"""Compiling a stretch of operators with Inductor."""
+"""Compiling a segment of operators with Inductor."""
 
 import contextlib
 import copy
@@ -14,8 +14,8 @@ from torch import Tensor, fx
 from leanstep import _nest, _torch
 from leanstep._rows import ID_DTYPES, out_of_range
 from leanstep._torch import compiler, tracing
-from leanstep._trace.schedule import Stretch
-from leanstep._trace.tape import Call, Layout, Slot
+from leanstep._trace.recording import Call, TensorMeta, Variable, storages_of
+from leanstep._trace.schedule import Segment
 
 aten = torch.ops.aten
 
@@ -40,14 +40,14 @@ _UNCHECKED = ("max_unpool", "margin_loss", "_embedding_bag", "embedding_renorm")
 class _Ids(NamedTuple):
     """An argument that must lie in `[low, size)`, unless it is `ignored`."""
 
-    slot: Slot
+    variable: Variable
     low: int
     size: int
     ignored: int | None = None
 
 
-def _shape(slot: Any) -> tuple[int, ...]:
-    return slot.layout.shape
+def _shape(var: Any) -> tuple[int, ...]:
+    return var.meta.shape
 
 
 def _ids_of(call: Call) -> Iterator[_Ids]:
@@ -59,7 +59,7 @@ def _ids_of(call: Call) -> Iterator[_Ids]:
         yield _Ids(named["indices"], 0, size)
     elif "nll_loss" in name:
         yield _Ids(named["target"], 0, _shape(named["self"])[:2][-1], named["ignore_index"])
-    elif isinstance(named.get("index"), Slot) and "self" in named:
+    elif isinstance(named.get("index"), Variable) and "self" in named:
         shape = _shape(named["self"]) or (1,)
         size = shape[named["dim"]] if "dim" in named else math.prod(shape)
         wraps = "dim" not in named or "index_fill" in name
@@ -67,10 +67,10 @@ def _ids_of(call: Call) -> Iterator[_Ids]:
     elif isinstance(named.get("indices"), list | tuple) and "self" in named:
         dim = 0
         for index in named["indices"]:
-            if isinstance(index, Slot) and index.layout and index.layout.dtype not in ID_DTYPES:
+            if isinstance(index, Variable) and index.meta and index.meta.dtype not in ID_DTYPES:
                 dim += len(_shape(index))
                 continue
-            if isinstance(index, Slot):
+            if isinstance(index, Variable):
                 size = _shape(named["self"])[dim]
                 yield _Ids(index, -size, size)
             dim += 1
@@ -81,48 +81,50 @@ def is_compilable(call: Call, state: set[int]) -> bool:
     function: Any = call.function
     if function.namespace != "aten" or any(part in function.name() for part in _UNCHECKED):
         return False
-    # A bad id is reported only after the stretch has run, too late for a write to state.
+    # A bad id is reported only after the segment has run, too late for a write to state.
     return all(ids.size and not call.writes & state for ids in _ids_of(call))
 
 
-def is_worth_compiling(stretch: Stretch) -> bool:
-    storages = [slot.layout.storage for slot in stretch.inputs if slot.layout is not None]
-    if any(storages.count(storage) > 1 for storage in stretch.writes):
+def is_worth_compiling(segment: Segment) -> bool:
+    storages = storages_of(segment.inputs)
+    if any(storages.count(storage) > 1 for storage in segment.writes):
         return False  # The compiler takes its inputs not to overlap.
-    working = [call for call in stretch.calls if not getattr(call.function, "is_view", False)]
+    working = [call for call in segment.calls if not getattr(call.function, "is_view", False)]
     return len(working) >= _FEWEST_OPERATORS
 
 
 class _Builder:
-    """Makes an FX graph of a stretch.
+    """Makes an FX graph of a segment.
 
     Compiled code aborts the process on a bad id. So ids are clamped, and their extremes are
     returned for Python to check.
     """
 
-    def __init__(self, stretch: Stretch) -> None:
+    def __init__(self, segment: Segment) -> None:
         self.graph = fx.Graph()
         self.checks: list[_Ids] = []
-        self._nodes = {slot: self.graph.placeholder(slot.name) for slot in stretch.inputs}
+        self._nodes = {var: self.graph.placeholder(var.name) for var in segment.inputs}
         self._clamped: dict[_Ids, fx.Node] = {}
         self._extremes: list[fx.Node] = []
-        for call in stretch.calls:
+        for call in segment.calls:
             self._add(call)
-        self.graph.output((*(self._nodes[slot] for slot in stretch.outputs), *self._extremes))
+        self.graph.output((*(self._nodes[var] for var in segment.outputs), *self._extremes))
 
     def _node(self, function: Any, *args: Any) -> fx.Node:
         return self.graph.call_function(function, args)
 
     def _add(self, call: Call) -> None:
-        safe = {ids.slot: self._clamp(ids) for ids in _ids_of(call) if all(_shape(ids.slot))}
+        safe = {
+            ids.variable: self._clamp(ids) for ids in _ids_of(call) if all(_shape(ids.variable))
+        }
         args, kwargs = _nest.transform(
             (call.args, call.kwargs),
-            lambda x: safe.get(x) or self._nodes[x] if isinstance(x, Slot) else x,
+            lambda x: safe.get(x) or self._nodes[x] if isinstance(x, Variable) else x,
         )
         self._name(call.results, self.graph.call_function(call.function, args, kwargs))
 
     def _name(self, results: Any, node: fx.Node) -> None:
-        if isinstance(results, Slot):
+        if isinstance(results, Variable):
             self._nodes[results] = node
         elif results is not None:
             for i, result in enumerate(results):
@@ -131,7 +133,7 @@ class _Builder:
 
     def _clamp(self, ids: _Ids) -> fx.Node:
         if ids not in self._clamped:
-            given = counted = self._nodes[ids.slot]
+            given = counted = self._nodes[ids.variable]
             clamped = self._node(aten.clamp.default, given, ids.low, ids.size - 1)
             if ids.ignored is not None:
                 ignored = self._node(aten.eq.Scalar, given, ids.ignored)
@@ -156,10 +158,10 @@ def _checking(compiled: Compiled, count: int, checks: list[_Ids]) -> Compiled:
     return compiled_with_checks
 
 
-def _compile(graph: fx.Graph, layouts: list[Layout], *, on_cpu: bool, bare: bool) -> Compiled:
+def _compile(graph: fx.Graph, metas: list[TensorMeta], *, on_cpu: bool, bare: bool) -> Compiled:
     def attempt(**options: bool) -> Compiled:
         with compiler.fake_mode_for_compiling():
-            examples = [layout.empty() for layout in layouts]
+            examples = [meta.empty() for meta in metas]
         with torch.no_grad(), tracing.no_autocast(), warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # Torch warns about its own code.
             module = fx.GraphModule(torch.nn.Module(), copy.deepcopy(graph))
@@ -175,11 +177,11 @@ class _Told:
     of_no_compiler = False
 
 
-def compile_stretch(stretch: Stretch) -> Compiled | None:
-    """Return a function from a stretch's inputs to its outputs, or warn and return None."""
-    layouts = [slot.layout for slot in stretch.inputs if slot.layout is not None]
-    made = [slot.layout for call in stretch.calls for slot in call.outputs if slot.layout]
-    on_cpu = all(layout.device.type == "cpu" for layout in (*layouts, *made))
+def compile_segment(segment: Segment) -> Compiled | None:
+    """Return a function from a segment's inputs to its outputs, or warn and return None."""
+    metas = [var.meta for var in segment.inputs if var.meta is not None]
+    made = [var.meta for call in segment.calls for var in call.outputs if var.meta]
+    on_cpu = all(meta.device.type == "cpu" for meta in (*metas, *made))
     if on_cpu and not compiler.has_cpp_compiler():
         if not _Told.of_no_compiler:
             _Told.of_no_compiler = True
@@ -191,11 +193,11 @@ def compile_stretch(stretch: Stretch) -> Compiled | None:
                 stacklevel=2,
             )
         return None
-    builder = _Builder(stretch)
-    given = {slot.layout.storage for slot in stretch.outputs if slot.layout is not None}
-    bare = on_cpu and (given | stretch.writes).isdisjoint(layout.storage for layout in layouts)
+    builder = _Builder(segment)
+    given = set(storages_of(segment.outputs))
+    bare = on_cpu and (given | segment.writes).isdisjoint(meta.storage for meta in metas)
     try:
-        compiled = _compile(builder.graph, layouts, on_cpu=on_cpu, bare=bare)
+        compiled = _compile(builder.graph, metas, on_cpu=on_cpu, bare=bare)
     except Exception as error:
         summary = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
         warnings.warn(
@@ -205,4 +207,4 @@ def compile_stretch(stretch: Stretch) -> Compiled | None:
             stacklevel=2,
         )
         return None
-    return _checking(compiled, len(stretch.outputs), builder.checks) if builder.checks else compiled
+    return _checking(compiled, len(segment.outputs), builder.checks) if builder.checks else compiled

@@ -75,7 +75,7 @@ class Libraries:
                 if isinstance(logger, logging.Logger):
                     self._watch.follow(logger)
             if isinstance(logger, logging.Logger):
-                self._watch.places.ask(functools.partial(_levels, logger), "a log level")
+                self._watch.snapshot.ask(functools.partial(_levels, logger), "a log level")
             return
         function: Any = frame.f_globals.get(code.co_name)
         is_answer = is_question(code.co_name) or (result is not None and arguments.is_plain(result))
@@ -88,7 +88,7 @@ class Libraries:
         is_ours = all(map(arguments.is_plain, values.values())) and not code.co_posonlyargcount
         if is_ours and (not names or is_question(code.co_name)):
             question = functools.partial(function, **values)
-            self._watch.places.ask(question, code.co_name)
+            self._watch.snapshot.ask(question, code.co_name)
 
     def _is_a_users(self, value: Any) -> bool:
         kind = type(value)
@@ -107,7 +107,7 @@ class Libraries:
                     continue
                 if type(value) in contents.ATOMS or (callable(value) and name[0] != "_"):
                     if _is_torchs(value):
-                        self._watch.places.add(space, name, name)
+                        self._watch.snapshot.add(space, name, name)
                     else:
                         self._watch.item(space, name)
                 break

@@ -19,9 +19,9 @@ from leanstep._tables.lookup import gather, needs_grad
 from leanstep._torch import untraced
 from leanstep._trace import runtime
 from leanstep._trace.backward import Gradients
-from leanstep._trace.recorder import Recorder
+from leanstep._trace.recorder import OperatorRecorder
+from leanstep._trace.recording import Kind, Variable
 from leanstep._trace.refusal import refusal
-from leanstep._trace.tape import Kind, Slot
 
 _Pullback = Callable[[Tensor], tuple[Tensor | None, Tensor | None]]
 
@@ -72,7 +72,7 @@ class Lookups:
     """
 
     def __init__(
-        self, recorder: Recorder, gradients: Gradients, fix: Callable[[Any], None]
+        self, recorder: OperatorRecorder, gradients: Gradients, fix: Callable[[Any], None]
     ) -> None:
         """`fix` is given the tensors on whose shapes the graph comes to depend."""
         self._recorder, self._gradients, self._fix = recorder, gradients, fix
@@ -87,7 +87,7 @@ class Lookups:
         }
 
     def _is_state(self, table: Tensor) -> bool:
-        return self._recorder.slot(table).state is not None
+        return self._recorder.variable(table).state is not None
 
     def _check_sparse(self, table: Tensor) -> None:
         if not table.is_leaf or not self._is_state(table):
@@ -162,7 +162,7 @@ class Lookups:
 
     def _example(self, function: Callable[..., Tensor], *args: Any) -> Tensor:
         recorder = self._recorder
-        recorder.to_slots(args)
+        recorder.to_variables(args)
         with untraced() if recorder.fake is None else recorder.aside(), torch.no_grad():
             result = function(*map(recorder.example, args))
             return result.clone(memory_format=torch.contiguous_format)  # never a view
@@ -210,7 +210,7 @@ class Lookups:
         sparse = options["sparse"] and 1 in wanted
         if sparse:
             self._check_sparse(table)
-        # Renormalising writes to the table, which a rehearsal must not.
+        # Renormalising writes to the table, which a dry run must not.
         harmless = functools.partial(function, **options | {"max_norm": None})
         self._check_now(ids, len(table))
         result, saved = self._example(harmless, *inputs), recorder.opaque()
@@ -221,7 +221,7 @@ class Lookups:
 
         def pull(grad: Tensor) -> dict[int, Any]:
             with recorder.aside():
-                grads: list[Tensor | Slot] = [
+                grads: list[Tensor | Variable] = [
                     recorder.opaque()
                     if sparse and i == 1
                     else recorder.example(inputs[i]).new_zeros(inputs[i].shape)

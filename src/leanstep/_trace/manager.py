@@ -92,7 +92,7 @@ class GradManager:
             held = self._attached.get(key)
             earlier = held.callbacks if held is not None and held.tensor() is tensor else ()
             self._attached[key] = _Attached(weakref.ref(tensor), earlier + added)
-            lasting = capture is None or capture.recorder.slot(tensor).state is not None
+            lasting = capture is None or capture.recorder.variable(tensor).state is not None
             if lasting and (added or held is None or held.tensor() is not tensor):
                 self._version += 1
                 if capture is not None and added:
@@ -178,7 +178,7 @@ class GradManager:
             capture.watch.item(vars(self), "_version", "what is attached to the GradManager")
             capture.watch.item(vars(self), "_recording")
             if attaching:
-                capture.watch.places.settle(vars(self))
+                capture.watch.snapshot.settle(vars(self))
         return capture
 
 

@@ -22,10 +22,10 @@ from leanstep._torch import tracing
 from leanstep._trace import runtime
 from leanstep._trace.backward import Gradients
 from leanstep._trace.lines import unobserved
-from leanstep._trace.recorder import Recorder
+from leanstep._trace.recorder import OperatorRecorder
+from leanstep._trace.recording import Kind
 from leanstep._trace.refusal import refusal
 from leanstep._trace.source import Origin, origin_of
-from leanstep._trace.tape import Kind
 from leanstep._trace.watch import Watch
 from leanstep.optim import Optimizer
 from leanstep.qat import FakeQuantize
@@ -41,10 +41,10 @@ class Objects:
     Attributes:
         asking: The quantizer that is asking whether it has a range yet, if one is. That is the one
             read of a tensor's value that is allowed: the quantizer remembers a yes in a flag, which
-            the graph's conditions include, and asks no more.
+            the graph's guards include, and asks no more.
     """
 
-    def __init__(self, recorder: Recorder, gradients: Gradients, watch: Watch) -> None:
+    def __init__(self, recorder: OperatorRecorder, gradients: Gradients, watch: Watch) -> None:
         self._recorder, self._gradients, self._watch = recorder, gradients, watch
         self._thread: int | None = threading.get_ident()
         self.asking: FakeQuantize | None = None

@@ -1,4 +1,4 @@
-"""A tape as a Python function. Its source is also what the user is shown."""
+"""A recording as a Python function. Its source is also what the user is shown."""
 
 import functools
 import math
@@ -11,8 +11,8 @@ import torch
 from leanstep import _nest
 from leanstep._torch import tracing
 from leanstep._trace import inductor, runtime, schedule
-from leanstep._trace.schedule import Stretch
-from leanstep._trace.tape import Call, Slot, Tape, slots_in
+from leanstep._trace.recording import Call, Recording, Variable, storages_of, variables_in
+from leanstep._trace.schedule import Segment
 
 
 class Program(NamedTuple):
@@ -22,41 +22,41 @@ class Program(NamedTuple):
     source: str
 
 
-def build(tape: Tape, *, compiled: bool) -> Program:
-    tape, writer = schedule.pruned(tape), _Writer()
-    steps: list[Call] = tape.calls
+def build(recording: Recording, *, compiled: bool) -> Program:
+    recording, writer = schedule.pruned(recording), _Writer()
+    steps: list[Call] = recording.calls
     listings = []
     if compiled:
-        state = {slot.layout.storage for slot in tape.state if slot.layout is not None}
+        state = set(storages_of(recording.state))
         compilable = functools.partial(inductor.is_compilable, state=state)
         steps = []
-        for step in schedule.in_stretches(tape, compilable):
+        for step in schedule.in_segments(recording, compilable):
             if isinstance(step, Call):
                 steps.append(step)
-            elif inductor.is_worth_compiling(step) and (run := inductor.compile_stretch(step)):
+            elif inductor.is_worth_compiling(step) and (run := inductor.compile_segment(step)):
                 steps += _calls_of(step, run)
                 name = writer.constant(run, "compiled")
                 listings.append(writer.function(name, step.inputs, step.calls, step.outputs))
             else:
                 steps += step.calls
-    main = writer.function("replay", tape.arguments, steps, tape.result)
+    main = writer.function("replay", recording.arguments, steps, recording.result)
     exec(compile(main, "<leanstep.trace>", "exec"), writer.scope)
-    used = [slot for slot in tape.state if slot.name in writer.scope]
-    legend = "".join(f"# {slot.name}: {slot.layout}\n" for slot in (*tape.arguments, *used))
+    used = [var for var in recording.state if var.name in writer.scope]
+    legend = "".join(f"# {var.name}: {var.meta}\n" for var in (*recording.arguments, *used))
     run = writer.scope.pop("replay")  # Left there, it would make a cycle that holds the model.
     return Program(run, legend + "\n\n".join([main, *listings]))
 
 
-def _calls_of(stretch: Stretch, run: inductor.Compiled) -> list[Call]:
-    inputs, kind = tuple(stretch.inputs), stretch.calls[0].kind
-    state = tuple(slot for slot in inputs if slot.state is not None)
-    call = Call(kind, run, inputs, results=stretch.outputs)
+def _calls_of(segment: Segment, run: inductor.Compiled) -> list[Call]:
+    inputs, kind = tuple(segment.inputs), segment.calls[0].kind
+    state = tuple(var for var in inputs if var.state is not None)
+    call = Call(kind, run, inputs, results=segment.outputs)
     return [Call(kind, runtime.current, state), call] if state else [call]
 
 
 def _rebuild(template: Any, *values: Any) -> Any:
     given = iter(values)
-    return _nest.transform(template, lambda x: next(given) if isinstance(x, Slot) else x)
+    return _nest.transform(template, lambda x: next(given) if isinstance(x, Variable) else x)
 
 
 class _Writer:
@@ -76,18 +76,20 @@ class _Writer:
             self._names[id(value)], self.scope[name] = name, value
         return self._names[id(value)]
 
-    def function(self, name: str, inputs: Sequence[Slot], calls: list[Call], result: Any) -> str:
-        lines, alive = [f"return {self._value(result)}"], set(slots_in(result))
+    def function(
+        self, name: str, inputs: Sequence[Variable], calls: list[Call], result: Any
+    ) -> str:
+        lines, alive = [f"return {self._value(result)}"], set(variables_in(result))
         for call in reversed(calls):
             # Each value is let go after its last use, as autograd lets go of what it has saved.
             dead = dict.fromkeys(s for s in (*call.inputs, *call.outputs) if s not in alive)
             alive.update(dead)
             names = ", ".join(s.name for s in dead if s.state is None and s not in inputs)
-            shapes = ", ".join(str(s.layout) for s in call.outputs if s.layout is not None)
+            shapes = ", ".join(str(s.meta) for s in call.outputs if s.meta is not None)
             line = self._call(call) + (f"; del {names}" if names else "")
             lines.append(f"{line}  # {shapes}" if shapes else line)
         body = "".join(f"    {line}\n" for line in reversed(lines))
-        return f"def {name}({', '.join(slot.name for slot in inputs)}):\n{body}"
+        return f"def {name}({', '.join(variable.name for variable in inputs)}):\n{body}"
 
     def _call(self, call: Call) -> str:
         function = call.function
@@ -102,13 +104,13 @@ class _Writer:
         return f"{self._target(call.results)} = {text}" if call.outputs else text
 
     def _target(self, results: Any) -> str:
-        if results is None or isinstance(results, Slot):
+        if results is None or isinstance(results, Variable):
             return "_" if results is None else results.name
         return f"[{', '.join(map(self._target, results))}]"
 
     def _value(self, value: Any) -> str:
         kind = type(value)
-        if isinstance(value, Slot):
+        if isinstance(value, Variable):
             if value.state is not None:
                 self.scope[value.name] = value.state
             return value.name
@@ -123,4 +125,4 @@ class _Writer:
         if _nest.transform(value, lambda x: x) is value:
             return self.constant(value, f"the_{kind.__name__}")
         rebuild = self.constant(functools.partial(_rebuild, value), f"make_{kind.__name__}")
-        return f"{rebuild}({', '.join(map(self._value, slots_in(value)))})"
+        return f"{rebuild}({', '.join(map(self._value, variables_in(value)))})"

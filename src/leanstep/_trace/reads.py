@@ -1,4 +1,4 @@
-"""The torch functions that read a tensor's values with no operator that a tape could hold."""
+"""The torch functions that read a tensor's values with no operator that a recording could hold."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -15,21 +15,21 @@ from leanstep._torch.tracing import FakeTensor, FakeTensorMode, Operator
 from leanstep._trace import arguments, runtime
 from leanstep._trace.draws import Draws
 from leanstep._trace.lines import unobserved
+from leanstep._trace.recording import Call, Kind, Recording, TensorMeta, Variable, storages_of
 from leanstep._trace.refusal import ValueNeeded, refusal, value_read
-from leanstep._trace.tape import Call, Kind, Layout, Slot, Tape
 
 aten = torch.ops.aten
 
 
-class Recorder(tracing.TorchDispatchMode):
-    """Fills a tape, on real tensors or on fake ones, which have no values."""
+class OperatorRecorder(tracing.TorchDispatchMode):
+    """Fills a recording, on real tensors or on fake ones, which have no values."""
 
     def __init__(self, *, values: bool) -> None:
         super().__init__()
-        self.tape = Tape()
+        self.recording = Recording()
         self.fake = None if values else FakeTensorMode()
-        self._slots: dict[int, tuple[Slot, Tensor]] = {}  # The tensor is kept, to keep its id.
-        self._twins: dict[int, tuple[Tensor, Tensor]] = {}
+        self._variables: dict[int, tuple[Variable, Tensor]] = {}  # A kept tensor keeps its id.
+        self._fakes: dict[int, tuple[Tensor, Tensor]] = {}
         self._aliases: dict[int, Tensor] = {}  # by the argument's id
         self._storages: dict[int, int] = {}  # from a fake tensor's storage to the real one's
         self._lasting: set[int] = set()  # the storages of arguments and of state
@@ -41,7 +41,7 @@ class Recorder(tracing.TorchDispatchMode):
         self.draws = Draws()
 
     @contextlib.contextmanager
-    def rehearsing(self) -> Iterator[None]:
+    def intercepting(self) -> Iterator[None]:
         """Record operators. Afterwards, tensors are as they were before."""
         try:
             with self:
@@ -52,7 +52,7 @@ class Recorder(tracing.TorchDispatchMode):
                     self._undo.pop()()
 
     def afterwards(self, undo: Callable[[], object]) -> None:
-        """Have `undo` called when the rehearsal ends."""
+        """Have `undo` called when the dry run ends."""
         self._undo.append(undo)
 
     @contextlib.contextmanager
@@ -71,16 +71,16 @@ class Recorder(tracing.TorchDispatchMode):
         """Return what the body gets in place of an argument, which it may also reach as state."""
         self._check_tensor(tensor)
         alias = tensor.detach()
-        slot = Slot(f"x{len(self.tape.arguments)}", self._outside(alias))
-        self.tape.arguments.append(slot)
+        var = Variable(f"x{len(self.recording.arguments)}", self._outside(alias))
+        self.recording.arguments.append(var)
         self._uncompiled.add(self.storage(alias))  # On another call, arguments may overlap.
         alias = self.example(alias)
-        self._slots[id(alias)] = slot, alias
+        self._variables[id(alias)] = var, alias
         return self._aliases.setdefault(id(tensor), alias)  # The body may ask `x is y`.
 
-    def slot(self, tensor: Tensor) -> Slot:
-        """Return a tensor's slot. One that the tape didn't make is taken to outlive the call."""
-        if id(tensor) not in self._slots:
+    def variable(self, tensor: Tensor) -> Variable:
+        """Return a tensor's variable. One that no recorded call made is taken to be state."""
+        if id(tensor) not in self._variables:
             with _torch.untraced(), _torch.without_modes():
                 self._check_tensor(tensor)
                 if isinstance(tensor, FakeTensor) or self.storage(tensor) in self._made:
@@ -89,18 +89,18 @@ class Recorder(tracing.TorchDispatchMode):
                         "nn.Parameter(x), say, or kept from an earlier capture)",
                         "Make parameters outside the function, and results with operators",
                     )
-                slot = Slot(f"s{len(self.tape.state)}", self._outside(tensor), tensor)
-            self.tape.state.append(slot)
-            self._slots[id(tensor)] = slot, tensor
-        return self._slots[id(tensor)][0]
+                var = Variable(f"s{len(self.recording.state)}", self._outside(tensor), tensor)
+            self.recording.state.append(var)
+            self._variables[id(tensor)] = var, tensor
+        return self._variables[id(tensor)][0]
 
-    def known(self, tensor: Tensor) -> Slot | None:
-        entry = self._slots.get(id(tensor))
+    def known(self, tensor: Tensor) -> Variable | None:
+        entry = self._variables.get(id(tensor))
         return None if entry is None else entry[0]
 
     def example(self, tensor: Tensor) -> Tensor:
         """Return the tensor to compute with: without values, a real tensor has a fake twin."""
-        return self._twins.get(id(tensor), (tensor,))[0]
+        return self._fakes.get(id(tensor), (tensor,))[0]
 
     def storage(self, tensor: Tensor) -> int:
         with _torch.without_modes():
@@ -124,46 +124,48 @@ class Recorder(tracing.TorchDispatchMode):
         **kwargs: Any,
     ) -> Any:
         """Record a call of Python without making it. `gives` has examples of its results."""
-        call = Call(kind, function, self.to_slots(args), self.to_slots(kwargs), self._bind(gives))
-        self.tape.calls.append(call)
+        call = Call(
+            kind, function, self.to_variables(args), self.to_variables(kwargs), self._bind(gives)
+        )
+        self.recording.calls.append(call)
         return gives
 
-    def opaque(self) -> Slot:
-        """Return a slot for a result that operators never see."""
+    def opaque(self) -> Variable:
+        """Return a variable for a result that operators never see."""
         self._count += 1
-        return Slot(f"v{self._count}", None)
+        return Variable(f"v{self._count}", None)
 
-    def to_slots(self, value: Any) -> Any:
-        return _nest.transform(value, lambda x: self.slot(x) if isinstance(x, Tensor) else x)
+    def to_variables(self, value: Any) -> Any:
+        return _nest.transform(value, lambda x: self.variable(x) if isinstance(x, Tensor) else x)
 
-    def _outside(self, tensor: Tensor) -> Layout:
+    def _outside(self, tensor: Tensor) -> TensorMeta:
         if tensor.is_neg():
             raise refusal(
                 "a tensor is negated lazily, as `z.conj().imag` is, which a graph would miss",
                 "Use tensor.resolve_neg()",
             )
-        layout = Layout(tensor, self.storage(tensor))
-        self._lasting.add(layout.storage)
+        meta = TensorMeta(tensor, self.storage(tensor))
+        self._lasting.add(meta.storage)
         if self.fake is not None:
             with self.aside():
-                twin = layout.empty()
-            self._twins[id(tensor)] = twin, tensor
-            self._storages[runtime.storage_key(twin)] = layout.storage
-        return layout
+                twin = meta.empty()
+            self._fakes[id(tensor)] = twin, tensor
+            self._storages[runtime.storage_key(twin)] = meta.storage
+        return meta
 
     def _bind(self, results: Any) -> Any:
-        def bind(result: Any) -> Slot | None:
+        def bind(result: Any) -> Variable | None:
             if not isinstance(result, Tensor):
-                return result if isinstance(result, Slot) else None
-            if id(result) in self._slots:  # An operator in place returns its argument.
+                return result if isinstance(result, Variable) else None
+            if id(result) in self._variables:  # An operator in place returns its argument.
                 return None
             self._check_tensor(result)
-            slot = self.opaque()
-            slot.layout = Layout(result, self.storage(result))
-            if slot.layout.storage not in self._lasting:
-                self._made.add(slot.layout.storage)
-            self._slots[id(result)] = slot, result
-            return slot
+            var = self.opaque()
+            var.meta = TensorMeta(result, self.storage(result))
+            if var.meta.storage not in self._lasting:
+                self._made.add(var.meta.storage)
+            self._variables[id(result)] = var, result
+            return var
 
         with _torch.untraced(), _torch.without_modes():
             return _nest.transform(results, bind)
@@ -207,7 +209,7 @@ class Recorder(tracing.TorchDispatchMode):
     def _record(self, func: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         named = _torch.named_arguments(func, args, kwargs)
         self._check_operator(func, named)
-        call = Call(Kind.OPERATOR, func, self.to_slots(args), self.to_slots(kwargs))
+        call = Call(Kind.OPERATOR, func, self.to_variables(args), self.to_variables(kwargs))
         written = list(_nest.tensors_in(tracing.written_values(func, named)))
         call.writes = frozenset(map(self.storage, written))
         for tensor in written:
@@ -229,7 +231,7 @@ class Recorder(tracing.TorchDispatchMode):
             call.kind = Kind.EFFECT  # The compiler takes its inputs to start their storages.
         if Tag.inplace_view in func.tags:
             self._reshaped(call, written[0])
-        self.tape.calls.append(call)
+        self.recording.calls.append(call)
         if func.namespace != "aten":  # Only torch's own operators say when their shapes vary.
             for tensor in _nest.tensors_in(result):
                 self.call(Kind.EFFECT, runtime.check_shape, str(func), tensor, tuple(tensor.shape))
@@ -245,14 +247,14 @@ class Recorder(tracing.TorchDispatchMode):
         return _nest.transform(result, lambda x: originals.get(id(x), x))
 
     def _reshaped(self, call: Call, tensor: Tensor) -> None:
-        """Give a tensor whose shape was changed in place a new slot, with its new layout."""
-        del self._slots[id(tensor)]
+        """Give a tensor whose shape was changed in place a new variable, with its new shape."""
+        del self._variables[id(tensor)]
         call.results = self._bind(tensor)
 
     def _before_write(self, func: Operator, tensor: Tensor) -> None:
-        slot = self.slot(tensor)
+        var = self.variable(tensor)
         if Tag.inplace_view in func.tags:
-            if slot.state is not None or slot in self.tape.arguments:
+            if var.state is not None or var in self.recording.arguments:
                 raise refusal(
                     f"{func} changes the shape of an argument or of state in place",
                     "Use the form without the underscore",
@@ -274,14 +276,13 @@ class Recorder(tracing.TorchDispatchMode):
             )
         if Tag.data_dependent_output in func.tags:
             raise value_read(f"in {func}")
-        if "as_strided" in func.name() and named.get("storage_offset") is not None:
-            given = {slot.layout.storage for slot in self.tape.arguments if slot.layout}
-            if self.storage(named["self"]) in given:
-                raise refusal(
-                    f"{func} is given an offset into an argument's storage, where the next "
-                    "call's argument may lie elsewhere",
-                    "Slice the argument first, and leave the offset out",
-                )
+        has_offset = "as_strided" in func.name() and named.get("storage_offset") is not None
+        if has_offset and self.storage(named["self"]) in storages_of(self.recording.arguments):
+            raise refusal(
+                f"{func} is given an offset into an argument's storage, where the next "
+                "call's argument may lie elsewhere",
+                "Slice the argument first, and leave the offset out",
+            )
         if func is aten.index.Tensor:
             varies = any(
                 i.dtype in (torch.bool, torch.uint8) for i in _nest.tensors_in(named["indices"])

@@ -183,7 +183,7 @@ def zero_grad(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
     optimizer.zero_grad(*args, **kwargs)
 
 
-class _DeadEnd(torch.autograd.Function):
+class _NoBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, result: list[Tensor]) -> Tensor:
         return result[0].detach()
@@ -197,7 +197,7 @@ class _DeadEnd(torch.autograd.Function):
         )
 
 
-def dead_end(result: Tensor) -> Tensor:
+def refuse_backward(result: Tensor) -> Tensor:
     """Make a result refuse a gradient, which would otherwise be dropped in silence."""
     with torch.enable_grad():
-        return _DeadEnd.apply(result.new_empty(0, requires_grad=True), [result])
+        return _NoBackward.apply(result.new_empty(0, requires_grad=True), [result])

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from leanstep._torch import tracing
+from leanstep._trace.recording import Call, Kind, Recording
 from leanstep._trace.refusal import refusal
-from leanstep._trace.tape import Call, Kind, Tape
 
 _GETTERS = (*(getter for getter, _ in tracing.KERNEL_SWITCHES), *tracing.OTHER_SWITCHES)
 
@@ -40,18 +40,18 @@ def switched(values: list[Any], function: Callable[..., Any], /, *args: Any, **k
 
 
 class Switches:
-    """Follows the switches through one rehearsal."""
+    """Follows the switches through one dry run."""
 
-    def __init__(self, tape: Tape) -> None:
-        self._tape, self.as_at_first = tape, unchanged()
+    def __init__(self, recording: Recording) -> None:
+        self._recording, self.as_at_first = recording, unchanged()
         self._grad, self._dtype = torch.is_grad_enabled(), torch.get_default_dtype()
         self._precisions = tracing.precisions()
-        self._marks = [(0, _kernels())]  # from each place in the tape on
+        self._marks = [(0, _kernels())]  # from each place in the recording on
 
     def note(self) -> None:
         """Look at the switches, ahead of a torch function."""
         if (kernels := _kernels()) != self._marks[-1][1]:
-            self._marks.append((len(self._tape.calls), kernels))
+            self._marks.append((len(self._recording.calls), kernels))
         if tracing.precisions() != self._precisions:
             raise refusal(
                 "the function changes the precision of float32 products",
@@ -65,7 +65,7 @@ class Switches:
                 "the function leaves a switch of torch's flipped, as later calls would not",
                 "Flip it in a `with` block, or outside the function",
             )
-        calls, wrapped = self._tape.calls, []
+        calls, wrapped = self._recording.calls, []
         ends = [start for start, _ in self._marks[1:]] + [len(calls)]
         for (start, kernels), end in zip(self._marks, ends, strict=True):
             for i in range(start, end) if kernels != self._marks[0][1] else ():

@@ -38,7 +38,7 @@ class _Cache:
 
     def __init__(self) -> None:
         self.entries: list[_Entry] = []
-        self.again: Graph | None = None  # the last graph used, if it takes only tensors
+        self.last_graph: Graph | None = None  # the last graph used, if it takes only tensors
         self.captures = 0
         self.enabled = os.environ.get("LEANSTEP_TRACE") != "0"
 
@@ -131,9 +131,9 @@ class Traced(Generic[_P, _R]):
         cache = self._cache
         if not cache.enabled or active.capture is not None:
             return self._function(*args, **kwargs)
-        graph = cache.again
+        graph = cache.last_graph
         tensors: Sequence[Any] = args
-        if graph is not None and not kwargs and graph.fits_again(args):
+        if graph is not None and not kwargs and graph.matches_last_call(args):
             run = graph.program.run
         else:
             graph, run, tensors = self._choose(args, kwargs)
@@ -142,7 +142,7 @@ class Traced(Generic[_P, _R]):
         try:
             if not tracing.is_autocasting():
                 return run(*tensors)
-            with tracing.no_autocast():  # The casts are on the tape.
+            with tracing.no_autocast():  # The casts are in the recording.
                 return run(*tensors)
         except RuntimeError as error:
             if graph.compiled and compiler.CPP_CALL_FAILED in str(error):
@@ -165,7 +165,7 @@ class Traced(Generic[_P, _R]):
         positional = arguments.describe(args, tensors, objects)
         named = kwargs and arguments.describe(kwargs, tensors, objects)
         repeats = len(set(map(id, tensors))) < len(tensors) and _repeats(tensors)
-        key, self._cache.again = (positional, named, device, repeats), None
+        key, self._cache.last_graph = (positional, named, device, repeats), None
         if (graph := self._find(key, tensors)) is None:
             graph = self._capture(key, objects, tensors, args, kwargs)
             return graph, graph.first_run(), tensors
@@ -174,13 +174,13 @@ class Traced(Generic[_P, _R]):
             if graph.calls == _CALLS_BEFORE_COMPILING:
                 graph.compile()
         elif not (named or device or repeats) and all(map(arguments.is_data, args)):
-            self._cache.again = graph
+            self._cache.last_graph = graph
         return graph, graph.program.run, tensors
 
     def _find(self, key: Any, tensors: list[Tensor]) -> Graph | None:
         entries = self._cache.entries
         for i, entry in enumerate(entries):
-            if entry.key == key and entry.graph.misfit(tensors) is None:
+            if entry.key == key and entry.graph.guard_failure(tensors) is None:
                 entries.insert(0, entries.pop(i))
                 return entry.graph
         return None
@@ -192,7 +192,7 @@ class Traced(Generic[_P, _R]):
         graph = Graph(self._function, args, kwargs, values=not self._symbolic)
         cache.captures += 1
         if cache.captures == _MOST_GRAPHS + 1:
-            same = entries and entries[0].key == key and entries[0].graph.misfit(tensors)
+            same = entries and entries[0].key == key and entries[0].graph.guard_failure(tensors)
             changed = [f"it changes `{name}`" for name in sorted(graph.unrepeatable)]
             cause = same or next(iter(changed), "an argument that is not a plain tensor changed")
             warnings.warn(
@@ -203,8 +203,8 @@ class Traced(Generic[_P, _R]):
                 stacklevel=4,
             )
         if graph.reusable:
-            # A graph whose body has just broken its own conditions may never be used again.
-            lasting = graph.misfit(tensors) is None
+            # A graph whose body has just broken its own guards may never be used again.
+            lasting = graph.guard_failure(tensors) is None
             if self._symbolic and lasting and cache.captures <= _COMPILED_AT_ONCE:
                 graph.compile()
             entries.insert(0, _Entry(key, graph, objects))
@@ -252,7 +252,7 @@ def trace(function: Callable[..., Any] | None = None, /, *, symbolic: bool = Fal
     the function has read. With `symbolic`, the first 8 are compiled at once, and later ones on
     their 100th call.
 
-    A capture is a rehearsal: the function runs with steps and clipping held back, its writes are
+    A capture is a dry run: the function runs with steps and clipping held back, its writes are
     undone, and then the graph takes the real step. So a weight that it prints is from before the
     step. Meanwhile `sys.settrace` follows its lines, and attribute access on modules, optimizers
     and schedulers is wrapped. On a GPU, let no other thread draw random numbers during a capture,

@@ -25,7 +25,7 @@ from torch import Tensor, nn
 
 from leanstep._trace import contents
 from leanstep._trace.callbacks import Callbacks
-from leanstep._trace.conditions import (
+from leanstep._trace.guards import (
     MISSING,
     Attributes,
     Cell,
@@ -34,10 +34,10 @@ from leanstep._trace.conditions import (
     InContext,
 )
 from leanstep._trace.names import Names
-from leanstep._trace.places import Outcome, Places
+from leanstep._trace.namespaces import Namespaces
 from leanstep._trace.refusal import unfollowed
+from leanstep._trace.snapshot import Outcome, StateSnapshot
 from leanstep._trace.source import Origin, is_cython, is_native, is_question, origin_of, package_of
-from leanstep._trace.spaces import Spaces
 
 # A longer list or dict is compared as a whole, which is quicker, and an assignment isn't replayed.
 _LONGEST = 256
@@ -66,7 +66,7 @@ class Watch:
     """
 
     def __init__(self) -> None:
-        self.places, self.spaces, self.has_readers = Places(), Spaces(), False
+        self.snapshot, self.spaces, self.has_readers = StateSnapshot(), Namespaces(), False
         self.names = Names(fed={_ARGUMENT, *_FUNCTION_PARTS})
         self.exposed: set[str] = set()
         self._pending: list[tuple[Any, str]] = []
@@ -75,10 +75,10 @@ class Watch:
         self._owners: list[Any] = []  # the objects that are searched for each attribute name
         self._libraries: list[tuple[Any, set[str]]] = []  # each with the names searched so far
         self._after: dict[str, set[str]] = defaultdict(set)  # the attributes read from each name
-        self._closed: list[tuple[Any, str]] = []
+        self._opaque: list[tuple[Any, str]] = []
         self._functions: dict[int, list[FunctionType]] = {}  # by the id of their code
         self._ran: dict[int, CodeType] = {}
-        self.callbacks = Callbacks(self.places)
+        self.callbacks = Callbacks(self.snapshot)
 
     # What the body does.
 
@@ -116,7 +116,7 @@ class Watch:
         self.learn(Names(attributes={name}, used={name}, fed={name}))
 
     def runs_later(self, callback: Any) -> None:
-        """Note a function that a replay calls, and the rehearsal doesn't."""
+        """Note a function that a replay calls, and the dry run doesn't."""
         self.names.used |= self.callbacks.add(callback).used
 
     # The places that it can reach.
@@ -133,12 +133,12 @@ class Watch:
     def item(self, container: Any, key: Any, name: str = "", *, optional: bool = False) -> None:
         """Watch `container[key]`, and have `follow` take up what can be read through it."""
         name = name or str(key)
-        value = self.places.add(container, key, name, optional=optional)
+        value = self.snapshot.add(container, key, name, optional=optional)
         if value is not MISSING:
             self._pending.append((value, name))
 
     def items(self, container: Any, name: str = "") -> None:
-        self.places.add_length(container, name or "a module's members")
+        self.snapshot.add_length(container, name or "a module's members")
         for key in range(len(container)) if isinstance(container, list) else list(container):
             self.item(container, key, name)
 
@@ -147,7 +147,7 @@ class Watch:
         spaces = self.spaces.of(owner)
         last = max((i for i, space in enumerate(spaces) if name in space), default=-1)
         for space in spaces if optional and last < 0 else spaces[: last + 1]:
-            if name in space and _is_a_captures(space[name]):
+            if name in space and _is_capture_wrapper(space[name]):
                 continue
             self.item(space, name, optional=True)
             if name in space and inspect.ismemberdescriptor(space[name]):
@@ -158,7 +158,7 @@ class Watch:
         self._seen[id(owner)] = owner
         self.item(self.spaces.view(ClassOf, owner), "__class__")
         for attributes in self.spaces.own(owner):
-            self.places.note_writes(attributes)
+            self.snapshot.note_writes(attributes)
 
     def follow(self, *values: Any, name: str = _ARGUMENT) -> None:
         """Watch what can be read through these values, and through those of `item`."""
@@ -171,7 +171,7 @@ class Watch:
                 if id(value) not in self._seen:
                     self._seen[id(value)] = value
                     self._open(value, name)
-        self._check_closed(self.names.fed)
+        self._check_opaque(self.names.fed)
 
     def learn(self, names: Names) -> None:
         """Search every object for these names, from now on."""
@@ -184,8 +184,8 @@ class Watch:
             self._search(owner, new)
         self.follow()
 
-    def _check_closed(self, fed: set[str]) -> None:
-        for value, what in self._closed:
+    def _check_opaque(self, fed: set[str]) -> None:
+        for value, what in self._opaque:
             for name in self._aliases[id(value)] & fed:
                 raise unfollowed(name, what)
 
@@ -201,7 +201,7 @@ class Watch:
         if issubclass(type(owner), type | ModuleType):  # Other objects' writes are all noticed.
             for name in names & self.names.stored:
                 for space in self.spaces.of(owner)[:1]:
-                    self.places.note_absence(space, name)
+                    self.snapshot.note_absence(space, name)
 
     def _search_libraries(self) -> bool:
         """Watch what is read from each library's module, and tell whether that led anywhere.
@@ -229,10 +229,10 @@ class Watch:
         if issubclass(kind, Tensor):
             if vars(value):
                 self._own(value)
-        elif what := contents.why_closed(value):
-            self._closed.append((value, what))
+        elif what := contents.why_opaque(value):
+            self._opaque.append((value, what))
             if issubclass(kind, contents.COLLECTIONS):
-                self.places.note_members(value, name)
+                self.snapshot.note_members(value, name)
         elif _is_library(value):
             self._libraries.append((value, set()))
         elif issubclass(kind, FunctionType | ModuleType | type):
@@ -242,7 +242,7 @@ class Watch:
         elif kind is ContextVar:
             self.item(InContext(value), name, optional=True)
         elif kind is contents.CACHED:
-            self.places.note_cache(value, name)
+            self.snapshot.note_cache(value, name)
             self._open_cache(value, name)
         elif issubclass(kind, (weakref.ref, *weakref.ProxyTypes)):
             self._pending.append((contents.referent(value), name))
@@ -263,7 +263,7 @@ class Watch:
     def _ask(self, function: Any) -> None:
         is_a_librarys = package_of(function.__module__) in ("torch", "numpy")
         if is_a_librarys and is_question(function.__name__):
-            self.places.ask(function, function.__name__)
+            self.snapshot.ask(function, function.__name__)
 
     def _open_cache(self, cache: Any, name: str) -> None:
         """Watch the results that a `functools.lru_cache` holds. It may gain others."""
@@ -278,7 +278,7 @@ class Watch:
         if not is_native(type(value)):
             self._open_object(value)
         if isinstance(value, list | deque | set | dict):
-            self.places.note_members(value, name)
+            self.snapshot.note_members(value, name)
         if isinstance(value, list | dict) and len(value) <= _LONGEST:
             self.items(value, name)
         elif not isinstance(value, tuple | frozenset):
@@ -294,7 +294,7 @@ class Watch:
     def _open_object(self, value: Any) -> None:
         self.object_is_used(value)
         if any("__array_interface__" in own for own in self.spaces.own(value)):
-            self._closed.append((value, "an address in memory"))
+            self._opaque.append((value, "an address in memory"))
         self.attribute(value, "__wrapped__")
         self._own(value)
 
@@ -315,7 +315,7 @@ class Watch:
             for space in self.spaces.of(value):
                 is_trusted = origin_of(space.owner.__module__) is Origin.TRUSTED
                 if not is_trusted:  # It may gain such a method.
-                    self.places.add_length(space, space.owner.__name__)
+                    self.snapshot.add_length(space, space.owner.__name__)
                 for key in list(space):
                     method = getattr(space[key], "__func__", space[key])
                     is_implicit = key.startswith("__") or key in _PASSES
@@ -349,21 +349,21 @@ class Watch:
 
     def outcome(self) -> Outcome:
         """Return what a replay needs and does, or refuse the step."""
-        for cache, name in self.places.caches():  # The body may have added to them.
+        for cache, name in self.snapshot.caches():  # The body may have added to them.
             self._open_cache(cache, name)
         for value in list(self.seen()):
             self._watch_what_no_line_shows(value)
         self.follow()
-        self._check_closed(self._with_aliases(self.names.fed | self.exposed))
+        self._check_opaque(self._with_aliases(self.names.fed | self.exposed))
         made = {id(inner) for code in self._ran.values() for inner in code.co_consts}
         for key, code in self._ran.items():
             is_known = key in made or key in self._functions
             if not is_known and set(code.co_freevars) - {"__class__"}:
                 raise unfollowed(code.co_qualname, "a closure that a library has called")
         # These names only end up in a log, so the graph doesn't depend on them.
-        self.places.drop_questions(self.names.used - self.names.fed)
-        outcome = self.places.outcome(self._with_aliases(self.names.used), self.names.counted)
-        for value, _ in self._closed:
+        self.snapshot.drop_questions(self.names.used - self.names.fed)
+        outcome = self.snapshot.outcome(self._with_aliases(self.names.used), self.names.counted)
+        for value, _ in self._opaque:
             outcome.skipped.update(self._aliases[id(value)] & self.names.counted)
         outcome.unrepeatable.update(self.callbacks.check())
         return outcome
@@ -387,7 +387,7 @@ class Watch:
         return names.union(*(aliases for aliases in held if not aliases.isdisjoint(names)))
 
 
-def _is_a_captures(value: Any) -> bool:
+def _is_capture_wrapper(value: Any) -> bool:
     """Tell whether a method is one that `objects` has put in a class while the body runs."""
     return type(value) is FunctionType and value.__module__ == f"{__package__}.objects"
 

@@ -34,18 +34,18 @@ class Averager:
     Args:
         wrapper: What `parallelize` returns, or torch's own DDP.
         reduced: The parameters that DDP averages, if the wrapper is a DDP.
-        is_guest: Whether the wrapper is torch's, whose rule then holds: the model is on its own,
-            except between a call of the wrapper and the next step.
+        is_plain_ddp: Whether the wrapper is torch's, whose rule then holds: the model is on its
+            own, except between a call of the wrapper and the next step.
     """
 
     _hooks: list[Any]
 
-    def __init__(self, wrapper: Any, reduced: list[Tensor], *, is_guest: bool = False) -> None:
+    def __init__(self, wrapper: Any, reduced: list[Tensor], *, is_plain_ddp: bool = False) -> None:
         model = wrapper.module
         self._wrapper, self._model = weakref.ref(wrapper), weakref.ref(model)
         self._world = weakref.ref(dist.group.WORLD)
         self._group = weakref.ref(getattr(wrapper, "process_group", dist.group.WORLD))
-        self._is_guest, self._is_on_duty = is_guest, not is_guest
+        self._is_plain_ddp, self._is_active = is_plain_ddp, not is_plain_ddp
         self._known = weakref.WeakValueDictionary({id(p): p for p in model.parameters()})
         self._reduced, self._reduced_as = {id(p) for p in reduced}, _describe(reduced)
         self._delayed = {id(param) for param in _torch.delayed_by_ddp(wrapper)}
@@ -112,7 +112,7 @@ class Averager:
                 self._take_over(wrapper)
         self._called_to_sync = syncs = bool(wrapper.require_backward_grad_sync)
         self._ddp_waits |= syncs
-        self._is_on_duty = True
+        self._is_active = True
         self._progress.skipped += syncs  # until a backward pass shows otherwise
 
     def after_forward(self, output: object) -> None:
@@ -128,7 +128,7 @@ class Averager:
                 tensor.grad_fn.register_prehook(reached)
 
     def _on_gradient(self, param: Tensor) -> None:
-        if not self._is_on_duty:
+        if not self._is_active:
             self._averaged_last = False
             return
         if id(param) in self._reduced:
@@ -190,12 +190,12 @@ class Averager:
         before = self._averages_at_step.get(optimizer, 0)
         self._averages_at_step[optimizer] = self._averages
         is_averaged = self._averaged_last and before != self._averages
-        if is_averaged or not self._is_guest:
+        if is_averaged or not self._is_plain_ddp:
             self._round_alike(optimizer)
-        if self._is_guest:
-            self._progress.has_stepped |= self._is_on_duty
+        if self._is_plain_ddp:
+            self._progress.has_stepped |= self._is_active
             # A step may come between a call and its backward pass, or in Lightning, inside a call.
-            self._is_on_duty &= self._called_to_sync is not None or _torch.inside_ddp()
+            self._is_active &= self._called_to_sync is not None or _torch.inside_ddp()
             return
         if is_averaged:
             _torch.require_reduced(self._wrapper())

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from leanstep._torch import eager
-from leanstep.distributed._cut_table import Reading
 from leanstep.distributed._look_up import look_up
 from leanstep.distributed._sharded import CUT_TABLES, Shard, before_exchange, find_shards
+from leanstep.distributed._sharded_parameter import LookupOptions
 from leanstep.nn import EmbeddingCollection
 from leanstep.nn._batches import Lookup
 from leanstep.nn._collection import read
@@ -33,7 +33,7 @@ class ShardedEmbeddingCollection(EmbeddingCollection):
         calls: dict[Any, Any] = {name: c for name, c in raw.items() if isinstance(c[0], Shard)}
         for place, (key, ids, offsets, weights, mode, padding) in enumerate(lookups):
             if key in cut:
-                reader = cut[key].reader(Reading(padding, mode=mode))
+                reader = cut[key].reader(LookupOptions(padding, mode=mode))
                 calls[place] = (reader, ids) if mode is None else (reader, ids, offsets, weights)
         fetched = dict(zip(calls, look_up(calls.values()), strict=True))
         found = [

@@ -20,10 +20,12 @@ _TOLERANCE = 0.05  # for a sum in bfloat16
 def require_averaging(ddp: Any) -> None:
     """Raise on every rank unless the hook is known or seen to average. All must call this."""
     hook = _innermost(_torch.comm_hook(ddp))
-    home = getattr(hook, "__module__", None) or ""
-    if home in _AVERAGING:
+    module_name = getattr(hook, "__module__", None) or ""
+    if module_name in _AVERAGING:
         return
-    if home.startswith(_STOCK) or not all(_group.gather_objects("DDP", _gives_the_mean(ddp))):
+    if module_name.startswith(_STOCK) or not all(
+        _group.gather_objects("DDP", _gives_the_mean(ddp))
+    ):
         raise RuntimeError(
             f"DistributedDataParallel: the communication hook {hook.__qualname__!r} doesn't "
             "return the ranks' mean gradient. Tables are averaged without it, so they would train "

@@ -16,7 +16,7 @@ from leanstep._storage.id_map import Int64s
 from leanstep._tables.lock import LOCK
 from leanstep._tables.weight import Weight, storage_for
 from leanstep._torch import eager
-from leanstep.distributed import _exchange, _group, _opening, _shard_weights
+from leanstep.distributed import _exchange, _group, _handshake, _shard_weights
 from leanstep.distributed._layout import Layout
 from leanstep.distributed._routing import Request
 from leanstep.distributed._sharded import OWNER_KEY, Query, Shard, before_exchange, exchange
@@ -32,11 +32,11 @@ def _owners(hashes: Any, ranks: int) -> Int64s:
     return ((hashes >> np.uint64(32)) * np.uint64(ranks) >> np.uint64(32)).astype(np.int64)
 
 
-def _trade(caller: str, parts: list[Int64s]) -> list[Int64s]:
+def _exchange_ids(caller: str, parts: list[Int64s]) -> list[Int64s]:
     """Send `parts[r]` to each rank `r`, and return what each has sent."""
     words = torch.from_numpy(np.concatenate(parts).view(np.int32))
-    tag, counts = _opening.tag_of(caller), [2 * len(part) for part in parts]
-    received = _opening.trade_words(caller, tag, words, counts, is_lookup=True)
+    tag, counts = _handshake.tag_of(caller), [2 * len(part) for part in parts]
+    received = _handshake.exchange_by_rank(caller, tag, words, counts, is_lookup=True)
     return [part.numpy().copy().view(np.int64) for part in received]
 
 
@@ -45,7 +45,7 @@ def share(caller: str, *arrays: Int64s) -> list[Int64s]:
     if not _group.has_peers():
         return list(arrays)
     message = np.concatenate([np.cumsum([len(array) for array in arrays]), *arrays])
-    received, count = _trade(caller, [message] * _group.position()[1]), len(arrays)
+    received, count = _exchange_ids(caller, [message] * _group.position()[1]), len(arrays)
     pieces = [np.split(theirs[count:], theirs[: count - 1]) for theirs in received]
     return [np.concatenate(column) for column in zip(*pieces, strict=True)]
 
@@ -110,7 +110,7 @@ class ShardedDynamicTable(Shard, DynamicTable):
         if _group.has_peers():
             _shard_weights.mark(self.weight, self._layout)
 
-    def _meet(self, caller: str) -> None:
+    def _synchronize(self, caller: str) -> None:
         take_first_seed(caller, self)
 
     def _owner_of(self, ids: Tensor) -> Tensor:
@@ -134,7 +134,7 @@ class ShardedDynamicTable(Shard, DynamicTable):
         self._layout.check(caller)
         owners = _owners(scramble(ids), self._layout.ranks)
         places = [np.flatnonzero(owners == rank) for rank in range(self._layout.ranks)]
-        return places, _trade(caller, [ids[part] for part in places])
+        return places, _exchange_ids(caller, [ids[part] for part in places])
 
     @eager
     def contains(self, ids: Tensor) -> Tensor:
@@ -144,7 +144,9 @@ class ShardedDynamicTable(Shard, DynamicTable):
             return contains(ids)
         with before_exchange(caller, [self]):
             places, asked = self._send(caller, self._as_array(ids))
-        answers = _trade(caller, [contains(torch.from_numpy(x)).long().numpy() for x in asked])
+        answers = _exchange_ids(
+            caller, [contains(torch.from_numpy(x)).long().numpy() for x in asked]
+        )
         found = np.empty(ids.numel(), bool)
         found[np.concatenate(places)] = np.concatenate(answers)
         return torch.from_numpy(found.reshape(ids.shape)).to(ids.device)
@@ -179,8 +181,10 @@ class ShardedDynamicTable(Shard, DynamicTable):
             return sample(int(wanted.max()), generator)
         places = torch.randint(int(sizes.sum()), (n,), generator=generator, device="cpu").numpy()
         owners = np.searchsorted(sizes.cumsum(), places, side="right")
-        asked = _trade(caller, list(np.bincount(owners, minlength=len(sizes))[:, None]))
-        drawn = _trade(caller, [sample(int(count[0]), generator).cpu().numpy() for count in asked])
+        asked = _exchange_ids(caller, list(np.bincount(owners, minlength=len(sizes))[:, None]))
+        drawn = _exchange_ids(
+            caller, [sample(int(count[0]), generator).cpu().numpy() for count in asked]
+        )
         ids = np.empty(n, np.int64)
         ids[owners.argsort()] = np.concatenate(drawn)
         return torch.from_numpy(ids).to(self._device)
@@ -227,8 +231,8 @@ class ShardedDynamicTable(Shard, DynamicTable):
         shaped = torch.from_numpy(places.reshape(ids.shape))
         return Query(request, lambda rows: finish(shaped, rows).to(self._device))
 
-    def _serve(self, orders: _exchange.Orders) -> Tensor:
-        words = orders.ids.numpy().reshape(-1, self._words_per_row)
+    def _serve(self, incoming: _exchange.IncomingRequests) -> Tensor:
+        words = incoming.ids.numpy().reshape(-1, self._words_per_row)
         ids = words[:, :2].astype(np.int32).view(np.int64).reshape(-1)
         occurrences = words[:, 2] if self._words_per_row == 3 else None
         with LOCK:
@@ -245,7 +249,7 @@ class ShardedDynamicTable(Shard, DynamicTable):
             )
         state_dict[prefix + OWNER_KEY] = self.get_extra_state()
         super()._load_from_state_dict(state_dict, prefix, *rest)
-        self._has_met = False  # It may have been saved with this rank's own seed.
+        self._is_synchronized = False  # It may have been saved with this rank's own seed.
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, rank {self._layout.rank} of {self._layout.ranks}"

@@ -8,16 +8,16 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from leanstep._torch import sparse_parts
-from leanstep.distributed import _group, _opening
+from leanstep.distributed import _group, _handshake
 from leanstep.distributed._routing import Request, sum_by_place
 
 #: Counts, indexed by lookup and then by rank.
 Counts = Sequence[Sequence[int]]
 
-_BACKWARD = _opening.tag_of("backward")
+_BACKWARD = _handshake.tag_of("backward")
 
 
-class Orders(NamedTuple):
+class IncomingRequests(NamedTuple):
     """What the ranks want from this rank's shard, in one lookup."""
 
     ids: Tensor
@@ -25,7 +25,9 @@ class Orders(NamedTuple):
     served: list[int]  # how many rows each rank gets
 
 
-def send(caller: str, tag: int, requests: Sequence[Request], dtype: torch.dtype) -> list[Orders]:
+def send(
+    caller: str, tag: int, requests: Sequence[Request], dtype: torch.dtype
+) -> list[IncomingRequests]:
     """Exchange requests, as `dtype`, if every rank gives the same `tag`."""
     # An owner is sent a table of contents, which is each request's length and bags, and then those.
     ranks, length = _group.position()[1], 2 * len(requests)
@@ -33,21 +35,23 @@ def send(caller: str, tag: int, requests: Sequence[Request], dtype: torch.dtype)
     parts = [requests[0].words.new_tensor(contents), *(request.words for request in requests)]
     counts = [[length] * ranks, *(request.counts for request in requests)]
     words = _by_rank(parts, counts).to(dtype)
-    received = _opening.trade_words(caller, tag, words, _totals(counts), is_lookup=True)
+    received = _handshake.exchange_by_rank(caller, tag, words, _totals(counts), is_lookup=True)
 
     listed = torch.stack([theirs[:length] for theirs in received]).T.tolist()
     lengths, bags = listed[::2], listed[1::2]
     parts = _by_lookup(torch.cat([theirs[length:] for theirs in received]).long(), lengths)
-    return list(map(_read_orders, parts, lengths, bags))
+    return list(map(_read_incoming, parts, lengths, bags))
 
 
-def _read_orders(words: Tensor, counts: list[int], bags: list[int]) -> Orders:
+def _read_incoming(words: Tensor, counts: list[int], bags: list[int]) -> IncomingRequests:
     served = [theirs or count for theirs, count in zip(bags, counts, strict=True)]
     if not any(bags):
-        return Orders(words, None, served)
+        return IncomingRequests(words, None, served)
     parts = list(zip(words.split(counts), bags, strict=True))
     lengths = torch.cat([part[:n] if n else torch.ones_like(part) for part, n in parts])
-    return Orders(torch.cat([part[n:] for part, n in parts]), lengths.cumsum(0) - lengths, served)
+    return IncomingRequests(
+        torch.cat([part[n:] for part, n in parts]), lengths.cumsum(0) - lengths, served
+    )
 
 
 def _totals(counts: Counts) -> list[int]:
@@ -70,7 +74,7 @@ def _by_lookup(message: Tensor, counts: Counts) -> list[Tensor]:
     return [torch.cat(pieces[i :: len(counts)]) for i in range(len(counts))]
 
 
-def _trade_rows(
+def _exchange_rows(
     caller: str, rows: Sequence[Tensor], give: Counts, take: Counts, backward_of: int | None = None
 ) -> list[Tensor]:
     """Do the all-to-alls of several matrices, of any widths, as one.
@@ -87,18 +91,18 @@ def _trade_rows(
         message = _group.all_to_all(caller, message, _totals(give), _totals(take))
     else:
         sizes = _totals(give)
-        message, _ = _opening.trade(caller, _BACKWARD, message, sizes, backward_of=backward_of)
+        message, _ = _handshake.exchange(caller, _BACKWARD, message, sizes, backward_of=backward_of)
     parts = zip(_by_lookup(message, take), widths, strict=True)
     return [part.view(len(part) // width, width) for part, width in parts]
 
 
-def _trade_used(
+def _exchange_used(
     caller: str, rows: Sequence[Tensor], give: Counts, take: Counts, number: int, used: list[bool]
 ) -> Sequence[Tensor | None]:
-    """Like `_trade_rows` of gradients, but one that no rank calls `used` comes back as None."""
+    """Like `_exchange_rows` of gradients, but one that no rank calls `used` comes back as None."""
     ones = [1] * len(give[0])
     own = rows[0].new_tensor([used] * len(ones))
-    flags, *received = _trade_rows(caller, [own, *rows], [ones, *give], [ones, *take], number)
+    flags, *received = _exchange_rows(caller, [own, *rows], [ones, *give], [ones, *take], number)
     is_used = flags.any(0).tolist()
     return [part if flag else None for part, flag in zip(received, is_used, strict=True)]
 
@@ -111,7 +115,7 @@ def _averaged(grad: Tensor, ranks: int) -> Tensor:
     return sum_by_place(places[0], values, len(grad), 1 / ranks)
 
 
-class Deliver(torch.autograd.Function):
+class RowExchange(torch.autograd.Function):
     """Turns the rows that a rank serves in each lookup into those that it fetches.
 
     The gradients that go back are divided by the number of ranks, as DDP's are.
@@ -120,11 +124,11 @@ class Deliver(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, caller: str, served: Counts, fetched: Counts, *rows: Tensor) -> Any:
         ctx.caller, ctx.served, ctx.fetched = caller, served, fetched
-        ctx.number = _opening.history().count
+        ctx.number = _handshake.exchange_log().count
         # Activation checkpointing replays up to the last saved tensor, when the first is read.
         # With one here, every rank replays this exchange, and before its backward one.
         ctx.save_for_backward(rows[0].new_empty(0))
-        answers = _trade_rows(caller, rows, served, fetched)
+        answers = _exchange_rows(caller, rows, served, fetched)
         ctx.learning = [i for i, wanted in enumerate(ctx.needs_input_grad[3:]) if wanted]
         ctx.mark_non_differentiable(*(a for i, a in enumerate(answers) if i not in ctx.learning))
         ctx.set_materialize_grads(False)
@@ -145,9 +149,9 @@ class Deliver(torch.autograd.Function):
         received: Sequence[Tensor | None]
         # A lone table is always used, so its flag would only cost two copies.
         if len(learning) == 1:
-            received = _trade_rows(caller, shares, give, take, ctx.number)
+            received = _exchange_rows(caller, shares, give, take, ctx.number)
         else:
             used = [grads[i] is not None for i in learning]
-            received = _trade_used(caller, shares, give, take, ctx.number, used)
+            received = _exchange_used(caller, shares, give, take, ctx.number, used)
         found = dict(zip(learning, received, strict=True))
         return None, None, None, *map(found.get, range(len(grads)))

@@ -19,9 +19,13 @@ from leanstep._tables.weight import Weight
 from leanstep.distributed import _dynamic, _group
 from leanstep.distributed._choice import Choice, Holder
 from leanstep.distributed._collection import ShardedEmbeddingCollection
-from leanstep.distributed._cut_table import CutTable, StateDictHooks, deal_first_ranks
 from leanstep.distributed._layout import Layout
 from leanstep.distributed._sharded import CUT_TABLES, find_shards
+from leanstep.distributed._sharded_parameter import (
+    ShardedParameter,
+    StateDictHooks,
+    scatter_from_rank_0,
+)
 from leanstep.distributed._stand_in import stand_in_for
 from leanstep.nn import DynamicEmbedding, DynamicEmbeddingBag, EmbeddingCollection
 from leanstep.nn._dynamic_table import DynamicTable
@@ -60,7 +64,7 @@ def shard(
 def _cut(caller: str, param: nn.Parameter, holders: list[Holder], *, sync: bool) -> None:
     shape, layout = param.shape, Layout(len(param), *_group.position())
     if sync:
-        rows = deal_first_ranks(caller, param, layout)
+        rows = scatter_from_rank_0(caller, param, layout)
     else:
         rows = param.detach()[layout.rank :: layout.ranks]
         rows = rows.clone(memory_format=torch.contiguous_format)
@@ -69,7 +73,7 @@ def _cut(caller: str, param: nn.Parameter, holders: list[Holder], *, sync: bool)
         del rows
         if isinstance(param, Weight):  # A graph from before may hold a node with the old shape.
             replace_node(param)
-        table = CutTable(holders[0].path.removesuffix(".weight"), shape, param)
+        table = ShardedParameter(holders[0].path.removesuffix(".weight"), shape, param)
         stand_in = stand_in_for(table)
         for _, module, name in holders:
             table.holders.append((module._parameters, name))

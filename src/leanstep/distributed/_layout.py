@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from leanstep._backends import memory
-from leanstep.distributed import _group, _opening
+from leanstep.distributed import _group, _handshake
 
 
 class Layout(NamedTuple):
@@ -100,7 +100,7 @@ class Layout(NamedTuple):
 def over_ranks(value: Tensor) -> Tensor:
     """Stack every shard's real 0-d tensor, for clipping, `GradScaler` and Storm."""
     words = value.detach().to("cpu", torch.float64).reshape(1).view(torch.int32).tolist()
-    received = _opening.announce("measuring a sharded table's gradient", "measure", words)
+    received = _handshake.announce("measuring a sharded table's gradient", "measure", words)
     return (
         torch.tensor(received, dtype=torch.int32, device="cpu").view(torch.float64)[:, 0].to(value)
     )

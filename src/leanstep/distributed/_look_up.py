@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from leanstep._torch import eager, has_module_hooks
 from leanstep.distributed import _group
-from leanstep.distributed._cut_table import Reading
 from leanstep.distributed._dynamic import ShardedDynamicEmbedding, ShardedDynamicEmbeddingBag
 from leanstep.distributed._sharded import CUT_TABLES, exchange
+from leanstep.distributed._sharded_parameter import LookupOptions
 from leanstep.distributed._tables import ShardedEmbedding, ShardedEmbeddingBag
 
 _CLASSES = (
@@ -70,9 +70,9 @@ def _reader_for(table: Any) -> Any:
     if cut is None or has_module_hooks(table):
         return table
     if forward is nn.Embedding.forward:
-        return cut.reader(Reading(table.padding_idx, table.max_norm, table.norm_type))
+        return cut.reader(LookupOptions(table.padding_idx, table.max_norm, table.norm_type))
     if forward is nn.EmbeddingBag.forward:
-        return cut.reader(Reading(*(getattr(table, name) for name in Reading._fields)))
+        return cut.reader(LookupOptions(*(getattr(table, name) for name in LookupOptions._fields)))
     return table
 
 

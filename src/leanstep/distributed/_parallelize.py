@@ -121,14 +121,14 @@ def parallelize(
     sparse, syncs = list(sparse), options.get("init_sync", True)
     choice, replicated = _group.together(_CALLER, _plan, model, shard, sparse, options)
     _group.require_same(_CALLER, _choice.describe(choice), "Shard the same tables on every rank.")
-    _replicated.unite(_CALLER, model, replicated, (), choice)
+    _replicated.synchronize_replicas(_CALLER, model, replicated, (), choice)
     _in_place.shard(_CALLER, model, choice, sparse, sync=syncs)
     tables = find_shards(model)
     shards = {table.weight for table in tables.values()}
     named = _torch.named_for_ddp(model)
     for prefix, table in tables.items():
         table._name = prefix.removesuffix(".")
-        table._meet(table._caller())
+        table._synchronize(table._caller())
 
     ours = {name for name, param in named.items() if param in shards or param in replicated}
     left = ours.union(_torch.ignored_by_ddp(model))

@@ -19,7 +19,7 @@ from leanstep.distributed._sharded import find_shards
 _CALLER = "DistributedDataParallel"
 
 
-def serve(ddp: Any, model: nn.Module) -> None:
+def take_over_tables(ddp: Any, model: nn.Module) -> None:
     """Take the tables off a wrapper that has been given its model, but has yet to touch it."""
     if isinstance(ddp, WithDDP):
         return
@@ -29,10 +29,10 @@ def serve(ddp: Any, model: nn.Module) -> None:
             f"'{next(iter(shards))}weight' over the others. Use leanstep.distributed.parallelize "
             "in its place. Nothing was changed."
         )
-    _Service(ddp, is_copy=False)
+    _DDPHooks(ddp, is_copy=False)
 
 
-class _Service(_torch.DDPHooks):
+class _DDPHooks(_torch.DDPInterceptor):
     """What is done for one wrapper. A copy of the wrapper gets its own."""
 
     def __init__(self, ddp: Any, is_copy: bool = True) -> None:
@@ -53,14 +53,14 @@ class _Service(_torch.DDPHooks):
             tables |= {p for p in named.values() if isinstance(p, Weight)} - ignored
             dynamic = _replicated.dynamic_tables(model)
             if not self._is_copy:
-                _replicated.unite(_CALLER, model, tables, ignored)
+                _replicated.synchronize_replicas(_CALLER, model, tables, ignored)
                 for table in dynamic.values() if _group.has_peers() else ():
                     _group.broadcast(_CALLER, table.weight.detach())
         return tables, tables - {table.weight for table in dynamic.values()}
 
     def start(self, ddp: Any, reduced: list[Tensor]) -> None:
         if dist.get_world_size(ddp.process_group) > 1:
-            _averager.Averager(ddp, reduced, is_guest=True)
+            _averager.Averager(ddp, reduced, is_plain_ddp=True)
         elif not reduced:
             _torch.stop_reducing(ddp)
 

@@ -21,7 +21,7 @@ from leanstep._rows import RowGradient
 from leanstep._tables import gradient
 from leanstep._tables.wrapper import memory_of
 from leanstep._torch import through_comm_hook
-from leanstep.distributed import _group, _opening
+from leanstep.distributed import _group, _handshake
 
 _CALLER = "averaging gradients"
 _NONE, _DENSE = -1, -2  # row counts that mean no gradient, and a dense one
@@ -62,7 +62,7 @@ def average(
     ranks = _group.position()[1]
     own = [_distinct_rows(param.grad, ranks) for param in params]
     header = [len(rows.ids) if isinstance(rows, RowGradient) else rows for rows in own]
-    headers = _opening.announce(
+    headers = _handshake.announce(
         _CALLER, "average", [progress.skipped, progress.has_stepped, *header, *flags]
     )
     skips, steps, *columns = zip(*headers, strict=True)
@@ -108,7 +108,7 @@ def _require_one_step(skips: Sequence[int], steps: Sequence[int]) -> None:
 @torch.no_grad()
 def require_equal_gradients(caller: str, params: Mapping[str, Tensor]) -> None:
     """Raise on every rank unless they all have the same gradients."""
-    digests = _opening.announce(caller, "step", [_digest(p.grad) for p in params.values()])
+    digests = _handshake.announce(caller, "step", [_digest(p.grad) for p in params.values()])
     for name, column in zip(params, zip(*digests, strict=True), strict=True):
         if len(set(column)) > 1:
             raise RuntimeError(
@@ -128,7 +128,7 @@ def require_equal_scaling(caller: str, params: Mapping[str, Tensor]) -> None:
     grads = {name: param.grad for name, param in params.items() if param.grad is not None}
     norms = [torch.linalg.vector_norm(g, dtype=working_dtype(g.dtype)) for g in grads.values()]
     own = torch.stack([norm.to(norms[0].device, torch.float32) for norm in norms])
-    words = _opening.announce(caller, "scaling", own.view(torch.int32).tolist())
+    words = _handshake.announce(caller, "scaling", own.view(torch.int32).tolist())
     everyone = torch.tensor(words, dtype=torch.int32, device="cpu").view(torch.float32)
     for (name, grad), column in zip(grads.items(), everyone.T.tolist(), strict=True):
         if max(column) > min(column) * (1 + max(_ROUNDING, 2 * torch.finfo(grad.dtype).eps)):

@@ -39,7 +39,7 @@ def find_tables(caller: str, model: nn.Module, ignored: Collection[Tensor]) -> s
     return (tables | own_bare_tables(model)).difference(ignored)
 
 
-def unite(
+def synchronize_replicas(
     caller: str,
     model: nn.Module,
     tables: Collection[Tensor],

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from leanstep._tables.lock import LOCK
 from leanstep._tables.weight import Weight
-from leanstep.distributed import _group, _opening
+from leanstep.distributed import _group, _handshake
 
 # Row counts that mean that every row was caught up. A restarted table has also left the history
 # that it shared with other tables.
@@ -37,7 +37,7 @@ def round_alike(caller: str, params: Sequence[Tensor]) -> None:
         own = list(map(_rounded_rows, params))
         watch(params)
     counts = [len(rows) if isinstance(rows, Tensor) else rows for rows in own]
-    columns = zip(*_opening.announce(caller, "rounding", counts), strict=True)
+    columns = zip(*_handshake.announce(caller, "rounding", counts), strict=True)
     for param, rows, column in zip(params, own, columns, strict=True):
         if not isinstance(param, Weight):
             continue

@@ -58,7 +58,7 @@ def was_stepped(weight: Tensor) -> bool:
 # Starting values
 
 
-def draw_apart(weight: Tensor, layout: Layout) -> None:
+def seed_per_shard(weight: Tensor, layout: Layout) -> None:
     """Have random fills give this shard numbers of its own, even if the ranks were seeded alike."""
     if (table := table_of(weight)) is not None:
         table.on_write = functools.partial(_fill_as_part, layout)

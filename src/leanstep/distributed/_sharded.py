@@ -13,7 +13,7 @@ from leanstep._rows import check_id_tensor
 from leanstep._tables.modules import own_tables
 from leanstep._tables.offloaded import offloaded_table, prefetch_rows
 from leanstep._torch import is_recording
-from leanstep.distributed import _exchange, _group, _opening, _shard_weights
+from leanstep.distributed import _exchange, _group, _handshake, _shard_weights
 from leanstep.distributed._layout import Layout
 from leanstep.distributed._routing import Request
 
@@ -21,7 +21,7 @@ from leanstep.distributed._routing import Request
 OWNER_KEY = "_extra_state"
 #: For a table that was sharded in place, that entry has the parameter's key, followed by this.
 OWNER_SUFFIX = "_shard"
-#: On a module that holds such tables: each one's `CutTable`, by the parameter's name.
+#: On a module that holds such tables: each one's `ShardedParameter`, by the parameter's name.
 CUT_TABLES = "_leanstep_cut_tables"
 
 _GATHERED_AT_ONCE = 2**22  # elements
@@ -46,14 +46,14 @@ class Shard(nn.Module):
     _ask: Callable[..., Query]
     #: Returns all that ranks must agree on for a lookup.
     _facts: Callable[..., tuple[object, ...]]
-    #: Given the ranks' orders, returns the rows that they want from this shard.
+    #: Given the ranks' requests, returns the rows that they want from this shard.
     _serve: Callable[..., Tensor]
     _fits_int32: bool  # whether every number in a request fits in an int32
     _words_per_row = 1
     _may_refuse = False  # whether `_serve` can raise on one rank alone
     #: Given a caller, settles what a rank can't know by itself. All ranks call it together.
-    _meet: Callable[..., None]
-    _has_met = False  # whether a lookup has called `_meet`
+    _synchronize: Callable[..., None]
+    _is_synchronized = False  # whether a lookup has called `_synchronize`
 
     def _caller(self) -> str:
         return f"{type(self).__name__} {self._name!r}" if self._name else type(self).__name__
@@ -137,7 +137,7 @@ class ShardedTable(Shard):
             self.weight.detach().copy_(whole.detach()[layout.rank :: layout.ranks])
             self._was_given = True
 
-    def _meet(self, caller: str) -> None:
+    def _synchronize(self, caller: str) -> None:
         if self._layout.ranks > 1:
             _shard_weights.refuse_copies(caller, self.weight, self._layout, self._was_given)
 
@@ -184,11 +184,11 @@ class ShardedTable(Shard):
         table = self._name, self.num_embeddings, self.embedding_dim, self.weight.dtype
         return *table, self.padding_idx, self.max_norm, learning
 
-    def _serve(self, orders: _exchange.Orders) -> Tensor:
+    def _serve(self, incoming: _exchange.IncomingRequests) -> Tensor:
         options = self._options(self._layout.place_of(self.padding_idx))
-        if orders.offsets is None:
-            return F.embedding(orders.ids, self.weight, **options)
-        return F.embedding_bag(orders.ids, self.weight, orders.offsets, mode="sum", **options)
+        if incoming.offsets is None:
+            return F.embedding(incoming.ids, self.weight, **options)
+        return F.embedding_bag(incoming.ids, self.weight, incoming.offsets, mode="sum", **options)
 
     def _options(self, padding_idx: int | None) -> dict[str, Any]:
         """Return the options for torch's lookups in the shard."""
@@ -207,7 +207,7 @@ class ShardedTable(Shard):
             own_tables(self)
         if weight is not None and _group.has_peers():
             _shard_weights.mark(weight, self._layout)
-            _shard_weights.draw_apart(weight, self._layout)
+            _shard_weights.seed_per_shard(weight, self._layout)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         shape = (self._layout.own_rows, self.embedding_dim)
@@ -277,24 +277,24 @@ def exchange(caller: str, calls: Sequence[Sequence[Any]]) -> list[Tensor]:
         torch.autograd.set_multithreading_enabled(False)
     with before_exchange(caller, tables):
         queries = [table._ask(table._caller(), *arguments) for table, *arguments in calls]
-    have_met = all(table._has_met for table in tables)
+    synchronized = all(table._is_synchronized for table in tables)
     stepped = any([_shard_weights.was_stepped(table.weight) for table in tables])  # noqa: C419
-    tag = _opening.tag_of([table._facts() for table in tables], (have_met, stepped))
+    tag = _handshake.tag_of([table._facts() for table in tables], (synchronized, stepped))
     narrow = all(table._fits_int32 for table in tables)
     requests = [query.request for query in queries]
-    orders = _exchange.send(caller, tag, requests, torch.int32 if narrow else torch.int64)
-    for table in () if have_met else tables:
-        table._meet(table._caller())
-        table._has_met = True
+    incoming = _exchange.send(caller, tag, requests, torch.int32 if narrow else torch.int64)
+    for table in () if synchronized else tables:
+        table._synchronize(table._caller())
+        table._is_synchronized = True
     served, fetched = (
         [[n // t._words_per_row for n in counts] for t, counts in zip(tables, side, strict=True)]
-        for side in ([o.served for o in orders], [request.fetched for request in requests])
+        for side in ([o.served for o in incoming], [request.fetched for request in requests])
     )
     if any(table._may_refuse for table in tables):
-        answers = _deliver_or_raise(caller, tables, orders, served, fetched)
+        answers = _deliver_or_raise(caller, tables, incoming, served, fetched)
     else:
-        rows = [table._serve(order) for table, order in zip(tables, orders, strict=True)]
-        answers = _exchange.Deliver.apply(caller, served, fetched, *rows)
+        rows = [table._serve(asked) for table, asked in zip(tables, incoming, strict=True)]
+        answers = _exchange.RowExchange.apply(caller, served, fetched, *rows)
     return [query.finish(answer) for query, answer in zip(queries, answers, strict=True)]
 
 
@@ -304,34 +304,34 @@ def before_exchange(caller: str, tables: Iterable[Shard]) -> Iterator[None]:
 
     The ranks are then still in step, and can carry on.
     """
-    sent = _opening.history().openings if _group.has_peers() else None
+    sent = _handshake.exchange_log().openings if _group.has_peers() else None
     try:
         yield
     except Exception as error:
-        if sent is not None and sent == _opening.history().openings:
+        if sent is not None and sent == _handshake.exchange_log().openings:
             weights = [table.weight for table in tables]
             for weight in weights:
                 _shard_weights.was_stepped(weight)  # Reset the flag, as the other ranks have.
-            _opening.refuse(caller, error, weights[0].device)
+            _handshake.refuse(caller, error, weights[0].device)
         raise
 
 
 def _deliver_or_raise(
     caller: str,
     tables: Sequence[Shard],
-    orders: Sequence[_exchange.Orders],
+    incoming: Sequence[_exchange.IncomingRequests],
     served: _exchange.Counts,
     fetched: _exchange.Counts,
 ) -> Sequence[Tensor]:
     """Send the rows with a flag, by which every rank learns if an owner is full."""
     failure, like, ones = None, tables[0].weight, [1] * len(served[0])
     try:
-        rows = [table._serve(order) for table, order in zip(tables, orders, strict=True)]
+        rows = [table._serve(asked) for table, asked in zip(tables, incoming, strict=True)]
     except Exception as error:
         sizes = [(sum(n), table.embedding_dim) for n, table in zip(served, tables, strict=True)]
         failure, rows = error, [like.new_zeros(size) for size in sizes]
     rows.append(like.new_full((len(ones), 1), failure is not None))
-    *answers, failed = _exchange.Deliver.apply(caller, [*served, ones], [*fetched, ones], *rows)
+    *answers, failed = _exchange.RowExchange.apply(caller, [*served, ones], [*fetched, ones], *rows)
     if failed.any():
         _group.raise_together(caller, failure)
     return answers

@@ -21,8 +21,8 @@ from leanstep._tables.rows_named import is_ids, rows_named, wrapped
 from leanstep._tables.wrapper import Geometry, Wrapper, call_with
 from leanstep._torch import eager, without_overrides, written_arguments
 from leanstep._warnings import warn_dense_cost
-from leanstep.distributed import _group, _opening
-from leanstep.distributed._cut_table import CutTable, Reading
+from leanstep.distributed import _group, _handshake
+from leanstep.distributed._sharded_parameter import LookupOptions, ShardedParameter
 
 aten = torch.ops.aten
 
@@ -51,12 +51,12 @@ class StandIn(Wrapper):
     """
 
     _shortcuts: ClassVar = {}
-    _cut: CutTable
+    _cut: ShardedParameter
     _whole: Geometry
     _is_root = False
 
     @classmethod
-    def _of(cls, table: CutTable, whole: Geometry, geometry: Geometry) -> "StandIn":
+    def _of(cls, table: ShardedParameter, whole: Geometry, geometry: Geometry) -> "StandIn":
         self = cls._make(geometry, table.weight.device)
         vars(self).update(_cut=table, _whole=whole)
         return self
@@ -83,7 +83,7 @@ class StandIn(Wrapper):
     def _run(cls, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if _writes_each_element(func, args, kwargs):
             return _write_shard(func, args, kwargs)
-        written: list[tuple[CutTable, range, Tensor]] = []
+        written: list[tuple[ShardedParameter, range, Tensor]] = []
         _, ids = rows_named(func, args, kwargs) or (None, None)
 
         def fetched(view: StandIn, is_written: bool) -> Tensor:
@@ -133,7 +133,7 @@ class StandIn(Wrapper):
         return stand_in_for(copy.deepcopy(self._cut, memo)) if self._is_root else self.clone()
 
 
-def stand_in_for(table: CutTable) -> StandIn:
+def stand_in_for(table: ShardedParameter) -> StandIn:
     """Return the tensor for a table's modules to hold."""
     root = _view_of(table)
 
@@ -151,7 +151,7 @@ def stand_in_for(table: CutTable) -> StandIn:
     return root
 
 
-def _view_of(table: CutTable) -> StandIn:
+def _view_of(table: ShardedParameter) -> StandIn:
     whole = Geometry.of(torch.empty(table.shape, dtype=table.weight.dtype, device="meta"))
     return StandIn._of(table, whole, whole)
 
@@ -160,7 +160,7 @@ class _Whole(torch.autograd.Function):
     """A view of the whole table, whose gradient is averaged over the ranks and dealt to them."""
 
     @staticmethod
-    def forward(ctx: Any, shard: Tensor, table: CutTable) -> Tensor:
+    def forward(ctx: Any, shard: Tensor, table: ShardedParameter) -> Tensor:
         ctx.table = table
         return _view_of(table)
 
@@ -171,8 +171,8 @@ class _Whole(torch.autograd.Function):
         if _group.has_peers():
             caller, ranks = f"{table._caller()} (backward)", table._layout.ranks
             hands = [hand.reshape(-1) for hand in table._layout.hands(grad, range(len(grad)))]
-            tag, sizes = _opening.tag_of(caller), [*map(len, hands)]
-            shares, _ = _opening.trade(caller, tag, torch.cat(hands), sizes)
+            tag, sizes = _handshake.tag_of(caller), [*map(len, hands)]
+            shares, _ = _handshake.exchange(caller, tag, torch.cat(hands), sizes)
             grad = shares.view(ranks, *table.weight.shape).mean(0)
         warn_dense_cost(
             f"The loss uses {table._caller()} other than by a lookup, so every rank holds a "
@@ -245,7 +245,7 @@ def _write_shard(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tens
     return args[0]
 
 
-def _require_same_write(table: CutTable, block: range, ids: Tensor | None) -> None:
+def _require_same_write(table: ShardedParameter, block: range, ids: Tensor | None) -> None:
     """Each rank keeps only its own rows of a write, so the rest of one that differs is lost."""
     named = "" if ids is None else f" (checksum {zlib.crc32(ids.numpy(force=True).tobytes()):08x})"
     _group.require_same(
@@ -258,7 +258,7 @@ def _require_same_write(table: CutTable, block: range, ids: Tensor | None) -> No
 # Lookups. Each returns None for a call that is not one in the whole table.
 
 
-def _read(weight: Any, read: Callable[[CutTable], Tensor]) -> Tensor | None:
+def _read(weight: Any, read: Callable[[ShardedParameter], Tensor]) -> Tensor | None:
     if not isinstance(weight, StandIn) or not weight._is_whole():
         return None
     learns = torch.is_grad_enabled() and (weight._is_root or weight.requires_grad)
@@ -266,19 +266,23 @@ def _read(weight: Any, read: Callable[[CutTable], Tensor]) -> Tensor | None:
         return read(weight._cut)
 
 
-def _read_matrix(weight: Any, reading: Reading, by_frequency: bool, *inputs: Any) -> Tensor | None:
+def _read_matrix(
+    weight: Any, lookup: LookupOptions, by_frequency: bool, *inputs: Any
+) -> Tensor | None:
     if by_frequency and isinstance(weight, StandIn):
         weight._refuse("can't count an id over all ranks", "Turn scale_grad_by_freq off")
     if weight.dim() != 2:
         return None
-    return _read(weight, lambda table: table.reader(reading).forward(*inputs))
+    return _read(weight, lambda table: table.reader(lookup).forward(*inputs))
 
 
 def _functional(ids: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
     """Serve `F.embedding` or `F.embedding_bag`, which hand on all their options, by name."""
-    reading = Reading(**{name: options[name] for name in Reading._fields if name in options})
+    lookup = LookupOptions(
+        **{name: options[name] for name in LookupOptions._fields if name in options}
+    )
     bags = [options[name] for name in ("offsets", "per_sample_weights") if name in options]
-    return _read_matrix(weight, reading, options["scale_grad_by_freq"], ids, *bags)
+    return _read_matrix(weight, lookup, options["scale_grad_by_freq"], ids, *bags)
 
 
 def _torch_embedding(
@@ -288,8 +292,8 @@ def _torch_embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor | None:
-    reading = Reading(None if padding_idx < 0 else padding_idx)
-    return _read_matrix(weight, reading, scale_grad_by_freq, indices)
+    lookup = LookupOptions(None if padding_idx < 0 else padding_idx)
+    return _read_matrix(weight, lookup, scale_grad_by_freq, indices)
 
 
 def _gather(param: Tensor, indices: Tensor) -> Tensor | None:

@@ -172,7 +172,7 @@ class Optimizer(torch.optim.Optimizer):
         known = modules.sparse_modules() if self._modules is None else self._modules
         with Uninterrupted(LOCK), without_overrides():
             for index, param, h in self._parameters(first_group, first_index):
-                _take_charge(param, known.get(id(param)))
+                _adopt_parameter(param, known.get(id(param)))
                 wanted = param.requires_grad or (frozen_too and param.is_floating_point())
                 if wanted and not self.state.get(param):
                     state = self.state[param]
@@ -456,7 +456,7 @@ class Optimizer(torch.optim.Optimizer):
             self._make_state()
 
 
-def _take_charge(param: Tensor, module: torch.nn.Module | None) -> None:
+def _adopt_parameter(param: Tensor, module: torch.nn.Module | None) -> None:
     """Do for a parameter what can't wait until its first step. `module` has `sparse=True`."""
     if module is not None and param.requires_grad:
         modules.own_tables(module)

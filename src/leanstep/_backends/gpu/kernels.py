@@ -1,4 +1,4 @@
-"""The Triton kernels. They serve every rule and dtype, by playing a `Program`.
+"""The Triton kernels. They serve every rule and dtype, by playing a `KernelSpec`.
 
 Each takes a *job*: int64s on the device. It holds the number of tables, each one's first program,
 each one's *record*, and then whatever the records point to. Passing addresses that way lets one

@@ -75,7 +75,7 @@ class Pass:
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
+class KernelSpec:
     """A variant, in the kernels' terms. Triton's cache on disk knows it by its `repr`.
 
     Attributes:
@@ -108,7 +108,7 @@ class Program:
 
 
 @functools.cache
-def lower(variant: Variant) -> Program:
+def lower(variant: Variant) -> KernelSpec:
     """Return a variant's program. There is one object for each, so it hashes by identity."""
     tape, dtypes = variant.tape, variant.dtypes
     elements = {i: at for i, at in tape.writes.items() if tape.kinds[i] is Kind.ELEMENT}
@@ -125,7 +125,7 @@ def lower(variant: Variant) -> Program:
         first, second, _ = variant.replaying
         unpack = _pass(first, (), dict(enumerate(first.exports)), "narrow")
         step = _pass(second, (), dict(enumerate(second.outputs)), "narrow", tensors="buffer")
-    return Program(
+    return KernelSpec(
         mode=variant.mode,
         stored=tuple(_STORED[dtype] for dtype in (*dtypes, variant.values)),
         working=_STORED[working_dtype(variant.dtype)],

@@ -15,7 +15,7 @@ from torch import Tensor
 from leanstep._backends import portable
 from leanstep._backends.base import Backlog, Bags, Columns, Groups, Selection
 from leanstep._backends.gpu import grouping, history, kernels, transfer
-from leanstep._backends.gpu.program import TILE, WARPS, Mode, Program, Variant
+from leanstep._backends.gpu.program import TILE, WARPS, KernelSpec, Mode, Variant
 from leanstep._history import History, Replay
 from leanstep._rules import stored
 from leanstep._rules.tape import Update
@@ -75,7 +75,7 @@ class Elements(NamedTuple):
         tape = stored.writing(layout.formats, self.update.tape)
         return Variant("dense", tape, layout.dtypes, layout.dtypes[0], 0, False, self.aligned)
 
-    def launch(self, program: Program) -> None:
+    def launch(self, program: KernelSpec) -> None:
         job = self.flat.job(self.grads, self.update)
         _launch(kernels.over_elements, self.flat.programs, job, program, self.device)
 
@@ -135,7 +135,7 @@ class Rows(NamedTuple):
         fixed = (layout.dtypes, self.values[0].dtype, layout.width, backlog is not None, aligned)
         return Variant(self.mode, tape, *fixed, replaying)
 
-    def launch(self, program: Program) -> None:
+    def launch(self, program: KernelSpec) -> None:
         rows, runs, bags, counts = self.rows, self.runs, self.bags, self.counts
         job, programs = _head(-(-count // program.rows) for count in counts)
         end = len(job) + len(counts) * (kernels.ROW_FIELDS + len(program.stored))
@@ -195,7 +195,7 @@ def is_aligned(tensors: Iterable[Tensor]) -> bool:
 
 
 def _launch(
-    kernel: Any, programs: int, job: Sequence[int], program: Program, device: torch.device
+    kernel: Any, programs: int, job: Sequence[int], program: KernelSpec, device: torch.device
 ) -> None:
     words = transfer.upload(job, device)
     if DEVICE_TYPE == "cpu":

@@ -3,9 +3,9 @@
 Its size doesn't depend on the tables, the input or the kind of exchange. So ranks that disagree,
 one whose input is bad, and one that has skipped a backward pass are found out before a longer
 message can be misread or waited for. Short messages ride along in it, which saves a collective,
-and its room follows what earlier exchanges needed.
+and its capacity follows what earlier exchanges needed.
 
-A *tag* is a checksum of all that the ranks must agree on. *Words* are int32s. The *room* is the
+A *tag* is a checksum of all that the ranks must agree on. *Words* are int32s. The *capacity* is the
 number of words that the opening message can carry to each rank.
 """
 
@@ -19,61 +19,63 @@ from torch import Tensor
 
 from leanstep.distributed import _group
 
-_FIELDS = 4  # What comes before the room: tag, lookup, count, and the sender's longest message.
+_FIELDS = 4  # What comes before the capacity: tag, lookup, count, and the sender's longest message.
 _FAILED = -1  # A rank whose input is bad sends this as its tag.
-_FIRST_ROOM, _MOST_ROOM = 2**11, 2**16  # in int32s, to all ranks together
+_FIRST_CAPACITY, _MOST_CAPACITY = 2**11, 2**16  # in int32s, to all ranks together
 _MOST_PLACES = 2**10
 _NO_LOOKUP = -1
 
 
 @dataclass
-class History:
+class ExchangeLog:
     """The exchanges that a process group has agreed on.
 
     Attributes:
         openings: How many opening messages this rank has sent, whether or not the ranks agreed.
         place: The last lookup's tag without its flags, and how many exchanges have followed it.
-        rooms: For each such place, the room in the exchange that comes next.
+        capacities: For each such place, the capacity in the exchange that comes next.
     """
 
     count: int = 0
     openings: int = 0
     place: tuple[int, int] = (0, 0)
-    rooms: dict[tuple[int, int], int] = field(default_factory=dict)
+    capacities: dict[tuple[int, int], int] = field(default_factory=dict)
 
-    def room(self, ranks: int) -> int:
-        return self.rooms.get(self.place, _FIRST_ROOM // ranks)
+    def capacity(self, ranks: int) -> int:
+        return self.capacities.get(self.place, _FIRST_CAPACITY // ranks)
 
     def record(self, lookup_tag: int | None, longest: int, ranks: int) -> None:
-        room = max(longest + longest // 8, self.room(ranks) * 7 // 8)
-        self.rooms[self.place] = room if room * ranks <= _MOST_ROOM else 0
+        capacity = max(longest + longest // 8, self.capacity(ranks) * 7 // 8)
+        self.capacities[self.place] = capacity if capacity * ranks <= _MOST_CAPACITY else 0
         tag, since = self.place
         self.place = (tag, min(since + 1, _MOST_PLACES)) if lookup_tag is None else (lookup_tag, 0)
         self.count = (self.count + 1) % 2**31
 
 
-_histories: weakref.WeakKeyDictionary[object, History] = weakref.WeakKeyDictionary()
+_logs: weakref.WeakKeyDictionary[object, ExchangeLog] = weakref.WeakKeyDictionary()
 
 
-def history() -> History:
-    """Return the `History` of the process group in use."""
+def exchange_log() -> ExchangeLog:
+    """Return the `ExchangeLog` of the process group in use."""
     group = _group.current()
-    return _histories.get(group) or _histories.setdefault(group, History())
+    return _logs.get(group) or _logs.setdefault(group, ExchangeLog())
 
 
 def _blank(device: torch.device) -> Tensor:
     ranks = _group.position()[1]
-    return torch.zeros((ranks, _FIELDS + history().room(ranks)), dtype=torch.int32, device=device)
+    return torch.zeros(
+        (ranks, _FIELDS + exchange_log().capacity(ranks)), dtype=torch.int32, device=device
+    )
 
 
-def _trade(caller: str, message: Tensor) -> Tensor:
-    history().openings += 1
+def _send(caller: str, message: Tensor) -> Tensor:
+    exchange_log().openings += 1
     return _group.all_to_all(caller, message, [1] * len(message), [1] * len(message))
 
 
 def refuse(caller: str, error: Exception, device: torch.device) -> None:
-    """In place of `trade_words`, have every rank raise."""
-    _trade(caller, _blank(device).fill_(_FAILED))
+    """In place of `exchange_by_rank`, have every rank raise."""
+    _send(caller, _blank(device).fill_(_FAILED))
     _group.raise_together(caller, error)
 
 
@@ -82,7 +84,7 @@ def tag_of(facts: object, flags: tuple[bool, bool] = (False, False)) -> int:
     return zlib.crc32(repr(facts).encode()) >> 3 << 2 | flags[0] << 1 | flags[1]
 
 
-def trade(
+def exchange(
     caller: str,
     tag: int,
     words: Tensor,
@@ -94,29 +96,29 @@ def trade(
     """Send the next `counts[r]` of some 1-d words to each rank `r`, if all give the same `tag`.
 
     Returns what the ranks have sent, end to end, and how much each has. `backward_of` is the
-    history's `count` after the lookup whose gradients the words are.
+    log's `count` after the lookup whose gradients the words are.
     """
-    message, past = _blank(words.device), history()
-    ranks, room = len(message), message.shape[1] - _FIELDS
-    longest = min(-(-max(counts) * words.itemsize // message.itemsize), _MOST_ROOM + 1)
+    message, log = _blank(words.device), exchange_log()
+    ranks, capacity = len(message), message.shape[1] - _FIELDS
+    longest = min(-(-max(counts) * words.itemsize // message.itemsize), _MOST_CAPACITY + 1)
     message[:, :_FIELDS] = message.new_tensor([(tag, backward_of, n, longest) for n in counts])
-    if 0 < longest <= room:
+    if 0 < longest <= capacity:
         parts = words.contiguous().view(torch.uint8).split([n * words.itemsize for n in counts])
-        for slot, part in zip(_rooms(message), parts, strict=True):
+        for slot, part in zip(_payloads(message), parts, strict=True):
             slot[: len(part)] = part
-    message = _trade(caller, message)
+    message = _send(caller, message)
 
     tags, lookups, their_counts, their_longest = message[:, :_FIELDS].T.tolist()
     _require_agreement(caller, tags, lookups)
-    past.record(tag >> 2 if is_lookup else None, max(their_longest), ranks)
-    if max(their_longest) > room:
+    log.record(tag >> 2 if is_lookup else None, max(their_longest), ranks)
+    if max(their_longest) > capacity:
         return _group.all_to_all(caller, words, counts, their_counts), their_counts
-    slots = zip(_rooms(message), their_counts, strict=True)
+    slots = zip(_payloads(message), their_counts, strict=True)
     received = torch.cat([slot[: n * words.itemsize] for slot, n in slots])
     return (received.view(words.dtype) if len(received) else words[:0]), their_counts
 
 
-def _rooms(message: Tensor) -> Tensor:
+def _payloads(message: Tensor) -> Tensor:
     return message.view(torch.uint8)[:, _FIELDS * message.itemsize :]
 
 
@@ -142,11 +144,11 @@ def _require_agreement(caller: str, tags: list[int], lookups: list[int]) -> None
         )
 
 
-def trade_words(
+def exchange_by_rank(
     caller: str, tag: int, words: Tensor, counts: list[int], *, is_lookup: bool = False
 ) -> Sequence[Tensor]:
-    """Like `trade`, but return each rank's words apart."""
-    received, their_counts = trade(caller, tag, words, counts, is_lookup=is_lookup)
+    """Like `exchange`, but return each rank's words apart."""
+    received, their_counts = exchange(caller, tag, words, counts, is_lookup=is_lookup)
     return received.split(their_counts)
 
 
@@ -154,5 +156,7 @@ def announce(caller: str, subject: object, numbers: Sequence[int]) -> list[list[
     """Return each rank's int32 `numbers`, or raise on all unless they have the same `subject`."""
     ranks = _group.position()[1]
     words = torch.tensor([*numbers] * ranks, dtype=torch.int32, device="cpu")
-    received = trade_words(caller, tag_of((subject, len(numbers))), words, [len(numbers)] * ranks)
+    received = exchange_by_rank(
+        caller, tag_of((subject, len(numbers))), words, [len(numbers)] * ranks
+    )
     return [theirs.tolist() for theirs in received]

@@ -125,7 +125,7 @@ class Contents(Answer):
 
 
 class Members:
-    """What a list, deque, set or dict held before a rehearsal. Later calls don't test it."""
+    """What a list, deque, set or dict held before a dry run. Later calls don't test it."""
 
     def __init__(self, owner: Any, name: str) -> None:
         self.name, self._owner = name, owner
@@ -195,7 +195,7 @@ def assign(entries: list[Entry]) -> None:
             del entry.container[entry.key]
 
 
-class Conditions:
+class Guards:
     """Entries that must keep their values or stay absent, and containers their extents.
 
     Every call tests them, so they are written out as one expression.

@@ -9,12 +9,13 @@ from torch import Tensor
 from leanstep import _nest, _torch
 from leanstep._torch import tracing
 from leanstep._trace import arguments
-from leanstep._trace.conditions import is_same
-from leanstep._trace.recorder import Recorder
+from leanstep._trace.guards import is_same
+from leanstep._trace.recorder import OperatorRecorder
+from leanstep._trace.recording import storages_of
 from leanstep._trace.refusal import refusal
 
-# A graph depends on these anyway, for each tensor on its tape.
-_ON_THE_TAPE = frozenset(
+# A graph depends on these anyway, for each tensor in its recording.
+_RECORDED = frozenset(
     (
         *("shape", "size", "dim", "ndim", "numel", "__len__", "stride", "is_contiguous", "dtype"),
         *("device", "is_cuda", "is_cpu", "is_meta", "layout", "is_sparse", "is_nested", "is_leaf"),
@@ -44,7 +45,7 @@ class _Fact(NamedTuple):
         return self.function(*given)
 
 
-class Known:
+class TensorGuards:
     """The facts that must hold for a graph to fit a call."""
 
     def __init__(
@@ -81,12 +82,12 @@ class Known:
         return None
 
 
-class Facts:
+class TensorQueries:
     """Notes each question that a body asks of an argument, or of a tensor that outlives a call."""
 
-    def __init__(self, recorder: Recorder, themselves: Sequence[Tensor]) -> None:
-        """The arguments in `themselves` get no stand-ins, and the tape treats them as state."""
-        self._recorder, self._themselves = recorder, set(map(id, themselves))
+    def __init__(self, recorder: OperatorRecorder, unaliased: Sequence[Tensor]) -> None:
+        """The arguments in `unaliased` get no stand-ins, and the recording treats them as state."""
+        self._recorder, self._unaliased = recorder, set(map(id, unaliased))
         self._tensors: list[Tensor] = []
         self._stand_ins: dict[int, tuple[int, Tensor, dict[str, Any]]] = {}
         self._asked: dict[Any, _Fact] = {}
@@ -94,7 +95,7 @@ class Facts:
     def stand_in(self, tensor: Tensor) -> Tensor:
         """Return what the body gets for the next argument, which has the argument's attributes."""
         alias = self._recorder.argument(tensor)
-        if id(tensor) in self._themselves:
+        if id(tensor) in self._unaliased:
             self._tensors.append(tensor)
             return tensor
         vars(alias).update(vars(tensor) | vars(alias))
@@ -110,10 +111,10 @@ class Facts:
             if self._recorder.known(tensor) is None and self._is_from_outside(tensor):
                 self._note("shape", _traits, [tensor], {})
 
-    def mistaken(self, kept: dict[int, Tensor]) -> list[Tensor]:
+    def wrongly_aliased(self, kept: dict[int, Tensor]) -> list[Tensor]:
         """Return the arguments among `kept`, if the body has had a stand-in for any of them."""
         found = [tensor for tensor in self._tensors if id(tensor) in kept]
-        return [] if self._themselves.issuperset(map(id, found)) else found
+        return [] if self._unaliased.issuperset(map(id, found)) else found
 
     def answer(
         self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any, *, is_users: bool
@@ -144,12 +145,12 @@ class Facts:
     def _is_from_outside(self, tensor: Tensor) -> bool:
         if id(tensor) in self._stand_ins:
             return True
-        slot = self._recorder.known(tensor)
-        return type(tensor) is not tracing.FakeTensor if slot is None else slot.state is not None
+        var = self._recorder.known(tensor)
+        return type(tensor) is not tracing.FakeTensor if var is None else var.state is not None
 
     def _views_outside(self, tensor: Tensor) -> bool:
-        tape, storage = self._recorder.tape, self._recorder.storage(tensor)
-        return any(s.layout and s.layout.storage == storage for s in (*tape.arguments, *tape.state))
+        outside = *self._recorder.recording.arguments, *self._recorder.recording.state
+        return self._recorder.storage(tensor) in storages_of(outside)
 
     def _note(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> _Fact:
         key = (func, *(x if type(x) is int else id(x) for x in (*args, *kwargs.values())))
@@ -172,18 +173,18 @@ class Facts:
                     "Return the value beside the tensor",
                 )
 
-    def known(self, names: Collection[str] | None, kept: dict[int, Tensor]) -> Known:
+    def known(self, names: Collection[str] | None, kept: dict[int, Tensor]) -> TensorGuards:
         """Return the facts on which the graph depends.
 
         `names` are the attributes that the body has read, or None if it may have read any.
         """
         for _, alias, _ in self._stand_ins.values():
             self.check_attributes(alias)
-        facts = [fact for fact in self._asked.values() if not self._is_on_the_tape(fact)]
+        facts = [fact for fact in self._asked.values() if not self._is_recorded(fact)]
         with _torch.without_modes():
-            return Known(facts, names, self._tensors, kept)
+            return TensorGuards(facts, names, self._tensors, kept)
 
-    def _is_on_the_tape(self, fact: _Fact) -> bool:
+    def _is_recorded(self, fact: _Fact) -> bool:
         subject = fact.args[0]
         is_known = type(subject) is _Argument or self._recorder.known(subject) is not None
-        return is_known and fact.name in _ON_THE_TAPE
+        return is_known and fact.name in _RECORDED

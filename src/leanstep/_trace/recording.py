@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from leanstep import _nest
 
 
-class Layout:
+class TensorMeta:
     """What is known of a tensor without its values. Those that share memory share `storage`."""
 
     def __init__(self, tensor: Tensor, storage: int) -> None:
@@ -26,16 +26,16 @@ class Layout:
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
 
 
-class Slot:
+class Variable:
     """One value of a step: an argument, a tensor that outlives the call, or a call's result.
 
     Attributes:
-        layout: None for what only Python handles, such as a sparse gradient.
+        meta: None for what only Python handles, such as a sparse gradient.
         state: The tensor itself, if it outlives the call: a parameter, a buffer or a constant.
     """
 
-    def __init__(self, name: str, layout: Layout | None, state: Tensor | None = None) -> None:
-        self.name, self.layout, self.state = name, layout, state
+    def __init__(self, name: str, meta: TensorMeta | None, state: Tensor | None = None) -> None:
+        self.name, self.meta, self.state = name, meta, state
 
 
 class Kind(enum.Enum):
@@ -46,10 +46,10 @@ class Kind(enum.Enum):
 
 @dataclass(eq=False)
 class Call:
-    """`results = function(*args, **kwargs)`, with slots in place of tensors.
+    """`results = function(*args, **kwargs)`, with variables in place of tensors.
 
     Attributes:
-        results: A slot, None, or a nest of those.
+        results: A variable, None, or a nest of those.
         writes: The storages that an operator writes to.
         pinned: Whether it matters beyond its results, as a random draw or a write does.
     """
@@ -63,28 +63,32 @@ class Call:
     pinned: bool = True
 
     @functools.cached_property
-    def inputs(self) -> list[Slot]:
-        return slots_in((self.args, self.kwargs))
+    def inputs(self) -> list[Variable]:
+        return variables_in((self.args, self.kwargs))
 
     @property
-    def outputs(self) -> list[Slot]:
-        return [self.results] if type(self.results) is Slot else slots_in(self.results)
+    def outputs(self) -> list[Variable]:
+        return [self.results] if type(self.results) is Variable else variables_in(self.results)
 
 
 @dataclass
-class Tape:
-    """The calls that make `result`, a nest of slots.
+class Recording:
+    """The calls that make `result`, a nest of variables.
 
     Attributes:
         holders: The tensors whose `.grad` is set, which must therefore be objects of their own.
     """
 
-    arguments: list[Slot] = field(default_factory=list)
-    state: list[Slot] = field(default_factory=list)
+    arguments: list[Variable] = field(default_factory=list)
+    state: list[Variable] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     result: Any = None
-    holders: set[Slot] = field(default_factory=set)
+    holders: set[Variable] = field(default_factory=set)
 
 
-def slots_in(value: Any) -> list[Slot]:
-    return [leaf for leaf in _nest.leaves(value) if isinstance(leaf, Slot)]
+def storages_of(variables: Iterable[Variable]) -> list[int]:
+    return [var.meta.storage for var in variables if var.meta is not None]
+
+
+def variables_in(value: Any) -> list[Variable]:
+    return [leaf for leaf in _nest.leaves(value) if isinstance(leaf, Variable)]

@@ -9,11 +9,11 @@ from torch import nn
 
 from leanstep._torch import tracing
 from leanstep._trace.bytecode import Path
-from leanstep._trace.conditions import MISSING, Declared, PerThread
+from leanstep._trace.guards import MISSING, Declared, PerThread
 from leanstep._trace.source import is_machinery, is_native
 
 
-class Spaces:
+class Namespaces:
     """Finds an object's namespaces, and returns the same container for each one every time."""
 
     def __init__(self) -> None:

@@ -5,12 +5,12 @@ import gc
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from leanstep._trace.conditions import (
+from leanstep._trace.guards import (
     MISSING,
     Answer,
-    Conditions,
     Contents,
     Entry,
+    Guards,
     Members,
     assign,
     extent,
@@ -25,13 +25,13 @@ class Outcome(NamedTuple):
         unrepeatable: The names of what the body changes in ways that no assignment stands for.
     """
 
-    conditions: Conditions
+    guards: Guards
     assignments: list[Entry]
     skipped: set[str]
     unrepeatable: set[str]
 
 
-class Places:
+class StateSnapshot:
     """Remembers what each place held before the body could reach it."""
 
     def __init__(self) -> None:
@@ -156,8 +156,8 @@ class Places:
             if isinstance(entry.container, Contents) and entry.name in unread:
                 entries.pop(place, None)
                 skipped.add(entry.name)
-        conditions = Conditions([*entries.values(), *self._answers()], sized)
-        return Outcome(conditions, assignments, skipped, unrepeatable)
+        guards = Guards([*entries.values(), *self._answers()], sized)
+        return Outcome(guards, assignments, skipped, unrepeatable)
 
     def _answers(self) -> Iterator[Entry]:
         for question, name in self._questions.values():

@@ -18,7 +18,7 @@ from leanstep.distributed._tables import ShardedEmbedding, ShardedEmbeddingBag
 _DEALT_AT_ONCE = 2**20  # elements
 
 
-class Reading(NamedTuple):
+class LookupOptions(NamedTuple):
     """The options of one lookup. `mode` is None unless rows are pooled."""
 
     padding_idx: int | None = None
@@ -28,7 +28,7 @@ class Reading(NamedTuple):
     include_last_offset: bool = False
 
 
-class CutTable(ShardedEmbedding):
+class ShardedParameter(ShardedEmbedding):
     """Looks rows up in a shard of any shape, which other modules hold. No model lists this one.
 
     Attributes:
@@ -40,7 +40,7 @@ class CutTable(ShardedEmbedding):
         super().__init__(shape[0], shape[1:].numel(), device="meta")
         self.shape, self._name = shape, name
         self.holders: list[tuple[dict[str, Any], str]] = []
-        self._readers: dict[Reading, ShardedTable] = {}
+        self._readers: dict[LookupOptions, ShardedTable] = {}
         _serve_from(self, shard)
 
     def _caller(self) -> str:
@@ -59,21 +59,21 @@ class CutTable(ShardedEmbedding):
                 "pruning, a parametrization or functional_call. Write to it in place instead."
             )
 
-    def reader(self, reading: Reading) -> ShardedTable:
+    def reader(self, lookup: LookupOptions) -> ShardedTable:
         """Return a sharded module that looks rows up in this table, with some options."""
         self._check_shard(self._caller())
-        if reading == Reading():
+        if lookup == LookupOptions():
             return self
-        if reading not in self._readers:
-            options = reading._asdict()
+        if lookup not in self._readers:
+            options = lookup._asdict()
             cls: Any = ShardedEmbeddingBag
-            if reading.mode is None:
+            if lookup.mode is None:
                 cls = ShardedEmbedding
                 del options["mode"], options["include_last_offset"]
             reader = cls(*self.shape, **options, device="meta")
             reader._name = self._name
-            self._readers[reading] = _serve_from(reader, self.weight)
-        return self._readers[reading]
+            self._readers[lookup] = _serve_from(reader, self.weight)
+        return self._readers[lookup]
 
     def fetch(self, ids: Tensor) -> Tensor:
         """Return some rows of the whole table. Every rank must call this."""
@@ -82,20 +82,20 @@ class CutTable(ShardedEmbedding):
             return gather(self.weight, ids)
         return self.forward(ids).view(ids.shape + self.shape[1:])
 
-    def _serve(self, orders: _exchange.Orders) -> Tensor:
+    def _serve(self, incoming: _exchange.IncomingRequests) -> Tensor:
         if len(self.shape) == 2:
-            return super()._serve(orders)
-        return gather(self.weight, orders.ids).reshape(len(orders.ids), self.embedding_dim)
+            return super()._serve(incoming)
+        return gather(self.weight, incoming.ids).reshape(len(incoming.ids), self.embedding_dim)
 
 
 def _serve_from(table: ShardedTable, shard: nn.Parameter) -> ShardedTable:
-    table._parameters["weight"], table._was_given, table._has_met = shard, True, True
+    table._parameters["weight"], table._was_given, table._is_synchronized = shard, True, True
     table._mark()
     return table
 
 
 @torch.no_grad()
-def deal_first_ranks(caller: str, whole: Tensor, layout: Layout) -> Tensor:
+def scatter_from_rank_0(caller: str, whole: Tensor, layout: Layout) -> Tensor:
     """Return this rank's rows of rank 0's table. Every rank must call this."""
     shard = memory.zeros((layout.own_rows, *whole.shape[1:]), whole.dtype, whole.device)
     ranks, length = layout.ranks, max(1, _DEALT_AT_ONCE // layout.ranks // whole.shape[1:].numel())
@@ -110,7 +110,7 @@ def deal_first_ranks(caller: str, whole: Tensor, layout: Layout) -> Tensor:
 class StateDictHooks(NamedTuple):
     """Has a module's state dict say whose shard one of its parameters is, and take whole tables."""
 
-    table: CutTable
+    table: ShardedParameter
     name: str
 
     def after_saving(self, _: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
