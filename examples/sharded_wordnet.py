@@ -71,7 +71,7 @@ def train(args: argparse.Namespace) -> None:
     say(f"{corpus.rows:,} rows over {dist.get_world_size()} ranks")
 
     try:
-        progress = leanstep.distributed.load(args.checkpoint, model, optimizer)
+        progress = leanstep.load(args.checkpoint, model, optimizer)
     except FileNotFoundError:
         step = 0
     else:
@@ -92,7 +92,7 @@ def train(args: argparse.Namespace) -> None:
             step += 1
             if step % args.save_every == 0 or step == total:
                 progress = {"step": step, "scheduler": scheduler.state_dict()}
-                leanstep.distributed.save(args.checkpoint, model, optimizer, extra=progress)
+                leanstep.save(args.checkpoint, model, optimizer, extra=progress)
                 say(f"saved step {step} of {total}")
     say(f"held-out accuracy: {accuracy(model, corpus.held_out):.2f}%")
 

@@ -1,7 +1,7 @@
 """A program written against a release keeps working.
 
 tests/data/public-api.jsonl has a line for each signature that has been released. Add to it, and
-never take from it. A line that no longer holds on purpose is named in `BREAKS`.
+never take from it. A line that no longer holds on purpose is named in `BREAKS` or `MOVED`.
 """
 
 import inspect
@@ -23,6 +23,9 @@ BREAKS = {
     "leanstep.distributed.ShardedDynamicEmbedding": {"seed=0": "seed=None"},
     "leanstep.distributed.ShardedDynamicEmbeddingBag": {"seed=0": "seed=None"},
 }
+
+#: Released names that have gone, and the name that now does the same.
+MOVED = {"leanstep.distributed.load": "leanstep.load", "leanstep.distributed.save": "leanstep.save"}
 
 
 def public_things(module=leanstep):
@@ -73,6 +76,10 @@ def released():
     return [json.loads(line) for line in RELEASED.read_text().splitlines()]
 
 
+def resolve(name):
+    return pkgutil.resolve_name(MOVED.get(name, name))
+
+
 def after_breaks(name, words):
     return [BREAKS.get(name, {}).get(word, word) for word in words]
 
@@ -86,7 +93,7 @@ def test_no_released_name_or_argument_has_gone():
     broken = [
         (name, words)
         for name, words in released()
-        if not still_serves(after_breaks(name, words), describe(pkgutil.resolve_name(name)))
+        if not still_serves(after_breaks(name, words), describe(resolve(name)))
     ]
     assert not broken
 

@@ -22,10 +22,6 @@ from tests.distributed.models import Model, assert_identical, position, weights
 resource, fcntl = pytest.importorskip("resource"), pytest.importorskip("fcntl")
 
 
-def test_distributed_has_the_same_functions():
-    assert (leanstep.distributed.save, leanstep.distributed.load) == (leanstep.save, leanstep.load)
-
-
 @pytest.mark.parametrize("call", [leanstep.save, leanstep.load])
 def test_arguments_of_the_wrong_kind_are_named(tmp_path, call):
     model = torch.nn.Linear(2, 2)

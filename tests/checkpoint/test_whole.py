@@ -19,8 +19,9 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.nn.utils import parametrizations, prune
 
 import leanstep
+from leanstep import load, save
 from leanstep._checkpoint import manifest, tensors, writer
-from leanstep.distributed import ShardedEmbedding, _layout, load, parallelize, save
+from leanstep.distributed import ShardedEmbedding, _layout, parallelize
 from tests.distributed import models
 from tests.distributed.models import Model, assert_close, assert_identical, train, weights
 

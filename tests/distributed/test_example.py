@@ -48,7 +48,7 @@ def test_it_resumes_after_a_kill(ranks, tmp_path):
     states = []
     for name in ("killed", "undisturbed"):
         plain = wordnet.Classifier(corpus.rows, corpus.classes)
-        leanstep.distributed.load(tmp_path / name, plain)
+        leanstep.load(tmp_path / name, plain)
         states.append(plain.state_dict())
     assert_identical(*states)
     assert wordnet.accuracy(plain, corpus.train) > 2 * 100 / corpus.classes

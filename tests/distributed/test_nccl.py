@@ -10,7 +10,8 @@ from unittest import mock
 import pytest
 import torch
 
-from leanstep.distributed import ShardedEmbedding, _group, load, parallelize, save
+from leanstep import load, save
+from leanstep.distributed import ShardedEmbedding, _group, parallelize
 from tests.distributed import models
 from tests.distributed.models import Model, assert_close, assert_identical, train, weights
 from tests.distributed.ranks import Ranks

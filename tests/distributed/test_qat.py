@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from leanstep import qat
-from leanstep.distributed import load, parallelize, save
+from leanstep import load, qat, save
+from leanstep.distributed import parallelize
 from tests.distributed import models
 from tests.distributed.models import Model, assert_close, assert_identical, train, weights
 

@@ -12,7 +12,8 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
 import leanstep
-from leanstep.distributed import ShardedEmbedding, _group, load, parallelize, save
+from leanstep import load, save
+from leanstep.distributed import ShardedEmbedding, _group, parallelize
 from tests.distributed import models
 from tests.distributed.models import Model, assert_close, assert_identical, loss_of, train, weights
 from tests.distributed.test_parallelize import Branching, Reusing, gradients

@@ -217,9 +217,9 @@ def measure_memory(path, cls):
             table(torch.randint(rows, (500,))).sum().backward()
             optimizer.step()
         trained = kilobytes("VmHWM") - before
-        leanstep.distributed.save(path, table, optimizer)
+        leanstep.save(path, table, optimizer)
         optimizer = leanstep.optim.AdamW(table.parameters())
-        leanstep.distributed.load(path, table, optimizer)
+        leanstep.load(path, table, optimizer)
         whole = 3 * rows * 64 * 4 / 1024
         return trained / whole, (kilobytes("VmHWM") - before) / whole
 

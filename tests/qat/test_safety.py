@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from leanstep import distributed, qat
+import leanstep
+from leanstep import qat
 
 from .files import run
 from .models import Mixture, PreNorm, calibrated, distance, images, snapshot, summary
@@ -147,8 +148,8 @@ def test_a_saved_model_computes_what_it_did(name, tmp_path):
     torch.testing.assert_close(model.eval()(*saved["inputs"]), saved["outputs"])
     model.train()(*saved["inputs"])  # Training on doesn't wake the quantizers that it lacked.
     model.load_state_dict(saved["state"])
-    distributed.save(tmp_path, model)
-    distributed.load(tmp_path, again := fresh())
+    leanstep.save(tmp_path, model)
+    leanstep.load(tmp_path, again := fresh())
     torch.testing.assert_close(again.eval()(*saved["inputs"]), saved["outputs"])
 
 

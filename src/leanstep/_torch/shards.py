@@ -21,7 +21,7 @@ class _NoReplica:
     def __create_write_items__(self, *_: object) -> NoReturn:
         raise TypeError(
             "torch.distributed.checkpoint would take a sharded table's `weight` or state for a "
-            "replica, and keep only one rank's rows. Use leanstep.distributed.save and load."
+            "replica, and keep only one rank's rows. Use leanstep.save and load."
         )
 
     __create_chunk_list__ = __create_write_items__

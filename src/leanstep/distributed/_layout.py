@@ -39,7 +39,7 @@ class Layout(NamedTuple):
             raise RuntimeError(
                 f"{caller}: this table was made as rank {self.rank} of {self.ranks}, but this "
                 f"process is rank {rank} of {ranks}. Make it after init_process_group, and move it "
-                "between processes with leanstep.distributed.save and load."
+                "between processes with leanstep.save and load."
             )
 
     def own_part(self, shard: Tensor, blocks: Sequence[range]) -> Tensor:

@@ -254,7 +254,7 @@ def own_rows(caller: str, key: str, saved: Tensor, owner: Tensor | None, layout:
         raise ValueError(
             f"{caller}: '{key}' holds {len(saved)} rows, saved by rank {rank} of {ranks}. Rank "
             f"{layout.rank} of {layout.ranks} needs its own shard, or all {layout.rows} rows. Use "
-            "leanstep.distributed.save and load, which work at any number of ranks. The table was "
+            "leanstep.save and load, which work at any number of ranks. The table was "
             "not changed."
         )
     return saved[layout.rank :: layout.ranks].clone(memory_format=torch.contiguous_format)
