@@ -3,9 +3,7 @@
 import operator
 import pickle
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
-from types import CellType
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,13 +15,15 @@ MISSING = object()
 _ABSENT = (LookupError, ValueError, AttributeError)
 
 
-class Cell:
+class _View:
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+
+
+class Cell(_View):
     """A closure's variable, as a container."""
 
     source = "{owner}.cell_contents"
-
-    def __init__(self, owner: CellType) -> None:
-        self.owner = owner
 
     def __getitem__(self, _: str) -> Any:
         return self.owner.cell_contents
@@ -32,11 +32,8 @@ class Cell:
         self.owner.cell_contents = value
 
 
-class InContext:
+class InContext(_View):
     """A context variable, as a container."""
-
-    def __init__(self, owner: ContextVar[Any]) -> None:
-        self.owner = owner
 
     def __getitem__(self, _: str) -> Any:
         return self.owner.get(None)
@@ -45,11 +42,8 @@ class InContext:
         self.owner.set(value)
 
 
-class Attributes:
+class Attributes(_View):
     """Attributes that are in no `__dict__`, such as slots, as a container."""
-
-    def __init__(self, owner: Any) -> None:
-        self.owner = owner
 
     def __getitem__(self, name: str) -> Any:
         return getattr(self.owner, name)
@@ -90,11 +84,8 @@ class PerThread(Declared):
     """What a `threading.local` has for the thread that asks, as a container."""
 
 
-class Answer:
+class Answer(_View):
     """What a function returns, as a read-only container, which is compared by equality."""
-
-    def __init__(self, owner: Callable[[], Any]) -> None:
-        self.owner = owner
 
     def __getitem__(self, _: str) -> Any:
         return self.owner()
@@ -110,8 +101,6 @@ class _Identities(tuple[Any, ...]):
 
 class Contents(Answer):
     """All that a collection, an array or a random generator holds."""
-
-    owner: Any
 
     def __getitem__(self, _: str) -> Any:
         owner = self.owner

@@ -278,9 +278,7 @@ def _read_matrix(
 
 def _functional(ids: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
     """Serve `F.embedding` or `F.embedding_bag`, which hand on all their options, by name."""
-    lookup = LookupOptions(
-        **{name: options[name] for name in LookupOptions._fields if name in options}
-    )
+    lookup = LookupOptions(**{k: v for k, v in options.items() if k in LookupOptions._fields})
     bags = [options[name] for name in ("offsets", "per_sample_weights") if name in options]
     return _read_matrix(weight, lookup, options["scale_grad_by_freq"], ids, *bags)
 

@@ -28,9 +28,6 @@ _ENTRY, _SPAN = tl.constexpr(layout.ENTRY.itemsize // 8), tl.constexpr(layout.SP
 _END, _A, _B, _MOMENTUM, _ROOT = map(_word, ("end", "a", "b", "momentum", "root"))
 _BLOCK, _NODES = tl.constexpr(layout.BLOCK), tl.constexpr(layout.NODES)
 
-#: How many words `describe` returns.
-WORDS = 7
-
 
 class _Mirror:
     """A copy of a history's entries and blocks, of which a step changes only a few."""
