@@ -54,9 +54,8 @@ def listed_rows(
     """Return the gradient of a lookup in a table as 1-d ids, less the padding, and their rows."""
     if ids.dim() != 1:
         ids, values = ids.reshape(-1), values.reshape(ids.numel(), *shape[1:])
-    if padding is not None:
-        kept = (ids != padding).nonzero()[:, 0]
-        ids, values = ids[kept], values[kept]
+    if padding is not None and len(kept := (ids != padding).nonzero()[:, 0]) < len(ids):
+        ids, values = ids[kept], values.index_select(0, kept)
     return ids, values
 
 

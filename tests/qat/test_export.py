@@ -94,7 +94,7 @@ def test_a_trained_model_with_frozen_ranges_matches_its_file(config, file):
 def test_signed_weights_are_the_same_weights(file):
     x = images()
     model = calibrated(randomise_norms(Net()), x)
-    qat.export_onnx(model, (x,), file, signed_weights=True)
+    qat.export_onnx(model, (x,), file, target="vnni")
     assert {weight.dtype.name for weight in stored(file, "integers")} == {"int8"}
     assert distance(run(file, x, fuse=False)[0], model(x)) < 0.002
 
@@ -348,5 +348,6 @@ def test_an_outlier_does_not_spoil_a_layer_that_takes_floats(group_size, file):
     plain, x = nn.Linear(80, 8), torch.randn(8, 80)
     x[:, ::16], plain.weight.data[:, ::16] = 1000, 0
     config = qat.qconfig(activations=None, group_size=group_size)
-    qat.export_onnx(calibrated(copy.deepcopy(plain), x, config=config), (x,), file)
+    report = qat.export_onnx(calibrated(copy.deepcopy(plain), x, config=config), (x,), file)
+    assert report.integer_ops == {"MatMulNBits": 1}  # The weights stay integers in memory.
     assert distance(run(file, x)[0], plain(x)) < 0.02

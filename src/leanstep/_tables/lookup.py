@@ -114,8 +114,9 @@ class _Lookup(torch.autograd.Function):
         param, ids, padding = ctx.lookup
         if type(grad) is not Tensor or grad.is_sparse:
             ids, grad = _through_another_lookup(ids, grad)
-        ids, grad = listed_rows(ids, grad, param.shape, padding)
-        return _gradient(ctx, param, ids, grad, copy=True), None, None, None
+        listed, grad = listed_rows(ids, grad, param.shape, padding)
+        is_copy = listed.numel() < ids.numel()
+        return _gradient(ctx, param, listed, grad, copy=not is_copy), None, None, None
 
 
 def _through_another_lookup(ids: Tensor, grad: Tensor) -> RowGradient:
@@ -367,6 +368,25 @@ def _index(param: Tensor, indices: list[Tensor | None]) -> Tensor | None:
     return None if table is None else look_up(param, table, wrapped(ids, len(param)))
 
 
+def _renorm(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Apply `max_norm` to all the rows at once. Torch makes three calls for each."""
+    weight, ids, most, order = args
+    table = _table_to_read(weight, ids)
+    if table is None or table.index or table.dtype not in (torch.float32, torch.float64):
+        return NotImplemented
+    if weight.dim() != 2 or not ids.is_cpu or not ids.numel() or ids.min() < 0:
+        return NotImplemented
+    groups = table.backend.group("max_norm", [ids.reshape(-1)], [len(weight)])
+    rows = table.read(ids := groups.ids())
+    norms = torch.linalg.vector_norm(rows, order, 1).double()
+    if len(long := (norms > most).nonzero()[:, 0]):
+        scales = (most / (norms[long] + 1e-7)).to(rows.dtype)
+        Weight._run(
+            aten.index_copy_.default, (weight, 0, ids[long], rows[long] * scales[:, None]), {}
+        )
+    return weight
+
+
 def _intercept(operator: Any, kernel: Callable[..., Any]) -> None:
     @_torch.never_compiled
     def serve(*args: Any) -> Any:
@@ -389,6 +409,7 @@ def _intercept(operator: Any, kernel: Callable[..., Any]) -> None:
     EARLY_KERNELS.impl(operator, serve, _torch.WRAPPER_KEY)
 
 
+Weight._shortcuts[aten.embedding_renorm_.default] = _renorm
 _intercept(aten.embedding.default, _embedding)
 _intercept(aten.embedding_bag.padding_idx, _embedding_bag)
 _intercept(aten.index_select.default, _index_select)

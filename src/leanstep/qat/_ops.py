@@ -54,6 +54,7 @@ _KINDS = {
     for owner in ((F,) if kind in (Kind.LOOKUP, Kind.NORM) else (F, torch, Tensor))
     if hasattr(owner, name)
 }
+_SPELLINGS = {func: func.__name__ for func in _KINDS}  # Dynamo can't read a builtin's name.
 _NUMPY_NAMES = {"dim": "axis", "keepdim": "keepdims"}  # Torch takes these too.
 _SIGNATURES = {f: inspect.signature(f) for f in (F.embedding, F.embedding_bag, F.batch_norm)}
 
@@ -67,7 +68,7 @@ class Call(NamedTuple):
 
     @property
     def name(self) -> str:
-        return getattr(self.func, "__name__", "function")
+        return _SPELLINGS.get(self.func) or getattr(self.func, "__name__", "function")
 
     def run(self) -> Any:
         return self.func(*self.args, **self.kwargs)
@@ -183,6 +184,14 @@ def is_global_pool(call: Call) -> bool:
     return "adaptive" in call.name and batched and set(_listed(call.get(1, "output_size"))) == {1}
 
 
+def grouped_operands(call: Call) -> tuple[Tensor, Tensor, Tensor] | None:
+    """Return the rows, the matrices and the runs' ends of a mixture of experts' grouped product."""
+    if call.name.partition(".")[0].strip("_") not in ("grouped_mm", "grouped_mm_fallback"):
+        return None
+    given = tensors((call.args, call.kwargs))
+    return (given[0], given[1], given[2]) if [x.dim() for x in given] == [2, 3, 1] else None
+
+
 def multiply_adds(call: Call, kind: Kind, output: Tensor) -> int:
     """Count the multiply-adds of a convolution, a matrix product or an attention; else 0."""
     if kind in (Kind.CONV, Kind.LINEAR, Kind.TRANSPOSED_CONV):
@@ -194,6 +203,8 @@ def multiply_adds(call: Call, kind: Kind, output: Tensor) -> int:
     given = tensors((call.args, call.kwargs))
     if call.name in ("mm", "bmm", "matmul", "__matmul__", "addmm", "baddbmm"):
         return output.numel() * given[-2].shape[-1]
+    if grouped := grouped_operands(call):
+        return output.numel() * grouped[0].shape[-1]
     if call.name == "scaled_dot_product_attention":
         query, key = call.get(0, "query"), call.get(1, "key")
         return (query.numel() + output.numel()) * key.shape[-2]

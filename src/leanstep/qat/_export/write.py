@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 import torch
 
 from leanstep.qat._export.axes import Axes, Feed, name_symbols
+from leanstep.qat._export.gains import fold_gains
 from leanstep.qat._export.lower import Lowered
 from leanstep.qat._export.lower_layers import OPSET
 from leanstep.qat._export.names import rename_ends
+from leanstep.qat._export.twins import choose
 
 # Protocol Buffers' limit is 2 GiB, and the graph needs some of that.
 _LARGEST_INLINE_WEIGHTS = 2**31 - 2**26
@@ -43,26 +45,42 @@ class Layout(NamedTuple):
         names: Those of its inputs, and then of its outputs.
         limits: For an input and an axis, the size from which the file fails.
         weights: The name of the file beside it, for weights that are too large to be in it.
+        external: Whether the weights go there whatever their size.
     """
 
     names: list[str]
     limits: Mapping[tuple[str, int], int]
     weights: str
+    external: bool = False
+
+
+def write_float(model: Any, names: list[str], file: Path) -> None:
+    """Save an optimized model as it is without quantization. This changes the model."""
+    from onnxscript import ir
+
+    choose(model, floats=True)
+    rename_ends(model.graph, names)
+    _forget_inner_shapes(model.graph)
+    ir.save(model, file, format="protobuf", external_data=f"{file.name}.data")
 
 
 def write(model: Any, lowered: Lowered, layout: Layout, file: Path) -> None:
-    """Optimize an exported model, in place, and save it."""
-    from onnxscript import ir, optimizer
+    """Save an optimized model in its quantized form. This changes the model."""
+    from onnxscript import ir
 
     from leanstep.qat._export.guards import add_guards
 
-    optimizer.optimize_ir(model, should_fold=_may_fold)
-    graph = model.graph
+    choose(model, floats=False)
+    fold_gains(model, {f"q.{own['gain']}" for own in lowered.q.groups.values() if "gain" in own})
+    graph, target = model.graph, lowered.target
     _pack_nibbles(graph, {f"q.{name}" for name in lowered.q.nibbles})
-    if not lowered.target.symmetric:
+    if not target.symmetric:
         _keep_float_layers(graph)
+    if target.onnx_runtime:
+        _transpose_tied_weights(graph)
+        _keep_integer_products(graph)
     rename_ends(graph, layout.names)
-    add_guards(graph, lowered.target, layout.limits)
+    add_guards(graph, target, layout.limits)
     for node in graph.all_nodes():
         node.metadata_props.clear()  # Stack traces: bulky, and full of the author's paths.
     for value in itertools.chain(graph.inputs, graph.outputs, graph.initializers.values()):
@@ -70,7 +88,7 @@ def write(model: Any, lowered: Lowered, layout: Layout, file: Path) -> None:
     graph.metadata_props.clear()
     _forget_inner_shapes(graph)
     size = sum(v.const_value.nbytes for v in graph.initializers.values() if v.const_value)
-    data = layout.weights if size > _LARGEST_INLINE_WEIGHTS else None
+    data = layout.weights if layout.external or size > _LARGEST_INLINE_WEIGHTS else None
     ir.save(model, file, format="protobuf", external_data=data)
 
 
@@ -102,11 +120,25 @@ def _program(lowered: Lowered, feed: Feed, axes: Axes, batched: list[bool]) -> A
     return program
 
 
-def _may_fold(node: Any) -> bool | None:
-    """Keep the optimizer from turning our integers back into floats, or copying our constants."""
-    stored = (x.name for x in node.inputs if x is not None and x.is_initializer())
-    noisy = node.op_type == "Split"  # It can't fold one, and logs a warning for each that it tries.
-    return False if noisy or any(name.startswith("q.") for name in stored) else None
+def _transpose_tied_weights(graph: Any) -> None:
+    """Have ONNX Runtime transpose a table for the layer that it is tied to, as it loads the file.
+
+    Its Gemm would otherwise do that in memory which it never gives back.
+    """
+    from onnxscript import ir
+
+    for node in [n for n in graph if n.op_type == "Gemm" and n.attributes.get_int("transB", 0)]:
+        if (source := node.inputs[1].producer()) is None or source.op_type != "DequantizeLinear":
+            continue
+        integers, *grid = source.inputs
+        if any(user.op_type == "Gather" for user in integers.consumers()):
+            turned = ir.node("Transpose", [integers])
+            weight = ir.node("DequantizeLinear", [*turned.outputs, *grid], {"axis": 1})
+            graph.insert_before(node, [turned, weight])
+            node.replace_input_with(1, weight.outputs[0])
+            del node.attributes["transB"]
+            if not source.outputs[0].uses():
+                graph.remove(source, safe=True)
 
 
 def _keep_float_layers(graph: Any) -> None:
@@ -115,14 +147,31 @@ def _keep_float_layers(graph: Any) -> None:
     Otherwise ONNX Runtime and OpenVINO make an integer kernel of that layer, even by rounding a
     float weight. That isn't what was simulated, and its int8 weights saturate without VNNI.
     """
-    from onnxscript import ir
-
     for node in list(graph):
         if node.op_type in _LAYERS and _on_grid(node.inputs[0]) and not _on_grid(node.inputs[1]):
-            least = ir.node("Constant", [], {"value_float": -math.inf})
-            copy = ir.node("Max", [node.inputs[0], least.outputs[0]])  # They see through Identity.
-            graph.insert_before(node, [least, copy])
-            node.replace_input_with(0, copy.outputs[0])
+            _copy_input(graph, node)
+
+
+def _keep_integer_products(graph: Any) -> None:
+    """Put a copy between an integer product and a ReLU whose result stays in float.
+
+    ONNX Runtime takes that ReLU for part of the product, and then runs both in float.
+    """
+    for node in list(graph):
+        product = node.inputs[0].producer() if node.op_type in ("Relu", "Clip") else None
+        if product is not None and product.op_type == "Gemm" and _on_grid(product.inputs[0]):
+            users = {user.op_type for user in node.outputs[0].consumers()}
+            if users != {"QuantizeLinear"} or node.outputs[0].is_graph_output():
+                _copy_input(graph, node)
+
+
+def _copy_input(graph: Any, node: Any) -> None:
+    from onnxscript import ir
+
+    least = ir.node("Constant", [], {"value_float": -math.inf})
+    copy = ir.node("Max", [node.inputs[0], least.outputs[0]])  # Runtimes see through Identity.
+    graph.insert_before(node, [least, copy])
+    node.replace_input_with(0, copy.outputs[0])
 
 
 def _on_grid(value: Any) -> bool:
