@@ -25,6 +25,11 @@ next_node: Callable[[], int] = private("torch._C._autograd._get_sequence_nr")
 retains_graph: Callable[[], bool] = private("torch._C._autograd._get_current_graph_task_keep_graph")
 
 
+def in_backward() -> bool:
+    """Tell whether autograd is running us, as it does when it recomputes a checkpoint."""
+    return current_backward() != -1
+
+
 def running_node_number() -> int | None:
     return None if (node := running_node()) is None else node._sequence_nr()
 
@@ -70,7 +75,7 @@ def saving_hook() -> object:
 
 def is_recomputing() -> bool:
     """Tell whether activation checkpointing is repeating a call that had gradients on."""
-    return current_backward() != -1 and saving_hook() is not None
+    return in_backward() and saving_hook() is not None
 
 
 def inside_function() -> bool:

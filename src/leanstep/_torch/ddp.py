@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parallel.distributed import _find_tensors
 
-from leanstep._torch.autograd import current_backward
+from leanstep._torch.autograd import in_backward
 from leanstep._torch.modes import never_compiled
 
 _IGNORED = "_ddp_params_and_buffers_to_ignore"
@@ -68,7 +68,7 @@ def forget_graph(wrapper: nn.Module) -> None:
 
 def require_reduced(wrapper: nn.Module | None) -> None:
     """Raise now, as DDP would at its next call, if it still waits for some gradients."""
-    if isinstance(wrapper, DistributedDataParallel) and current_backward() < 0:
+    if isinstance(wrapper, DistributedDataParallel) and not in_backward():
         wrapper._check_reducer_finalized()
 
 

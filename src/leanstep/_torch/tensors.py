@@ -33,8 +33,10 @@ lazy_copy: Callable[[Tensor], Tensor] = private("torch._lazy_clone")
 #: Returns this rank's part of a DTensor. The public `to_local` goes through autograd.
 local_part: Callable[[Tensor], Tensor] = attrgetter("_local_tensor")
 
-#: Counts the writes to a tensor that autograd knows of.
-version_of: Callable[[Tensor], int] = attrgetter("_version")
+
+def version_of(tensor: Tensor) -> int:
+    """Count the writes to a tensor, those made through any view of it included."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def storage_of(tensor: Tensor) -> int:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from leanstep.qat._nested import map_tensors, tensors
+from leanstep._nest import tensors, transform
 from leanstep.qat._objects import Opened, copy_objects
 from leanstep.qat._simulate.observers import Observer
 from leanstep.qat._simulate.session import Session, evaluating
@@ -21,7 +21,7 @@ class Example(NamedTuple):
     kwargs: dict[str, Any]
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Example":
-        return map_tensors(function, self)
+        return transform(self, lambda x: function(x) if isinstance(x, Tensor) else x, loose=True)
 
     def copy(self, caller: str) -> "Example":
         """Return arguments that a model may write to."""

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from leanstep.qat._nested import leaves, tensors
-from leanstep.qat._torch import version
+from leanstep._nest import named_leaves, tensors
+from leanstep._torch import version_of
 
 # These are part of the program, not of its data, and a model may well compare them by identity.
 _CODE = (nn.Module, type, ModuleType, FunctionType, BuiltinFunctionType, MethodType)
@@ -34,7 +34,7 @@ def hides_tensors(value: object) -> bool:
 
 def _attributes(value: object, path: str, seen: set[int]) -> Iterator[tuple[str, object]]:
     """Find what containers and the attributes of objects hold, with the path to each."""
-    for name, leaf in leaves(value, path):
+    for name, leaf in named_leaves(value, path):
         if isinstance(leaf, (Tensor, *_CODE)) or not hasattr(leaf, "__dict__"):
             yield name, leaf
         elif id(leaf) not in seen:
@@ -56,7 +56,7 @@ class Opened(dict[str, Tensor]):
     @classmethod
     def of(cls, name: str, value: object) -> object:
         """Return the value itself, unless it is an object with all its tensors in attributes."""
-        if callable(value) or [leaf is value for _, leaf in leaves(value)] != [True]:
+        if callable(value) or [leaf is value for _, leaf in named_leaves(value)] != [True]:
             return value
         held = {path: x for path, x in _attributes(value, "", set()) if isinstance(x, Tensor)}
         ids = {id(x) for x in _within(value) if isinstance(x, Tensor)}
@@ -73,7 +73,7 @@ class Opened(dict[str, Tensor]):
         """Return the object, and a function that gives those of its tensors that have changed."""
         value = self.build(self)
         before = dict(_attributes(value, "", set()))
-        versions = {path: version(x) for path, x in self.items()}
+        versions = {path: version_of(x) for path, x in self.items()}
 
         def changed() -> dict[str, Tensor]:
             after: dict[str, Any] = dict(_attributes(value, "", set()))
@@ -88,7 +88,7 @@ class Opened(dict[str, Tensor]):
             return {
                 path: after[path]
                 for path, x in self.items()
-                if after[path] is not x or version(x) != versions[path]
+                if after[path] is not x or version_of(x) != versions[path]
             }
 
         return value, changed

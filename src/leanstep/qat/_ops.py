@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from leanstep.qat._nested import tensors
+from leanstep._nest import tensors
 from leanstep.qat._simulate.grid import Bounds
 
 

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from leanstep._nest import tensors
 from leanstep.qat._calibrate.forms import list_layers
 from leanstep.qat._calibrate.harm import Trials, without_ranges
 from leanstep.qat._calibrate.search import Search
 from leanstep.qat._example import Example, as_example, run, serving
-from leanstep.qat._nested import tensors
 from leanstep.qat._place.plan import Plan
 from leanstep.qat._place.survey import Findings, Survey
 from leanstep.qat._simulate.fake_quant import FakeQuantize

@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
+from leanstep._nest import named_tensors, tensors
 from leanstep.qat._example import Example, run
-from leanstep.qat._nested import named_tensors, tensors
 from leanstep.qat._place.plan import Plan
 from leanstep.qat._simulate.fake_quant import FakeQuantize
 from leanstep.qat._simulate.forward import Reading

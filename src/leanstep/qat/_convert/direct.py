@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from leanstep._torch import without_modes
 from leanstep.qat._convert.rows import IntegerRows
-from leanstep.qat._torch import unobserved
 
 
 def direct_forward(module: nn.Module) -> Callable[..., Tensor] | None:
@@ -24,7 +24,7 @@ def direct_forward(module: nn.Module) -> Callable[..., Tensor] | None:
 def _embed(module: Any, input: Tensor) -> Tensor:
     if is_compiling():
         return nn.Embedding.forward(module, input)
-    with unobserved():
+    with without_modes():
         return module._parameters["weight"].rows_at(input)
 
 
@@ -33,7 +33,7 @@ def _pool(
 ) -> Tensor:
     is_plain = per_sample_weights is None and module.padding_idx is None and module.mode != "max"
     if is_plain and not is_compiling():
-        with unobserved():
+        with without_modes():
             table, is_mean = module._parameters["weight"], module.mode == "mean"
             if not table.is_cpu or input.is_nested or not input.numel():
                 pass

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from leanstep._torch import never_compiled
 from leanstep.qat._convert.direct import direct_forward
 from leanstep.qat._convert.encode import Modules, rounds_weights, stored_weight
 from leanstep.qat._convert.serve import Constants, Serving
@@ -15,7 +16,6 @@ from leanstep.qat._place.plan import Key, Plan, Site, in_use
 from leanstep.qat._simulate.fake_quant import FakeQuantize
 from leanstep.qat._simulate.forward import Forward
 from leanstep.qat._simulate.session import ModuleCall, active_session
-from leanstep.qat._torch import all_or_none_compiled
 
 
 class Conversion:
@@ -106,7 +106,7 @@ class Served:
             return session.visit(self.name, self.module, forward)
         return self._start(forward)
 
-    @all_or_none_compiled  # A frame that resumes after a graph break would miss its places.
+    @never_compiled  # A frame that resumes after a graph break would miss its places.
     def _start(self, forward: ModuleCall) -> Any:
         session = Serving(self.conversion.plan, self.conversion.constants)
         with session.running():

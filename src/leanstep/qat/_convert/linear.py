@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from leanstep._torch.quantizing import int8_product
 from leanstep.qat._convert.matrix import IntegerMatrix
 from leanstep.qat._place.plan import Site
 from leanstep.qat._simulate.grid import Grid, cover
 from leanstep.qat._simulate.smoothing import token_peaks
-from leanstep.qat._torch import int8_product
 
 # On other processors torch multiplies int8 matrices in a plain loop, which is slower than floats.
 _HAS_VNNI = bool(torch.cpu.get_capabilities().get("avx512_vnni"))

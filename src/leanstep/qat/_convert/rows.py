@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from leanstep._torch.quantizing import assert_true, is_plain_memory
 from leanstep.qat._convert import nibbles
 from leanstep.qat._convert.weight import BagOptions, IntegerWeight, Layout, aten
 from leanstep.qat._simulate.tables import Rows, pack, unpack
-from leanstep.qat._torch import is_plain_memory
 
 ROWS_AT_ONCE = 2**14
 
@@ -54,7 +54,7 @@ class IntegerRows(IntegerWeight):
         ):  # It has a gradient.
             return super()._pool(func, ids, offsets, *options)
         offsets = offsets[:-1] if include_last_offset else offsets
-        torch._assert_async(~offsets[:1].any(), "embedding_bag: the first offset must be 0")
+        assert_true(~offsets[:1].any(), "embedding_bag: the first offset must be 0")
         if padding >= 0:
             weights = ids != padding if weights is None else weights * (ids != padding)
         return self.pool(ids, offsets, mode == 1, weights), *(ids.new_empty(0) for _ in range(3))

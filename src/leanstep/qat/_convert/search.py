@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from leanstep._jit import Kernel, prefetch, struct, view
-from leanstep.qat._torch import is_plain_memory
+from leanstep._torch.quantizing import is_plain_memory
 
 _SPREAD = 0x9E3779B97F4A7C15 - 2**64  # 2^64 over the golden ratio. Saved keys depend on it.
 _AHEAD = 16  # How many ids ahead keys are fetched.

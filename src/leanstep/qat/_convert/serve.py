@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from leanstep._torch.quantizing import run_while_tracing, traced_frame
 from leanstep.qat._convert.linear import integer_linear, multiplies_integers
 from leanstep.qat._convert.matrix import IntegerMatrix
 from leanstep.qat._convert.weight import IntegerWeight
@@ -15,7 +16,6 @@ from leanstep.qat._simulate.fake_quant import FakeQuantize
 from leanstep.qat._simulate.fold import bias_rounding
 from leanstep.qat._simulate.forward import Simulation, _shift_bias
 from leanstep.qat._simulate.grid import Grid
-from leanstep.qat._torch import run_while_tracing, traced_frame
 
 
 class Constants(NamedTuple):

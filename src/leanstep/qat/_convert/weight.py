@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from leanstep._torch import no_torch_function
+
 aten = torch.ops.aten
 
 
@@ -47,7 +49,7 @@ class IntegerWeight(Tensor):
 
     parts: ClassVar[tuple[str, ...]]
     layout_: Layout
-    __torch_function__: Any = torch._C._disabled_torch_function_impl
+    __torch_function__: Any = no_torch_function
 
     def __new__(
         cls, stored: dict[str, Tensor], shape: Any, dtype: torch.dtype, layout: Layout

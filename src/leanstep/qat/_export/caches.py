@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from torch import nn
 
+from leanstep._nest import named_leaves
 from leanstep.qat._example import Example
 from leanstep.qat._export.axes import Axes, Feed, Place, resized
-from leanstep.qat._nested import leaves
 from leanstep.qat._objects import Opened, hides_tensors
 
 _NAMES = ("past_length", "length", "total_length", "batch")
@@ -22,8 +22,8 @@ def open_objects(model: nn.Module, example: Example) -> Example:
 
 def check_filled(example: Example, outputs: object) -> None:
     """Refuse an empty cache, which shows no tensors to make inputs of."""
-    given = {type(leaf) for _, leaf in leaves(example)}
-    for _, leaf in leaves(outputs):
+    given = {type(leaf) for _, leaf in named_leaves(example)}
+    for _, leaf in named_leaves(outputs):
         if type(leaf) in given and not callable(leaf) and hides_tensors(leaf):
             raise ValueError(
                 f"export_onnx: the example's {type(leaf).__name__} is empty. Pass one that the "

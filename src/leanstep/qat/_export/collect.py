@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from leanstep._nest import tensors
 from leanstep.qat._export.lower_blocks import needs_remainder
 from leanstep.qat._export.names import free_name
-from leanstep.qat._nested import tensors
 from leanstep.qat._ops import Call, Kind
 from leanstep.qat._place.plan import Key, Site, in_use
 from leanstep.qat._place.survey import OUTLIERS, Findings, Survey

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from leanstep._nest import named_tensors, tensors
 from leanstep.qat._calibrate.harm import Trials, relative_error, without_ranges
 from leanstep.qat._example import Example, Inputs, as_example, run, serving
 from leanstep.qat._export import advice, runtime, sizes
@@ -26,7 +27,6 @@ from leanstep.qat._export.probe import Probe
 from leanstep.qat._export.publish import publish, weights_name
 from leanstep.qat._export.report import ExportReport
 from leanstep.qat._export.write import Layout, trace, write, write_float
-from leanstep.qat._nested import named_tensors, tensors
 from leanstep.qat._objects import Opened
 from leanstep.qat._place.plan import Plan, in_use
 from leanstep.qat._place.survey import Findings

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from leanstep._nest import tensors
+from leanstep._torch import version_of
 from leanstep.qat._example import Example
 from leanstep.qat._export.collect import Constants
 from leanstep.qat._export.float32 import WithoutAutocast
@@ -34,7 +36,6 @@ from leanstep.qat._export.lower_tables import (
     tied_rows,
 )
 from leanstep.qat._export.twins import either
-from leanstep.qat._nested import tensors
 from leanstep.qat._objects import copy_objects
 from leanstep.qat._ops import Call, Kind, grouped_operands, is_global_pool
 from leanstep.qat._place.plan import Key, Plan, Site, in_use
@@ -42,7 +43,6 @@ from leanstep.qat._simulate.fake_quant import FakeQuantize
 from leanstep.qat._simulate.session import ModuleCall, Session
 from leanstep.qat._simulate.tables import Rows, is_keyed, unpack
 from leanstep.qat._targets import Target
-from leanstep.qat._torch import version
 
 
 class Lowered(nn.Module):
@@ -192,7 +192,7 @@ class _Lowering(Session):
         return run_exactly(call) if self._placing else call.run()
 
     def _on_grid(self, x: Tensor, quantize: FakeQuantize) -> Tensor:
-        self._grids[id(x)] = x, version(x), quantize
+        self._grids[id(x)] = x, version_of(x), quantize
         return x
 
     def _round_trip(self, x: Tensor, quantize: FakeQuantize, *, clip: bool = True) -> Tensor:
@@ -214,7 +214,7 @@ class _Lowering(Session):
 
     def _move(self, call: Call) -> Tensor:
         known, output = self._grids.get(id(call.input)), call.run()
-        if known is None or output is call.input or known[1] != version(call.input):
+        if known is None or output is call.input or known[1] != version_of(call.input):
             return output
         if call.name in ("contiguous", "clone") or call.name.startswith("dropout"):
             return self._on_grid(output, known[2])

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from leanstep._nest import named_leaves, named_tensors
 from leanstep.qat._example import Example
-from leanstep.qat._nested import leaves, named_tensors
 from leanstep.qat._objects import hides_tensors
 
 
@@ -15,7 +15,7 @@ def name_inputs(model: nn.Module, example: Example) -> dict[str, Tensor]:
     """Name each tensor after its parameter of `forward`, and its place within that argument."""
     arguments = inspect.signature(model.forward).bind_partial(*example.args).arguments
     arguments |= example.kwargs
-    for path, leaf in leaves(arguments):
+    for path, leaf in named_leaves(arguments):
         if not callable(leaf) and hides_tensors(leaf):
             raise TypeError(
                 f"export_onnx: the argument {path} is a {type(leaf).__name__}, whose tensors would "

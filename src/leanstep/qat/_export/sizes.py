@@ -11,13 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from leanstep._torch.quantizing import size_assumptions
 from leanstep.qat._calibrate.harm import relative_error
 from leanstep.qat._export.axes import FIXED_BATCH, Axes, Feed, Place, cannot_vary, resized
 from leanstep.qat._export.runtime import OnnxRuntime, Runner
 from leanstep.qat._ops import Call, Kind
 from leanstep.qat._place.plan import Key
 from leanstep.qat._simulate.forward import Reading
-from leanstep.qat._torch import size_assumptions
 
 Simulate = Callable[[Feed], list[Tensor]]
 Resize = Callable[[Feed, list[Place], int], Feed]

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from leanstep._torch.quantizing import BatchNorm
 from leanstep.qat._ops import Kind
 from leanstep.qat._simulate.branches import Line
 from leanstep.qat._simulate.fake_quant import DynamicFakeQuantize, FakeQuantize
 from leanstep.qat._simulate.smoothing import SmoothedInput
 from leanstep.qat._simulate.state import Quantizer
 from leanstep.qat._simulate.tables import RowFakeQuantize
-from leanstep.qat._torch import BatchNorm
 
 SomeQuantizer = TypeVar("SomeQuantizer", bound=Quantizer)
 

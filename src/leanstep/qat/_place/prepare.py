@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from leanstep._torch.quantizing import BatchNorm
 from leanstep.qat._example import Example, Inputs, as_example
 from leanstep.qat._place.placement import Placement
 from leanstep.qat._place.plan import Plan
@@ -24,7 +25,6 @@ from leanstep.qat._simulate.config import (
 from leanstep.qat._simulate.forward import Forward
 from leanstep.qat._simulate.fused import FusedConv
 from leanstep.qat._simulate.state import AddedState, NormSwitch
-from leanstep.qat._torch import BatchNorm
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -7,15 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from leanstep._nest import tensors
+from leanstep._torch import version_of
+from leanstep._torch.quantizing import BatchNorm, base_of
 from leanstep.qat._example import Example, run, serving
-from leanstep.qat._nested import tensors
 from leanstep.qat._ops import Call, Kind, multiply_adds
 from leanstep.qat._place.plan import Key, Origin, Plan
 from leanstep.qat._place.survey import magnitudes
 from leanstep.qat._simulate.branches import calling_frame, line_of
 from leanstep.qat._simulate.session import Session
 from leanstep.qat._simulate.tables import is_collection, is_keyed, is_sharded
-from leanstep.qat._torch import BatchNorm, base_of, version
 
 LAYERS: dict[Kind, tuple[type[nn.Module], ...]] = {
     Kind.CONV: (nn.Conv1d, nn.Conv2d, nn.Conv3d),
@@ -146,14 +147,14 @@ class _Tracer(Session):
         if outputs and (varies or node.own) and not outputs[0].is_nested:
             node.rank, node.multiply_adds = outputs[0].dim(), multiply_adds(spelt, kind, outputs[0])
         for output in outputs:
-            self.makers[output], self._versions[output] = node, version(output)
+            self.makers[output], self._versions[output] = node, version_of(output)
             if varies:
                 self._from_inputs[output] = True
         self.nodes.append(node)
         return result
 
     def _maker(self, x: Tensor) -> Node | None:
-        return self.makers[x] if self._versions.get(x) == version(x) else None
+        return self.makers[x] if self._versions.get(x) == version_of(x) else None
 
     def _find_layer(self, node: Node, call: Call) -> None:
         """Work out whether a call is a layer that can be quantized, and on which weights."""

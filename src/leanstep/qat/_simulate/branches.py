@@ -5,10 +5,12 @@ before it, and the range found there would then clip the real sum.
 """
 
 import dis
-import inspect
+import itertools
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import NamedTuple
+
+from leanstep._frames import frames, module_of
 
 # Frames of these lie between a model's own line and the session that sees its call.
 _RELAYS = ("torch.overrides", "torch._tensor", "torch.nn.functional", "torch._jit_internal")
@@ -24,15 +26,12 @@ class Line(NamedTuple):
 
 def calling_frame(innermost: FrameType | None = None) -> FrameType:
     """Return the frame that called the torch function which a session is handling."""
-    frame = innermost or inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "__torch_function__":
-        frame = frame.f_back
-    while frame is not None and (
-        frame.f_code.co_name == "__torch_function__" or frame.f_globals.get("__name__") in _RELAYS
-    ):
-        frame = frame.f_back
-    assert frame is not None
-    return frame
+    outward = itertools.dropwhile(lambda frame: not _is_handler(frame), frames(innermost))
+    return next(f for f in outward if not _is_handler(f) and module_of(f) not in _RELAYS)
+
+
+def _is_handler(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "__torch_function__"
 
 
 def line_of(frame: FrameType) -> Line:

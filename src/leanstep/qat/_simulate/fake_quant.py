@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_exporting
 
+from leanstep._torch import in_backward
 from leanstep.qat._simulate import kernels
 from leanstep.qat._simulate.grid import MIN_SCALE, UNBOUNDED, Bounds, Grid, Snap, cover, snap
 from leanstep.qat._simulate.observers import MovingAverageObserver, Observer
 from leanstep.qat._simulate.replay import as_first_read
 from leanstep.qat._simulate.state import Quantizer
-from leanstep.qat._torch import in_backward
 
 
 def check_bits(caller: str, name: str, bits: object) -> None:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from leanstep._torch.quantizing import BatchNorm
 from leanstep.qat._simulate.fake_quant import FakeQuantize
 from leanstep.qat._simulate.grid import MIN_SCALE, along_rows
 from leanstep.qat._simulate.replay import as_first_read
-from leanstep.qat._torch import BatchNorm
 
 # Half of int32's range for the bias, and half for the sum of products.
 _BIAS_LIMIT = 2.0**30

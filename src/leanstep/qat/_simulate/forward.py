@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from leanstep._torch import in_backward
+from leanstep._torch.quantizing import BatchNorm
 from leanstep.qat._ops import Call, Kind
 from leanstep.qat._place.plan import Key, Plan, Site, in_use
 from leanstep.qat._simulate.fake_quant import FakeQuantize
@@ -22,7 +24,6 @@ from leanstep.qat._simulate.replay import replays
 from leanstep.qat._simulate.session import ModuleCall, Position, Session, active_session
 from leanstep.qat._simulate.state import NormSwitch
 from leanstep.qat._simulate.tables import round_as_layer, rounded_bags
-from leanstep.qat._torch import BatchNorm, in_backward
 
 
 class Forward:

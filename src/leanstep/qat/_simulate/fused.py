@@ -7,10 +7,10 @@ from typing import Any, ClassVar, Self, final
 import torch
 from torch import Tensor, nn
 
+from leanstep._torch.quantizing import BatchNorm
 from leanstep.qat._simulate.config import QConfig, check_config, default_qat_qconfig
 from leanstep.qat._simulate.fold import fake_quantize_weight
 from leanstep.qat._simulate.state import NormSwitch
-from leanstep.qat._torch import BatchNorm
 
 Pair = int | tuple[int, int]
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from leanstep._backends.cpu import threads
 from leanstep._jit import Kernel, fetch_add, helper, struct, view
-from leanstep.qat._torch import is_plain_memory
+from leanstep._torch.quantizing import is_plain_memory
 
 # A small model would spend longer on loading the loops than they save.
 _LEAST_ELEMENTS = 2**14

@@ -3,9 +3,9 @@
 import torch
 import torch.distributed as dist
 
+from leanstep._torch.quantizing import synchronising_group
 from leanstep.qat._place.plan import Plan
 from leanstep.qat._simulate.fake_quant import FakeQuantize
-from leanstep.qat._torch import synchronising_group
 
 
 @torch.no_grad()

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep.qat._torch import checkpointed_functions
+from leanstep._torch.quantizing import checkpointed_functions
 
 
 class _Replaying(threading.local):

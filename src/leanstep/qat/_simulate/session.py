@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.overrides import TorchFunctionMode
 
+from leanstep._torch.quantizing import attention_with
 from leanstep.qat._ops import Call, Kind, classify
 from leanstep.qat._place.plan import Anchor, Key, Plan
 from leanstep.qat._simulate.branches import calling_frame, match
-from leanstep.qat._torch import attention_with
 
 # The operations that have quantizers but no module of their own.
 _BARE = (Kind.RELU, Kind.ADD, Kind.CAT, Kind.POOL)

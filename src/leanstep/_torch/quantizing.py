@@ -1,48 +1,28 @@
-"""Every private name of PyTorch's that this package needs. Tests in tests/qat pin each."""
+"""What only `qat` needs: attention's projections, checkpoints' frames, and Dynamo's state."""
 
-import inspect
+import itertools
 from collections.abc import Callable, Container, Iterator
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
-from torch._C._dynamo import eval_frame
-from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-__all__ = [
-    "BatchNorm",
-    "all_or_none_compiled",
-    "attention_with",
-    "base_of",
-    "checkpointed_functions",
-    "in_backward",
-    "int8_product",
-    "is_plain_memory",
-    "run_while_tracing",
-    "size_assumptions",
-    "synchronising_group",
-    "traced_frame",
-    "unobserved",
-    "version",
-]
+from leanstep._frames import frames
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _REENTRANT = checkpoint.CheckpointFunction.forward.__code__
 _CHECKPOINT_FILE = _REENTRANT.co_filename
 
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+
 #: Multiplies two int8 matrices, and sums in int32.
 int8_product = torch._int_mm
-#: Within this context, no `TorchFunctionMode` sees a call.
-unobserved = torch._C.DisableTorchFunction
-
-
-def in_backward() -> bool:
-    """Tell whether autograd is running us, as it does when it recomputes a checkpoint."""
-    return torch._C._current_graph_task_id() != -1
+#: Raises unless a tensor is true, without waiting for the device or breaking a graph.
+assert_true = torch._assert_async
 
 
 def is_plain_memory(x: torch.Tensor) -> bool:
@@ -54,11 +34,6 @@ def is_plain_memory(x: torch.Tensor) -> bool:
         and not (x.is_neg() or x.is_nested or torch._is_functional_tensor(x))
         and x.data_ptr() != 0
     )
-
-
-def version(x: torch.Tensor) -> int:
-    """Count the writes to a tensor, those made through any view of it included."""
-    return 0 if x.is_inference() else x._version
 
 
 def base_of(x: torch.Tensor) -> torch.Tensor:
@@ -106,15 +81,13 @@ def checkpointed_functions(until: Container[CodeType]) -> Iterator[tuple[object,
     `torch.utils.checkpoint` restores autocast and the random state for its second pass, but has
     no way to register more. The search ends at the first frame whose code is in `until`.
     """
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code not in until:
+    for frame in itertools.takewhile(lambda frame: frame.f_code not in until, frames()):
         if frame.f_code is _REENTRANT:
             yield frame.f_locals["ctx"], "run_function"
         elif frame.f_code.co_filename == _CHECKPOINT_FILE and "gen" in frame.f_locals:
             region = frame.f_locals["gen"].gi_frame.f_locals.get("new_frame")
             if region is not None:
                 yield region, "recompute_fn"
-        frame = frame.f_back
 
 
 def run_while_tracing(function: _F) -> _F:
@@ -136,13 +109,6 @@ def traced_frame() -> Any:
         )
 
     return frame(InstructionTranslator.current_tx().output.current_tx)
-
-
-def all_or_none_compiled(function: _F) -> _F:
-    """Unless Dynamo traces this function whole, within its caller, keep it out of all within."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    return function
 
 
 def size_assumptions(program: torch.export.ExportedProgram) -> tuple[list[list[Any]], list[Any]]:
