@@ -3,17 +3,18 @@
 import enum
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from leanstep import _torch
 from leanstep._tables.gradient import users_accumulation_hooks
-from leanstep._trace import internals, runtime
-from leanstep._trace.recorder import Recorder
+from leanstep._torch import tracing
+from leanstep._trace import runtime
+from leanstep._trace.recorder import OperatorRecorder
+from leanstep._trace.recording import Kind, Variable
 from leanstep._trace.refusal import refusal
-from leanstep._trace.tape import Kind, Slot
 from leanstep._trace.watch import Watch
 
 
@@ -24,22 +25,14 @@ class Form(enum.Enum):
 
 
 def form_of(tensor: Tensor) -> Form:
-    with internals.no_torch_function():
+    with _torch.without_modes():
         grad = tensor.grad
     return Form.NONE if grad is None else Form.SPARSE if runtime.lists_rows(grad) else Form.DENSE
 
 
 def _leaves_under(roots: Sequence[Tensor]) -> list[Tensor]:
-    found = [root for root in roots if root.is_leaf and root.requires_grad]
-    pending: list[Any] = [root.grad_fn for root in roots]
-    seen = {None}
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            if hasattr(node, "variable"):
-                found.append(node.variable)
-            pending += (following for following, _ in node.next_functions)
-    return found
+    below = [node.variable for node in tracing.nodes_under(roots) if hasattr(node, "variable")]
+    return [root for root in roots if root.is_leaf and root.requires_grad] + below
 
 
 class Gradients:
@@ -50,14 +43,14 @@ class Gradients:
         targets: The tensors that were given gradients.
     """
 
-    def __init__(self, recorder: Recorder, watch: Watch, mode: TorchFunctionMode) -> None:
+    def __init__(self, recorder: OperatorRecorder, watch: Watch, mode: TorchFunctionMode) -> None:
         self._recorder, self._watch, self._mode = recorder, watch, mode
         self.assumed: list[tuple[Tensor, Form]] = []
         self.targets: dict[int, Tensor] = {}
         self._forms: dict[int, Form] = {}
         self._latest: dict[int, Tensor] = {}  # values to show a body that reads `.grad`
         self._handed_out: dict[int, Tensor] = {}
-        self._deferred: list[tuple[Tensor, Callable[[], Slot]]] | None = None
+        self._deferred: list[tuple[Tensor, Callable[[], Variable]]] | None = None
         self._taken: set[int] = set()
 
     def backward(
@@ -73,12 +66,10 @@ class Gradients:
         recorder = self._recorder
         chosen = _leaves_under(roots) if leaves is None else leaves
         targets = list({id(leaf): leaf for leaf in chosen}.values())
-        self._watch.follow(
-            *(hook for target in targets for hook in internals.gradient_hooks(target))
-        )
+        self._watch.follow(*(hook for target in targets for hook in _torch.gradient_hooks(target)))
         self._taken, self._deferred = recorder.storages_so_far(), []
         try:
-            grads = internals.differentiate(
+            grads = tracing.differentiate(
                 roots, seeds, targets, retain_graph=retain_graph, mode=self._mode
             )
             deferred = self._deferred
@@ -89,7 +80,7 @@ class Gradients:
             for target, grad in zip(targets, grads, strict=True)
             if grad is not None
         }
-        totals: dict[int, Tensor | Slot] = dict(dense)
+        totals: dict[int, Tensor | Variable] = dict(dense)
         wanted = set(map(id, targets))
         for table, make in deferred:
             if id(table) in wanted:
@@ -104,7 +95,7 @@ class Gradients:
                 totals[key] = recorder.call(Kind.EFFECT, *args, gives=recorder.opaque())
         recorder.call(Kind.EFFECT, runtime.accumulate, reached, [totals[id(t)] for t in reached])
 
-    def _plus(self, total: Tensor | Slot | None, part: Slot) -> Slot:
+    def _plus(self, total: Tensor | Variable | None, part: Variable) -> Variable:
         if total is None:
             return part
         recorder = self._recorder
@@ -113,14 +104,12 @@ class Gradients:
     def _note(self, target: Tensor, dense: Tensor | None) -> None:
         key = id(target)
         if users_accumulation_hooks(target):
-            self._recorder.refuse(
-                refusal(
-                    f"a tensor of shape {tuple(target.shape)} has a post-accumulate-grad hook",
-                    "Use a GradManager callback, which runs on every call",
-                )
+            raise refusal(
+                f"a tensor of shape {tuple(target.shape)} has a post-accumulate-grad hook",
+                "Use a GradManager callback, which runs on every call",
             )
         self.targets[key] = target
-        self._recorder.tape.holders.add(self._recorder.slot(target))
+        self._recorder.recording.holders.add(self._recorder.variable(target))
         if dense is not None:
             self._forms[key], self._latest[key] = Form.DENSE, dense
         elif self._forms.get(key) is not Form.DENSE:
@@ -128,7 +117,7 @@ class Gradients:
 
     def claim(self, grad: Tensor, like: Tensor) -> Tensor:
         """Return `grad`, or a copy if it shares memory or isn't laid out as `like` is."""
-        self._recorder.slot(like)  # `like` may be the backward pass's root, which has no slot yet.
+        self._recorder.variable(like)  # It may be the backward pass's root, which has none yet.
         storage = self._recorder.storage(grad)
         if storage in self._taken or grad.stride() != like.stride():
             with self._recorder.aside():
@@ -137,26 +126,22 @@ class Gradients:
         self._taken.add(storage)
         return grad
 
-    def defer(self, table: Tensor, make: Callable[[], Slot]) -> None:
+    def defer(self, table: Tensor, make: Callable[[], Variable]) -> None:
         """Have `make` record a part of a table's sparse gradient, once the pass is over."""
         if self._deferred is None:
-            self._recorder.refuse(
-                refusal(
-                    "torch.autograd.grad is asked for a sparse gradient",
-                    "Use backward, and change the gradient in a GradManager callback",
-                )
+            raise refusal(
+                "torch.autograd.grad is asked for a sparse gradient",
+                "Use backward, and change the gradient in a GradManager callback",
             )
-        if internals.gradient_hooks(table):
-            self._recorder.refuse(
-                refusal(
-                    f"a table of shape {tuple(table.shape)} has a hook on its sparse gradient",
-                    "Use a GradManager callback, which runs on every call",
-                )
+        if _torch.gradient_hooks(table):
+            raise refusal(
+                f"a table of shape {tuple(table.shape)} has a hook on its sparse gradient",
+                "Use a GradManager callback, which runs on every call",
             )
         self._deferred.append((table, make))
 
     def clear(self, tensors: list[Tensor], *, set_to_none: bool = True) -> None:
-        self._recorder.tape.holders.update(map(self._recorder.slot, tensors))
+        self._recorder.recording.holders.update(map(self._recorder.variable, tensors))
         function = runtime.clear_grads if set_to_none else runtime.zero_grads
         self._recorder.call(Kind.EFFECT, function, tensors)
         if set_to_none:
@@ -172,27 +157,25 @@ class Gradients:
         if grad is None:
             self.clear([tensor])
         elif grad is not self._handed_out.get(id(tensor)):
-            self._recorder.tape.holders.add(self._recorder.slot(tensor))
+            self._recorder.recording.holders.add(self._recorder.variable(tensor))
             self._recorder.call(Kind.EFFECT, runtime.set_grad, tensor, grad)
             self._forms[id(tensor)], self._handed_out[id(tensor)] = Form.DENSE, grad
 
     def get(self, tensor: Tensor) -> Tensor | None:
         recorder, key = self._recorder, id(tensor)
-        recorder.slot(tensor)
+        recorder.variable(tensor)
         if key not in self._forms:
             self._forms[key] = form_of(tensor)
-            if recorder.slot(tensor).state is not None:
+            if recorder.variable(tensor).state is not None:
                 self.assumed.append((tensor, self._forms[key]))
         if self._forms[key] is Form.NONE:
             return None
         if self._forms[key] is Form.SPARSE:
-            recorder.refuse(
-                refusal(
-                    f"the function reads the sparse .grad of a table of shape "
-                    f"{tuple(tensor.shape)}, whose size varies",
-                    "Clip with leanstep.optim.clip_grad_norm_ or clip_grad_value_, change it in a "
-                    "GradManager callback, or read it after the call",
-                )
+            raise refusal(
+                f"the function reads the sparse .grad of a table of shape "
+                f"{tuple(tensor.shape)}, whose size varies",
+                "Clip with leanstep.optim.clip_grad_norm_ or clip_grad_value_, change it in a "
+                "GradManager callback, or read it after the call",
             )
         if key not in self._handed_out:
             with recorder.aside():

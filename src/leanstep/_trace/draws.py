@@ -1,25 +1,24 @@
-"""Random numbers in a rehearsal, which must use none up, and must notice seeding."""
+"""Random numbers in a dry run, which must use none up, and must notice seeding."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tag
 
-from leanstep import _nest
-from leanstep._trace import internals
-from leanstep._trace.internals import Operator
+from leanstep import _nest, _torch
+from leanstep._torch import tracing
+from leanstep._torch.tracing import Operator
+from leanstep._trace.recording import Recording
 from leanstep._trace.refusal import TraceError, refusal, unfollowed
-from leanstep._trace.tape import Tape
 from leanstep._trace.watch import Watch
 
 
-class Draws(internals.TorchDispatchMode):
+class Draws(tracing.TorchDispatchMode):
     """Has operators draw from copies of their generators, which other threads may be using."""
 
-    def __init__(self, refuse: Callable[[TraceError], NoReturn]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._refuse = refuse
         self._copies: dict[int, tuple[torch.Generator, torch.Generator]] = {}
         self._may_restore = False
 
@@ -35,16 +34,16 @@ class Draws(internals.TorchDispatchMode):
         if name == "get_rng_state":
             self._may_restore = True
         elif "seed" in name or (name == "set_rng_state" and not self._may_restore):
-            self._refuse(_seeding())
+            raise _seeding()
 
-    def check(self, watch: Watch, tape: Tape) -> None:
+    def check(self, watch: Watch, recording: Recording) -> None:
         """Refuse a body that seeds a generator or reads its state.
 
         Calls of a generator's methods can't be intercepted, so this goes by the names in the body.
         """
         names = watch.names
         named = names.methods | names.attributes | names.variables
-        given = _nest.leaves([(call.args, call.kwargs) for call in tape.calls])
+        given = _nest.leaves([(call.args, call.kwargs) for call in recording.calls])
         if named & {"Generator", "manual_seed", "set_state"} and any(
             isinstance(value, torch.Generator) for value in given
         ):
@@ -72,15 +71,15 @@ class Draws(internals.TorchDispatchMode):
     def run(self, func: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func.namespace == "aten" and Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
-        named = internals.named_arguments(func, args, kwargs)
+        named = _torch.named_arguments(func, args, kwargs)
         devices = [named.get("device"), *(tensor.device for tensor in _nest.tensors_in(named))]
         on_cpu = all(torch.device(device).type == "cpu" for device in devices if device)
-        if internals.takes_generator(func) and (on_cpu or named.get("generator") is not None):
+        if tracing.takes_generator(func) and (on_cpu or named.get("generator") is not None):
             generator = named.get("generator") or torch.default_generator
             return func(**named | {"generator": self._copy_of(generator)})
         if on_cpu:  # Its kernel draws by calling an operator that does take a generator.
             with self:
-                return internals.run_cpu_kernel(func, args, kwargs)
+                return tracing.run_cpu_kernel(func, args, kwargs)
         states = [(generator, generator.get_state()) for generator in torch.cuda.default_generators]
         try:  # A GPU's fused kernels accept no generator but the device's own.
             return func(*args, **kwargs)

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from leanstep._frames import frames, module_of
 from leanstep._trace import arguments, contents
 from leanstep._trace.exposure import Exposure
 from leanstep._trace.names import Names, Reach, names_in
@@ -74,7 +75,7 @@ class Libraries:
                 if isinstance(logger, logging.Logger):
                     self._watch.follow(logger)
             if isinstance(logger, logging.Logger):
-                self._watch.places.ask(functools.partial(_levels, logger), "a log level")
+                self._watch.snapshot.ask(functools.partial(_levels, logger), "a log level")
             return
         function: Any = frame.f_globals.get(code.co_name)
         is_answer = is_question(code.co_name) or (result is not None and arguments.is_plain(result))
@@ -87,7 +88,7 @@ class Libraries:
         is_ours = all(map(arguments.is_plain, values.values())) and not code.co_posonlyargcount
         if is_ours and (not names or is_question(code.co_name)):
             question = functools.partial(function, **values)
-            self._watch.places.ask(question, code.co_name)
+            self._watch.snapshot.ask(question, code.co_name)
 
     def _is_a_users(self, value: Any) -> bool:
         kind = type(value)
@@ -106,20 +107,18 @@ class Libraries:
                     continue
                 if type(value) in contents.ATOMS or (callable(value) and name[0] != "_"):
                     if _is_torchs(value):
-                        self._watch.places.add(space, name, name)
+                        self._watch.snapshot.add(space, name, name)
                     else:
                         self._watch.item(space, name)
                 break
         self._watch.follow()
 
 
-def _is_for_the_body(frame: FrameType | None) -> bool:
+def _is_for_the_body(frame: FrameType) -> bool:
     """Tell whether followed code has led to a call, and not our own work or torch's."""
-    while frame is not None:
-        module = frame.f_globals.get("__name__")
+    for module in map(module_of, frames(frame)):
         if is_machinery(module) or origin_of(module) is Origin.FOLLOWED:
             return not is_machinery(module) or module == f"{__package__}.lines"
-        frame = frame.f_back
     return False
 
 

@@ -4,6 +4,7 @@ import builtins
 import contextlib
 import gc
 import io
+import itertools
 import logging
 import sys
 import threading
@@ -13,7 +14,8 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-from leanstep._trace import internals
+from leanstep import _torch
+from leanstep._frames import frames
 from leanstep._trace.bytecode import Path
 from leanstep._trace.draws import Draws
 from leanstep._trace.exposure import Exposure
@@ -75,11 +77,9 @@ class Lines:
             for (_, name), variables in self._shadows.items():
                 del variables[name]
         if not was_observed:
-            self._watch.refuse(
-                refusal(
-                    "a debugger has taken over, so the function's later lines were not seen",
-                    "Set its `enabled` to False while you debug",
-                )
+            raise refusal(
+                "a debugger has taken over, so the function's later lines were not seen",
+                "Set its `enabled` to False while you debug",
             )
         return result
 
@@ -91,7 +91,7 @@ class Lines:
 
     def _on_call(self, frame: FrameType, _event: str, _arg: Any) -> Any:
         module, code = frame.f_globals.get("__name__"), frame.f_code
-        if self._ignoring or not internals.is_dispatch_watched():
+        if self._ignoring or not _torch.is_dispatch_watched():
             return None
         origin, caller = origin_of(module), self.line_of(frame.f_back)
         if _is_no_part_of_the_step(module, code):
@@ -105,7 +105,7 @@ class Lines:
             return None
         if module in _OUTSIDE_MODULES or code.co_qualname in _OUTSIDE_FUNCTIONS:
             name = f"{package_of(module)}.{code.co_qualname}"
-            self._watch.refuse(unfollowed(name, "something outside the step"))
+            raise unfollowed(name, "something outside the step")
         if module in _SEEDING_MODULES:
             self._draws.note_call(code.co_name)
         self._libraries.function_runs(frame, str(module))
@@ -155,10 +155,8 @@ class Lines:
                     self._exposure.expose(value, reach)
 
     def _function_returns(self, frame: FrameType, result: Any) -> None:
-        caller = frame.f_back
-        while caller is not None and self.line_of(caller) is None:
-            caller = caller.f_back
-        if names := self.line_of(caller):
+        callers = itertools.islice(frames(frame), 1, None)
+        if names := next(filter(None, map(self.line_of, callers)), None):
             reaches = [reach for _, reach in names.exposed]
             if reach := Reach.EVERYTHING if self._watch.has_readers else max(reaches, default=None):
                 self._exposure.expose(result, reach)

@@ -17,14 +17,15 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from leanstep._torch import without_overrides
-from leanstep._trace import internals, runtime
+from leanstep import _torch
+from leanstep._torch import tracing
+from leanstep._trace import runtime
 from leanstep._trace.backward import Gradients
 from leanstep._trace.lines import unobserved
-from leanstep._trace.recorder import Recorder
+from leanstep._trace.recorder import OperatorRecorder
+from leanstep._trace.recording import Kind
 from leanstep._trace.refusal import refusal
 from leanstep._trace.source import Origin, origin_of
-from leanstep._trace.tape import Kind
 from leanstep._trace.watch import Watch
 from leanstep.optim import Optimizer
 from leanstep.qat import FakeQuantize
@@ -40,10 +41,10 @@ class Objects:
     Attributes:
         asking: The quantizer that is asking whether it has a range yet, if one is. That is the one
             read of a tensor's value that is allowed: the quantizer remembers a yes in a flag, which
-            the graph's conditions include, and asks no more.
+            the graph's guards include, and asks no more.
     """
 
-    def __init__(self, recorder: Recorder, gradients: Gradients, watch: Watch) -> None:
+    def __init__(self, recorder: OperatorRecorder, gradients: Gradients, watch: Watch) -> None:
         self._recorder, self._gradients, self._watch = recorder, gradients, watch
         self._thread: int | None = threading.get_ident()
         self.asking: FakeQuantize | None = None
@@ -68,7 +69,7 @@ class Objects:
             stack.callback(setattr, nn.Module, "__setattr__", nn.Module.__setattr__)
             nn.Module.__setattr__ = self._reading(nn.Module.__setattr__)  # type: ignore[method-assign]
             stack.enter_context(register_optimizer_step_pre_hook(self._unseen_step))
-            for hooks in internals.global_module_hooks():
+            for hooks in _torch.global_module_hooks():
                 self._watch.items(hooks)
             yield
 
@@ -139,26 +140,22 @@ class Objects:
             return None
         if self._is_new(module):
             if any(kind.__name__ in _PARALLEL for kind in type(module).__mro__):
-                self._recorder.refuse(
-                    refusal(
-                        f"the model is wrapped in {type(module).__name__}, whose hooks a graph "
-                        "would skip, leaving each process with its own gradients",
-                        "Trace the unwrapped model and all-reduce in a GradManager callback, or "
-                        "leave this step untraced",
-                    )
+                raise refusal(
+                    f"the model is wrapped in {type(module).__name__}, whose hooks a graph "
+                    "would skip, leaving each process with its own gradients",
+                    "Trace the unwrapped model and all-reduce in a GradManager callback, or "
+                    "leave this step untraced",
                 )
             if isinstance(module, torch.jit.ScriptModule):
-                self._recorder.refuse(
-                    refusal(
-                        "the function uses a TorchScript module, whose settings (train or eval, "
-                        "say) a graph can't follow",
-                        "Use the module that it was made from, or call it outside the function",
-                    )
+                raise refusal(
+                    "the function uses a TorchScript module, whose settings (train or eval, "
+                    "say) a graph can't follow",
+                    "Use the module that it was made from, or call it outside the function",
                 )
             watch.object_is_used(module)
-            for member in internals.MODULE_MEMBERS:
+            for member in tracing.MODULE_MEMBERS:
                 watch.items(own.get(member, {}))
-        is_member = any(name in own.get(member, ()) for member in internals.MODULE_MEMBERS)
+        is_member = any(name in own.get(member, ()) for member in tracing.MODULE_MEMBERS)
         is_torchs = name.startswith("_") and hasattr(nn.Module, name)
         if not is_torchs or name in own or _is_overridden(type(module), name):
             watch.attribute(module, name, optional=not is_member)
@@ -174,18 +171,14 @@ class Objects:
             return None
         if not isinstance(optimizer, Optimizer):
             kind = type(optimizer)
-            self._recorder.refuse(
-                refusal(
-                    f"{kind.__module__}.{kind.__name__} is not one of leanstep's optimizers",
-                    "Use one from leanstep.optim, or call this one outside the function",
-                )
+            raise refusal(
+                f"{kind.__module__}.{kind.__name__} is not one of leanstep's optimizers",
+                "Use one from leanstep.optim, or call this one outside the function",
             )
         if name in (*_BETWEEN_STEPS, "auxiliary_parameters") or not vars(optimizer):
-            self._recorder.refuse(
-                refusal(
-                    f"the function makes an optimizer or uses its `{name}`",
-                    "Do that outside the function, between calls",
-                )
+            raise refusal(
+                f"the function makes an optimizer or uses its `{name}`",
+                "Do that outside the function, between calls",
             )
         groups = optimizer.param_groups
         if self._is_new(optimizer):
@@ -206,9 +199,10 @@ class Objects:
         self.check_options()  # The body may put them back afterwards.
         self._recorder.call(Kind.EFFECT, runtime.step, optimizer, **options)
         with self._unreported():
-            for later in (type(optimizer).step, *internals.step_hooks(optimizer)):
+            for later in (type(optimizer).step, *_torch.step_hooks(optimizer)):
                 self._watch.runs_later(later)
-        with without_overrides():  # Autograd must refuse a backward pass through the old weights.
+        # Autograd must refuse a backward pass through the old weights.
+        with _torch.without_overrides():
             known = [p for p in _parameters(groups) if id(p) in self._gradients.targets]
             torch.autograd.graph.increment_version(known)
         return loss
@@ -222,42 +216,34 @@ class Objects:
     def _unseen_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if threading.get_ident() == self._thread:
             self._optimizer(optimizer, "defaults")
-            self._recorder.refuse(
-                refusal(
-                    "an optimizer is stepped through a method that was looked up beforehand",
-                    "Write `optimizer.step()` in the function",
-                )
+            raise refusal(
+                "an optimizer is stepped through a method that was looked up beforehand",
+                "Write `optimizer.step()` in the function",
             )
 
     def _scheduler(self, scheduler: LRScheduler, name: str) -> None:
         if name != "__class__":
-            self._recorder.refuse(
-                refusal(
-                    f"the function uses a learning-rate scheduler ({type(scheduler).__name__}), "
-                    "which is Python and would run on the first call only",
-                    "Call scheduler.step() after the function: the new rate takes effect at once",
-                )
+            raise refusal(
+                f"the function uses a learning-rate scheduler ({type(scheduler).__name__}), "
+                "which is Python and would run on the first call only",
+                "Call scheduler.step() after the function: the new rate takes effect at once",
             )
 
     def _scaler(self, scaler: GradScaler, name: str) -> None:
         if name != "__class__" and scaler.is_enabled():
-            self._recorder.refuse(
-                refusal(
-                    "GradScaler decides from the gradients' values whether to step",
-                    "Use autocast with bfloat16, which needs no scaler",
-                )
+            raise refusal(
+                "GradScaler decides from the gradients' values whether to step",
+                "Use autocast with bfloat16, which needs no scaler",
             )
 
     def check_options(self) -> None:
         for group, before in self._groups:
             for name, value in group.items():
                 if before.get(name) is not value:
-                    self._recorder.refuse(
-                        refusal(
-                            f"the function sets {name!r} in an optimizer's param_groups, as a "
-                            "scheduler does, and that would happen on the first call only",
-                            "Set it outside the function: the new value takes effect at once",
-                        )
+                    raise refusal(
+                        f"the function sets {name!r} in an optimizer's param_groups, as a "
+                        "scheduler does, and that would happen on the first call only",
+                        "Set it outside the function: the new value takes effect at once",
                     )
 
     def restore_options(self) -> None:

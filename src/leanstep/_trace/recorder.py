@@ -2,39 +2,34 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tag, Tensor
 from torch.nn.parameter import is_lazy
 
-from leanstep import _nest
+from leanstep import _nest, _torch
 from leanstep._tables.weight import Weight
-from leanstep._torch import is_ordinary, overrides_functions, untraced
-from leanstep._trace import arguments, internals, runtime
+from leanstep._torch import tracing
+from leanstep._torch.tracing import FakeTensor, FakeTensorMode, Operator
+from leanstep._trace import arguments, runtime
 from leanstep._trace.draws import Draws
-from leanstep._trace.internals import FakeTensor, FakeTensorMode, Operator
 from leanstep._trace.lines import unobserved
-from leanstep._trace.refusal import TraceError, ValueNeeded, refusal, value_read
-from leanstep._trace.tape import Call, Kind, Layout, Slot, Tape
+from leanstep._trace.recording import Call, Kind, Recording, TensorMeta, Variable, storages_of
+from leanstep._trace.refusal import ValueNeeded, refusal, value_read
 
 aten = torch.ops.aten
 
 
-class Recorder(internals.TorchDispatchMode):
-    """Fills a tape, on real tensors or on fake ones, which have no values.
-
-    Attributes:
-        refused: The first refusal, kept in case the body catches it.
-    """
+class OperatorRecorder(tracing.TorchDispatchMode):
+    """Fills a recording, on real tensors or on fake ones, which have no values."""
 
     def __init__(self, *, values: bool) -> None:
         super().__init__()
-        self.tape = Tape()
-        self.refused: TraceError | None = None
+        self.recording = Recording()
         self.fake = None if values else FakeTensorMode()
-        self._slots: dict[int, tuple[Slot, Tensor]] = {}  # The tensor is kept, to keep its id.
-        self._twins: dict[int, tuple[Tensor, Tensor]] = {}
+        self._variables: dict[int, tuple[Variable, Tensor]] = {}  # A kept tensor keeps its id.
+        self._fakes: dict[int, tuple[Tensor, Tensor]] = {}
         self._aliases: dict[int, Tensor] = {}  # by the argument's id
         self._storages: dict[int, int] = {}  # from a fake tensor's storage to the real one's
         self._lasting: set[int] = set()  # the storages of arguments and of state
@@ -43,25 +38,21 @@ class Recorder(internals.TorchDispatchMode):
         self._from_numpy: set[int] = set()  # copies that stand for arrays' own memory
         self._undo: list[Callable[[], object]] = []
         self._count = 0
-        self.draws = Draws(self.refuse)
-
-    def refuse(self, error: TraceError) -> NoReturn:
-        self.refused = self.refused or error
-        raise error
+        self.draws = Draws()
 
     @contextlib.contextmanager
-    def rehearsing(self) -> Iterator[None]:
+    def intercepting(self) -> Iterator[None]:
         """Record operators. Afterwards, tensors are as they were before."""
         try:
             with self:
                 yield
         finally:
-            with torch.no_grad(), internals.no_torch_function():
+            with torch.no_grad(), _torch.without_modes():
                 while self._undo:
                     self._undo.pop()()
 
     def afterwards(self, undo: Callable[[], object]) -> None:
-        """Have `undo` called when the rehearsal ends."""
+        """Have `undo` called when the dry run ends."""
         self._undo.append(undo)
 
     @contextlib.contextmanager
@@ -69,8 +60,8 @@ class Recorder(internals.TorchDispatchMode):
         """Make example tensors, real or fake as the body's are, without recording that."""
         with (
             unobserved(),
-            untraced(),
-            internals.no_torch_function(),
+            _torch.untraced(),
+            _torch.without_modes(),
             torch.no_grad(),
             self.fake or contextlib.nullcontext(),
         ):
@@ -80,42 +71,40 @@ class Recorder(internals.TorchDispatchMode):
         """Return what the body gets in place of an argument, which it may also reach as state."""
         self._check_tensor(tensor)
         alias = tensor.detach()
-        slot = Slot(f"x{len(self.tape.arguments)}", self._outside(alias))
-        self.tape.arguments.append(slot)
+        var = Variable(f"x{len(self.recording.arguments)}", self._outside(alias))
+        self.recording.arguments.append(var)
         self._uncompiled.add(self.storage(alias))  # On another call, arguments may overlap.
         alias = self.example(alias)
-        self._slots[id(alias)] = slot, alias
+        self._variables[id(alias)] = var, alias
         return self._aliases.setdefault(id(tensor), alias)  # The body may ask `x is y`.
 
-    def slot(self, tensor: Tensor) -> Slot:
-        """Return a tensor's slot. One that the tape didn't make is taken to outlive the call."""
-        if id(tensor) not in self._slots:
-            with untraced(), internals.no_torch_function():
+    def variable(self, tensor: Tensor) -> Variable:
+        """Return a tensor's variable. One that no recorded call made is taken to be state."""
+        if id(tensor) not in self._variables:
+            with _torch.untraced(), _torch.without_modes():
                 self._check_tensor(tensor)
                 if isinstance(tensor, FakeTensor) or self.storage(tensor) in self._made:
-                    self.refuse(
-                        refusal(
-                            "the function uses a tensor whose making was not seen (by "
-                            "nn.Parameter(x), say, or kept from an earlier capture)",
-                            "Make parameters outside the function, and results with operators",
-                        )
+                    raise refusal(
+                        "the function uses a tensor whose making was not seen (by "
+                        "nn.Parameter(x), say, or kept from an earlier capture)",
+                        "Make parameters outside the function, and results with operators",
                     )
-                slot = Slot(f"s{len(self.tape.state)}", self._outside(tensor), tensor)
-            self.tape.state.append(slot)
-            self._slots[id(tensor)] = slot, tensor
-        return self._slots[id(tensor)][0]
+                var = Variable(f"s{len(self.recording.state)}", self._outside(tensor), tensor)
+            self.recording.state.append(var)
+            self._variables[id(tensor)] = var, tensor
+        return self._variables[id(tensor)][0]
 
-    def known(self, tensor: Tensor) -> Slot | None:
-        entry = self._slots.get(id(tensor))
+    def known(self, tensor: Tensor) -> Variable | None:
+        entry = self._variables.get(id(tensor))
         return None if entry is None else entry[0]
 
     def example(self, tensor: Tensor) -> Tensor:
         """Return the tensor to compute with: without values, a real tensor has a fake twin."""
-        return self._twins.get(id(tensor), (tensor,))[0]
+        return self._fakes.get(id(tensor), (tensor,))[0]
 
     def storage(self, tensor: Tensor) -> int:
-        with internals.no_torch_function():
-            key = internals.storage_key(tensor)
+        with _torch.without_modes():
+            key = runtime.storage_key(tensor)
         return self._storages.get(key, key)
 
     def storages_so_far(self) -> set[int]:
@@ -135,85 +124,79 @@ class Recorder(internals.TorchDispatchMode):
         **kwargs: Any,
     ) -> Any:
         """Record a call of Python without making it. `gives` has examples of its results."""
-        call = Call(kind, function, self.to_slots(args), self.to_slots(kwargs), self._bind(gives))
-        self.tape.calls.append(call)
+        call = Call(
+            kind, function, self.to_variables(args), self.to_variables(kwargs), self._bind(gives)
+        )
+        self.recording.calls.append(call)
         return gives
 
-    def opaque(self) -> Slot:
-        """Return a slot for a result that operators never see."""
+    def opaque(self) -> Variable:
+        """Return a variable for a result that operators never see."""
         self._count += 1
-        return Slot(f"v{self._count}", None)
+        return Variable(f"v{self._count}", None)
 
-    def to_slots(self, value: Any) -> Any:
-        return _nest.transform(value, lambda x: self.slot(x) if isinstance(x, Tensor) else x)
+    def to_variables(self, value: Any) -> Any:
+        return _nest.transform(value, lambda x: self.variable(x) if isinstance(x, Tensor) else x)
 
-    def _outside(self, tensor: Tensor) -> Layout:
+    def _outside(self, tensor: Tensor) -> TensorMeta:
         if tensor.is_neg():
-            self.refuse(
-                refusal(
-                    "a tensor is negated lazily, as `z.conj().imag` is, which a graph would miss",
-                    "Use tensor.resolve_neg()",
-                )
+            raise refusal(
+                "a tensor is negated lazily, as `z.conj().imag` is, which a graph would miss",
+                "Use tensor.resolve_neg()",
             )
-        layout = Layout(tensor, self.storage(tensor))
-        self._lasting.add(layout.storage)
+        meta = TensorMeta(tensor, self.storage(tensor))
+        self._lasting.add(meta.storage)
         if self.fake is not None:
             with self.aside():
-                twin = layout.empty()
-            self._twins[id(tensor)] = twin, tensor
-            self._storages[internals.storage_key(twin)] = layout.storage
-        return layout
+                twin = meta.empty()
+            self._fakes[id(tensor)] = twin, tensor
+            self._storages[runtime.storage_key(twin)] = meta.storage
+        return meta
 
     def _bind(self, results: Any) -> Any:
-        def bind(result: Any) -> Slot | None:
+        def bind(result: Any) -> Variable | None:
             if not isinstance(result, Tensor):
-                return result if isinstance(result, Slot) else None
-            if id(result) in self._slots:  # An operator in place returns its argument.
+                return result if isinstance(result, Variable) else None
+            if id(result) in self._variables:  # An operator in place returns its argument.
                 return None
             self._check_tensor(result)
-            slot = self.opaque()
-            slot.layout = Layout(result, self.storage(result))
-            if slot.layout.storage not in self._lasting:
-                self._made.add(slot.layout.storage)
-            self._slots[id(result)] = slot, result
-            return slot
+            var = self.opaque()
+            var.meta = TensorMeta(result, self.storage(result))
+            if var.meta.storage not in self._lasting:
+                self._made.add(var.meta.storage)
+            self._variables[id(result)] = var, result
+            return var
 
-        with untraced(), internals.no_torch_function():
+        with _torch.untraced(), _torch.without_modes():
             return _nest.transform(results, bind)
 
     def _check_tensor(self, tensor: Tensor) -> None:
         if is_lazy(tensor):
-            self.refuse(refusal("a lazy module has no parameters yet", "Call it once beforehand"))
+            raise refusal("a lazy module has no parameters yet", "Call it once beforehand")
         if tensor.layout is not torch.strided or tensor.is_nested:
-            self.refuse(
-                refusal(
-                    "the function computes with a sparse or nested tensor, whose size varies",
-                    "Look rows up with Embedding, EmbeddingBag or leanstep.gather, straight from "
-                    "the parameter. Change their gradients with leanstep.optim's clipping or in a "
-                    "GradManager callback",
-                )
+            raise refusal(
+                "the function computes with a sparse or nested tensor, whose size varies",
+                "Look rows up with Embedding, EmbeddingBag or leanstep.gather, straight from "
+                "the parameter. Change their gradients with leanstep.optim's clipping or in a "
+                "GradManager callback",
             )
-        if internals.is_transformed(tensor):
-            self.refuse(
-                refusal(
-                    "the function uses a transform from torch.func",
-                    "Use torch.autograd.grad, or leave this step untraced",
-                )
+        if tracing.is_transformed(tensor):
+            raise refusal(
+                "the function uses a transform from torch.func",
+                "Use torch.autograd.grad, or leave this step untraced",
             )
         kind = type(tensor)
         is_known = kind is FakeTensor or isinstance(tensor, Weight)
-        if not is_known and (not is_ordinary(tensor) or overrides_functions(kind)):
-            self.refuse(
-                refusal(
-                    f"the function uses a {kind.__name__}, which has operators of its own",
-                    "Use plain tensors, or leave this step untraced",
-                )
+        if not is_known and (not _torch.is_ordinary(tensor) or _torch.overrides_functions(kind)):
+            raise refusal(
+                f"the function uses a {kind.__name__}, which has operators of its own",
+                "Use plain tensors, or leave this step untraced",
             )
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        with unobserved(), internals.no_torch_function():
+        with unobserved(), _torch.without_modes():
             if func.namespace in ("prim", "profiler"):
                 return func(*args, **(kwargs or {}))
             if func is aten.lift_fresh.default:  # A literal: each call gets a copy to write to.
@@ -224,10 +207,10 @@ class Recorder(internals.TorchDispatchMode):
             return self._record(func, tuple(args), kwargs or {})
 
     def _record(self, func: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        named = internals.named_arguments(func, args, kwargs)
+        named = _torch.named_arguments(func, args, kwargs)
         self._check_operator(func, named)
-        call = Call(Kind.OPERATOR, func, self.to_slots(args), self.to_slots(kwargs))
-        written = list(_nest.tensors_in(list(internals.written_arguments(func, named))))
+        call = Call(Kind.OPERATOR, func, self.to_variables(args), self.to_variables(kwargs))
+        written = list(_nest.tensors_in(tracing.written_values(func, named)))
         call.writes = frozenset(map(self.storage, written))
         for tensor in written:
             self._before_write(func, tensor)
@@ -235,13 +218,10 @@ class Recorder(internals.TorchDispatchMode):
         generator = named.get("generator")
         if random:
             self.draws.note_draw()
-        try:
-            result = self._run(func, args, kwargs)
-        except TraceError as error:
-            self.refuse(error)
+        result = self._run(func, args, kwargs)
         if result is not None and isinstance(result, arguments.PLAIN) and not written:
             if func.namespace != "aten":
-                self.refuse(value_read(f"in {func}"))
+                raise value_read(f"in {func}")
             return result  # A fact about dtypes or shapes: torch tags those that are about values.
         call.results = self._bind(result)
         call.pinned = random or bool(written) or not call.outputs or func.namespace != "aten"
@@ -251,7 +231,7 @@ class Recorder(internals.TorchDispatchMode):
             call.kind = Kind.EFFECT  # The compiler takes its inputs to start their storages.
         if Tag.inplace_view in func.tags:
             self._reshaped(call, written[0])
-        self.tape.calls.append(call)
+        self.recording.calls.append(call)
         if func.namespace != "aten":  # Only torch's own operators say when their shapes vary.
             for tensor in _nest.tensors_in(result):
                 self.call(Kind.EFFECT, runtime.check_shape, str(func), tensor, tuple(tensor.shape))
@@ -267,26 +247,22 @@ class Recorder(internals.TorchDispatchMode):
         return _nest.transform(result, lambda x: originals.get(id(x), x))
 
     def _reshaped(self, call: Call, tensor: Tensor) -> None:
-        """Give a tensor whose shape was changed in place a new slot, with its new layout."""
-        del self._slots[id(tensor)]
+        """Give a tensor whose shape was changed in place a new variable, with its new shape."""
+        del self._variables[id(tensor)]
         call.results = self._bind(tensor)
 
     def _before_write(self, func: Operator, tensor: Tensor) -> None:
-        slot = self.slot(tensor)
+        var = self.variable(tensor)
         if Tag.inplace_view in func.tags:
-            if slot.state is not None or slot in self.tape.arguments:
-                self.refuse(
-                    refusal(
-                        f"{func} changes the shape of an argument or of state in place",
-                        "Use the form without the underscore",
-                    )
+            if var.state is not None or var in self.recording.arguments:
+                raise refusal(
+                    f"{func} changes the shape of an argument or of state in place",
+                    "Use the form without the underscore",
                 )
         elif self.storage(tensor) in self._from_numpy:
-            self.refuse(
-                refusal(
-                    f"{func} writes to a NumPy array, which a graph would leave as it was",
-                    "Call torch.from_numpy outside the function, or clone its result",
-                )
+            raise refusal(
+                f"{func} writes to a NumPy array, which a graph would leave as it was",
+                "Call torch.from_numpy outside the function, or clone its result",
             )
         elif self.fake is None and self.storage(tensor) in self._lasting:
             target, saved = tensor.detach(), tensor.detach().clone()
@@ -294,24 +270,19 @@ class Recorder(internals.TorchDispatchMode):
 
     def _check_operator(self, func: Operator, named: dict[str, Any]) -> None:
         if "c10d" in func.namespace:
-            self.refuse(
-                refusal(
-                    f"the function communicates between processes ({func})",
-                    "Do that in a GradManager callback, which runs on every call, or outside",
-                )
+            raise refusal(
+                f"the function communicates between processes ({func})",
+                "Do that in a GradManager callback, which runs on every call, or outside",
             )
         if Tag.data_dependent_output in func.tags:
-            self.refuse(value_read(f"in {func}"))
-        if "as_strided" in func.name() and named.get("storage_offset") is not None:
-            given = {slot.layout.storage for slot in self.tape.arguments if slot.layout}
-            if self.storage(named["self"]) in given:
-                self.refuse(
-                    refusal(
-                        f"{func} is given an offset into an argument's storage, where the next "
-                        "call's argument may lie elsewhere",
-                        "Slice the argument first, and leave the offset out",
-                    )
-                )
+            raise value_read(f"in {func}")
+        has_offset = "as_strided" in func.name() and named.get("storage_offset") is not None
+        if has_offset and self.storage(named["self"]) in storages_of(self.recording.arguments):
+            raise refusal(
+                f"{func} is given an offset into an argument's storage, where the next "
+                "call's argument may lie elsewhere",
+                "Slice the argument first, and leave the offset out",
+            )
         if func is aten.index.Tensor:
             varies = any(
                 i.dtype in (torch.bool, torch.uint8) for i in _nest.tensors_in(named["indices"])
@@ -319,10 +290,8 @@ class Recorder(internals.TorchDispatchMode):
         else:
             varies = Tag.dynamic_output_shape in func.tags and named.get("output_size") is None
         if varies:
-            self.refuse(
-                refusal(
-                    f"the shape of the result of {func} depends on a tensor's values",
-                    "Keep the shape and mask with torch.where, or select outside the function",
-                    ValueNeeded,
-                )
+            raise refusal(
+                f"the shape of the result of {func} depends on a tensor's values",
+                "Keep the shape and mask with torch.where, or select outside the function",
+                ValueNeeded,
             )

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from leanstep._backends.base import plain
-from leanstep._rows import RowGradient, check_ids
+from leanstep._rows import RowGradient, check_ids, listed_rows
 from leanstep._tables.gradient import Gradient, gradient_for, rows_of
 from leanstep._tables.gradient_rows import GradientRows
 from leanstep._tables.weight import Weight, expose
+from leanstep._torch import storage_of
 from leanstep.optim import Optimizer
 
 Callback = Callable[[Tensor, Tensor], Tensor]
@@ -21,6 +22,11 @@ def current(*tensors: Tensor) -> None:
     for tensor in tensors:
         if isinstance(tensor, Weight) and not tensor._exposed:
             expose(tensor, "an operator in a traced function")
+
+
+def storage_key(tensor: Tensor) -> int:
+    """Return a number that tensors have in common if they share memory, while it lives."""
+    return storage_of(tensor._column.tensor if isinstance(tensor, Weight) else tensor)
 
 
 def rows(table: Tensor, ids: Tensor) -> Tensor:
@@ -38,11 +44,7 @@ def rows(table: Tensor, ids: Tensor) -> Tensor:
 
 def row_gradient(table: Tensor, ids: Tensor, values: Tensor, padding: int | None) -> Tensor:
     """Return the gradient of `rows`. The caller may reuse `ids`, so they are copied."""
-    if ids.dim() != 1:
-        ids, values = ids.reshape(-1), values.reshape(ids.numel(), *table.shape[1:])
-    if padding is not None:
-        kept = ids != padding
-        ids, values = ids[kept], values[kept]
+    ids, values = listed_rows(ids, values, table.shape, padding)
     part = RowGradient(ids.to(torch.int64, copy=True), values)
     return gradient_for(table, GradientRows(table.shape, part))
 
@@ -181,7 +183,7 @@ def zero_grad(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
     optimizer.zero_grad(*args, **kwargs)
 
 
-class _DeadEnd(torch.autograd.Function):
+class _NoBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, result: list[Tensor]) -> Tensor:
         return result[0].detach()
@@ -195,7 +197,7 @@ class _DeadEnd(torch.autograd.Function):
         )
 
 
-def dead_end(result: Tensor) -> Tensor:
+def refuse_backward(result: Tensor) -> Tensor:
     """Make a result refuse a gradient, which would otherwise be dropped in silence."""
     with torch.enable_grad():
-        return _DeadEnd.apply(result.new_empty(0, requires_grad=True), [result])
+        return _NoBackward.apply(result.new_empty(0, requires_grad=True), [result])

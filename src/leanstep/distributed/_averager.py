@@ -13,12 +13,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from leanstep import _torch
 from leanstep._tables.elements import as_tables
 from leanstep._tables.state import SEED
 from leanstep._tables.weight import Weight
-from leanstep.distributed import _comm_hooks, _group, _replicas, _rounding, _stepping, _torch
+from leanstep.distributed import _comm_hooks, _group, _replicas, _rounding, _stepping
 from leanstep.distributed._sharded import find_shards
-from leanstep.nn._torch import inside_ddp
 
 _HEARD_BY_DDP = "leanstep.heard_by_ddp"
 
@@ -34,18 +34,18 @@ class Averager:
     Args:
         wrapper: What `parallelize` returns, or torch's own DDP.
         reduced: The parameters that DDP averages, if the wrapper is a DDP.
-        is_guest: Whether the wrapper is torch's, whose rule then holds: the model is on its own,
-            except between a call of the wrapper and the next step.
+        is_plain_ddp: Whether the wrapper is torch's, whose rule then holds: the model is on its
+            own, except between a call of the wrapper and the next step.
     """
 
     _hooks: list[Any]
 
-    def __init__(self, wrapper: Any, reduced: list[Tensor], *, is_guest: bool = False) -> None:
+    def __init__(self, wrapper: Any, reduced: list[Tensor], *, is_plain_ddp: bool = False) -> None:
         model = wrapper.module
         self._wrapper, self._model = weakref.ref(wrapper), weakref.ref(model)
         self._world = weakref.ref(dist.group.WORLD)
         self._group = weakref.ref(getattr(wrapper, "process_group", dist.group.WORLD))
-        self._is_guest, self._is_on_duty = is_guest, not is_guest
+        self._is_plain_ddp, self._is_active = is_plain_ddp, not is_plain_ddp
         self._known = weakref.WeakValueDictionary({id(p): p for p in model.parameters()})
         self._reduced, self._reduced_as = {id(p) for p in reduced}, _describe(reduced)
         self._delayed = {id(param) for param in _torch.delayed_by_ddp(wrapper)}
@@ -79,15 +79,10 @@ class Averager:
         if earlier := _AVERAGERS.get(model):
             for hook in earlier._hooks:
                 hook.remove()
-        self._hooks = [self._listen(param) for param in model.parameters() if _can_learn(param)]
+        learners = filter(_torch.can_learn, model.parameters())
+        self._hooks = [_torch.add_accumulation_hook(param, self._on_gradient) for param in learners]
         _AVERAGERS[model] = self
         _stepping.before_every_step(_before_step)
-
-    def _listen(self, param: Tensor) -> Any:
-        trainable = param.requires_grad  # Torch hooks only trainable ones, but keeps the hook.
-        hook = param.requires_grad_(True).register_post_accumulate_grad_hook(self._on_gradient)
-        param.requires_grad_(trainable)
-        return hook
 
     def _take_over(self, wrapper: Any) -> None:
         _torch.stop_reducing(wrapper)
@@ -117,7 +112,7 @@ class Averager:
                 self._take_over(wrapper)
         self._called_to_sync = syncs = bool(wrapper.require_backward_grad_sync)
         self._ddp_waits |= syncs
-        self._is_on_duty = True
+        self._is_active = True
         self._progress.skipped += syncs  # until a backward pass shows otherwise
 
     def after_forward(self, output: object) -> None:
@@ -128,12 +123,12 @@ class Averager:
             nonlocal is_counted
             progress.skipped, is_counted = progress.skipped - is_counted, False
 
-        for tensor in _torch.tensors_in(output) if is_counted else ():
+        for tensor in _torch.tensors_for_ddp(output) if is_counted else ():
             if tensor.grad_fn is not None:
                 tensor.grad_fn.register_prehook(reached)
 
     def _on_gradient(self, param: Tensor) -> None:
-        if not self._is_on_duty:
+        if not self._is_active:
             self._averaged_last = False
             return
         if id(param) in self._reduced:
@@ -145,7 +140,7 @@ class Averager:
         self._queue()
 
     def _queue(self) -> None:
-        if self._queued != (current := _torch.backward_pass()):
+        if self._queued != (current := _torch.current_backward()):
             self._queued = current
             _torch.after_backward(self._finish)
 
@@ -195,12 +190,12 @@ class Averager:
         before = self._averages_at_step.get(optimizer, 0)
         self._averages_at_step[optimizer] = self._averages
         is_averaged = self._averaged_last and before != self._averages
-        if is_averaged or not self._is_guest:
+        if is_averaged or not self._is_plain_ddp:
             self._round_alike(optimizer)
-        if self._is_guest:
-            self._progress.has_stepped |= self._is_on_duty
+        if self._is_plain_ddp:
+            self._progress.has_stepped |= self._is_active
             # A step may come between a call and its backward pass, or in Lightning, inside a call.
-            self._is_on_duty &= self._called_to_sync is not None or inside_ddp()
+            self._is_active &= self._called_to_sync is not None or _torch.inside_ddp()
             return
         if is_averaged:
             _torch.require_reduced(self._wrapper())
@@ -223,10 +218,6 @@ class Averager:
                 _rounding.round_alike(f"{type(optimizer).__name__}.step", rounded)
 
 
-def _can_learn(param: Tensor) -> bool:
-    return (param.is_floating_point() or param.is_complex()) and not param.is_inference()
-
-
 def _describe(params: list[Tensor]) -> dict[int, object]:
     """Return the properties of its parameters that DDP assumes never to change."""
     return {id(param): (param.requires_grad, param.dtype, param.device) for param in params}
@@ -237,12 +228,14 @@ def _before_step(optimizer: torch.optim.Optimizer) -> None:
         averager.before_step(model, optimizer)
 
 
+@_torch.eager
 def before_forward(wrapper: Any) -> None:
     """Tell a model's averager, if it has one, that its wrapper is being called."""
     if torch.is_grad_enabled() and (averager := _AVERAGERS.get(wrapper.module)):
         averager.before_forward(wrapper)
 
 
+@_torch.eager
 def after_forward(wrapper: Any, output: object) -> None:
     """Tell a model's averager, if it has one, what its wrapper has returned."""
     if torch.is_grad_enabled() and (averager := _AVERAGERS.get(wrapper.module)):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from leanstep._backends import memory
-from leanstep.distributed import _group, _opening
+from leanstep.distributed import _group, _handshake
 
 
 class Layout(NamedTuple):
@@ -39,7 +39,7 @@ class Layout(NamedTuple):
             raise RuntimeError(
                 f"{caller}: this table was made as rank {self.rank} of {self.ranks}, but this "
                 f"process is rank {rank} of {ranks}. Make it after init_process_group, and move it "
-                "between processes with leanstep.distributed.save and load."
+                "between processes with leanstep.save and load."
             )
 
     def own_part(self, shard: Tensor, blocks: Sequence[range]) -> Tensor:
@@ -100,7 +100,7 @@ class Layout(NamedTuple):
 def over_ranks(value: Tensor) -> Tensor:
     """Stack every shard's real 0-d tensor, for clipping, `GradScaler` and Storm."""
     words = value.detach().to("cpu", torch.float64).reshape(1).view(torch.int32).tolist()
-    received = _opening.announce("measuring a sharded table's gradient", "measure", words)
+    received = _handshake.announce("measuring a sharded table's gradient", "measure", words)
     return (
         torch.tensor(received, dtype=torch.int32, device="cpu").view(torch.float64)[:, 0].to(value)
     )

@@ -1,16 +1,14 @@
 """Data parallelism for a model with any mix of sharded tables, replicated tables and layers."""
 
-import contextlib
 import inspect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from leanstep import _ddp
-from leanstep._torch import eager
-from leanstep.distributed import _averager, _choice, _group, _in_place, _replicated, _torch
+from leanstep import _ddp, _torch
+from leanstep.distributed import _averager, _choice, _group, _in_place, _replicated
 from leanstep.distributed._sharded import CUT_TABLES, Shard, find_shards
 
 _CALLER = "parallelize"
@@ -42,8 +40,8 @@ class WithDDP(_Wrapper, DistributedDataParallel):
     """The wrapper of a model that has a dense parameter to train."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        _before_forward(self)
-        _after_forward(self, output := super().forward(*args, **kwargs))
+        _averager.before_forward(self)
+        _averager.after_forward(self, output := super().forward(*args, **kwargs))
         return output
 
 
@@ -56,23 +54,14 @@ class WithoutDDP(_Wrapper):
         self.require_backward_grad_sync = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        _before_forward(self)
-        _after_forward(self, output := self.module(*args, **kwargs))
+        _averager.before_forward(self)
+        _averager.after_forward(self, output := self.module(*args, **kwargs))
         return output
 
-    @contextlib.contextmanager
-    def no_sync(self) -> Iterator[None]:
-        """Accumulate gradients without averaging them, as `DistributedDataParallel.no_sync`."""
-        before, self.require_backward_grad_sync = self.require_backward_grad_sync, False
-        try:
-            yield
-        finally:
-            self.require_backward_grad_sync = before
+    no_sync = DistributedDataParallel.no_sync
 
 
 Parallel = DistributedDataParallel | WithoutDDP
-
-_before_forward, _after_forward = eager(_averager.before_forward), eager(_averager.after_forward)
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -132,16 +121,14 @@ def parallelize(
     sparse, syncs = list(sparse), options.get("init_sync", True)
     choice, replicated = _group.together(_CALLER, _plan, model, shard, sparse, options)
     _group.require_same(_CALLER, _choice.describe(choice), "Shard the same tables on every rank.")
-    _replicated.unite(_CALLER, model, replicated, (), choice)
+    _replicated.synchronize_replicas(_CALLER, model, replicated, (), choice)
     _in_place.shard(_CALLER, model, choice, sparse, sync=syncs)
     tables = find_shards(model)
     shards = {table.weight for table in tables.values()}
-    # DDP uses both spellings, which differ if a wrapper hides itself, as checkpoint_wrapper does.
-    named = dict(nn.Module.named_parameters(model, remove_duplicate=False))
-    named.update(model.named_parameters(remove_duplicate=False))
+    named = _torch.named_for_ddp(model)
     for prefix, table in tables.items():
         table._name = prefix.removesuffix(".")
-        table._meet(table._caller())
+        table._synchronize(table._caller())
 
     ours = {name for name, param in named.items() if param in shards or param in replicated}
     left = ours.union(_torch.ignored_by_ddp(model))

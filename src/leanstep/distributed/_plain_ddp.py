@@ -10,17 +10,17 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from leanstep import _torch
 from leanstep._tables.offloaded import offloaded_table
 from leanstep._tables.weight import Weight
-from leanstep._torch import eager
-from leanstep.distributed import _averager, _group, _replicated, _torch
+from leanstep.distributed import _averager, _group, _replicated
 from leanstep.distributed._parallelize import WithDDP
 from leanstep.distributed._sharded import find_shards
 
 _CALLER = "DistributedDataParallel"
 
 
-def serve(ddp: Any, model: nn.Module) -> None:
+def take_over_tables(ddp: Any, model: nn.Module) -> None:
     """Take the tables off a wrapper that has been given its model, but has yet to touch it."""
     if isinstance(ddp, WithDDP):
         return
@@ -30,10 +30,10 @@ def serve(ddp: Any, model: nn.Module) -> None:
             f"'{next(iter(shards))}weight' over the others. Use leanstep.distributed.parallelize "
             "in its place. Nothing was changed."
         )
-    _Service(ddp, is_copy=False)
+    _DDPHooks(ddp, is_copy=False)
 
 
-class _Service(_torch.Guest):
+class _DDPHooks(_torch.DDPInterceptor):
     """What is done for one wrapper. A copy of the wrapper gets its own."""
 
     def __init__(self, ddp: Any, is_copy: bool = True) -> None:
@@ -55,7 +55,7 @@ class _Service(_torch.Guest):
             own = {table.weight for table in _replicated.dynamic_tables(model).values()}
             own |= {table for table in tables if offloaded_table(table) is not None}
             if not self._is_copy:
-                _replicated.unite(_CALLER, model, tables, ignored)
+                _replicated.synchronize_replicas(_CALLER, model, tables, ignored)
                 for param in model.parameters() if _group.has_peers() else ():
                     if param in own:
                         _replicated.take_first_rows(_CALLER, param)
@@ -63,9 +63,9 @@ class _Service(_torch.Guest):
 
     def start(self, ddp: Any, reduced: list[Tensor]) -> None:
         if dist.get_world_size(ddp.process_group) > 1:
-            _averager.Averager(ddp, reduced, is_guest=True)
+            _averager.Averager(ddp, reduced, is_plain_ddp=True)
         elif not reduced:
             _torch.stop_reducing(ddp)
 
-    before_forward = staticmethod(eager(_averager.before_forward))
-    after_forward = staticmethod(eager(_averager.after_forward))
+    before_forward = staticmethod(_averager.before_forward)
+    after_forward = staticmethod(_averager.after_forward)

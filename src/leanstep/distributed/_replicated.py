@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from leanstep._storage.id_map import distinct
 from leanstep._tables.modules import is_table_module, own_bare_tables, own_tables, table_weights
 from leanstep._tables.offloaded import offloaded_table
 from leanstep.distributed import _dynamic, _group
@@ -54,7 +55,7 @@ def take_first_rows(caller: str, tensor: Tensor) -> None:
     if table.fingerprint is not None:
         table.check_lent_memory()
         own = table.cache.touched_rows()
-        touched = np.unique(np.concatenate(_group.gather_objects(caller, own)))
+        touched = distinct(*_group.gather_objects(caller, own))
         sample = np.setdiff1d(np.linspace(0, len(tensor) - 1, _SAMPLED, dtype=np.int64), touched)
         values = table.copy_rows(table.weights.field, torch.from_numpy(sample)).double()
         fact = f"an offloaded table whose idle rows have the checksum {crc32(values.numpy().data)}"
@@ -63,7 +64,7 @@ def take_first_rows(caller: str, tensor: Tensor) -> None:
     table.edit(rows, functools.partial(_group.broadcast, caller))
 
 
-def unite(
+def synchronize_replicas(
     caller: str,
     model: nn.Module,
     tables: Collection[Tensor],

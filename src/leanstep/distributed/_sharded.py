@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from leanstep._backends import memory
-from leanstep._rows import ID_DTYPES
+from leanstep._rows import check_id_tensor
 from leanstep._tables.modules import own_tables
 from leanstep._tables.offloaded import offloaded_table, prefetch_rows
 from leanstep._torch import is_recording
-from leanstep.distributed import _exchange, _group, _opening, _shard_weights
+from leanstep.distributed import _exchange, _group, _handshake, _shard_weights
 from leanstep.distributed._layout import Layout
 from leanstep.distributed._routing import Request
 
@@ -21,7 +21,7 @@ from leanstep.distributed._routing import Request
 OWNER_KEY = "_extra_state"
 #: For a table that was sharded in place, that entry has the parameter's key, followed by this.
 OWNER_SUFFIX = "_shard"
-#: On a module that holds such tables: each one's `CutTable`, by the parameter's name.
+#: On a module that holds such tables: each one's `ShardedParameter`, by the parameter's name.
 CUT_TABLES = "_leanstep_cut_tables"
 
 _GATHERED_AT_ONCE = 2**22  # elements
@@ -46,17 +46,24 @@ class Shard(nn.Module):
     _ask: Callable[..., Query]
     #: Returns all that ranks must agree on for a lookup.
     _facts: Callable[..., tuple[object, ...]]
-    #: Given the ranks' orders, returns the rows that they want from this shard.
+    #: Given the ranks' requests, returns the rows that they want from this shard.
     _serve: Callable[..., Tensor]
     _fits_int32: bool  # whether every number in a request fits in an int32
     _words_per_row = 1
     _may_refuse = False  # whether `_serve` can raise on one rank alone
     #: Given a caller, settles what a rank can't know by itself. All ranks call it together.
-    _meet: Callable[..., None]
-    _has_met = False  # whether a lookup has called `_meet`
+    _synchronize: Callable[..., None]
+    _is_synchronized = False  # whether a lookup has called `_synchronize`
 
     def _caller(self) -> str:
         return f"{type(self).__name__} {self._name!r}" if self._name else type(self).__name__
+
+    def get_extra_state(self) -> Tensor:
+        """Say in a state dict whose shard it holds, since the shape alone doesn't."""
+        return _shard_weights.owner(self._layout)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Do nothing: `_load_from_state_dict` has checked it before any row was written."""
 
     def _check_shard(self, caller: str) -> None:
         """Refuse a table whose rows would be taken for a replica's, or for another rank's."""
@@ -130,7 +137,7 @@ class ShardedTable(Shard):
             self.weight.detach().copy_(whole.detach()[layout.rank :: layout.ranks])
             self._was_given = True
 
-    def _meet(self, caller: str) -> None:
+    def _synchronize(self, caller: str) -> None:
         if self._layout.ranks > 1:
             _shard_weights.refuse_copies(caller, self.weight, self._layout, self._was_given)
 
@@ -139,8 +146,7 @@ class ShardedTable(Shard):
         """Draw every row from N(0, 1). Shards differ even if the ranks were seeded alike."""
         if self.weight.is_meta:
             return
-        seed = int(torch.randint(2**62, (), device="cpu")) + 0x9E3779B1 * self._layout.rank
-        self.weight.normal_(generator=torch.Generator(self.weight.device).manual_seed(seed))
+        self.weight.normal_(generator=_shard_weights.generator_for(self.weight, self._layout))
         if (place := self._layout.place_of(self.padding_idx)) is not None:
             self.weight[place] = 0
 
@@ -171,30 +177,18 @@ class ShardedTable(Shard):
     def _check_call(self, caller: str, ids: Tensor) -> None:
         """Check all that any lookup needs, but for the range of the ids."""
         self._layout.check(caller)
-        if not isinstance(ids, Tensor) or ids.dtype not in ID_DTYPES or ids.is_nested:
-            found = type(ids).__name__
-            if isinstance(ids, Tensor):
-                found = "a nested tensor" if ids.is_nested else str(ids.dtype)
-            raise TypeError(
-                f"{caller}: ids must be an ordinary int32 or int64 tensor, not {found}. Convert "
-                "them with torch.as_tensor(ids, dtype=torch.int64), even if there are none."
-            )
-        if ids.device != self.weight.device:
-            raise ValueError(
-                f"{caller}: the ids are on {ids.device}, but the table is on {self.weight.device}. "
-                "Move them there."
-            )
+        check_id_tensor(caller, "the ids", ids, self.weight.device)
 
     def _facts(self) -> tuple[object, ...]:
         learning = self.weight.requires_grad and torch.is_grad_enabled()
         table = self._name, self.num_embeddings, self.embedding_dim, self.weight.dtype
         return *table, self.padding_idx, self.max_norm, learning
 
-    def _serve(self, orders: _exchange.Orders) -> Tensor:
+    def _serve(self, incoming: _exchange.IncomingRequests) -> Tensor:
         options = self._options(self._layout.place_of(self.padding_idx))
-        if orders.offsets is None:
-            return F.embedding(orders.ids, self.weight, **options)
-        return F.embedding_bag(orders.ids, self.weight, orders.offsets, mode="sum", **options)
+        if incoming.offsets is None:
+            return F.embedding(incoming.ids, self.weight, **options)
+        return F.embedding_bag(incoming.ids, self.weight, incoming.offsets, mode="sum", **options)
 
     def _options(self, padding_idx: int | None) -> dict[str, Any]:
         """Return the options for torch's lookups in the shard."""
@@ -213,7 +207,7 @@ class ShardedTable(Shard):
             own_tables(self)
         if weight is not None and _group.has_peers():
             _shard_weights.mark(weight, self._layout)
-            _shard_weights.draw_apart(weight, self._layout)
+            _shard_weights.seed_per_shard(weight, self._layout)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         shape = (self._layout.own_rows, self.embedding_dim)
@@ -234,14 +228,6 @@ class ShardedTable(Shard):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._mark()
-
-    # A state dict says whose shard it holds, since the shape alone doesn't.
-
-    def get_extra_state(self) -> Tensor:
-        return _shard_weights.owner(self._layout)
-
-    def set_extra_state(self, state: Tensor) -> None:
-        """Do nothing: `_load_from_state_dict` has checked it before the weight was written."""
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         if (key := f"{prefix}weight") in state_dict:
@@ -268,7 +254,7 @@ def own_rows(caller: str, key: str, saved: Tensor, owner: Tensor | None, layout:
         raise ValueError(
             f"{caller}: '{key}' holds {len(saved)} rows, saved by rank {rank} of {ranks}. Rank "
             f"{layout.rank} of {layout.ranks} needs its own shard, or all {layout.rows} rows. Use "
-            "leanstep.distributed.save and load, which work at any number of ranks. The table was "
+            "leanstep.save and load, which work at any number of ranks. The table was "
             "not changed."
         )
     return saved[layout.rank :: layout.ranks].clone(memory_format=torch.contiguous_format)
@@ -291,24 +277,24 @@ def exchange(caller: str, calls: Sequence[Sequence[Any]]) -> list[Tensor]:
         torch.autograd.set_multithreading_enabled(False)
     with before_exchange(caller, tables):
         queries = [table._ask(table._caller(), *arguments) for table, *arguments in calls]
-    have_met = all(table._has_met for table in tables)
+    synchronized = all(table._is_synchronized for table in tables)
     stepped = any([_shard_weights.was_stepped(table.weight) for table in tables])  # noqa: C419
-    tag = _opening.tag_of([table._facts() for table in tables], (have_met, stepped))
+    tag = _handshake.tag_of([table._facts() for table in tables], (synchronized, stepped))
     narrow = all(table._fits_int32 for table in tables)
     requests = [query.request for query in queries]
-    orders = _exchange.send(caller, tag, requests, torch.int32 if narrow else torch.int64)
-    for table in () if have_met else tables:
-        table._meet(table._caller())
-        table._has_met = True
+    incoming = _exchange.send(caller, tag, requests, torch.int32 if narrow else torch.int64)
+    for table in () if synchronized else tables:
+        table._synchronize(table._caller())
+        table._is_synchronized = True
     served, fetched = (
         [[n // t._words_per_row for n in counts] for t, counts in zip(tables, side, strict=True)]
-        for side in ([o.served for o in orders], [request.fetched for request in requests])
+        for side in ([o.served for o in incoming], [request.fetched for request in requests])
     )
     if any(table._may_refuse for table in tables):
-        answers = _deliver_or_raise(caller, tables, orders, served, fetched)
+        answers = _deliver_or_raise(caller, tables, incoming, served, fetched)
     else:
-        rows = [table._serve(order) for table, order in zip(tables, orders, strict=True)]
-        answers = _exchange.Deliver.apply(caller, served, fetched, *rows)
+        rows = [table._serve(asked) for table, asked in zip(tables, incoming, strict=True)]
+        answers = _exchange.RowExchange.apply(caller, served, fetched, *rows)
     return [query.finish(answer) for query, answer in zip(queries, answers, strict=True)]
 
 
@@ -318,34 +304,34 @@ def before_exchange(caller: str, tables: Iterable[Shard]) -> Iterator[None]:
 
     The ranks are then still in step, and can carry on.
     """
-    sent = _opening.history().openings if _group.has_peers() else None
+    sent = _handshake.exchange_log().openings if _group.has_peers() else None
     try:
         yield
     except Exception as error:
-        if sent is not None and sent == _opening.history().openings:
+        if sent is not None and sent == _handshake.exchange_log().openings:
             weights = [table.weight for table in tables]
             for weight in weights:
                 _shard_weights.was_stepped(weight)  # Reset the flag, as the other ranks have.
-            _opening.refuse(caller, error, weights[0].device)
+            _handshake.refuse(caller, error, weights[0].device)
         raise
 
 
 def _deliver_or_raise(
     caller: str,
     tables: Sequence[Shard],
-    orders: Sequence[_exchange.Orders],
+    incoming: Sequence[_exchange.IncomingRequests],
     served: _exchange.Counts,
     fetched: _exchange.Counts,
 ) -> Sequence[Tensor]:
     """Send the rows with a flag, by which every rank learns if an owner is full."""
     failure, like, ones = None, tables[0].weight, [1] * len(served[0])
     try:
-        rows = [table._serve(order) for table, order in zip(tables, orders, strict=True)]
+        rows = [table._serve(asked) for table, asked in zip(tables, incoming, strict=True)]
     except Exception as error:
         sizes = [(sum(n), table.embedding_dim) for n, table in zip(served, tables, strict=True)]
         failure, rows = error, [like.new_zeros(size) for size in sizes]
     rows.append(like.new_full((len(ones), 1), failure is not None))
-    *answers, failed = _exchange.Deliver.apply(caller, [*served, ones], [*fetched, ones], *rows)
+    *answers, failed = _exchange.RowExchange.apply(caller, [*served, ones], [*fetched, ones], *rows)
     if failed.any():
         _group.raise_together(caller, failure)
     return answers

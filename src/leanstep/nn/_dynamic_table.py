@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from leanstep._bags import without_padding
 from leanstep._options import NON_NEGATIVE, number
 from leanstep._storage.budget import Budget
 from leanstep._storage.id_map import NONE, Int64s, to_array
@@ -21,12 +22,11 @@ from leanstep._tables.lock import LOCK
 from leanstep._tables.lookup import needs_grad
 from leanstep._tables.offloaded import offload_parameter, offloaded_table
 from leanstep._tables.weight import Weight, own
-from leanstep._torch import eager, is_recording
+from leanstep._torch import eager, inside_ddp, inside_function, is_recomputing, is_recording
 from leanstep.nn import _dynamic_state, _writes
 from leanstep.nn._hashed_index import HashedIndex
 from leanstep.nn._loaders import Inbox, is_vacancy
 from leanstep.nn._storage import GrowingStorage
-from leanstep.nn._torch import inside_ddp, inside_function, is_recomputing
 from leanstep.nn._vocabulary import Limits
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -334,11 +334,9 @@ class DynamicTable(nn.Module):
         """Take `padding_idx` out of checked bags."""
         if self.padding_idx is None:
             return ids, offsets, weights
-        kept = ids != self.padding_idx
         if offsets is None:
             offsets = torch.arange(len(ids), device=ids.device) * ids.shape[1]
-        offsets = F.pad(kept.flatten().cumsum(0), (1, 0))[offsets]
-        return ids[kept], offsets, None if weights is None else weights[kept]
+        return without_padding(self.padding_idx, ids, offsets, weights)
 
     def _padding(self, rows: Tensor) -> int | None:
         """Return the `padding_idx` that keeps gradients from row 0, if that is needed."""

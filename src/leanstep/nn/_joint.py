@@ -15,10 +15,8 @@ from leanstep._storage.id_map import Int64s
 from leanstep._tables.gradient import gradient_for
 from leanstep._tables.gradient_rows import GradientRows
 from leanstep._tables.lock import LOCK
-from leanstep._tables.lookup import copy_of_gradient, is_ordinary_pass
-from leanstep._tables.wrapper import Geometry
+from leanstep._tables.lookup import as_expected, copy_of_gradient, is_ordinary_pass
 from leanstep.nn._dynamic_table import DynamicTable
-from leanstep.nn._torch import inside_ddp, running_node, saving_hook
 
 
 class _Part(NamedTuple):
@@ -32,8 +30,8 @@ class _Part(NamedTuple):
 def look_up(tables: Sequence[DynamicTable], bags: Sequence[tuple[Int64s, Tensor | None]]) -> Tensor:
     """Given ids and any offsets for each table, return `(samples, tables, width)` on the host."""
     weights: list[Any] = [table._parameters["weight"] for table in tables]
-    is_usual = torch.is_grad_enabled() and not inside_ddp()
-    is_usual = is_usual and saving_hook() is None and running_node() is None  # no checkpointing
+    is_checkpointed = _torch.saving_hook() is not None or _torch.running_node() is not None
+    is_usual = torch.is_grad_enabled() and not is_checkpointed and not _torch.inside_ddp()
     with Uninterrupted(LOCK):  # Once for all the tables, each of which would hold signals back.
         for table in tables:
             table._check_weight()
@@ -90,10 +88,8 @@ class _Joint(torch.autograd.Function):
             if is_ordinary:
                 listed: Any = BagRows(values, own)
                 result = gradient_for(weight, GradientRows(weight.shape, RowGradient(rows, listed)))
-                if hook.pending.is_outgrown:
-                    shape = _torch.expected_shape(ctx, position)
-                    result._reshape(Geometry.of(result)._replace(shape=shape), result.device)
-                grads[position] = result
+                has_grown = hook.pending.is_outgrown
+                grads[position] = as_expected(result, ctx, position) if has_grown else result
             else:
                 grads[position] = values.new_zeros(weight.shape).index_add(0, rows, values[own])
             hook(grad)
