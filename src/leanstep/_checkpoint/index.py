@@ -7,27 +7,26 @@ checksum, offset]`. The checksum is XXH3-64, and the numbers lie at the offset, 
 format 2 the checksum is CRC-32, there is no offset, and a block is read with `torch.load`.
 """
 
+import ctypes
 import io
 import json
 import pickle
 import zlib
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
 from leanstep._checkpoint.location import Location
 from leanstep._checkpoint.manifest import FORMAT, Listing, damaged, file_name, understanding
-from leanstep._checkpoint.reader import Extent, Reader, check_length, needing
+from leanstep._checkpoint.reader import Extent, Reader, check_length, in_threads, needing
 
 NAME = "index.json"
 
-_BYTES_PER_THREAD, _MOST_THREADS = 2**24, 8  # for checksums
+_PIECE = 2**19  # bytes, which stay in the cache between being read and being used
 
 #: The dtypes by name. A name in a file is never looked up anywhere else.
 DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if type(d) is torch.dtype}
@@ -100,30 +99,43 @@ class Part:
         for name, length in self.files.items():
             check_length(self.directory / name, sizes.get(name), length)
 
-    def read(self, key: str, block: Block) -> Tensor:
-        """Return a block of a tensor, in host memory."""
+    def read(self, key: str, block: Block, out: Tensor | None = None) -> Tensor:
+        """Return a block of a tensor, in host memory. From format 3 on, that may be `out`."""
         shape, dtype, _ = self.tensors[key]
         wanted = torch.Size((len(block.rows), *shape[1:]) if shape else ())
-        if not wanted.numel():
-            return torch.empty(wanted, dtype=dtype, device="cpu")
-        if block.offset is not None:
-            content = self._reader.view(self.directory, block.extent)[block.offset :]
-            numbers = np.frombuffer(content, np.uint8, wanted.numel() * dtype.itemsize)
-            return torch.from_numpy(numbers).view(dtype).view(wanted)
+        if block.offset is not None or not wanted.numel():
+            out = torch.empty(wanted, dtype=dtype, device="cpu") if out is None else out
+            numbers = (ctypes.c_char * out.nbytes).from_address(out.data_ptr())
+            self._reader.read(self.directory, block.extent, block.offset or 0, memoryview(numbers))
+            return out
         rows = self._load(block.extent)
         found = (rows.shape, rows.dtype, rows.layout) if isinstance(rows, Tensor) else None
         if found != (wanted, dtype, torch.strided):
             raise damaged(self.directory / block.extent.file, f"doesn't hold {key} as listed")
         return rows.detach()
 
+    def pieces(self, key: str, blocks: Iterable[Block]) -> Iterator[Block]:
+        """Cut some blocks of a tensor into small ones, where the format allows that."""
+        shape, dtype, _ = self.tensors[key]
+        row_bytes = shape[1:].numel() * dtype.itemsize
+        length = max(1, _PIECE // max(1, row_bytes))
+        for rows, extent, offset in blocks:
+            if offset is None or not rows:
+                yield Block(rows, extent, offset)
+                continue
+            for i in range(0, len(rows), length):
+                yield Block(rows[i : i + length], extent, offset + i * row_bytes)
+
     def read_all(self, key: str) -> Iterator[Tensor]:
-        return (self.read(key, block) for block in self.tensors[key].blocks)
+        return (self.read(key, piece) for piece in self.pieces(key, self.tensors[key].blocks))
 
     def read_notes(self) -> dict[str, Any]:
         return self._load(self.notes)
 
     def _load(self, extent: Extent) -> Any:
-        file, content = self.directory / extent.file, self._reader.view(self.directory, extent)
+        file, content = self.directory / extent.file, bytearray(extent.length)
+        self._reader.hold(self.directory, [extent])
+        self._reader.read(self.directory, extent, 0, memoryview(content))
         try:
             return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
         except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
@@ -131,20 +143,24 @@ class Part:
 
     def verify(self, extents: Iterable[Extent]) -> None:
         """Raise `ValueError` unless these bytes are as they were saved. They then stay readable."""
-        checksum = xxhash.xxh3_64_intdigest if self.format >= 3 else zlib.crc32
 
         def check(share: list[Extent]) -> None:
+            buffer = memoryview(bytearray(min(_PIECE, longest)))
             for extent in share:
-                if checksum(self._reader.view(self.directory, extent)) != extent.checksum:
+                digest, crc = xxhash.xxh3_64(), 0
+                for offset in range(0, extent.length, _PIECE):
+                    piece = buffer[: extent.length - offset]
+                    self._reader.read(self.directory, extent, offset, piece)
+                    if self.format >= 3:
+                        digest.update(piece)
+                    else:
+                        crc = zlib.crc32(piece, crc)
+                if (digest.intdigest() if self.format >= 3 else crc) != extent.checksum:
                     raise damaged(self.directory / extent.file, "has changed since it was saved")
 
         self._reader.hold(self.directory, extents := list(extents))
-        worthwhile = 1 + sum(extent.length for extent in extents) // _BYTES_PER_THREAD
-        threads = min(2 * torch.get_num_threads(), _MOST_THREADS, worthwhile)
-        with ThreadPoolExecutor(threads) as pool:
-            others = pool.map(check, [extents[i::threads] for i in range(1, threads)])
-            check(extents[::threads])
-            list(others)
+        longest = max((extent.length for extent in extents), default=0)
+        in_threads(check, extents, sum(extent.length for extent in extents))
 
 
 def read_listed(path: Location, listing: Listing, name: str) -> bytes:

@@ -60,6 +60,7 @@ def load(
     Raises:
         FileNotFoundError: No save to `path` has finished.
         ValueError: The checkpoint is damaged, or doesn't fit.
+        OSError: A read failed. If some of the model was overwritten by then, the error says so.
 
     Examples:
         >>> import tempfile, torch, leanstep
@@ -101,7 +102,11 @@ def load(
                 _group.together("load", loading.fit.report)
                 stack.enter_context(lock := LOCK)
                 if all(_group.gather_objects("load", loading.is_as_planned())):
-                    return loading.overwrite()
+                    try:
+                        return loading.overwrite()
+                    except OSError as error:
+                        error.add_note("leanstep.load: the model is partly loaded. Load again.")
+                        raise
 
 
 class _Loading:

@@ -1,25 +1,24 @@
-"""The bytes that one load reads, kept within its reach though a save removes their files."""
+"""The bytes that one load reads, kept within its reach though a save removes their files.
+
+No file is mapped: touching a page that has been truncated, or removed on NFS, kills the process.
+"""
 
 import contextlib
-import mmap
+import errno
 import os
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
+
+import torch
 
 from leanstep._checkpoint.location import Local, Location
 from leanstep._checkpoint.manifest import damaged
 
 _MOST_OPEN_FILES, _LONGEST_REQUEST, _REQUESTS_AT_ONCE = 256, 2**23, 8
-
-# Files are mapped a window at a time, so that they hardly add to the resident memory.
-_WINDOW = 2**24
-
-#: A block's numbers start at a multiple of the first. Linux caches what is written in multiples of
-#: the second in huge pages, which are mapped in a fraction of the time.
-ALIGNMENT, HUGE_PAGE = 64, 2**21
+_BYTES_PER_THREAD, _MOST_THREADS = 2**24, 8
 
 
 class Extent(NamedTuple):
@@ -45,6 +44,15 @@ def check_length(file: Location, found: int | None, length: int) -> None:
         raise damaged(file, "is missing" if found is None else fault)
 
 
+def in_threads(work: Callable[[Any], None], items: Sequence[Any], nbytes: int) -> None:
+    """Call `work` on shares of some items, as many at once as their size is worth."""
+    threads = min(2 * torch.get_num_threads(), _MOST_THREADS, 1 + nbytes // _BYTES_PER_THREAD)
+    with ThreadPoolExecutor(threads) as pool:
+        others = pool.map(work, [items[i::threads] for i in range(1, threads)])
+        work(items[::threads])
+        list(others)
+
+
 class Reader(contextlib.ExitStack):
     """Holds local files open. Extents of others, or of too many, are copied to a temporary file."""
 
@@ -53,8 +61,7 @@ class Reader(contextlib.ExitStack):
         self._open: dict[tuple[Location, str], IO[bytes]] = {}
         self._copies: IO[bytes] | None = None
         self._copied: dict[tuple[Location, Extent], int] = {}
-        self._window: tuple[IO[bytes] | None, int, memoryview] = None, 0, memoryview(b"")
-        self.callback(delattr, self, "_window")
+        self._position = threading.Lock()
 
     def hold(self, directory: Location, extents: Iterable[Extent]) -> None:
         """Make sure of some extents of a part."""
@@ -71,13 +78,12 @@ class Reader(contextlib.ExitStack):
     def _copy(self, file: Location, start: int, end: int) -> int:
         """Copy some of a file's bytes, and return how much further on they lie in the copy."""
         copies = self._copies = self._copies or self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        shift, lock = copies.seek(0, os.SEEK_END) - start, threading.Lock()
-        shift += -shift % ALIGNMENT
+        shift = copies.seek(0, os.SEEK_END) - start
 
         def fetch(first: int) -> None:
             content = file.read(first, last := min(first + _LONGEST_REQUEST, end))
             check_length(file, len(content), last - first)
-            with lock:
+            with self._position:
                 copies.seek(first + shift)
                 copies.write(content)
 
@@ -86,24 +92,21 @@ class Reader(contextlib.ExitStack):
         copies.flush()
         return shift
 
-    def view(self, directory: Location, extent: Extent) -> memoryview:
-        """Map an extent into memory, for as long as the view lives."""
-        if not extent.length:
-            return memoryview(b"")
-        if (stream := self._open.get((directory, extent.file))) is None:
-            self.hold(directory, [extent])
-            stream = self._open.get((directory, extent.file), self._copies)
-        assert stream is not None
-        start = self._copied[directory, extent] if stream is self._copies else extent.start
-        end, (source, first, window) = start + extent.length, self._window
-        if source is not stream or start < first or end > first + len(window):
-            first, descriptor = start - start % HUGE_PAGE, stream.fileno()
-            last = min(max(first + _WINDOW, end + -end % HUGE_PAGE), os.fstat(descriptor).st_size)
-            window = memoryview(
-                mmap.mmap(descriptor, last - first, access=mmap.ACCESS_COPY, offset=first)
-            )
-            self._window = stream, first, window
-        return window[start - first : end - first]
+    def read(self, directory: Location, extent: Extent, offset: int, out: memoryview) -> None:
+        """Fill `out` from `offset` bytes into an extent that is held. Any thread may call this."""
+        copied = self._copied.get((directory, extent)) if self._copied else None
+        start = offset + (extent.start if copied is None else copied)
+        while out:
+            stream: Any = self._open[directory, extent.file] if copied is None else self._copies
+            if hasattr(os, "preadv"):
+                count = os.preadv(stream.fileno(), [out[:_LONGEST_REQUEST]], start)
+            else:
+                with self._position:
+                    stream.seek(start)
+                    count = stream.readinto(out)
+            if not count:
+                raise OSError(errno.ESTALE, f"{directory / extent.file} was cut short meanwhile")
+            start, out = start + count, out[count:]
 
 
 def _runs(extents: list[Extent]) -> list[list[Extent]]:

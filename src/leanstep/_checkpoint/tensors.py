@@ -11,8 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from leanstep._checkpoint.index import Part
+from leanstep._checkpoint.index import Block, Part
+from leanstep._checkpoint.reader import in_threads
 from leanstep._checkpoint.writer import Writer
+from leanstep._tables.weight import Weight, current_memory
+from leanstep._torch import is_ordinary
 from leanstep.distributed import _group
 from leanstep.distributed._layout import Layout
 
@@ -97,15 +100,39 @@ def write(writer: Writer, entries: Mapping[str, Entry]) -> None:
 def fill(part: Part, entries: Mapping[str, Entry]) -> None:
     """Overwrite the entries' tensors in place. Every rank must call this."""
 
+    def read_in_place(share: list[tuple[str, Block, Tensor]]) -> None:
+        for job in share:
+            part.read(*job)
+
     def read_replicas() -> None:
-        for key, entry in entries.items():
-            for block in part.tensors[key].blocks if entry.layout is None else ():
-                _rows(entry.tensor.detach(), block.rows).copy_(part.read(key, block))
+        jobs = []
+        for key, (tensor, layout, _) in entries.items():
+            _, dtype, blocks = part.tensors[key]
+            if layout is not None:
+                continue
+            if part.format >= 3 and (memory := _host_memory(tensor, dtype)) is not None:
+                jobs += [(key, block, _rows(memory, block.rows)) for block in blocks]
+                torch.autograd.graph.increment_version(tensor)
+            else:
+                for piece in part.pieces(key, blocks):
+                    _rows(tensor.detach(), piece.rows).copy_(part.read(key, piece))
+        in_threads(read_in_place, jobs, sum(rows.nbytes for _, _, rows in jobs))
 
     _group.together("load", read_replicas)
     for key, (shard, layout, _) in entries.items():
         if layout is not None:
             _fill_shard(part, key, shard.detach(), layout)
+
+
+def _host_memory(tensor: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """Return the memory of a tensor that is to be overwritten, if it is laid out as a file is."""
+    if tensor.dtype != dtype or not tensor.is_cpu or not tensor.is_contiguous():
+        return None
+    if isinstance(tensor, Weight) and not tensor._table.storage.on_disk:
+        tensor._table.note_edit(None)
+        return current_memory(tensor)
+    is_plain = is_ordinary(tensor) and not (tensor.is_conj() or tensor.is_neg())
+    return tensor.data if is_plain else None
 
 
 def _fill_shard(part: Part, key: str, shard: Tensor, layout: Layout) -> None:

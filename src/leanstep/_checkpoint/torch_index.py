@@ -107,13 +107,11 @@ def encode(part: Part) -> bytes:
     places = {metadata.MetadataIndex(_NOTES): _StorageInfo(*part.notes[:3])}
     for key, (shape, dtype, blocks) in part.tensors.items():
         chunks = []
-        for rows, (file, start, length, _), offset in blocks:
+        for rows, extent, _ in blocks:
             offsets = torch.Size((rows.start, *[0] * (len(shape) - 1)) if shape else ())
             sizes = torch.Size((len(rows), *shape[1:]) if shape else ())
             chunks.append(metadata.ChunkStorageMetadata(offsets, sizes))
-            padding = (offset or 0) - len(wrapping(sizes, dtype)[0])
-            place = _StorageInfo(file, start + padding, length - padding)
-            places[metadata.MetadataIndex(key, offsets)] = place
+            places[metadata.MetadataIndex(key, offsets)] = _StorageInfo(*extent[:3])
         entries[key] = metadata.TensorStorageMetadata(
             metadata.TensorProperties(dtype), shape, chunks
         )

@@ -20,9 +20,12 @@ from leanstep._checkpoint import index, torch_index
 from leanstep._checkpoint.index import Part
 from leanstep._checkpoint.location import Location
 from leanstep._checkpoint.manifest import TORCH_INDEX, Listing, is_base
-from leanstep._checkpoint.reader import ALIGNMENT, HUGE_PAGE, Extent
+from leanstep._checkpoint.reader import Extent
 from leanstep._tables.weight import Weight
 from leanstep.distributed import _group
+
+# Linux caches what is written in such pieces in huge pages, which are quicker to read.
+_PAGE = 2**21
 
 
 class _Written(NamedTuple):
@@ -44,7 +47,7 @@ class Writer:
         self._name = f"rank-{self._rank}.distcp"
         self._file, self._is_base = directory / self._name, is_base(directory.name)
         self._written: list[_Written] = []
-        self._length, self._page = 0, memoryview(bytearray(HUGE_PAGE))
+        self._length, self._page = 0, memoryview(bytearray(_PAGE))
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -64,7 +67,6 @@ class Writer:
     def add(self, key: str, rows: Tensor, first_row: int = 0) -> None:
         """Write a block. Without `first_row`, blocks follow each other, rank after rank."""
         head, tail = torch_index.wrapping(rows.shape, rows.dtype) if self._is_base else (b"", b"")
-        head = bytes(-(self._length + len(head)) % ALIGNMENT) + head
         extent = self._write(head, _bytes_of(rows), tail)
         self._written.append(_Written(key, first_row, rows.shape, rows.dtype, extent, len(head)))
 
@@ -73,13 +75,13 @@ class Writer:
         start, checksum = self._length, xxhash.xxh3_64()
         for piece in pieces:
             while piece:
-                copy = self._page[self._length % HUGE_PAGE :][: len(piece)]
+                copy = self._page[self._length % _PAGE :][: len(piece)]
                 copy[:], piece = piece[: len(copy)], piece[len(copy) :]
                 checksum.update(copy)
                 self._length += len(copy)
-                if self._length % HUGE_PAGE == 0:
+                if self._length % _PAGE == 0:
                     self._stream.write(self._page)
-                    self._file.write_back(self._stream, self._length - HUGE_PAGE)
+                    self._file.write_back(self._stream, self._length - _PAGE)
         return Extent(self._name, start, self._length - start, checksum.intdigest())
 
     def finish(self, notes: dict[str, Any], same: dict[str, str]) -> Part:
@@ -93,7 +95,7 @@ class Writer:
             if self._rank == 0:
                 torch.save(notes, encoded := io.BytesIO())
                 extent = self._write(encoded.getbuffer())
-            self._stream.write(self._page[: self._length % HUGE_PAGE])
+            self._stream.write(self._page[: self._length % _PAGE])
             self._file.commit(self._stream)
             return extent
 
