@@ -3,7 +3,9 @@
 import atexit
 import concurrent.futures.thread  # Its exit hook must be older than ours.
 import contextlib
+import ctypes
 import os
+import sys
 import threading
 import traceback
 import weakref
@@ -17,8 +19,23 @@ import torch.distributed as dist
 from leanstep._interrupts import Uninterrupted
 from leanstep.distributed import _group
 
-_turn = threading.RLock()
-_pending: list[Future[None]] = []  # the last save, unless a later one has seen how it ended
+
+class _Save(Future[None]):
+    """A future that knows whether the program has had its outcome."""
+
+    is_noticed = False
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error, self.is_noticed = super().exception(timeout), True
+        return error
+
+    def result(self, timeout: float | None = None) -> None:
+        if error := self.exception(timeout):
+            raise error
+
+
+_turn, _is_forked = threading.RLock(), False
+_pending: list[_Save] = []  # the last save, unless a later one has seen how it ended
 
 #: For each process group, one whose collectives can't get mixed up with those of training.
 _groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -40,7 +57,7 @@ def start(write: Callable[[], None]) -> Future[None]:
     if world is not None and world not in _groups:
         _groups[world] = dist.new_group(backend="gloo")
     group = None if world is None else _groups[world]
-    future: Future[None] = Future()
+    future = _Save()
     future.set_running_or_notify_cancel()
 
     def run() -> None:
@@ -69,19 +86,36 @@ def _failure(outcome: str) -> BaseException | None:
     return error
 
 
-def _print_failure() -> None:
+def _report_failure() -> None:
+    """Print the last save's error. If the program never learnt of it, exit with the status 1."""
+    is_noticed = all(future.is_noticed for future in _pending)
     if error := _failure("The checkpoint is that of the save before it."):
         traceback.print_exception(error)
+    if not error or is_noticed:
+        return
+    if _is_forked or os.name != "posix":
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            stream.flush()
+        os._exit(1)
+    # Python's exit hooks can't set the status. C's can, and run once Python has cleaned up.
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+
+
+def _end_threads() -> None:
+    _wait()
+    if _is_forked:  # A child of `multiprocessing` runs no other exit hook.
+        _report_failure()
 
 
 def _forget() -> None:
-    global _turn
-    _turn = threading.RLock()
+    global _turn, _is_forked
+    _turn, _is_forked = threading.RLock(), True
     _pending.clear()
 
 
 # File systems use thread pools, which refuse work as soon as their own such hook has run.
-threading._register_atexit(_wait)  # type: ignore[attr-defined]
-atexit.register(_print_failure)
+threading._register_atexit(_end_threads)  # type: ignore[attr-defined]
+atexit.register(_report_failure)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget)

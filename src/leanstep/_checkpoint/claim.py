@@ -1,10 +1,11 @@
-"""Empty files that tell a save which is tidying up that others are at work. Nobody waits for one.
+"""Empty files by which saves and loads tell each other that they are at work.
 
 A claim's name says all: its purpose, when it was made, and by which process. One that outlasts its
 process lapses at once on the same host, and elsewhere when it hasn't been renewed for a while.
 """
 
 import contextlib
+import itertools
 import os
 import re
 import secrets
@@ -16,9 +17,9 @@ from collections.abc import Iterator
 
 from leanstep._checkpoint.location import Location
 
-_RENEWAL, _LAPSE = 60.0, 300.0  # seconds
+_RENEWAL, _LAPSE, _PATIENCE = 60.0, 300.0, 20.0  # seconds
 _CLAIM = re.compile(
-    r"(?P<purpose>saving|loading-[0-9a-f]{16})"
+    r"(?P<purpose>saving|(loading|publishing)-[0-9a-f]{16})"
     r"-(?P<time>[0-9]+)-(?P<host>[0-9a-f]{8})-(?P<process>[0-9]{1,9})-(?P<token>[0-9a-f]{16})"
 )
 
@@ -58,6 +59,22 @@ def claimed(path: Location, purpose: str) -> Iterator[None]:
         for file in files:
             with contextlib.suppress(Exception):  # It will lapse.
                 file.remove()
+
+
+@contextlib.contextmanager
+def alone(path: Location) -> Iterator[None]:
+    """Keep other saves from publishing. Of two that try at once, one at least sees the other.
+
+    That takes a moment, so a claim that stays for long is a dead job's, and is passed over.
+    """
+    own, deadline = f"publishing-{secrets.token_hex(8)}", time.monotonic() + _PATIENCE
+    for attempt in itertools.count():
+        with claimed(path, own):
+            rivals = any(p.startswith("publishing") for p in purposes(path) - {own})
+            if not rivals or time.monotonic() > deadline:
+                yield
+                return
+        time.sleep(secrets.randbelow(4 << min(attempt, 8)) / 1000)
 
 
 def purposes(path: Location) -> set[str]:

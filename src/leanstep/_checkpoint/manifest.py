@@ -202,17 +202,18 @@ def publish(path: Location, chain: Sequence[Listing], keep: int) -> None:
             "previous checkpoint is unchanged."
         )
     chain = [*chain[:-1], chain[-1]._replace(host=claim.host())]
-    content = _encode([chain, *read(path)][:keep])
-    try:
-        (path / _NAME).replace(content, path / chain[-1].directory)
-    except Exception as error:
-        if isinstance(path, Local):
-            raise
-        raise UnconfirmedError(
-            errno.EIO,
-            f"save: the store didn't confirm {path / _NAME} ({error}), so that is the previous "
-            "checkpoint or this one, whole. Save again",
-        ) from error
+    with claim.alone(path):
+        content = _encode([chain, *read(path)][:keep])
+        try:
+            (path / _NAME).replace(content, path / chain[-1].directory)
+        except Exception as error:
+            if isinstance(path, Local):
+                raise
+            raise UnconfirmedError(
+                errno.EIO,
+                f"save: the store didn't confirm {path / _NAME} ({error}), so that is the previous "
+                "checkpoint or this one, whole. Save again",
+            ) from error
 
 
 def _tidy(path: Location) -> None:
