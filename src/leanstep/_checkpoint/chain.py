@@ -21,7 +21,7 @@ class Chain:
     """A checkpoint's parts. Each is opened when it is first needed, which may be never."""
 
     def __init__(self, path: Location, listings: list[Listing], reader: Reader) -> None:
-        self._path, self._listings, self._reader = path, listings, reader
+        self.path, self._listings, self._reader = path, listings, reader
         self.names = [part.directory for part in listings]
         self.last = len(self.names) - 1
         self._opened: dict[int, tuple[Part, dict[str, Record]]] = {}
@@ -30,10 +30,10 @@ class Chain:
         if number not in self._opened:
             listing, follows = self._listings[number], self.names[number - 1] if number else None
             if index.NAME in listing.files:
-                part = index.open_part(self._path, listing, follows)
+                part = index.open_part(self.path, listing, follows)
             else:
-                part = torch_index.open_format_1(self._path, listing)
-            part.attach(self._reader, self._path.sizes([listing.directory])[listing.directory])
+                part = torch_index.open_format_1(self.path, listing)
+            part.attach(self._reader, self.path.sizes([listing.directory])[listing.directory])
             self._opened[number] = part, records.read(part)
         return self._opened[number]
 

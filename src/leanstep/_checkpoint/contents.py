@@ -1,6 +1,7 @@
 """What a checkpoint holds of a model, and whether it fits another."""
 
 import copy
+import functools
 import numbers
 import os
 from collections.abc import Collection, Mapping
@@ -69,11 +70,21 @@ def _wrappers(model: nn.Module) -> list[tuple[str, str]]:
 
 def _has_own_loading(module: nn.Module) -> bool:
     """Tell whether `load_state_dict` does more for a module than copy its tensors."""
-    methods = ("load_state_dict", "_load_from_state_dict")
-    is_plain = all(getattr(type(module), name) is getattr(nn.Module, name) for name in methods)
-    return bool(
-        not is_plain or module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    hooks = (
+        *module._load_state_dict_pre_hooks.values(),
+        *module._load_state_dict_post_hooks.values(),
     )
+    return _overrides_loading(type(module)) or not all(map(_is_a_tables, hooks))
+
+
+def _overrides_loading(kind: type) -> bool:
+    others = (cls for cls in kind.__mro__ if cls is not nn.Module and not _is_a_tables(cls))
+    return any("load_state_dict" in vars(c) or "_load_from_state_dict" in vars(c) for c in others)
+
+
+def _is_a_tables(code: object) -> bool:
+    """Tell whether a class or hook is one of our tables', whose rows `load` fills by itself."""
+    return str(getattr(code, "__module__", "")).startswith(("leanstep.nn", "leanstep.distributed"))
 
 
 class ModelContents:
@@ -153,6 +164,14 @@ class ModelContents:
             layout = self.layouts.get(value) if key in params else None
             self.entries[f"model.{name}"] = Entry(value, layout, drifts=key not in params)
 
+    @functools.cached_property
+    def keys_of(self) -> dict[Tensor, list[str]]:
+        """The keys of each parameter. A tied one has several."""
+        keys: dict[Tensor, list[str]] = {}
+        for key, param in self.params.items():
+            keys.setdefault(param, []).append(key)
+        return keys
+
     def _renamed(self, key: str) -> str:
         for inner, outer in self._wrappers:
             if key.startswith(inner):
@@ -209,8 +228,8 @@ class ModelContents:
         # `load_state_dict` shows each key to each of its module's siblings, which is quadratic.
         modules = self.module.named_modules(remove_duplicate=False)
         heeded = tuple(f"{name}.".lstrip(".") for name, m in modules if _has_own_loading(m))
-        done = {self._key(key) for key in self._state if not key.startswith(heeded)}
-        done &= self.entries.keys()
+        unheeded = (key for key in self._state if not key.startswith(heeded))
+        done = {self._key(key) for key in unheeded if self._renamed(key) not in self.notes}
         self._load_without(done | {key for key, param in self.params.items() if param in followed})
 
     def _load_without(self, keys: Collection[str]) -> Any:

@@ -12,7 +12,7 @@ from leanstep._checkpoint.chain import Chain
 from leanstep._checkpoint.contents import ModelContents, misfit
 from leanstep._checkpoint.index import Part
 from leanstep._checkpoint.manifest import damaged, understanding
-from leanstep._checkpoint.records import Record
+from leanstep._checkpoint.records import Record, SavedAs
 from leanstep._checkpoint.tensors import Entry
 from leanstep._rules.rule import Kind
 from leanstep._storage.events import Assign
@@ -50,7 +50,7 @@ class Incoming:
         self.param = param
         self._layout = None if self.dynamic else contents.entries[key].layout
         self._steps: dict[int, list[Skipped]] = {}
-        self.follows = False
+        self.follows = self._is_trimmed = False
         self._changes: Any = None
         self._recent: moments.Recent | None = None
         self.first, self._with_state = 0, self.is_optimizers or self.record.moves
@@ -64,7 +64,7 @@ class Incoming:
         """Return the number of the part that the table is equal to, if it is to any."""
         table, names = self.kept, self._chain.names
         changes = None if table is None else table.changes
-        if table is None or changes is None or isinstance(changes, Journal):
+        if table is None or changes is None or not changes.is_as_loaded:
             return None
         clock = self.dynamic._index.vocabulary.clock if self.dynamic else 0
         if changes.since not in names or changes.clock != clock:
@@ -93,7 +93,8 @@ class Incoming:
         """Tell whether the table can still go on from where `plan` found it."""
         if not self.follows or self.kept is None:
             return True
-        return table_of(self.param) is self.kept and self.kept.changes is self._changes
+        is_same = table_of(self.param) is self.kept and self.kept.changes is self._changes
+        return is_same and bool(self._changes and self._changes.is_as_loaded)
 
     def _is_like(self, other: Record) -> bool:
         chain, ours = self._chain, self.record
@@ -216,7 +217,9 @@ class Incoming:
         if self._recent is not None and self.first <= self._chain.last:
             _group.together("load", self._write_recent, table, self._recent)
         if dynamic is not None:
+            held = len(dynamic._index.vocabulary.admitted)
             dynamic._trim()
+            self._is_trimmed = len(dynamic._index.vocabulary.admitted) < held
         torch.autograd.graph.increment_version(self.param)
 
     def _write_recent(self, table: Table, recent: moments.Recent) -> None:
@@ -272,10 +275,19 @@ class Incoming:
             for block in _routed_blocks(part, keys, owners):
                 _group.together("load", write, *block)
 
-    def follow(self, table: Table) -> None:
-        """Leave the table so that the next load can start from here."""
+    def follow(self, table: Table, keys: list[str]) -> None:
+        """Leave the table so that the next load, or the next save, can start from here.
+
+        `keys` are all those that its weights have in the checkpoint.
+        """
+        since = self._chain.names[-1]
         clock = self.dynamic._index.vocabulary.clock if self.dynamic else 0
-        watching.watch(self.param, table, Changes(self._chain.names[-1], clock, self._recent))
+        changes = Changes(since, clock, self._recent)
+        if (self.is_optimizers or not self.record.slots) and not self._is_trimmed:
+            shape, dtype, _ = self.stored(0)
+            saved_as = SavedAs(keys, (shape[1:], dtype), self.record)
+            changes = Journal(table.columns, since, clock, saved_as)
+        watching.watch(self.param, table, changes)
 
 
 def _read_block(part: Part, keys: list[str], number: int) -> list[Tensor]:

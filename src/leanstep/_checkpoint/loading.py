@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from leanstep._checkpoint import records, tensors, watching
+from leanstep._checkpoint import records, tensors, watching, whole_saves
 from leanstep._checkpoint.chain import Chain, open_chain
 from leanstep._checkpoint.contents import ModelContents, check_arguments, check_count, misfit
 from leanstep._checkpoint.fitting import Fit
@@ -17,6 +17,7 @@ from leanstep._checkpoint.location import locate
 from leanstep._checkpoint.optimizers import OptimizerContents, Optimizers, take_apart
 from leanstep._checkpoint.tensors import Entry
 from leanstep._interrupts import Uninterrupted
+from leanstep._tables.binding import TableBinding
 from leanstep._tables.lock import LOCK
 from leanstep._tables.table import Table
 from leanstep._tables.weight import table_of
@@ -234,7 +235,8 @@ class _Loading:
             entries |= {f"optimizer.{name}.{s}": Entry(t, layout) for s, t in slots.items()}
         tensors.fill(self._last, {k: entries[k] for k in self._plain_keys() if k in entries})
         del entries
-        followed = [(table, self._load_table(table, held)) for table in self._tables]
+        bindings = watching.bindings_of(self._optimizers, {t.param for t in self._tables})
+        followed = [(t, self._load_table(t, held, bindings.get(id(t.param)))) for t in self._tables]
         for param, stand_in in stand_ins.items():
             stand_in.copy(stand_in.entry.tensor, param.detach())
             for slot, tensor in held.pop(stand_in.entry.tensor, {}).items():
@@ -243,9 +245,13 @@ class _Loading:
         del targets
         watching.bindings_of(self._optimizers, self._adopt(held))  # That converts their width.
 
+        keys: dict[str, list[str]] = {}
+        for key, record in self._records.items():
+            keys.setdefault(record.columns[0], []).append(key)
         for incoming, loaded in followed:
             if loaded is not None:
-                incoming.follow(loaded)
+                incoming.follow(loaded, keys[incoming.record.columns[0]])
+        whole_saves.note_load([*(t.param for t in self._tables), *stand_ins], self._chain.path)
         for key, module in contents.dynamic.items():
             module._index.restore_start(self._notes.get("starts", {}).get(key))
         contents.finish(self._notes["model"], {t.param for t, table in followed if table})
@@ -258,20 +264,22 @@ class _Loading:
         pairs = [(state, param) for state in self._states for param in held if state.has(param)]
         return {param for state, param in pairs if state.adopt(param, held.pop(param))}
 
-    def _load_table(self, incoming: Incoming, held: dict[Tensor, Any]) -> Table | None:
+    def _load_table(
+        self, incoming: Incoming, held: dict[Tensor, Any], binding: TableBinding | None
+    ) -> Table | None:
         """Load one table, and return it unless the next load will have to start afresh."""
         param = incoming.param
         if not incoming.is_optimizers:
             table = incoming.kept if incoming.follows and incoming.kept else incoming.prepare({})
             self._stack.callback(watching.leave, table)
             incoming.apply(table)
-            if table is table_of(param) and not any(state.has(param) for state in self._states):
+            has_other_state = incoming.record.slots and any(s.has(param) for s in self._states)
+            if table is table_of(param) and not has_other_state:
                 return table
             table.let_go_of_state()
             return None
 
         tensors = held.pop(param, {})
-        binding = watching.bindings_of(self._optimizers, {param}).get(id(param))
         if binding is not None and incoming.can_use(table := binding.table):
             self._stack.callback(watching.leave, table)
             incoming.apply(table)

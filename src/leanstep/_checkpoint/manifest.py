@@ -15,7 +15,7 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from leanstep._checkpoint import claim
@@ -141,8 +141,11 @@ def reading(path: Location, back: int) -> Iterator[list[Listing]]:
 
 
 @contextlib.contextmanager
-def writing(path: Location) -> Iterator[list[Listing]]:
-    """Hold a claim for one save, and tidy up after it. Return the chain that it may extend."""
+def writing(path: Location, since: Collection[str]) -> Iterator[list[Listing]]:
+    """Hold a claim for one save, and tidy up after it.
+
+    Return the chain that it may extend: of the saves kept, the newest that ends in one of `since`.
+    """
     is_new = isinstance(path, Local) and not path.path.exists()
     path.make_directory()
     _tidy(path)  # A job that keeps dying during its saves would fill the disk.
@@ -150,7 +153,7 @@ def writing(path: Location) -> Iterator[list[Listing]]:
     try:
         with claim.claimed(path, "saving"):
             try:
-                chain = next(iter(read(path)), [])
+                chain = next((save for save in read(path) if save[-1].directory in since), [])
             except ValueError as error:
                 raise ValueError(
                     f"save: {path / _NAME} is not a checkpoint that this version of leanstep can "

@@ -11,7 +11,7 @@ from torch import Tensor
 from leanstep._checkpoint import compaction, origins, records, tensors, watching, whole_saves
 from leanstep._checkpoint.compaction import Estimate
 from leanstep._checkpoint.contents import ModelContents
-from leanstep._checkpoint.records import Record
+from leanstep._checkpoint.records import Record, SavedAs
 from leanstep._checkpoint.tensors import Entry
 from leanstep._checkpoint.writer import Writer
 from leanstep._tables import schedule
@@ -59,7 +59,7 @@ class Outgoing:
     ) -> None:
         """`binding` is that of the optimizer which is being saved, if that trains the table."""
         self.param, self.table, self.name = param, table, contents.names[param]
-        self.keys = [key for key, other in contents.params.items() if other is param]
+        self.keys = contents.keys_of[param]
         self.layout, self.dynamic = contents.layouts.get(param), contents.dynamic.get(self.keys[0])
         self.is_sharded = self.dynamic._is_sharded if self.dynamic else self.layout is not None
         self.is_optimizers = binding is not None
@@ -75,11 +75,12 @@ class Outgoing:
             self._keys = admitted.ids[: admitted.top], admitted.last_used[: admitted.top]
         changes = watching.changes_of(table) if incremental and not table.shows_average else None
         self.journal = changes if isinstance(changes, Journal) else None
-        self.why_whole = None if self.journal else table.why_unknown or "it was loaded or replaced"
+        self.why_whole = None if self.journal else table.why_unknown or whole_saves.LOADED
 
         # Before the first step there is no telling whether rows will move by themselves.
         trainer: Any = table.state.is_in_use()
-        moves = incremental and (table.cohort is not None or not (trainer and trainer.count.value))
+        has_moved = table.cohort is not None or bool(self.journal and self.journal.steps)
+        moves = incremental and (has_moved or not (trainer and trainer.count.value))
         encodings = table.state.encodings if moves or self.is_optimizers else []
         prefix = "optimizer" if self.is_optimizers else "state"
         slots = table.state.columns if encodings else ()
@@ -110,11 +111,14 @@ class Outgoing:
         pairs = zip(self.record.columns, self._columns, strict=True)
         return {} if self.dynamic else {key: Entry(column, self.layout) for key, column in pairs}
 
+    def _saved_as(self) -> SavedAs:
+        return SavedAs(self.keys, (torch.Size(self.table.row_shape), self.table.dtype), self.record)
+
     def restart(self) -> None:
         """Record the changes from now on, for the save after this one."""
         if not self.table.shows_average:  # The trained weights would come back unseen.
-            keys = self.keys + self.record.columns
-            self._next_journal = Journal(self.table.columns, "", self._clock, keys)
+            self._next_journal = Journal(self.table.columns, "", self._clock, None)
+            self._next_journal.is_as_loaded = False
             watching.watch(self.param, self.table, self._next_journal)
 
     def freeze(self, backlogs: dict[Any, Any]) -> None:
@@ -131,7 +135,7 @@ class Outgoing:
         if (journal := self._next_journal) is None or self.table.changes is not journal:
             return
         if part is not None:
-            journal.since = part
+            journal.since, journal.saved_as = part, self._saved_as()
         elif self.journal is not None:
             journal.prepend(self.journal, self.table.columns)
         else:
@@ -141,9 +145,11 @@ class Outgoing:
         """Find what has changed since the chain's last part."""
         journal, waiting = self.journal, self._waiting.nbytes if self.dynamic else 0
         origin = None if self._origin is None else zlib.crc32(self._origin.numpy().data)
-        wanted = last_part, self.keys + self.record.columns
-        if journal is None or (journal.since, journal.saved_as) != wanted:
-            self.why_whole = self.why_whole or whole_saves.ELSEWHERE
+        if journal is not None and journal.since != last_part:
+            self.why_whole = whole_saves.ELSEWHERE
+        elif journal is not None and not self._saved_as().is_like(journal.saved_as):
+            self.why_whole = whole_saves.UNLIKE
+        if journal is None or self.why_whole:
             return Report(self._rows, None, 0, waiting, 0, origin)
         self._changed, other = journal.rows(), 0
         if self.dynamic:  # A lookup changes an id's time, even if no step follows.
@@ -196,7 +202,9 @@ class Outgoing:
         self.why_whole = whole_saves.REPLAYED if is_replayed else whole_saves.TOO_MANY
 
     def write_as_increment(self) -> None:
-        self.record = self.record._replace(whole=False)
+        assert self.journal is not None
+        moves = self.record.moves or self.journal.saved_as.record.moves  # A load redoes all parts.
+        self.record = self.record._replace(whole=False, moves=moves)
         if self._snapshot is not None:
             self._snapshot.narrow(self._changed)
 

@@ -75,6 +75,17 @@ class Record(NamedTuple):
         return f"{self.column(0)}.{name}"
 
 
+class SavedAs(NamedTuple):
+    """How a part has a table. An increment can follow only a part that has it alike."""
+
+    keys: list[str]
+    row: tuple[torch.Size, torch.dtype]
+    record: Record
+
+    def is_like(self, other: "SavedAs") -> bool:
+        return self[:2] == other[:2] and self.record[:3] == other.record[:3]
+
+
 def describe_slots(encodings: list[Encoded]) -> list[list[str]]:
     return [[slot.name, slot.kind.name, form.name] for slot, form in encodings]
 

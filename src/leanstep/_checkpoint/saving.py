@@ -138,11 +138,7 @@ class _Saving:
         self._notes, self._notes_size = _copy_notes(notes)
 
         #: The keys of tied weights, each with the key under which they are written.
-        self._same: dict[str, str] = {}
-        firsts: dict[Tensor, str] = {}
-        for key, param in contents.params.items():
-            if firsts.setdefault(param, key) != key:
-                self._same[key] = firsts[param]
+        self._same = {key: first for first, *tied in contents.keys_of.values() for key in tied}
         by_rows = {*self._same, *(key for table in self._tables for key in table.record.columns)}
         entries = contents.entries | dict(sorted(state.items()))
         self._entries = {key: entry for key, entry in entries.items() if key not in by_rows}
@@ -187,7 +183,9 @@ class _Saving:
         published = None
         try:
             with contextlib.ExitStack() as stack:
-                chain = _group.from_leader("save", stack.enter_context, manifest.writing(location))
+                since = {table.journal.since for table in self._tables if table.journal}
+                writing = manifest.writing(location, since)
+                chain = _group.from_leader("save", stack.enter_context, writing)
                 chain, work = self._plan(chain)
                 name = _group.from_leader("save", manifest.new_part, location, chain)
                 part = self._write(location / name, chain[-1].directory if chain else None)
@@ -205,7 +203,7 @@ class _Saving:
         if self._incremental:
             causes: dict[Tensor, str | None] = {t.param: t.why_whole for t in self._tables}
             unseen = dict.fromkeys(self._contents.embeddings(), whole_saves.UNSEEN)
-            whole_saves.tell(unseen | causes, self._contents.names)
+            whole_saves.tell(unseen | causes, self._contents.names, location)
 
     def finish(self, part: str | None) -> None:
         self._entries = {}  # A future's error would keep the copies alive.

@@ -62,7 +62,10 @@ class Changes:
         since: The name of the checkpoint's part that the table was equal to.
         clock: A dynamic table's clock at that time.
         recent: The rows whose state is still needed, if the table itself holds none.
+        is_as_loaded: Whether a load left the table so, and it hasn't changed since.
     """
+
+    is_as_loaded = True
 
     def __init__(self, since: str, clock: int, recent: Any = None) -> None:
         self.since, self.clock, self.recent = since, clock, recent
@@ -90,15 +93,15 @@ class Changes:
 
 
 class Journal(Changes):
-    """Records the changes to a table that has been saved, at one byte for each row.
+    """Records the changes to a table that has been saved or resumed, at one byte for each row.
 
     Attributes:
         steps: What each step did to the other rows, if it did anything.
         removals: The ids that a dynamic table has forgotten.
-        saved_as: The keys under which that part has the table.
+        saved_as: How that part has the table: its keys, dtype and record.
     """
 
-    def __init__(self, columns: Columns, since: str, clock: int, saved_as: list[str]) -> None:
+    def __init__(self, columns: Columns, since: str, clock: int, saved_as: Any) -> None:
         super().__init__(since, clock)
         self.saved_as = saved_as
         self.steps: list[Skipped] = []
@@ -108,6 +111,7 @@ class Journal(Changes):
         self._spare_removals = 2 * columns.rows + _MOST_STEPS
 
     def edited(self, columns: Columns, rows: Tensor) -> bool:
+        self.is_as_loaded = False
         if columns.numbers is not None:  # A table on disk has memory only for rows that it touches.
             touched = to_array(rows)
             self._listed.add(np.unique(touched[self._listed.find(touched) == 0]), 1)
@@ -127,6 +131,7 @@ class Journal(Changes):
         return self.edited(columns, rows) and len(self.steps) <= _MOST_STEPS
 
     def removed(self, ids: Tensor) -> bool:
+        self.is_as_loaded = False
         self._spare_removals -= len(ids)
         self.removals.append(ids)
         return self._spare_removals >= 0
