@@ -281,4 +281,5 @@ def fans_being_used(tensor: Tensor) -> tuple[int, ...]:
 
 def uncompiled(model: nn.Module) -> nn.Module:
     """Return the module that was given to `torch.compile`, or else `model` itself."""
-    return dict(model.named_children()).get("_orig_mod", model)
+    is_compiled = any(cls.__name__ == "OptimizedModule" for cls in type(model).__mro__)
+    return model.get_submodule("_orig_mod") if is_compiled else model
