@@ -198,7 +198,7 @@ def main() -> None:
     parser.add_argument("--directory", help="where to write; it must be on a real disk")
     args = parser.parse_args()
     touched = args.rows // 50
-    warnings.filterwarnings("ignore", ".* not the last save at this path")  # Kinds take turns.
+    warnings.filterwarnings("ignore", ".* is not kept at this path")  # Kinds take turns.
     print(machine())
     with tempfile.TemporaryDirectory(dir=args.directory) as folder:
         run = Run(args.rows, touched, folder)

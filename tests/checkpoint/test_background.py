@@ -173,8 +173,26 @@ def test_a_second_save_waits_for_the_first(tmp_path):
     assert len(parts(tmp_path)) == 3
 
 
-def test_a_failure_is_printed_at_exit(tmp_path):
+EXITS = """
+import atexit, multiprocessing
+atexit.register(print, "cleaned up")
+import torch, leanstep
+
+def save(looks):
+    future = leanstep.save("file", torch.nn.ReLU(), background=True)
+    return looks and future.exception()
+
+for looks in (False, True):
+    (child := multiprocessing.get_context("fork").Process(target=save, args=[looks])).start()
+    child.join()
+    print(child.exitcode, flush=True)
+save(False)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+def test_a_failure_is_printed_at_exit_and_fails_a_program_that_never_looked(tmp_path):
     (tmp_path / "file").touch()
-    program = "import torch, leanstep; leanstep.save('file', torch.nn.ReLU(), background=True)"
-    ended = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True)
-    assert b"the last save failed in the background" in ended.stderr
+    ended = subprocess.run([sys.executable, "-c", EXITS], cwd=tmp_path, capture_output=True)
+    assert ended.stderr.count(b"the last save failed in the background") == 3
+    assert (ended.returncode, ended.stdout) == (1, b"1\n0\ncleaned up\n")

@@ -113,8 +113,17 @@ def test_a_chain_moves_between_numbers_of_ranks(ranks, tmp_path, cls):
         wanted = stream_on_ranks(tmp_path / "alone", DynamicEmbedding, turn > 0)
         for found in ranks(count, stream_on_ranks, tmp_path / "ranks", kind, turn > 0):
             assert_close(found, wanted)
-        assert wanted[1] == 2
+        assert wanted[1] == 2 * (turn + 1)
     assert_close(Stream(min_count=2).load(tmp_path / "ranks").weights(), wanted[0])
+
+
+@pytest.mark.parametrize("change", [{"max_rows": 300}, {"bits": 32}], ids=["trimmed", "cast"])
+def test_a_table_that_a_load_has_changed_does_not_continue_the_chain(tmp_path, change):
+    Stream().fill().save(tmp_path, 2)
+    run = Stream(**change).load(tmp_path).save(tmp_path, steps=0)
+    assert is_whole(tmp_path)
+    loaded = Stream(bits=change.get("bits")).load(tmp_path)
+    assert_identical(by_id(loaded.module)[0], by_id(run.module)[0])
 
 
 def test_reading_the_table_keeps_increments_small_and_loading_it_does_not(tmp_path):

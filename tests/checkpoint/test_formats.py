@@ -66,7 +66,9 @@ def test_a_saved_chain_loads_and_is_resumed(sample, tmp_path):
     run, wanted = start(seed=None).load(path), start().train(6)
     assert_close(contents(run), contents(wanted))
     run.train()
-    leanstep.save(path, run.model, run.optimizer, extra=run.step, incremental=True, keep=2)
+    with mock.patch.object(compaction, "has_room", return_value=True):
+        leanstep.save(path, run.model, run.optimizer, extra=run.step, incremental=True, keep=2)
+    assert len(parts(path)) == 4
     leanstep.load(path, (old := start(seed=None)).model, back=1)
     assert_close(contents(old), contents(wanted))
     assert_close(contents(start(seed=None).load(path)), contents(wanted.train()))

@@ -70,7 +70,7 @@ def test_a_chain_moves_between_numbers_of_ranks(ranks, tmp_path, kind):
     assert len(parts(tmp_path)) == 4
     for found in ranks(3, resume_on_ranks, tmp_path, "sharded"):
         assert_close(found, reference("AdamW", 18).weights())
-    assert len(parts(tmp_path)) == 2
+    assert len(parts(tmp_path)) == 6
     assert_identical(*ranks(2, resume_on_ranks, tmp_path, "sparse"))
     assert_close(Run("dense").load(tmp_path).train().weights(), reference("AdamW", 27).weights())
 
@@ -237,8 +237,33 @@ def test_each_table_is_written_whole_or_by_rows_on_its_own(tmp_path):
     untied = Several(seed=5)
     untied.twin = copy.deepcopy(untied.table)
     leanstep.load(tmp_path, untied)
-    for loaded in (untied, Run(model=Several(seed=5)).load(tmp_path).module):
+    resumed = Run(model=Several(seed=5)).load(tmp_path)
+    for loaded in (untied, resumed.module):
         torch.testing.assert_close(loaded.state_dict(), run.module.state_dict())
+    resumed.save(tmp_path)
+    assert not any(is_whole(tmp_path, f"model.{name}.weight") for name in ("twin", "frozen"))
+    leanstep.load(tmp_path, untied)
+    torch.testing.assert_close(untied.state_dict(), run.train().module.state_dict())
+
+
+def test_a_run_that_is_rolled_back_continues_the_earlier_chain(tmp_path):
+    run, served = Run().save(tmp_path, 2), Model(seed=5)
+    leanstep.save(tmp_path, run.train().model, run.optimizer, incremental=True, keep=2)
+    leanstep.load(tmp_path, served)
+    run.step = leanstep.load(tmp_path, run.model, run.optimizer, back=1)
+    run.save(tmp_path, steps=5)
+    assert len(parts(tmp_path)) == 3 == len(list(tmp_path.glob("data-*")))
+    leanstep.load(tmp_path, served)
+    assert_close(weights(served), reference("AdamW", 11).weights())
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+def test_rows_that_moved_are_redone_though_the_run_has_turned_lazy(tmp_path, steps):
+    run, served = Run().save(tmp_path, 2).train(steps), Model(seed=5)
+    run.optimizer.param_groups[0]["lazy"] = True
+    run.save(tmp_path, steps=0)
+    leanstep.load(tmp_path, served)
+    assert_close(weights(served), run.weights())
 
 
 @pytest.mark.parametrize("name", ["AdamW", "RowWiseAdagrad"])

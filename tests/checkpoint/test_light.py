@@ -90,6 +90,15 @@ def test_reads_make_no_save_whole(tmp_path):
     assert not is_whole(tmp_path)
 
 
+def test_a_resumed_run_that_cannot_continue_its_chain_is_told(tmp_path):
+    Run(rows=40_000).save(tmp_path / "a")
+    for name in "ba":  # Anywhere else, it is a new run.
+        leanstep.load(tmp_path / "a", model := Model(rows=40_000))
+        with warnings.catch_warnings(record=True, action="always") as seen:
+            Run(model=model).save(tmp_path / name)
+        assert len(seen) == (name == "a")
+
+
 def test_many_small_tables_are_saved_by_rows(tmp_path):
     model = torch.nn.ModuleList(torch.nn.Embedding(1000, 8, sparse=True) for _ in range(100))
     optimizer = leanstep.optim.AdamW(model.parameters())
@@ -111,8 +120,8 @@ def test_many_small_tables_are_saved_by_rows(tmp_path):
             ),
             "NumPy",
         ),
-        (lambda run, path: leanstep.save(path, run.model), "not the last save at this path"),
-        (lambda run, path: run.load(path), "it was loaded"),
+        (lambda run, path: leanstep.save(path, run.model), "not kept at this path"),
+        (lambda run, path: leanstep.load(path, run.model), "loaded without its optimizer"),
     ],
 )
 def test_the_cause_of_a_whole_save_is_told_once(tmp_path, act, cause):

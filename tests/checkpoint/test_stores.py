@@ -115,7 +115,16 @@ def test_any_dtype_and_layout_is_kept_and_left_as_it_was(tmp_path):
 
 def test_names_are_only_text(tmp_path):
     def build():
-        names = [str(tmp_path / "outside"), "a/b", "C:\\c", "*", "\0\n", "\udc80é", "x" * 300]
+        names = [
+            str(tmp_path / "outside"),
+            "a/b",
+            "C:\\c",
+            "*",
+            "\0\n",
+            "\udc80é",
+            "x" * 300,
+            "_orig_mod",
+        ]
         names = [name.replace(".", "") for name in names]
         return nn.ModuleDict({name: nn.Embedding(500, 4, sparse=True) for name in names})
 
@@ -203,15 +212,31 @@ def test_a_load_during_a_save_gets_one_whole_save(url, moment, open_files):
         assert loaded_number(url) == (1 if moment[1] == "fill" else 2)
 
 
-def test_a_save_leaves_the_files_that_another_host_is_loading(tmp_path):
-    with mock.patch.object(claim, "host", return_value="0" * 8):
-        leanstep.save(tmp_path, number(1))
-    with mock.patch.object(claim, "claimed", side_effect=PermissionError):
-        assert loaded_number(tmp_path) == 1
-    with once_before(index, "open_part", lambda: leanstep.save(tmp_path, number(2))):
-        assert loaded_number(tmp_path) == 1
-    leanstep.save(tmp_path, number(3))
-    assert len(os.listdir(tmp_path)) == 2
+@pytest.mark.parametrize("is_replaced", [True, False])
+def test_a_file_that_goes_while_it_is_copied_in_crashes_nothing(tmp_path, is_replaced):
+    """That is what a save on another NFS host does to an open file."""
+    run, resumed = Run().save(tmp_path, 2).train(), Run(seed=5)
+
+    def lose_the_files():
+        for file in tmp_path.glob("*/*.distcp"):
+            os.truncate(file, 0)
+        if is_replaced:
+            run.save(tmp_path, steps=0)
+
+    with once_before(tensors, "fill", lose_the_files, call=1):
+        if is_replaced:
+            assert_close(resumed.load(tmp_path).train().weights(), run.train().weights())
+        else:
+            with pytest.raises(OSError, match=r"(?s)cut short.*partly loaded"):
+                resumed.load(tmp_path)
+
+
+def test_a_tilde_is_the_home_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+    leanstep.save("~/run", number(1))
+    assert loaded_number(tmp_path / "home" / "run") == loaded_number("~/run") == 1
 
 
 def test_a_new_directory_and_its_parents_are_synced(tmp_path):
@@ -222,26 +247,45 @@ def test_a_new_directory_and_its_parents_are_synced(tmp_path):
 
 
 @off_s3
-@pytest.mark.parametrize("moment", ["new_part", "publish", "_encode"])
+@pytest.mark.parametrize("moment", ["new_part", "publish"])
 def test_a_save_in_the_middle_of_another_loses_neither(url, moment):
     run = Run().save(url, 2)
     with once_before(manifest, moment, lambda: leanstep.save(url, number(7))):
         save(url, run.train(), keep=2)
     assert_close(Run(seed=5).load(url).weights(), run.weights())
-    if moment != "_encode":
-        assert loaded_number(url, back=1) == 7
-    assert len(entries(url)) == (4 if moment == "_encode" else 5)
+    assert loaded_number(url, back=1) == 7
+    assert len(entries(url)) == 5
 
 
-def save_and_load_alone(path):
+@off_s3
+def test_a_save_waits_for_another_that_is_publishing_but_not_for_ever(url):
+    leanstep.save(url, number(1))
+    with contextlib.ExitStack() as rival:
+
+        def let_the_rival_finish(_):
+            rival.close()
+            leanstep.save(url, number(2), keep=3)
+
+        rival.enter_context(claim.alone(locate("save", url)))
+        with mock.patch.object(claim, "time", wraps=time) as clock:
+            clock.sleep = let_the_rival_finish
+            leanstep.save(url, number(3), keep=3)
+    assert [loaded_number(url, back=k) for k in range(3)] == [3, 2, 1]
+    with claim.alone(locate("save", url)), mock.patch.object(claim, "_PATIENCE", -1):
+        leanstep.save(url, number(4))
+
+
+def save_and_load_alone(path, keep):
     with _group.using(torch.distributed.new_subgroups(1)[0]):
-        for turn in range(25):
-            leanstep.save(path, number(turn), keep=1 + turn % 2)
-            assert 0 <= loaded_number(path) < 25
+        for turn in range(10):
+            leanstep.save(path, number(turn), keep=keep)
+            assert 0 <= loaded_number(path) < 10
 
 
-def test_two_processes_save_to_one_path_and_load_from_it(ranks, tmp_path):
-    ranks(2, save_and_load_alone, tmp_path)
+@pytest.mark.parametrize("keep", [1, 20])
+def test_two_processes_save_to_one_path_and_load_from_it(ranks, tmp_path, keep):
+    ranks(2, save_and_load_alone, tmp_path, keep)
+    assert 0 <= loaded_number(tmp_path, back=keep - 1) < 10
     leanstep.save(tmp_path, number(0))
     assert len(os.listdir(tmp_path)) == 2
 

@@ -4,6 +4,7 @@ import atexit
 import concurrent.futures.thread  # Its exit hook must be older than ours.
 import contextlib
 import ctypes
+import multiprocessing
 import os
 import sys
 import threading
@@ -34,7 +35,7 @@ class _Save(Future[None]):
             raise error
 
 
-_turn, _is_forked = threading.RLock(), False
+_turn = threading.RLock()
 _pending: list[_Save] = []  # the last save, unless a later one has seen how it ended
 
 #: For each process group, one whose collectives can't get mixed up with those of training.
@@ -86,6 +87,11 @@ def _failure(outcome: str) -> BaseException | None:
     return error
 
 
+def _is_forked() -> bool:
+    """Tell whether this is a child of `multiprocessing` that will run no `atexit` hook."""
+    return bool(multiprocessing.parent_process()) and multiprocessing.get_start_method() != "spawn"
+
+
 def _report_failure() -> None:
     """Print the last save's error. If the program never learnt of it, exit with the status 1."""
     is_noticed = all(future.is_noticed for future in _pending)
@@ -93,7 +99,7 @@ def _report_failure() -> None:
         traceback.print_exception(error)
     if not error or is_noticed:
         return
-    if _is_forked or os.name != "posix":
+    if _is_forked() or os.name != "posix":
         for stream in filter(None, (sys.stdout, sys.stderr)):
             stream.flush()
         os._exit(1)
@@ -104,13 +110,13 @@ def _report_failure() -> None:
 
 def _end_threads() -> None:
     _wait()
-    if _is_forked:  # A child of `multiprocessing` runs no other exit hook.
+    if _is_forked():
         _report_failure()
 
 
 def _forget() -> None:
-    global _turn, _is_forked
-    _turn, _is_forked = threading.RLock(), True
+    global _turn
+    _turn = threading.RLock()
     _pending.clear()
 
 

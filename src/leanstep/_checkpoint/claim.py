@@ -1,4 +1,4 @@
-"""Empty files by which saves and loads tell each other that they are at work.
+"""Empty files by which saves tell each other that they are at work.
 
 A claim's name says all: its purpose, when it was made, and by which process. One that outlasts its
 process lapses at once on the same host, and elsewhere when it hasn't been renewed for a while.
@@ -19,7 +19,7 @@ from leanstep._checkpoint.location import Location
 
 _RENEWAL, _LAPSE, _PATIENCE = 60.0, 300.0, 20.0  # seconds
 _CLAIM = re.compile(
-    r"(?P<purpose>saving|(loading|publishing)-[0-9a-f]{16})"
+    r"(?P<purpose>saving|publishing-[0-9a-f]{16})"
     r"-(?P<time>[0-9]+)-(?P<host>[0-9a-f]{8})-(?P<process>[0-9]{1,9})-(?P<token>[0-9a-f]{16})"
 )
 

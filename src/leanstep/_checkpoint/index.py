@@ -134,7 +134,6 @@ class Part:
 
     def _load(self, extent: Extent) -> Any:
         file, content = self.directory / extent.file, bytearray(extent.length)
-        self._reader.hold(self.directory, [extent])
         self._reader.read(self.directory, extent, 0, memoryview(content))
         try:
             return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)

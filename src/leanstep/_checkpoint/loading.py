@@ -1,6 +1,7 @@
 """Loading a model and its optimizer, at any number of ranks."""
 
 import contextlib
+import errno
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -8,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from leanstep._checkpoint import records, tensors, watching, whole_saves
-from leanstep._checkpoint.chain import Chain, open_chain
+from leanstep._checkpoint import manifest, records, tensors, watching, whole_saves
+from leanstep._checkpoint.chain import Chain
 from leanstep._checkpoint.contents import ModelContents, check_arguments, check_count, misfit
 from leanstep._checkpoint.fitting import Fit
 from leanstep._checkpoint.incoming import Incoming
 from leanstep._checkpoint.location import locate
 from leanstep._checkpoint.optimizers import OptimizerContents, Optimizers, take_apart
+from leanstep._checkpoint.reader import Reader
 from leanstep._checkpoint.tensors import Entry
 from leanstep._interrupts import Uninterrupted
 from leanstep._tables.binding import TableBinding
@@ -24,6 +26,8 @@ from leanstep._tables.weight import table_of
 from leanstep._torch import eager
 from leanstep.distributed import _group
 from leanstep.distributed._sharded import find_shards
+
+_ATTEMPTS = 100
 
 
 @eager
@@ -83,7 +87,7 @@ def load(
             "Nothing was changed."
         )
 
-    def prepare(chain: Chain) -> _Loading:
+    def prepare(stack: contextlib.ExitStack, chain: Chain) -> _Loading:
         loading = _group.together("load", _Loading, stack, chain, model)
         _group.together("load", loading.match, optimizers, averaged, strict)
         _group.require_same(
@@ -94,20 +98,44 @@ def load(
         _group.together("load", loading.work_out)
         return loading
 
-    # The lock is taken late, for the sake of lookups. If a table changes before, start again.
-    lock = LOCK if optimizers else None
-    with contextlib.nullcontext() if collective else _group.using(_group.ALONE), torch.no_grad():
-        while True:
-            with Uninterrupted(lock), contextlib.ExitStack() as stack:
-                loading = open_chain(stack, location, back, prepare)
-                _group.together("load", loading.fit.report)
-                stack.enter_context(lock := LOCK)
-                if all(_group.gather_objects("load", loading.is_as_planned())):
+    is_partly_loaded = False
+    with (
+        Uninterrupted(LOCK if optimizers else None),
+        torch.no_grad(),
+        contextlib.ExitStack() as call,
+    ):
+        if not collective:
+            call.enter_context(_group.using(_group.ALONE))
+        try:
+            for _ in range(_ATTEMPTS):
+                listings = _group.from_leader("load", manifest.choose, location, back)
+                with contextlib.ExitStack() as stack:
+                    chain = Chain(location, listings, stack.enter_context(Reader()))
+                    try:
+                        loading = prepare(stack, chain)
+                    except (ValueError, OSError):
+                        if _group.from_leader("load", chain.is_kept):
+                            raise
+                        continue
+                    _group.together("load", loading.fit.report)
+                    call.enter_context(LOCK)  # Lookups go on until now, and so may edits.
+                    if not all(_group.gather_objects("load", loading.is_as_planned())):
+                        continue
                     try:
                         return loading.overwrite()
-                    except OSError as error:
-                        error.add_note("leanstep.load: the model is partly loaded. Load again.")
-                        raise
+                    except OSError as error:  # On NFS, an open file goes when another host says so.
+                        is_partly_loaded = True
+                        if error.errno != errno.ESTALE or _group.from_leader("load", chain.is_kept):
+                            raise
+            raise OSError(
+                errno.EBUSY,
+                f"load: saves replaced {location} before it could be read, {_ATTEMPTS} times in a "
+                "row. Save with a larger `keep`, or less often",
+            )
+        except Exception as error:
+            if is_partly_loaded:
+                error.add_note("leanstep.load: a failed read has left the model partly loaded.")
+            raise
 
 
 class _Loading:

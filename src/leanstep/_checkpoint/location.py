@@ -27,7 +27,7 @@ _UNSUPPORTED = {errno.EACCES, errno.EBADF, errno.EINVAL, errno.ENOSYS, errno.ENO
 def locate(caller: str, path: str | os.PathLike[str]) -> "Location":
     text = os.fsdecode(path)
     if (url := _URL.match(text)) is None:
-        return Local(Path(text).absolute())
+        return Local(Path(text if os.path.exists(text) else os.path.expanduser(text)).absolute())
     if url["chained"] or url["slashes"] != "//":
         raise ValueError(
             f"{caller}: {text!r} is a URL that is chained, or has lost a slash to `Path`. Pass a "

@@ -28,7 +28,7 @@ FORMAT = 3
 TORCH_INDEX = ".metadata"
 
 _NAME = "checkpoint.json"
-_PART = re.compile(r"data-(?P<base>[0-9a-f]{16})(?P<increment>-[0-9]+-[0-9a-f]{16})?")
+_PART = re.compile(r"data-[0-9a-f]{16}(-[0-9]+-[0-9a-f]{16})?")
 
 
 class Listing(NamedTuple):
@@ -39,7 +39,6 @@ class Listing(NamedTuple):
     files: dict[str, tuple[int, int]]
     size: int = 0  # its bytes on disk
     work: int = 0  # how long it takes to load: see compaction.py
-    host: str = ""  # a hash of the one that published it
 
 
 def damaged(file: Location, fault: str) -> ValueError:
@@ -91,12 +90,12 @@ def read(path: Location) -> list[list[Listing]]:
 
 
 def _listing(content: dict[str, Any]) -> Listing:
-    fields = {key: value for key, value in content.items() if key != "format"}
-    directory, files, size, work, host = Listing(**fields)
+    fields = {key: value for key, value in content.items() if key in Listing._fields}
+    directory, files, size, work = Listing(**fields)
     if not _PART.fullmatch(directory):
         raise ValueError(f"no save makes a directory named {directory!r}")
     files = {file_name(name): (int(length), int(crc)) for name, (length, crc) in files.items()}
-    return Listing(directory, files, int(size), int(work), host)
+    return Listing(directory, files, int(size), int(work))
 
 
 def _encode(saves: list[list[Listing]]) -> bytes:
@@ -108,7 +107,8 @@ def _encode(saves: list[list[Listing]]) -> bytes:
     return json.dumps({"format": FORMAT, "parts": parts, "earlier": earlier}).encode() + b"\n"
 
 
-def _choose(path: Location, back: int) -> list[Listing]:
+def choose(path: Location, back: int) -> list[Listing]:
+    """Return the chain of one of the saves that are kept."""
     if not (saves := read(path)):
         raise FileNotFoundError(
             f"load: there is no {path / _NAME}, so no save to {path} has finished. Pass the path "
@@ -120,24 +120,6 @@ def _choose(path: Location, back: int) -> list[Listing]:
             "smaller `back`, or save with a larger `keep`. Nothing was changed."
         )
     return saves[back]
-
-
-@contextlib.contextmanager
-def reading(path: Location, back: int) -> Iterator[list[Listing]]:
-    """Return the chain of a save. If another host saves it, ask that to leave it there meanwhile.
-
-    An open file outlasts its removal, but on NFS only a removal by the same host.
-    """
-    chain = _choose(path, back)
-    while isinstance(path, Local) and chain[-1].host not in ("", claim.host()):
-        with contextlib.ExitStack() as stack:
-            base = chain[0].directory
-            with contextlib.suppress(OSError):  # A reader need not be allowed to write.
-                stack.enter_context(claim.claimed(path, f"loading-{base.split('-')[1]}"))
-            if (chain := _choose(path, back))[0].directory == base:
-                yield chain
-                return
-    yield chain
 
 
 @contextlib.contextmanager
@@ -204,9 +186,8 @@ def publish(path: Location, chain: Sequence[Listing], keep: int) -> None:
             "Save to a place that all ranks share, and remove nothing there during a save. The "
             "previous checkpoint is unchanged."
         )
-    chain = [*chain[:-1], chain[-1]._replace(host=claim.host())]
     with claim.alone(path):
-        content = _encode([chain, *read(path)][:keep])
+        content = _encode([[*chain], *read(path)][:keep])
         try:
             (path / _NAME).replace(content, path / chain[-1].directory)
         except Exception as error:
@@ -220,19 +201,18 @@ def publish(path: Location, chain: Sequence[Listing], keep: int) -> None:
 
 
 def _tidy(path: Location) -> None:
-    """Remove the parts that no save lists, or can come to list, and that nobody is loading.
+    """Remove the parts that no save lists, or can come to list.
 
     The manifest is the same before and after the claims are listed. So at that moment it was
     current and no save was under way, and any later one builds only on its parts and on new ones.
     """
     with contextlib.suppress(Exception):  # No save fails for this. The next one tries again.
-        parts, saves = [*filter(None, map(_PART.fullmatch, path.names()))], read(path)
-        listed = {part.directory for chain in saves for part in chain}
-        unlisted, claims = [p for p in parts if p.string not in listed], claim.purposes(path)
+        parts, saves = {*filter(_PART.fullmatch, path.names())}, read(path)
+        unlisted = parts - {part.directory for chain in saves for part in chain}
+        claims = claim.purposes(path)
         if unlisted and "saving" not in claims and read(path) == saves:
             if saves:  # The save that replaced these parts may have died before it was durable.
                 path.sync()
             for part in unlisted:
-                if f"loading-{part['base']}" not in claims:
-                    with contextlib.suppress(OSError):
-                        (path / part.string).remove()
+                with contextlib.suppress(OSError):
+                    (path / part).remove()

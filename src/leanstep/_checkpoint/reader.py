@@ -61,7 +61,7 @@ class Reader(contextlib.ExitStack):
         self._open: dict[tuple[Location, str], IO[bytes]] = {}
         self._copies: IO[bytes] | None = None
         self._copied: dict[tuple[Location, Extent], int] = {}
-        self._position = threading.Lock()
+        self._position, self._holding = threading.Lock(), threading.Lock()
 
     def hold(self, directory: Location, extents: Iterable[Extent]) -> None:
         """Make sure of some extents of a part."""
@@ -93,11 +93,15 @@ class Reader(contextlib.ExitStack):
         return shift
 
     def read(self, directory: Location, extent: Extent, offset: int, out: memoryview) -> None:
-        """Fill `out` from `offset` bytes into an extent that is held. Any thread may call this."""
-        copied = self._copied.get((directory, extent)) if self._copied else None
-        start = offset + (extent.start if copied is None else copied)
+        """Fill `out` from `offset` bytes into an extent. Any thread may call this."""
+        stream: Any = self._open.get((directory, extent.file))
+        start = extent.start + offset
+        if stream is None and out:
+            with self._holding:
+                self.hold(directory, [extent])
+            stream = self._open.get((directory, extent.file), self._copies)
+            start = self._copied.get((directory, extent), extent.start) + offset
         while out:
-            stream: Any = self._open[directory, extent.file] if copied is None else self._copies
             if hasattr(os, "preadv"):
                 count = os.preadv(stream.fileno(), [out[:_LONGEST_REQUEST]], start)
             else:

@@ -90,7 +90,7 @@ def describe_slots(encodings: list[Encoded]) -> list[list[str]]:
     return [[slot.name, slot.kind.name, form.name] for slot, form in encodings]
 
 
-def schedule_key(number: int) -> str:
+def schedule_key(number: int | str) -> str:
     return f"schedule.{number}"
 
 
@@ -124,9 +124,8 @@ def own_extents(part: Part, extents: list[Extent], sharded: Collection[str]) -> 
     for key, tensor in part.tensors.items() if sharded else ():
         name = "model." + key.removeprefix(_CHANGED).partition(".")[2]
         weight, _, suffix = name.rpartition(".")
-        if name in sharded or (
-            weight in sharded and suffix not in (REMOVED, WAITING, CLOCK, ORIGIN)
-        ):
+        is_by_row = weight in sharded and suffix not in (REMOVED, WAITING, CLOCK, ORIGIN)
+        if (name in sharded or is_by_row) and key != schedule_key(suffix):
             filled = [block.extent for block in tensor.blocks if block.rows]
             theirs |= {*filled} - {*filled[rank::ranks]}
     return [extent for extent in extents if extent not in theirs]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from leanstep._checkpoint.index import Block, Part
+from leanstep._checkpoint.index import Block, Part, Stored
 from leanstep._checkpoint.reader import in_threads
 from leanstep._checkpoint.writer import Writer
 from leanstep._tables.weight import Weight, current_memory
@@ -107,10 +107,10 @@ def fill(part: Part, entries: Mapping[str, Entry]) -> None:
     def read_replicas() -> None:
         jobs = []
         for key, (tensor, layout, _) in entries.items():
-            _, dtype, blocks = part.tensors[key]
             if layout is not None:
                 continue
-            if part.format >= 3 and (memory := _host_memory(tensor, dtype)) is not None:
+            blocks = (stored := part.tensors[key]).blocks
+            if part.format >= 3 and (memory := _host_memory(tensor, stored)) is not None:
                 jobs += [(key, block, _rows(memory, block.rows)) for block in blocks]
                 torch.autograd.graph.increment_version(tensor)
             else:
@@ -124,9 +124,9 @@ def fill(part: Part, entries: Mapping[str, Entry]) -> None:
             _fill_shard(part, key, shard.detach(), layout)
 
 
-def _host_memory(tensor: Tensor, dtype: torch.dtype) -> Tensor | None:
+def _host_memory(tensor: Tensor, stored: Stored) -> Tensor | None:
     """Return the memory of a tensor that is to be overwritten, if it is laid out as a file is."""
-    if tensor.dtype != dtype or not tensor.is_cpu or not tensor.is_contiguous():
+    if (tensor.shape, tensor.dtype) != stored[:2] or not (tensor.is_cpu and tensor.is_contiguous()):
         return None
     if isinstance(tensor, Weight) and not tensor._table.storage.on_disk:
         tensor._table.note_edit(None)
