@@ -1,5 +1,7 @@
 """Dynamic tables are saved by id: whole or by increments, in memory or on disk, at any ranks."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -151,3 +153,12 @@ def test_an_empty_table_is_saved_and_a_misfit_is_refused(tmp_path):
             leanstep.load(tmp_path, model)
     with pytest.raises(ValueError, match="can't follow the ids"):
         leanstep.load(tmp_path, run.model, torch.optim.AdamW(run.model.parameters()))
+
+
+@pytest.mark.parametrize("cls", [ShardedDynamicEmbedding, leanstep.distributed.ShardedEmbedding])
+def test_torch_is_shown_no_key_of_a_table_since_it_sifts_them_for_each_module(tmp_path, cls):
+    model = nn.ModuleList(cls(*[4] * (1 if cls is ShardedDynamicEmbedding else 2)) for _ in "abc")
+    leanstep.save(tmp_path, model)
+    with mock.patch.object(model, "load_state_dict") as load_state_dict:
+        leanstep.load(tmp_path, model)
+    assert not load_state_dict.call_args.args[0]

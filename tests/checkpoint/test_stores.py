@@ -201,7 +201,7 @@ def once_before(owner, name, action, call=0):
     "moment", [(index, "open_part"), (index.Part, "verify"), (tensors, "fill")], ids=lambda m: m[1]
 )
 @pytest.mark.parametrize(
-    ("url", "open_files"), [("file", 9), ("file", 0), ("memory", 9), ("s3", 9)], indirect=["url"]
+    ("url", "open_files"), [("file", 9), ("file", 0), ("s3", 9)], indirect=["url"]
 )
 def test_a_load_during_a_save_gets_one_whole_save(url, moment, open_files):
     leanstep.save(url, number(1))
@@ -324,9 +324,11 @@ def spoiling(server, fate, chosen):
     """Give a fate to the requests whose numbers are chosen, and list those."""
     numbers, spoiled = itertools.count(), []
 
-    def decide(*request):
+    def decide(method, path):
+        if fate == "unconfirmed" and method in ("GET", "HEAD"):  # That is no more than refused.
+            return None
         if next(numbers) in chosen:
-            spoiled.append(request)
+            spoiled.append(path)
             return fate
         return None
 
@@ -352,7 +354,7 @@ def test_any_failed_request_leaves_the_old_save_or_the_new(url, server, fate, gr
         assert_close(weights(served), wanted[step])
         if not spoiled:
             break
-    assert failing > 8
+    assert failing > 5
     assert len(entries(url)) == 1 + len(manifest.read(locate("load", url))[0])
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -125,6 +126,7 @@ def load(
                         return loading.overwrite()
                     except OSError as error:  # On NFS, an open file goes when another host says so.
                         is_partly_loaded = True
+                        traceback.clear_frames(error.__traceback__)  # They hold tables' memory.
                         if error.errno != errno.ESTALE or _group.from_leader("load", chain.is_kept):
                             raise
             raise OSError(
