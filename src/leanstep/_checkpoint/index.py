@@ -26,7 +26,7 @@ from leanstep._checkpoint.reader import Extent, Reader, check_length, in_threads
 
 NAME = "index.json"
 
-_PIECE = 2**19  # bytes, which stay in the cache between being read and being used
+_PIECE = 2**20  # bytes, which stay in the cache between being read and being used
 
 #: The dtypes by name. A name in a file is never looked up anywhere else.
 DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if type(d) is torch.dtype}

@@ -37,7 +37,7 @@ _NAMES = [slot.name for slot in ADAM.slots]
 #: then move a weight by ten times this share of the learning rate, at the usual betas.
 _DEAD = {torch.float32: 1e-7, torch.float64: 1e-14}
 
-_WEIGHTS_AT_ONCE = 2**16
+_WEIGHTS_AT_ONCE = 2**17
 
 #: Some parts of a chain, each with a table's record and steps.
 _Parts = Sequence[tuple[Part, Record, Sequence[Any]]]
@@ -112,8 +112,8 @@ def _advanced(before: Iterable[list[Tensor]], parts: _Parts) -> Iterator[list[Te
     for number, (blocks, stamp) in enumerate(zip(sources, stamps, strict=True)):
         for block in blocks:
             own, _, momentum, squares, *_ = block
-            is_recent = momentum.abs() > squares.sqrt().mul_(_DEAD[momentum.dtype])
-            rows = is_recent.reshape(len(own), -1).any(1).nonzero()[:, 0]
+            excess = momentum.mul(1 / _DEAD[momentum.dtype]).square_().sub_(squares)
+            rows = excess.reshape(len(own), -1).amax(1).clamp_(min=0).nonzero()[:, 0]
             places = torch.searchsorted(ids, own[rows], right=True) - 1
             rows = rows[(ids[places] != own[rows]) | (last_listed[places] <= number)]
             if len(rows):
