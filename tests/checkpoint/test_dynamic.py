@@ -1,5 +1,7 @@
 """Dynamic tables are saved by id: whole or by increments, in memory or on disk, at any ranks."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -113,8 +115,17 @@ def test_a_chain_moves_between_numbers_of_ranks(ranks, tmp_path, cls):
         wanted = stream_on_ranks(tmp_path / "alone", DynamicEmbedding, turn > 0)
         for found in ranks(count, stream_on_ranks, tmp_path / "ranks", kind, turn > 0):
             assert_close(found, wanted)
-        assert wanted[1] == 2
+        assert wanted[1] == 2 * (turn + 1)
     assert_close(Stream(min_count=2).load(tmp_path / "ranks").weights(), wanted[0])
+
+
+@pytest.mark.parametrize("change", [{"max_rows": 300}, {"bits": 32}], ids=["trimmed", "cast"])
+def test_a_table_that_a_load_has_changed_does_not_continue_the_chain(tmp_path, change):
+    Stream().fill().save(tmp_path, 2)
+    run = Stream(**change).load(tmp_path).save(tmp_path, steps=0)
+    assert is_whole(tmp_path)
+    loaded = Stream(bits=change.get("bits")).load(tmp_path)
+    assert_identical(by_id(loaded.module)[0], by_id(run.module)[0])
 
 
 def test_reading_the_table_keeps_increments_small_and_loading_it_does_not(tmp_path):
@@ -142,3 +153,12 @@ def test_an_empty_table_is_saved_and_a_misfit_is_refused(tmp_path):
             leanstep.load(tmp_path, model)
     with pytest.raises(ValueError, match="can't follow the ids"):
         leanstep.load(tmp_path, run.model, torch.optim.AdamW(run.model.parameters()))
+
+
+@pytest.mark.parametrize("cls", [ShardedDynamicEmbedding, leanstep.distributed.ShardedEmbedding])
+def test_torch_is_shown_no_key_of_a_table_since_it_sifts_them_for_each_module(tmp_path, cls):
+    model = nn.ModuleList(cls(*[4] * (1 if cls is ShardedDynamicEmbedding else 2)) for _ in "abc")
+    leanstep.save(tmp_path, model)
+    with mock.patch.object(model, "load_state_dict") as load_state_dict:
+        leanstep.load(tmp_path, model)
+    assert not load_state_dict.call_args.args[0]

@@ -1,28 +1,34 @@
 """Loading a model and its optimizer, at any number of ranks."""
 
 import contextlib
+import errno
 import os
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from leanstep._checkpoint import records, tensors, watching
-from leanstep._checkpoint.chain import Chain, open_chain
+from leanstep._checkpoint import manifest, records, tensors, watching, whole_saves
+from leanstep._checkpoint.chain import Chain
 from leanstep._checkpoint.contents import ModelContents, check_arguments, check_count, misfit
 from leanstep._checkpoint.fitting import Fit
 from leanstep._checkpoint.incoming import Incoming
 from leanstep._checkpoint.location import locate
 from leanstep._checkpoint.optimizers import OptimizerContents, Optimizers, take_apart
+from leanstep._checkpoint.reader import Reader
 from leanstep._checkpoint.tensors import Entry
 from leanstep._interrupts import Uninterrupted
+from leanstep._tables.binding import TableBinding
 from leanstep._tables.lock import LOCK
 from leanstep._tables.table import Table
 from leanstep._tables.weight import table_of
 from leanstep._torch import eager
 from leanstep.distributed import _group
 from leanstep.distributed._sharded import find_shards
+
+_ATTEMPTS = 100
 
 
 @eager
@@ -60,6 +66,7 @@ def load(
     Raises:
         FileNotFoundError: No save to `path` has finished.
         ValueError: The checkpoint is damaged, or doesn't fit.
+        OSError: A read failed. If some of the model was overwritten by then, the error says so.
 
     Examples:
         >>> import tempfile, torch, leanstep
@@ -81,7 +88,7 @@ def load(
             "Nothing was changed."
         )
 
-    def prepare(chain: Chain) -> _Loading:
+    def prepare(stack: contextlib.ExitStack, chain: Chain) -> _Loading:
         loading = _group.together("load", _Loading, stack, chain, model)
         _group.together("load", loading.match, optimizers, averaged, strict)
         _group.require_same(
@@ -92,16 +99,45 @@ def load(
         _group.together("load", loading.work_out)
         return loading
 
-    # The lock is taken late, for the sake of lookups. If a table changes before, start again.
-    lock = LOCK if optimizers else None
-    with contextlib.nullcontext() if collective else _group.using(_group.ALONE), torch.no_grad():
-        while True:
-            with Uninterrupted(lock), contextlib.ExitStack() as stack:
-                loading = open_chain(stack, location, back, prepare)
-                _group.together("load", loading.fit.report)
-                stack.enter_context(lock := LOCK)
-                if all(_group.gather_objects("load", loading.is_as_planned())):
-                    return loading.overwrite()
+    is_partly_loaded = False
+    with (
+        Uninterrupted(LOCK if optimizers else None),
+        torch.no_grad(),
+        contextlib.ExitStack() as call,
+    ):
+        if not collective:
+            call.enter_context(_group.using(_group.ALONE))
+        try:
+            for _ in range(_ATTEMPTS):
+                listings = _group.from_leader("load", manifest.choose, location, back)
+                with contextlib.ExitStack() as stack:
+                    chain = Chain(location, listings, stack.enter_context(Reader()))
+                    try:
+                        loading = prepare(stack, chain)
+                    except (ValueError, OSError):
+                        if _group.from_leader("load", chain.is_kept):
+                            raise
+                        continue
+                    _group.together("load", loading.fit.report)
+                    call.enter_context(LOCK)  # Lookups go on until now, and so may edits.
+                    if not all(_group.gather_objects("load", loading.is_as_planned())):
+                        continue
+                    try:
+                        return loading.overwrite()
+                    except OSError as error:  # On NFS, an open file goes when another host says so.
+                        is_partly_loaded = True
+                        traceback.clear_frames(error.__traceback__)  # They hold tables' memory.
+                        if error.errno != errno.ESTALE or _group.from_leader("load", chain.is_kept):
+                            raise
+            raise OSError(
+                errno.EBUSY,
+                f"load: saves replaced {location} before it could be read, {_ATTEMPTS} times in a "
+                "row. Save with a larger `keep`, or less often",
+            )
+        except Exception as error:
+            if is_partly_loaded:
+                error.add_note("leanstep.load: a failed read has left the model partly loaded.")
+            raise
 
 
 class _Loading:
@@ -229,7 +265,8 @@ class _Loading:
             entries |= {f"optimizer.{name}.{s}": Entry(t, layout) for s, t in slots.items()}
         tensors.fill(self._last, {k: entries[k] for k in self._plain_keys() if k in entries})
         del entries
-        followed = [(table, self._load_table(table, held)) for table in self._tables]
+        bindings = watching.bindings_of(self._optimizers, {t.param for t in self._tables})
+        followed = [(t, self._load_table(t, held, bindings.get(id(t.param)))) for t in self._tables]
         for param, stand_in in stand_ins.items():
             stand_in.copy(stand_in.entry.tensor, param.detach())
             for slot, tensor in held.pop(stand_in.entry.tensor, {}).items():
@@ -238,9 +275,13 @@ class _Loading:
         del targets
         watching.bindings_of(self._optimizers, self._adopt(held))  # That converts their width.
 
+        keys: dict[str, list[str]] = {}
+        for key, record in self._records.items():
+            keys.setdefault(record.columns[0], []).append(key)
         for incoming, loaded in followed:
             if loaded is not None:
-                incoming.follow(loaded)
+                incoming.follow(loaded, keys[incoming.record.columns[0]])
+        whole_saves.note_load([*(t.param for t in self._tables), *stand_ins], self._chain.path)
         for key, module in contents.dynamic.items():
             module._index.restore_start(self._notes.get("starts", {}).get(key))
         contents.finish(self._notes["model"], {t.param for t, table in followed if table})
@@ -253,20 +294,22 @@ class _Loading:
         pairs = [(state, param) for state in self._states for param in held if state.has(param)]
         return {param for state, param in pairs if state.adopt(param, held.pop(param))}
 
-    def _load_table(self, incoming: Incoming, held: dict[Tensor, Any]) -> Table | None:
+    def _load_table(
+        self, incoming: Incoming, held: dict[Tensor, Any], binding: TableBinding | None
+    ) -> Table | None:
         """Load one table, and return it unless the next load will have to start afresh."""
         param = incoming.param
         if not incoming.is_optimizers:
             table = incoming.kept if incoming.follows and incoming.kept else incoming.prepare({})
             self._stack.callback(watching.leave, table)
             incoming.apply(table)
-            if table is table_of(param) and not any(state.has(param) for state in self._states):
+            has_other_state = incoming.record.slots and any(s.has(param) for s in self._states)
+            if table is table_of(param) and not has_other_state:
                 return table
             table.let_go_of_state()
             return None
 
         tensors = held.pop(param, {})
-        binding = watching.bindings_of(self._optimizers, {param}).get(id(param))
         if binding is not None and incoming.can_use(table := binding.table):
             self._stack.callback(watching.leave, table)
             incoming.apply(table)

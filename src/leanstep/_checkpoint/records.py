@@ -75,11 +75,22 @@ class Record(NamedTuple):
         return f"{self.column(0)}.{name}"
 
 
+class SavedAs(NamedTuple):
+    """How a part has a table. An increment can follow only a part that has it alike."""
+
+    keys: list[str]
+    row: tuple[torch.Size, torch.dtype]
+    record: Record
+
+    def is_like(self, other: "SavedAs") -> bool:
+        return self[:2] == other[:2] and self.record[:3] == other.record[:3]
+
+
 def describe_slots(encodings: list[Encoded]) -> list[list[str]]:
     return [[slot.name, slot.kind.name, form.name] for slot, form in encodings]
 
 
-def schedule_key(number: int) -> str:
+def schedule_key(number: int | str) -> str:
     return f"schedule.{number}"
 
 
@@ -113,9 +124,8 @@ def own_extents(part: Part, extents: list[Extent], sharded: Collection[str]) -> 
     for key, tensor in part.tensors.items() if sharded else ():
         name = "model." + key.removeprefix(_CHANGED).partition(".")[2]
         weight, _, suffix = name.rpartition(".")
-        if name in sharded or (
-            weight in sharded and suffix not in (REMOVED, WAITING, CLOCK, ORIGIN)
-        ):
+        is_by_row = weight in sharded and suffix not in (REMOVED, WAITING, CLOCK, ORIGIN)
+        if (name in sharded or is_by_row) and key != schedule_key(suffix):
             filled = [block.extent for block in tensor.blocks if block.rows]
             theirs |= {*filled} - {*filled[rank::ranks]}
     return [extent for extent in extents if extent not in theirs]
