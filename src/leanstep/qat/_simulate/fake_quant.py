@@ -170,7 +170,7 @@ class FakeQuantize(Quantizer):
         observer = self.observer
         is_plain = type(observer) is MovingAverageObserver and self.log_gain is None
         is_plain = is_plain and observer.batches.dtype is torch.int64
-        return is_plain and self._rounds() and kernels.can_take(x, observer.low, observer.high)
+        return is_plain and kernels.can_take(x, observer.low, observer.high) and self._rounds()
 
     def _observe_and_snap(self, x: Tensor, bounds: Bounds, inplace: bool) -> Tensor:
         observer: Any = self.observer
