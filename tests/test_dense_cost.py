@@ -272,7 +272,7 @@ def test_indexing_a_table_costs_its_rows():
     assert is_behind(opt.param_groups[0]["params"][0])
 
 
-def test_tables_with_one_obstacle_share_a_warning():
+def test_tables_with_one_fallback_share_a_warning():
     tables = [nn.Embedding(30 + i, 4, sparse=True).share_memory() for i in range(3)]
     opt = ADAMW([table.weight for table in tables])
 

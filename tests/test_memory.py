@@ -32,7 +32,7 @@ VICTIMS = {
 def test_freed_or_shrunk_memory_is_refused_until_it_is_back(victim, sparse, bytes_left, backend):
     twins = Twins()
     twins.ours.sparse = sparse
-    twins.train(4)  # By now a dense step is a routine.
+    twins.train(4)  # By now a dense step goes by its bucket.
     weight = twins.ours.weight
     if sparse:  # One of torch's own sparse tensors has parts that can be reached.
         weight.grad = weight.grad.coalesce()

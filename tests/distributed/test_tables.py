@@ -14,7 +14,7 @@ from torch import nn
 
 import leanstep
 from leanstep.distributed import ShardedEmbedding, ShardedEmbeddingBag, _routing, _sharded
-from leanstep.distributed._layout import Layout
+from leanstep.distributed._layout import RowSharding
 from tests.distributed.models import assert_close, assert_identical, position, randn
 from tests.distributed.ranks import watching_traffic
 
@@ -103,7 +103,7 @@ def test_lookups_match_torch(ranks, count, name, check):
 def test_routing_names_each_row_once(name, data, rows, count):
     ids = torch.tensor(data.draw(st.lists(st.integers(0, rows - 1))), dtype=torch.int64)
     with mock.patch.dict(os.environ, LEANSTEP_BACKEND=name):
-        request, places = _routing.ask_for_rows("test", ids, Layout(rows, 0, count))
+        request, places = _routing.ask_for_rows("test", ids, RowSharding(rows, 0, count))
     owners = torch.arange(count).repeat_interleave(torch.tensor(request.counts))
     assert len(request.words) == len(ids.unique())
     assert torch.equal((request.words * count + owners)[places], ids)

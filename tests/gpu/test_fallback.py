@@ -46,7 +46,7 @@ def crash(*args):
 @pytest.mark.parametrize(
     ("cls", "modes"),
     [
-        (optim.AdamW, ["dense", "read", "settle", "sum", "update"]),
+        (optim.AdamW, ["catch_up", "dense", "read", "sum", "update"]),
         (optim.RowWiseAdam, ["sum", "update", "whole"]),
     ],
 )

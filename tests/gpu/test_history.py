@@ -74,7 +74,7 @@ def check(history, schedule, steps, dtype, min_age=1):
 
     ids, read = torch.tensor([i for i, age in enumerate(ages) if due[i] == age]), p.clone()
     gpu.read_rows(table, backlog, ids, read[: len(ids)])
-    gpu.settle_rows([table], backlog, [range(len(ages))], min_age)
+    gpu.catch_up_rows([table], backlog, [range(len(ages))], min_age)
     assert torch.equal(read[: len(ids)], p[ids])
     assert ((history.now - stamps) % SIZE).tolist() == [age * (age < min_age) for age in ages]
     tolerance = 1e-11 if dtype == torch.float64 else 1e-6

@@ -39,7 +39,7 @@ def test_the_host_waits_only_to_check_ids(launches):
     table.grad = as_sparse(ids, torch.ones(len(ids), 2), table.shape)
     assert [waits(opt.step), waits(opt.step)] == [1, 1]
     assert waits(opt.flush) == 0
-    assert launches[-1] == "settle"
+    assert launches[-1] == "catch_up"
 
 
 # These operators only describe memory, so a device has nothing to do for them.

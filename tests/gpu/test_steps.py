@@ -41,7 +41,7 @@ def test_sparse_training_gives_dense_torchs_weights(name, options, launches):
             opt.step()
             schedule.step()
     assert_close(ours.weight, theirs.weight, 1e-11)
-    assert set(launches) == {"update", "read", "settle"}
+    assert set(launches) == {"update", "read", "catch_up"}
 
 
 def test_many_tensors_take_one_launch(launches):

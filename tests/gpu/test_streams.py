@@ -47,7 +47,7 @@ def test_a_catch_up_is_ordered_against_the_tables_other_streams(launches, monkey
     torch.testing.assert_close(table.weight.clone().detach(), expected)
     assert launches[0] == "read"
     assert sorted(launches[1:3]) == ["saver waits for main", "saver waits for reader"]
-    assert launches[3] == "settle"
+    assert launches[3] == "catch_up"
     assert sorted(launches[4:]) == ["main waits for saver", "reader waits for saver"]
 
 

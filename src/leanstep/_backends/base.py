@@ -78,7 +78,7 @@ def plain(tensor: Tensor) -> Tensor:
     return tensor.contiguous()
 
 
-def lying_like(table: "Columns", grad: Tensor) -> Tensor:
+def with_strides_of(table: "Columns", grad: Tensor) -> Tensor:
     """Return a gradient whose memory holds its values in the order of a flat table's."""
     fits = grad.is_contiguous() if table.contiguous else grad.stride() == table.weights.stride()
     if fits and not grad.is_neg() and grad.data_ptr():
@@ -269,7 +269,7 @@ class Backend(Protocol):
     def prepare_dense(self, tables: Sequence[Columns]) -> DenseStep:
         """Make ready to step flat tables, for as long as they stay where they are.
 
-        Each gradient must then lie in memory as its table does. See `lying_like`.
+        Each gradient must then lie in memory as its table does. See `with_strides_of`.
         """
 
     def step_rows(
@@ -301,7 +301,7 @@ class Backend(Protocol):
         Return the number of each id's bag, or raise `OffsetsError`.
         """
 
-    def settle_rows(
+    def catch_up_rows(
         self, tables: Sequence[Columns], backlog: Backlog, rows: Selection, min_age: int = 1
     ) -> None:
         """Catch up those of the rows that are at least `min_age` steps behind."""

@@ -45,7 +45,7 @@ def _madvise(start: int, length: int, advice: int) -> int:
     return ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), advice)
 
 
-def promotion(table: Tensor) -> Iterator[bool]:
+def move_to_huge_pages(table: Tensor) -> Iterator[bool]:
     """Move a big table that torch allocated onto huge pages, a piece at each `next`.
 
     Its address and contents stay as they are. Where the system declines, nothing happens.

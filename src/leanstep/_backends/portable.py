@@ -71,7 +71,7 @@ def step_rows(
 ) -> None:
     catch_up = backlog and backlog.catch_up
     if backlog is not None and catch_up is None:
-        settle_rows(tables, backlog, groups)
+        catch_up_rows(tables, backlog, groups)
     changes: list[Change] = []
     for number, (table, grad) in enumerate(
         zip(tables, sum_duplicates(groups, values), strict=True)
@@ -112,7 +112,7 @@ def pool_rows(
     return places
 
 
-def settle_rows(
+def catch_up_rows(
     tables: Sequence[Columns], backlog: Backlog, rows: Selection, min_age: int = 1
 ) -> None:
     history, catch_up = backlog

@@ -16,7 +16,7 @@ from leanstep._tables.index import left_out
 from leanstep._tables.modules import is_table_module, table_weights
 from leanstep._tables.weight import Weight
 from leanstep._torch import CHECKPOINT_WRAPPER, is_ordinary, uncompiled
-from leanstep.distributed._layout import Layout
+from leanstep.distributed._layout import RowSharding
 from leanstep.distributed._parallelize import Parallel, unwrap
 from leanstep.distributed._sharded import OWNER_KEY, OWNER_SUFFIX, find_shards, sharded_tables
 from leanstep.distributed._sharded_parameter import ShardedParameter
@@ -104,7 +104,7 @@ class ModelContents:
         for shard in find_shards(self.module).values():
             shard._check_shard(caller)
         tables = sharded_tables(self.module)
-        self.layouts: dict[Tensor, Layout] = {t.weight: t._layout for t in tables.values()}
+        self.layouts: dict[Tensor, RowSharding] = {t.weight: t._layout for t in tables.values()}
         with left_out():
             self._state = self.module.state_dict(keep_vars=True)
         dynamic = self._modules_by_key(DynamicTable, "weight")

@@ -15,7 +15,7 @@ from leanstep._storage.budget import require_memory
 from leanstep._tables.offloaded import offloaded_table
 from leanstep._tables.weight import Weight
 from leanstep._warnings import warn
-from leanstep.distributed._layout import Layout
+from leanstep.distributed._layout import RowSharding
 from leanstep.distributed._sharded import OWNER_KEY
 from leanstep.nn import EmbeddingCollection
 
@@ -37,7 +37,7 @@ class StandIn(NamedTuple):
     """
 
     entry: Entry
-    layout: Layout | None  # the table's own
+    layout: RowSharding | None  # the table's own
     pieces: list[Piece]
 
     def zeros(self, stored: Stored) -> Tensor:

@@ -247,7 +247,7 @@ class Outgoing:
                 rows = self._ids(start // ranks, start // ranks + small.own_rows)
                 within = [range(block.start - start, block.stop - start) for block in turn]
                 own_rows = _group.together("save", self._export, rows)
-                columns = [next(small.collect("save", own, within)) for own in own_rows]
+                columns = [next(small.gather_blocks("save", own, within)) for own in own_rows]
             _group.together("save", add, turn[rank] if rank < len(turn) else None, columns)
         self._close()
 

@@ -17,7 +17,7 @@ from leanstep._checkpoint.writer import Writer
 from leanstep._tables.weight import Weight, current_memory
 from leanstep._torch import is_ordinary
 from leanstep.distributed import _group
-from leanstep.distributed._layout import Layout
+from leanstep.distributed._layout import RowSharding
 
 # A block is a fortieth of a shard, within these limits in bytes. Only shards are staged in memory,
 # so a replica's blocks can be larger, and load faster.
@@ -29,7 +29,7 @@ class Entry(NamedTuple):
     """A tensor to store: this rank's shard if it has a layout, and otherwise a whole replica."""
 
     tensor: Tensor
-    layout: Layout | None = None
+    layout: RowSharding | None = None
     #: Whether replicas may differ, as batch norm's statistics do. Then rank 0's is stored.
     drifts: bool = False
 
@@ -93,7 +93,7 @@ def write(writer: Writer, entries: Mapping[str, Entry]) -> None:
         if entry.layout is not None:
             blocks = blocks_of(entry)
             own = iter(blocks[rank::ranks])
-            for rows in entry.layout.collect("save", entry.tensor.detach(), blocks):
+            for rows in entry.layout.gather_blocks("save", entry.tensor.detach(), blocks):
                 _group.together("save", write_block, key, rows, next(own, None))
 
 
@@ -135,11 +135,13 @@ def _host_memory(tensor: Tensor, stored: Stored) -> Tensor | None:
     return tensor.data if is_plain else None
 
 
-def _fill_shard(part: Part, key: str, shard: Tensor, layout: Layout) -> None:
+def _fill_shard(part: Part, key: str, shard: Tensor, layout: RowSharding) -> None:
     blocks = {block.rows: block for block in part.tensors[key].blocks}
 
     def read(rows: range, into: Tensor) -> None:
         if rows:
             into.copy_(part.read(key, blocks[rows]))
 
-    layout.deal("load", shard, list(blocks), lambda *block: _group.together("load", read, *block))
+    layout.scatter_blocks(
+        "load", shard, list(blocks), lambda *block: _group.together("load", read, *block)
+    )

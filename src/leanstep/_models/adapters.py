@@ -80,8 +80,8 @@ class _NewTokens:
         layer, base = self.layer, self.layer.base_layer
         names = [name for name in active_adapters if name in layer.trainable_tokens_delta]
         is_on = bool(names) and not layer.disable_adapters and not layer.merged
-        if is_on and (obstacle := self._obstacle(names)):
-            self._warn(*obstacle)
+        if is_on and (fallback := self._fallback(names)):
+            self._warn(*fallback)
             is_on = False
         if not is_on or x.is_nested or not (tokens := self._tokens(names[0], len(base.weight))):
             return type(layer).forward_adapters(layer, x, active_adapters, *args, **kwargs)
@@ -95,7 +95,7 @@ class _NewTokens:
         scale = layer._get_embed_scale() if hasattr(layer, "_get_embed_scale") else None
         return rows if scale is None else rows * scale.to(rows.dtype)
 
-    def _obstacle(self, names: Sequence[str]) -> tuple[str, str] | None:
+    def _fallback(self, names: Sequence[str]) -> tuple[str, str] | None:
         """Return the setting that needs peft's own lookup, if any does, and a repair."""
         if self.layer.base_layer.max_norm is not None:
             return "max_norm", _NO_EQUAL

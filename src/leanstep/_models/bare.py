@@ -8,7 +8,7 @@ from torch.nn.parameter import is_lazy
 from leanstep._patterns import matching
 from leanstep._registry import SPARSIFIED, UNNAMED, mark_parameters
 from leanstep._tables import weight
-from leanstep._tables.costs import SMALLEST_TOLD_OF, Obstacle
+from leanstep._tables.costs import SMALLEST_TOLD_OF, Fallback
 from leanstep._tables.gradient import is_sparsified
 from leanstep._tables.modules import is_table_module
 from leanstep._warnings import warn_dense_cost
@@ -16,7 +16,7 @@ from leanstep._warnings import warn_dense_cost
 # A parameter with fewer rows is more likely a layer's weights, or a table of positions.
 _FEWEST_ROWS_POINTED_OUT = 4096
 
-_ON_META = Obstacle(
+_ON_META = Fallback(
     "it is on the meta device, and to_empty will replace it", "Call sparsify once it has memory"
 )
 
@@ -68,9 +68,9 @@ def make_tables(model: nn.Module, params: set[Tensor]) -> None:
                 mark_parameters(module, name, {SPARSIFIED: True})
     for name, param in model.named_parameters():
         if param in params and param.requires_grad and weight.own(param) is None:
-            obstacle = _ON_META if param.is_meta else weight.why_not_a_weight(param)
-            if obstacle is not None:
-                warn_dense_cost(f"sparsify: {name!r} stays dense, because {'. '.join(obstacle)}.")
+            fallback = _ON_META if param.is_meta else weight.why_not_a_weight(param)
+            if fallback is not None:
+                warn_dense_cost(f"sparsify: {name!r} stays dense, because {'. '.join(fallback)}.")
 
 
 def watch_the_rest(model: nn.Module) -> None:

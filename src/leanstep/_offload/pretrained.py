@@ -20,7 +20,7 @@ from leanstep._storage.safetensors import DTYPES, IN_USE, INDEX, SINGLE, read_in
 from leanstep._tables.weight import table_of
 from leanstep._torch import is_ordinary
 from leanstep.distributed import _group
-from leanstep.distributed._layout import Layout
+from leanstep.distributed._layout import RowSharding
 from leanstep.distributed._parallelize import unwrap
 from leanstep.distributed._sharded import OWNER_KEY, OWNER_SUFFIX, find_shards, sharded_tables
 
@@ -36,7 +36,7 @@ class _Entry(NamedTuple):
 
     key: str
     tensor: Tensor
-    layout: Layout
+    layout: RowSharding
 
     @property
     def shape(self) -> list[int]:
@@ -123,7 +123,9 @@ def _entries(model: nn.Module) -> list[_Entry]:
                 "ordinary tensor with values, or use leanstep.save. Nothing was written."
             )
     return [
-        _Entry(key, value, layouts.get(id(value), Layout(len(value) if value.dim() else 1, 0, 1)))
+        _Entry(
+            key, value, layouts.get(id(value), RowSharding(len(value) if value.dim() else 1, 0, 1))
+        )
         for key, value in state.items()
     ]
 

@@ -31,7 +31,7 @@ from leanstep.distributed._choice import (
     may_hold_a_table,
     named_tables,
 )
-from leanstep.distributed._layout import Layout
+from leanstep.distributed._layout import RowSharding
 from leanstep.distributed._sharded import sharded_tables
 from leanstep.nn import EmbeddingCollection
 from leanstep.optim import _sparse_operators
@@ -158,7 +158,7 @@ def _sources(model: nn.Module, chosen: Choice, path: Path) -> dict[Tensor, Store
     try:
         keys = Keys(TensorFiles(path))
         for param in chosen:
-            rows, rank, ranks = layouts.get(param, Layout(len(param), 0, 1))
+            rows, rank, ranks = layouts.get(param, RowSharding(len(param), 0, 1))
             names = [name for name, other in everything if other is param]
             others = [n for n, p in everything if p is not param and p.shape == param.shape]
             pieces = _collected(model, keys, param, names) or keys.table(

@@ -116,7 +116,9 @@ class CatchUp(NamedTuple):
     def apply(self, rows: Rows, count: int) -> None:
         columns = rows.columns(self.fields, self.formats)
         columns.seed, columns.noise = self.seed, self.noise
-        _backends.select(columns, by_row=True).settle_rows([columns], self.backlog, [range(count)])
+        _backends.select(columns, by_row=True).catch_up_rows(
+            [columns], self.backlog, [range(count)]
+        )
         rows.stamps[:count] = 0
 
 

@@ -17,7 +17,7 @@ from leanstep._rules.encoding import Format
 from leanstep._rules.rule import Kind
 from leanstep._tables import elements, gradient, weight
 from leanstep._tables import state as entries
-from leanstep._tables.costs import SMALLEST_TOLD_OF, Costs, Obstacle
+from leanstep._tables.costs import SMALLEST_TOLD_OF, Costs, Fallback
 from leanstep._tables.encoded import Encoded, stored_names
 from leanstep._tables.state import SEED, STEP
 from leanstep._tables.storage import FIXED, Column
@@ -187,12 +187,12 @@ class TableBinding(Binding):
 
     def is_current(self, state: dict[str, Any], setup: Any) -> bool:
         if not self.is_owned:
-            return super().is_current(state, setup) and self.obstacle() is not None
+            return super().is_current(state, setup) and self.fallback() is not None
         table = self.table
         is_same = self.param.__dict__.get("_table") is table and table.version == self._version
         return is_same and self._has_its_state(state, setup)
 
-    def obstacle(self) -> Obstacle | None:
+    def fallback(self) -> Fallback | None:
         """Take the table's memory back if it is lent, or say why its rows must stay current."""
         if not self.is_owned:
             return weight.why_not_a_weight(self.param)

@@ -66,7 +66,7 @@ class CachedColumn(Column):
     def capacity(self) -> int:
         return self._cache.length * self.field.size
 
-    def obstacle(self, own_views: int) -> None:
+    def fallback(self, own_views: int) -> None:
         """Nothing but the table ever sees the cache."""
 
 
@@ -158,7 +158,7 @@ class CachedTable(Table):
             rows, places = ids.reshape(-1).unique(return_inverse=True)
             return Columns(self.copy_rows(self.weights.field, rows)), None, places
         if (backlog := self.backlog) is not None and backlog.catch_up is None:
-            self._settle(slots)  # A replay is too much work to do again in the step.
+            self._catch_up_places(slots)  # A replay is too much work to do again in the step.
             backlog = None
         return self.columns, backlog, slots
 
@@ -226,7 +226,7 @@ class CachedTable(Table):
         with self._working(writes=True):
             super().skip(steps)
 
-    def settle(self, rows: Tensor | range) -> None:
+    def catch_up(self, rows: Tensor | range) -> None:
         """No row need be current in the cache, since whoever reads gets a copy that is."""
 
     @property
@@ -265,7 +265,7 @@ class CachedTable(Table):
             assert slots is not None
             cache.mark_changed(slots)
             if not fields.issuperset(self.fields):
-                self._settle(torch.from_numpy(slots))
+                self._catch_up_places(torch.from_numpy(slots))
             cache.slots.stamps[slots] = self.backlog.history.now if self.backlog else 0
             yield slice(first, first + count), torch.from_numpy(slots)
         self.note_edit(rows)

@@ -216,7 +216,9 @@ class Cohort:
                 ages = (history.now - stamps[first : parts[-1].stop]) % history.size
                 table.snapshot.before_catch_up(first + (ages >= min_age).nonzero()[:, 0])
         if any(parts):
-            tables[0].backend.settle_rows(list(map(_columns, tables)), self.backlog, parts, min_age)
+            tables[0].backend.catch_up_rows(
+                list(map(_columns, tables)), self.backlog, parts, min_age
+            )
 
     def flush(self, tables: Sequence[Member]) -> None:
         """Bring every row of some of the tables up to date."""
@@ -224,7 +226,7 @@ class Cohort:
             for snapshot in filter(None, (table.snapshot for table in tables)):
                 snapshot.before_catch_up(None)
             columns, rows = list(map(_columns, tables)), [t.rows_in_memory for t in tables]
-            tables[0].backend.settle_rows(columns, self.backlog, rows)
+            tables[0].backend.catch_up_rows(columns, self.backlog, rows)
             for table in tables:
                 table.behind = False
                 table.note_swept(self.backlog)

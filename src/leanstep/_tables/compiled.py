@@ -77,7 +77,7 @@ def _rows(key: Tensor, ids: Tensor, like: Tensor) -> Tensor:
     with LOCK:
         if table.storage.on_disk:
             return table.copy_rows(column.field, ids.flatten()).unflatten(0, ids.shape)  # type: ignore[attr-defined]
-        table.settle(ids)
+        table.catch_up(ids)
         return column.tensor[ids]
 
 

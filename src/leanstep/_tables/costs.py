@@ -19,7 +19,7 @@ _SWEEPS = 5
 SMALLEST_TOLD_OF = 2**18
 
 
-class Obstacle(NamedTuple):
+class Fallback(NamedTuple):
     """Why a table's rows can't be left behind, and what the user can do about it."""
 
     cause: str
@@ -89,9 +89,9 @@ class Costs:
             self._told.add(cause)
             warn_dense_cost(message)
 
-    def warn_every_row(self, obstacle: Obstacle, shapes: Sequence[Sequence[int]]) -> None:
+    def warn_every_row(self, fallback: Fallback, shapes: Sequence[Sequence[int]]) -> None:
         """Say that each step updates all the rows of parameters of the given shapes."""
-        cause, repair = obstacle
+        cause, repair = fallback
         largest = tuple(max(shapes, key=math.prod))
         which = "a parameter" if len(shapes) == 1 else f"{len(shapes)} parameters, the largest"
         self.warn(

@@ -77,8 +77,8 @@ class DenseGradients:
         self._judged.add(id(param))
         is_looked_up, shape = reached <= _MOST_LOOKED_UP * len(by_rows), tuple(param.shape)
         if gradient.is_sparsified(param):
-            if obstacle := weight.why_not_a_weight(param):
-                why = ". ".join(obstacle) if is_looked_up else _TIED
+            if fallback := weight.why_not_a_weight(param):
+                why = ". ".join(fallback) if is_looked_up else _TIED
                 self._costs.warn(why, f"A table of shape {shape} stays dense, because {why}.")
         elif is_looked_up:
             name = getattr(param, UNNAMED)

@@ -49,8 +49,8 @@ def why_not_offloaded(param: Tensor, source: Source | None) -> str | None:
         return "it is on the meta device, so it needs a `source` to take its rows from"
     if source is not None and tuple(source.shape) != tuple(param.shape):
         return f"it has shape {tuple(param.shape)}, and its source {tuple(source.shape)}"
-    obstacle = weight.why_not_a_weight(param)
-    return None if obstacle is None else obstacle.cause
+    fallback = weight.why_not_a_weight(param)
+    return None if fallback is None else fallback.cause
 
 
 def offload_parameter(

@@ -15,10 +15,10 @@ from leanstep._tables import state as entries
 from leanstep._tables import weight
 from leanstep._tables.averages import Averaging
 from leanstep._tables.binding import Binding, TableBinding
+from leanstep._tables.buckets import DenseBucket, same_objects
 from leanstep._tables.costs import Costs
 from leanstep._tables.dense_gradients import DenseGradients
 from leanstep._tables.gradient import Gradient
-from leanstep._tables.routine import Routine, same_objects
 from leanstep._tables.step import Step
 from leanstep._tables.weight import Weight
 
@@ -26,8 +26,8 @@ ParamGroups = list[dict[str, Any]]
 States = Mapping[Tensor, dict[str, Any]]
 ReadOptions = Callable[[dict[str, Any]], Hyper]
 
-# Where gradients come and go, a routine breaks at once, so don't make one on every step.
-_STEPS_BETWEEN_ROUTINES = 16
+# Where gradients come and go, a bucket breaks at once, so don't make one on every step.
+_STEPS_BETWEEN_BUCKETS = 16
 
 _IMMUTABLE = frozenset({float, int, bool, str, type(None)})
 
@@ -70,7 +70,7 @@ class Planner:
         self.costs = Costs(caller, lazy)
         self.dense_gradients = DenseGradients(self.costs)
         self.bindings: dict[int, Binding] = {}
-        self._routines: dict[int, Routine] = {}  # by position among the groups, once merged
+        self._buckets: dict[int, DenseBucket] = {}  # by position among the groups, once merged
         self._options: dict[int, _Options] = {}  # by the group's position
         self._holdings: list[Any] = []  # the groups and the state's items, when last looked at
         self._positions: dict[int, int] = {}  # of each parameter among all, by its id
@@ -99,19 +99,19 @@ class Planner:
         self._plans += 1
         holdings = [*groups, *states, *states.values()]
         if not same_objects(holdings, self._holdings):
-            self._holdings, self._routines, self._options = holdings, {}, {}
+            self._holdings, self._buckets, self._options = holdings, {}, {}
             self._review(groups)
         for number, (options, params) in enumerate(self._merge(groups, read)):
             h, setup = SimpleNamespace(**options.values), (options.slots, options.bits, forced)
             step.begin_group(h, options.slots)
-            routine = self._routines.get(number)
-            grads = None if routine is None else routine.gradients(params, setup)
-            if routine is not None and grads is not None:
-                step.add_routine(routine, grads)
+            bucket = self._buckets.get(number)
+            grads = None if bucket is None else bucket.gradients(params, setup)
+            if bucket is not None and grads is not None:
+                step.add_bucket(bucket, grads)
             else:
-                routine = None
-                self._routines.pop(number, None)
-            for _, param in enumerate(params) if routine is None else routine.others:
+                bucket = None
+                self._buckets.pop(number, None)
+            for _, param in enumerate(params) if bucket is None else bucket.others:
                 grad = param.grad
                 if grad is None and (decay is None or not states.get(param)):
                     continue
@@ -130,9 +130,9 @@ class Planner:
                     step.add_paused(binding)
                 else:
                     step.add(binding, grad)
-            due = routine is None and self._plans % _STEPS_BETWEEN_ROUTINES == 2 and not rebound
-            if due and (routine := step.make_routine(params)) is not None:
-                self._routines[number] = routine
+            due = bucket is None and self._plans % _STEPS_BETWEEN_BUCKETS == 2 and not rebound
+            if due and (bucket := step.make_bucket(params)) is not None:
+                self._buckets[number] = bucket
         if rebound and self._review(groups):
             return self.plan(groups, states, read)
         step.prepare()
@@ -160,7 +160,7 @@ class Planner:
             contents, values, entries.active_slots(rule, h), entries.slot_bits(rule, h), key
         )
         # A tensor or a list can change in place. With a schedule, there is no point in looking.
-        if (known is None or self._plans % _STEPS_BETWEEN_ROUTINES == 0) and all(
+        if (known is None or self._plans % _STEPS_BETWEEN_BUCKETS == 0) and all(
             _is_immutable(group[name]) for name in values if name in group
         ):
             self._options[number] = options
@@ -188,7 +188,7 @@ class Planner:
         as_table = as_table or was_table or isinstance(param, Weight)
         kind = TableBinding if as_table and not param.is_meta else Binding
         self.bindings[id(param)] = binding = kind(param, state, encodings, setup)
-        binding.first, self._routines = first, {}
+        binding.first, self._buckets = first, {}
         if previous is not None:
             binding.first, binding.cost = first or previous.first, previous.cost
             binding.aliased = previous.aliased
@@ -206,5 +206,5 @@ class Planner:
             if binding.aliased != (key in aliased):
                 binding.aliased, changed = key in aliased, True
         if changed:
-            self._routines = {}
+            self._buckets = {}
         return changed

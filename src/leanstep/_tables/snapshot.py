@@ -24,7 +24,7 @@ def catch_up_copies(
     """Take copies of some rows, with their state and stamps, through the steps that they missed."""
     columns = Columns(tensors[0], tensors[1:], formats)
     columns.stamps = stamps
-    _backends.select(columns, by_row=True).settle_rows([columns], backlog, [range(columns.rows)])
+    _backends.select(columns, by_row=True).catch_up_rows([columns], backlog, [range(columns.rows)])
 
 
 class Snapshot:
@@ -99,7 +99,7 @@ class Snapshot:
         # Stochastic rounding depends on a row's place, so it is caught up there, and put back.
         columns = copy.copy(live)
         columns.prepared, (columns.seed, columns.noise) = None, self._rounding
-        backend.settle_rows([columns], self._backlog, backend.group("save", [rows], [live.rows]))
+        backend.catch_up_rows([columns], self._backlog, backend.group("save", [rows], [live.rows]))
         current = [tensor.index_select(0, rows) for tensor in live.tensors]
         for tensor, values in zip((*live.tensors, live.stamps), (*copies, stamps), strict=True):
             tensor.index_copy_(0, rows, values)

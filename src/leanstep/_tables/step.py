@@ -24,12 +24,12 @@ from leanstep._shards import is_shard, over_shards
 from leanstep._tables import dense_gradients, diagnosis
 from leanstep._tables.averages import refuse_if_shown
 from leanstep._tables.binding import Binding, TableBinding
+from leanstep._tables.buckets import DenseBucket, can_join
 from leanstep._tables.changes import Skipped
 from leanstep._tables.cohort import Cohort
-from leanstep._tables.costs import Costs, Obstacle
+from leanstep._tables.costs import Costs, Fallback
 from leanstep._tables.dense_gradients import DenseGradients
 from leanstep._tables.gradient import Gradient
-from leanstep._tables.routine import Routine, can_join
 from leanstep._tables.storage import FIXED
 from leanstep._tables.table import Table
 from leanstep._tables.wrapper import Wrapper
@@ -40,7 +40,7 @@ _STILL, _SPARSE = Idle(), ("sparse", "")
 # A smaller table stays in the cache, where a replay's arithmetic is all that a dense step costs.
 _SMALLEST_REPLAYED = 2**14
 
-_ALIASED = Obstacle("it shares memory with another parameter", "Clone one, unless you mean it")
+_ALIASED = Fallback("it shares memory with another parameter", "Clone one, unless you mean it")
 
 _table, _columns, _param = map(attrgetter, ("table", "columns", "param"))
 
@@ -86,7 +86,7 @@ class Step:
         self._lenders: list[Any] = []  # tables on disk, of whose rows copies may be out
         self._plans: list[Callable[[], None]] = []
         self._actions: list[Callable[[], object]] = []
-        self._obstacles: dict[Obstacle, list[Sequence[int]]] = {}
+        self._fallbacks: dict[Fallback, list[Sequence[int]]] = {}
         self._wasted: list[tuple[torch.Size, diagnosis.Diagnosis]] = []
 
     def begin_group(self, h: Hyper, slots: tuple[Slot, ...]) -> None:
@@ -175,20 +175,20 @@ class Step:
         binding.columns.check_memory()
         self._paused.append((binding, _Batch(self._h, self._slots, [binding])))
 
-    def add_routine(self, routine: Routine, grads: list[Tensor]) -> None:
-        batch = _Batch(self._h, self._slots, routine.bindings, grads)
+    def add_bucket(self, bucket: DenseBucket, grads: list[Tensor]) -> None:
+        batch = _Batch(self._h, self._slots, bucket.bindings, grads)
 
         def plan() -> None:
-            update = self._update(batch, routine.bindings, lambda: grads)
-            self._actions.append(functools.partial(routine.step, update, grads))
+            update = self._update(batch, bucket.bindings, lambda: grads)
+            self._actions.append(functools.partial(bucket.step, update, grads))
 
         self._plans.append(plan)
 
-    def make_routine(self, group: list[Tensor]) -> Routine | None:
-        """Return a routine for the most parameters of this group that one could take."""
+    def make_bucket(self, group: list[Tensor]) -> DenseBucket | None:
+        """Return a bucket for the most parameters of this group that one could take."""
         choices = (list(filter(can_join, b.bindings)) for b in self._batches.values() if not b.ids)
         bindings = max(choices, key=len, default=[])
-        return Routine(bindings, group) if bindings else None
+        return DenseBucket(bindings, group) if bindings else None
 
     def prepare(self) -> None:
         """Work out the updates. This may raise, but changes the meaning of nothing."""
@@ -199,8 +199,8 @@ class Step:
                 self._plan_pauses()
         finally:
             self._plans.clear()
-        for obstacle, shapes in self._obstacles.items():
-            self._costs.warn_every_row(obstacle, shapes)
+        for fallback, shapes in self._fallbacks.items():
+            self._costs.warn_every_row(fallback, shapes)
         if self._wasted:
             for cause, message in dense_gradients.messages(self._caller, self._wasted).items():
                 self._costs.warn(cause, message)
@@ -291,8 +291,8 @@ class Step:
         bindings = batch.bindings
         tables: list[Table] = list(map(_table, bindings))
         for table in tables:
-            if table.promotion is not None and not next(table.promotion, False):
-                table.promotion = None
+            if table.huge_page_moves is not None and not next(table.huge_page_moves, False):
+                table.huge_page_moves = None
         idle = self._idle(batch, tables)
         if idle is _STILL and self._decay is None:
             self._plan_lazily(batch, tables)
@@ -363,8 +363,8 @@ class Step:
         for binding, table in zip(batch.bindings, tables, strict=True):
             if table.behind:
                 table.flush()
-            if table.lent and (obstacle := binding.obstacle()) is not None:
-                table.forget_changes(obstacle.cause)
+            if table.lent and (fallback := binding.fallback()) is not None:
+                table.forget_changes(fallback.cause)
             if table.columns.seed_source is not None:
                 table.columns.choose_noise(binding.count.value)
             binding.cost = _SPARSE
@@ -399,23 +399,23 @@ class Step:
     def _can_wait(self, binding: TableBinding, idle: Idle | NoClosedFormError) -> bool:
         """Decide whether this step may leave a table's rows behind, and note what it costs."""
         table = binding.table
-        obstacle = _ALIASED if binding.aliased else binding.obstacle()
+        fallback = _ALIASED if binding.aliased else binding.fallback()
         is_small = table.columns.size < _SMALLEST_REPLAYED and table.storage is FIXED
-        if obstacle is None and not isinstance(idle, Idle) and idle.args and is_small:
+        if fallback is None and not isinstance(idle, Idle) and idle.args and is_small:
             repair = "Use AdamW, whose decay has one" if isinstance(idle, L2DecayError) else ""
             cause = f"{idle} leaves no closed form for the steps that a row misses"
-            obstacle = Obstacle(cause, repair)
-        elif obstacle is not None:
-            table.forget_changes(obstacle.cause)
-        if obstacle is not None:
+            fallback = Fallback(cause, repair)
+        elif fallback is not None:
+            table.forget_changes(fallback.cause)
+        if fallback is not None:
             if not table.is_quiet:
-                self._obstacles.setdefault(obstacle, []).append(table.shape)
-            binding.cost = "dense", obstacle.cause
+                self._fallbacks.setdefault(fallback, []).append(table.shape)
+            binding.cost = "dense", fallback.cause
         elif isinstance(idle, Idle):
             binding.cost = _SPARSE
         else:
             binding.cost = "replay", f"{str(idle) or 'its rule'} has no closed form"
-        return obstacle is None
+        return fallback is None
 
     def _plan_entries(self, batch: _Batch) -> None:
         (binding,), (grad,) = batch.bindings, batch.values
@@ -439,7 +439,7 @@ class Step:
             binding.prepare_for_all_rows()
         else:  # The averages take their step afterwards, with those of all other elements.
             update = average.without_averaging(update)
-            binding.table.settle(indices[0])
+            binding.table.catch_up(indices[0])
             binding.table.keep(indices[0])
             binding.table.forget_changes("its gradient lists single elements")
             binding.columns.choose_noise(binding.count.value)

@@ -8,22 +8,22 @@ import torch
 from torch import Tensor
 
 from leanstep._backends import memory
-from leanstep._tables.costs import Obstacle
+from leanstep._tables.costs import Fallback
 from leanstep._tables.wrapper import Geometry
 from leanstep._torch import storage_of, storage_users
 
-_HELD = Obstacle(
+_HELD = Fallback(
     "something else holds its memory: a NumPy array, a DLPack capsule, a TorchScript module, or a "
     "tensor from before it became a table, such as the one that from_pretrained was given",
     "Delete that or make it a copy, and steps will be cheap again",
 )
-_SHARED = Obstacle(
+_SHARED = Fallback(
     "it is in shared memory, where other processes would see old rows. Spawning DataLoader workers "
     "moves it there, if their dataset or collate_fn refers to the model",
     "Unless you mean to share it, keep the model out of the workers, and take a table back with "
     "weight.data = weight.data.clone()",
 )
-_BORROWED = Obstacle(
+_BORROWED = Fallback(
     "its memory belongs to a NumPy array or another buffer, through which old rows could be read",
     "Give it memory of its own with weight.data = weight.data.clone()",
 )
@@ -113,7 +113,7 @@ class Column:
         self._earlier = [tensor for tensor in self._earlier if is_held(tensor, 0)]
         return bool(self._earlier) or is_held(self.tensor, own_views)
 
-    def obstacle(self, own_views: int) -> Obstacle | None:
+    def fallback(self, own_views: int) -> Fallback | None:
         """Say how the memory could be read without the table's knowing, if it could."""
         if (
             not self._is_shared

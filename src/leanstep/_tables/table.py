@@ -16,7 +16,7 @@ from leanstep._backends.base import Backlog, Bags, Columns, as_real, int64_at, w
 from leanstep._interrupts import Uninterrupted
 from leanstep._tables.changes import Changes, Journal, Skipped
 from leanstep._tables.cohort import Cohort, Member
-from leanstep._tables.costs import Costs, Obstacle
+from leanstep._tables.costs import Costs, Fallback
 from leanstep._tables.encoded import Encoded
 from leanstep._tables.index import Index
 from leanstep._tables.lock import LOCK
@@ -81,7 +81,7 @@ class Table(Member):
         on_write: If its rows are not simply those of one table, this is shown each operator that
             writes to its weights. It returns the result, or `NotImplemented` to let it run.
         shows_average: Whether its weights are a moving average's for now, unknown to `changes`.
-        rounded: If a replica's, the rows that `settle` has rounded. None once they are too many.
+        rounded: If a replica's, the rows that `catch_up` has rounded. None once they are too many.
         has_rows: Whether our kernels can look rows up in it.
     """
 
@@ -106,7 +106,7 @@ class Table(Member):
         self.state = State()
         self.states: weakref.WeakSet[State] = weakref.WeakSet()
         #: Moves it onto huge pages, a piece at each step.
-        self.promotion: Iterator[bool] | None = memory.promotion(self.weights.tensor)
+        self.huge_page_moves: Iterator[bool] | None = memory.move_to_huge_pages(self.weights.tensor)
         self._find_columns()
 
     def __deepcopy__(self, memo: Any) -> None:
@@ -180,23 +180,23 @@ class Table(Member):
     def export(self, rows: Tensor) -> list[Tensor]:
         """Return a copy of some rows of each of `columns.tensors`, brought up to date."""
         with Uninterrupted(LOCK):
-            self.settle(rows)
+            self.catch_up(rows)
             return [tensor.index_select(0, rows) for tensor in self.columns.tensors]
 
     def _backlog_to_read(self, ids: Tensor) -> Backlog | None:
         self.columns.check_memory()
         if (backlog := self.backlog) is None or backlog.catch_up is not None:
             return backlog
-        self.settle(ids)  # A replay is too much work to do again in the step.
+        self.catch_up(ids)  # A replay is too much work to do again in the step.
         return None
 
     # Catching up
 
-    def settle(self, rows: Tensor | range) -> None:
+    def catch_up(self, rows: Tensor | range) -> None:
         """Bring some rows, and their state, up to date in memory. A bad id is an `IndexError`."""
-        self._settle(rows)
+        self._catch_up_places(rows)
 
-    def _settle(self, rows: Tensor | range) -> None:
+    def _catch_up_places(self, rows: Tensor | range) -> None:
         with Uninterrupted(LOCK), _for_real():
             self.columns.check_memory()
             chosen: Any = [rows]
@@ -206,7 +206,7 @@ class Table(Member):
             if (backlog := self.backlog) is not None:
                 if self.snapshot is not None:
                     self.snapshot.before_catch_up(self._as_ids(rows))
-                self.backend.settle_rows([self.columns], backlog, chosen)
+                self.backend.catch_up_rows([self.columns], backlog, chosen)
                 if self.rounded is not None and self.state.seed is not None:
                     self._note_rounded(rows if isinstance(rows, range) else chosen.ids())
 
@@ -237,7 +237,7 @@ class Table(Member):
         if rows is None:
             self.flush(cause)
         elif self.behind or isinstance(rows, Tensor):
-            self.settle(rows)
+            self.catch_up(rows)
 
     def skip(self, steps: Sequence[Skipped]) -> None:
         """Take steps whose gradients list no row, outside any optimizer."""
@@ -267,12 +267,12 @@ class Table(Member):
     def _own_views(self, column: Column) -> int:
         return int(self.columns.tensors[self._active.index(column)] is not column.tensor)
 
-    def reclaim(self) -> Obstacle | None:
+    def reclaim(self) -> Fallback | None:
         """Take lent memory back, so that rows may fall behind, or else say why that can't be."""
         self.columns.check_memory()
         for column in self._active:
-            if (obstacle := column.obstacle(self._own_views(column))) is not None:
-                return obstacle
+            if (fallback := column.fallback(self._own_views(column))) is not None:
+                return fallback
         self.check_lent_memory()
         self.lent, self.columns.prepared = False, {}
         return None

@@ -16,7 +16,7 @@ from leanstep._registry import BY_COLUMNS
 from leanstep._storage.budget import require_memory
 from leanstep._tables import compiled, gradient, swap
 from leanstep._tables.cached import CachedRows
-from leanstep._tables.costs import Obstacle
+from leanstep._tables.costs import Fallback
 from leanstep._tables.gradient_shortcuts import on_named_rows
 from leanstep._tables.index import Index
 from leanstep._tables.lock import LOCK
@@ -41,12 +41,12 @@ aten = torch.ops.aten
 
 _OWN_ATTRIBUTES = ("_table", "_column", "_readable", "_exposed", "_plain_class", IS_PARAMETER)
 
-_HELD = Obstacle(
+_HELD = Fallback(
     "something in C++ holds the parameter itself, such as a TorchScript module, a view that has "
     "gradients on, or a wrapper for distributed training",
     "Call leanstep.sparsify(model) before that is made",
 )
-_OVERRIDDEN = Obstacle("its class overrides torch's operators")
+_OVERRIDDEN = Fallback("its class overrides torch's operators")
 
 _MOST_PRINTED = 2**20  # elements
 
@@ -433,7 +433,7 @@ def index_of(param: Tensor) -> Index | None:
     return param._table.index if isinstance(param, Weight) else None
 
 
-def why_not_a_weight(tensor: Tensor) -> Obstacle | None:
+def why_not_a_weight(tensor: Tensor) -> Fallback | None:
     """Say why a tensor can't be made a `Weight` in place, if it isn't one and can't."""
     if isinstance(tensor, Weight):
         return None
@@ -468,10 +468,10 @@ def own_state(tensor: Tensor, table: Table) -> Column:
     """Return the column of a piece of state, and make the tensor a `Weight` of it if it can be."""
     if isinstance(tensor, Weight) and tensor._table is table and tensor.is_whole():
         return tensor._column
-    if (obstacle := why_not_a_weight(tensor)) is not None and table.storage.on_disk:
-        raise RuntimeError(f"A tensor can't be an offloaded table's state: {obstacle.cause}.")
+    if (fallback := why_not_a_weight(tensor)) is not None and table.storage.on_disk:
+        raise RuntimeError(f"A tensor can't be an offloaded table's state: {fallback.cause}.")
     column = table.column_for(memory_of(tensor, "moving state to another parameter"))
-    if obstacle is None:  # If not, it holds the memory, and `reclaim` will notice.
+    if fallback is None:  # If not, it holds the memory, and `reclaim` will notice.
         become(tensor, table, column)
     return column
 
@@ -514,7 +514,7 @@ def expose(weight: Weight, cause: str) -> None:
         weight._expose(cause)
 
 
-def reclaim(table: Table, tensors: Sequence[Tensor]) -> Obstacle | None:
+def reclaim(table: Table, tensors: Sequence[Tensor]) -> Fallback | None:
     """Like `Table.reclaim`, after taking the memory out of any of its `tensors` that show it."""
     for tensor in tensors:
         if isinstance(tensor, Weight) and tensor._exposed and not swap.is_held(tensor):

@@ -153,8 +153,8 @@ def _check_parameter(path: str, param: Tensor) -> None:
             "it has no rows in memory: it is lazy, empty, sparse, a DTensor or on the meta device",
             "Materialise it. If it fits on no rank, make it a ShardedEmbedding",
         )
-    if (obstacle := why_not_a_weight(param)) is not None:
-        _refuse(path, obstacle[0], "Use a plain parameter, and shard it before anything holds it")
+    if (fallback := why_not_a_weight(param)) is not None:
+        _refuse(path, fallback[0], "Use a plain parameter, and shard it before anything holds it")
     if _torch.gradient_hooks(param):
         _refuse(path, "a hook on it expects the whole table's gradient", "Remove the hook")
 

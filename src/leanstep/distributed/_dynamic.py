@@ -17,7 +17,7 @@ from leanstep._tables.lock import LOCK
 from leanstep._tables.weight import Weight, storage_for
 from leanstep._torch import eager
 from leanstep.distributed import _exchange, _group, _handshake, _shard_weights
-from leanstep.distributed._layout import Layout
+from leanstep.distributed._layout import RowSharding
 from leanstep.distributed._routing import Request
 from leanstep.distributed._sharded import OWNER_KEY, Query, Shard, before_exchange, exchange
 from leanstep.nn import _dynamic_state
@@ -90,7 +90,7 @@ class ShardedDynamicTable(Shard, DynamicTable):
     _is_sharded = _may_refuse = _fits_int32 = True
 
     def _own_part(self, directory: Path | None) -> tuple[Limits, Path | None]:
-        self._layout = layout = Layout(self._limits.max_rows or 0, *_group.position())
+        self._layout = layout = RowSharding(self._limits.max_rows or 0, *_group.position())
         # An id is sent as two int32s, and its number of occurrences as a third if that matters.
         self._words_per_row = 3 if self._limits.min_count > 1 else 2
         limits = self._limits

@@ -19,7 +19,7 @@ from leanstep._tables.weight import Weight
 from leanstep.distributed import _dynamic, _group
 from leanstep.distributed._choice import Choice, Holder
 from leanstep.distributed._collection import ShardedEmbeddingCollection
-from leanstep.distributed._layout import Layout
+from leanstep.distributed._layout import RowSharding
 from leanstep.distributed._sharded import CUT_TABLES, find_shards
 from leanstep.distributed._sharded_parameter import (
     ShardedParameter,
@@ -62,7 +62,7 @@ def shard(
 
 
 def _cut(caller: str, param: nn.Parameter, holders: list[Holder], *, sync: bool) -> None:
-    shape, layout = param.shape, Layout(len(param), *_group.position())
+    shape, layout = param.shape, RowSharding(len(param), *_group.position())
     if sync:
         rows = scatter_from_rank_0(caller, param, layout)
     else:

@@ -10,7 +10,7 @@ from leanstep._backends import memory
 from leanstep.distributed import _group, _handshake
 
 
-class Layout(NamedTuple):
+class RowSharding(NamedTuple):
     """Rows are dealt round the ranks like cards: a rank's shard is `table[rank::ranks]`.
 
     So any run of popular ids is spread evenly, and shards differ in length by one row at most.
@@ -49,7 +49,7 @@ class Layout(NamedTuple):
         )
         return shard[start:stop]
 
-    def hands(self, rows: Tensor, block: range) -> list[Tensor]:
+    def split_by_owner(self, rows: Tensor, block: range) -> list[Tensor]:
         """Split a block's rows by owner."""
         return [rows[(r - block.start) % self.ranks :: self.ranks] for r in range(self.ranks)]
 
@@ -68,32 +68,34 @@ class Layout(NamedTuple):
             turn = padded[start : start + self.ranks]
             yield turn, in_order[: len(turn[self.rank])], by_owner[: len(turn[self.rank])]
 
-    def collect(self, caller: str, shard: Tensor, blocks: Sequence[range]) -> Iterator[Tensor]:
+    def gather_blocks(
+        self, caller: str, shard: Tensor, blocks: Sequence[range]
+    ) -> Iterator[Tensor]:
         """Yield the table's rows `blocks[rank::ranks]`, each valid until the next is asked for.
 
         The blocks lie end to end. Every rank gets as many, so its last may be an empty one.
         """
         for turn, rows, taken in self._turns(shard, blocks):
-            hands = self.hands(rows, turn[self.rank])
-            give, take = [self.share(block, self.rank) for block in turn], [*map(len, hands)]
+            shares = self.split_by_owner(rows, turn[self.rank])
+            give, take = [self.share(block, self.rank) for block in turn], [*map(len, shares)]
             _group.all_to_all(caller, self.own_part(shard, turn), give, take, out=taken)
-            for hand, values in zip(hands, taken.split(take), strict=True):
-                hand.copy_(values)
+            for hand, values in zip(shares, taken.split(take), strict=True):
+                share.copy_(values)
             yield rows
 
-    def deal(
+    def scatter_blocks(
         self,
         caller: str,
         shard: Tensor,
         blocks: Sequence[range],
         read: Callable[[range, Tensor], None],
     ) -> None:
-        """Undo `collect`: have `read` fill in this rank's blocks, and write them to the shards."""
+        """Undo `gather_blocks`: have `read` fill in this rank's blocks, and write them to the shards."""
         for turn, rows, given in self._turns(shard, blocks):
             read(turn[self.rank], rows)
-            hands, part = self.hands(rows, turn[self.rank]), self.own_part(shard, turn)
-            give, take = [*map(len, hands)], [self.share(block, self.rank) for block in turn]
-            torch.cat(hands, out=given)
+            shares, part = self.split_by_owner(rows, turn[self.rank]), self.own_part(shard, turn)
+            give, take = [*map(len, shares)], [self.share(block, self.rank) for block in turn]
+            torch.cat(shares, out=given)
             part.copy_(_group.all_to_all(caller, given, give, take, out=part.contiguous()))
 
 

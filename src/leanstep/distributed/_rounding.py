@@ -49,7 +49,7 @@ def round_alike(caller: str, params: Sequence[Tensor]) -> None:
         elif max(column) > 0:
             assert isinstance(rows, Tensor)
             sent = rows.repeat(len(column))
-            table.settle(_group.all_to_all(caller, sent, [len(rows)] * len(column), column))
+            table.catch_up(_group.all_to_all(caller, sent, [len(rows)] * len(column), column))
             watch([param])
 
 

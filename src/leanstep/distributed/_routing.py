@@ -13,7 +13,7 @@ from leanstep import _backends
 from leanstep._backends.base import working_dtype
 from leanstep._jit import Kernel, helper, struct, view
 from leanstep._rows import check_ids, out_of_range
-from leanstep.distributed._layout import Layout
+from leanstep.distributed._layout import RowSharding
 
 _Routing, _ROUTING = struct("ids count rows ranks wanted places shares bad")
 _Dealing, _DEALING = struct("ids count lengths bags ranks words counts")
@@ -41,7 +41,7 @@ def _is_native(tensor: Tensor) -> bool:
     return tensor.is_cpu and _backends.forced() != "portable"
 
 
-def ask_for_rows(caller: str, ids: Tensor, layout: Layout) -> tuple[Request, Tensor]:
+def ask_for_rows(caller: str, ids: Tensor, layout: RowSharding) -> tuple[Request, Tensor]:
     """Return a request for the distinct rows, and each id's place in the answer.
 
     Raise `IndexError` if an id names no row.
@@ -66,7 +66,7 @@ def ask_for_rows(caller: str, ids: Tensor, layout: Layout) -> tuple[Request, Ten
     return Request(wanted[: sum(counts)], counts), places
 
 
-def ask_for_sums(ids: Tensor, lengths: Tensor, layout: Layout) -> Request:
+def ask_for_sums(ids: Tensor, lengths: Tensor, layout: RowSharding) -> Request:
     """Return a request for each owner's share of each bag's sum. The ids are 1-d, and checked."""
     ids, bags, ranks = ids.long().contiguous(), len(lengths), layout.ranks
     if _is_native(ids):

@@ -16,7 +16,7 @@ from leanstep._tables.gradient import Gradient
 from leanstep._tables.gradient_shortcuts import NORMS
 from leanstep._tables.weight import current_memory, table_of
 from leanstep.distributed import _group, _stepping
-from leanstep.distributed._layout import Layout, over_ranks
+from leanstep.distributed._layout import RowSharding, over_ranks
 
 aten = torch.ops.aten
 
@@ -24,13 +24,13 @@ _STEPPED = "_leanstep_stepped"
 _ROWS_COMPARED, _NARROWEST_COMPARED = 8, 4
 
 
-def owner(layout: Layout) -> Tensor:
+def owner(layout: RowSharding) -> Tensor:
     """Return what a state dict holds to say whose shard it is."""
     place = torch.tensor([layout.rank, layout.ranks], device="cpu")
     return place.as_subclass(_torch.OwnerMark) if layout.ranks > 1 else place
 
 
-def mark(weight: Tensor, layout: Layout) -> None:
+def mark(weight: Tensor, layout: RowSharding) -> None:
     """Declare a parameter this rank's shard of a table."""
     _shards.mark_as_shard(weight, over_ranks, _torch.OwnerPair((layout.rank, layout.ranks)))
     _stepping.before_every_step(_before_step)
@@ -58,20 +58,22 @@ def was_stepped(weight: Tensor) -> bool:
 # Starting values
 
 
-def seed_per_shard(weight: Tensor, layout: Layout) -> None:
+def seed_per_shard(weight: Tensor, layout: RowSharding) -> None:
     """Have random fills give this shard numbers of its own, even if the ranks were seeded alike."""
     if (table := table_of(weight)) is not None:
         table.on_write = functools.partial(_fill_as_part, layout)
 
 
-def generator_for(shard: Tensor, layout: Layout, source: Any = None) -> torch.Generator:
+def generator_for(shard: Tensor, layout: RowSharding, source: Any = None) -> torch.Generator:
     """Seed one by a single draw, whatever the shard's length, so that sources stay in step."""
     device = "cpu" if source is None else source.device
     seed = int(torch.randint(2**62, (), generator=source, device=device)) + 0x9E3779B1 * layout.rank
     return torch.Generator(shard.device).manual_seed(seed)
 
 
-def _fill_as_part(layout: Layout, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _fill_as_part(
+    layout: RowSharding, func: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
     if torch.Tag.nondeterministic_seeded not in func.tags:
         return NotImplemented
     target = args[0]
@@ -84,7 +86,7 @@ def _fill_as_part(layout: Layout, func: Any, args: Sequence[Any], kwargs: dict[s
     return target
 
 
-def _fan_correction(target: Any, layout: Layout) -> float:
+def _fan_correction(target: Any, layout: RowSharding) -> float:
     """If `xavier_*` or `kaiming_*` is filling a shard, return the table's scale over the shard's.
 
     They have taken the shard's number of rows for a fan, and offer no way to be told of another.
@@ -99,7 +101,7 @@ def _fan_correction(target: Any, layout: Layout) -> float:
 
 
 @torch.no_grad()
-def refuse_copies(caller: str, weight: Tensor, layout: Layout, was_given: bool) -> None:
+def refuse_copies(caller: str, weight: Tensor, layout: RowSharding, was_given: bool) -> None:
     """Raise on every rank if they have all copied the same random numbers into their shards."""
     count = 0 if was_given or weight.is_meta else min(_ROWS_COMPARED, layout.rows // layout.ranks)
     sample = weight[:count].to("cpu", torch.complex128, copy=True).numpy()

@@ -14,7 +14,7 @@ from leanstep._tables.modules import own_tables
 from leanstep._tables.offloaded import offloaded_table, prefetch_rows
 from leanstep._torch import is_recording
 from leanstep.distributed import _exchange, _group, _handshake, _shard_weights
-from leanstep.distributed._layout import Layout
+from leanstep.distributed._layout import RowSharding
 from leanstep.distributed._routing import Request
 
 #: The key under which torch puts `get_extra_state()` in a state dict.
@@ -39,7 +39,7 @@ class Shard(nn.Module):
 
     weight: nn.Parameter
     embedding_dim: int
-    _layout: Layout
+    _layout: RowSharding
     _name: str | None  # its name in the model, once `parallelize` has seen it
 
     #: Given a caller and the arguments of `forward`, checks them and works out what to fetch.
@@ -124,7 +124,7 @@ class ShardedTable(Shard):
         self.padding_idx = None if padding_idx is None else padding_idx % rows
         self.max_norm, self.norm_type = max_norm, norm_type
         self.scale_grad_by_freq, self.sparse = scale_grad_by_freq, sparse
-        self._layout = layout = Layout(rows, *_group.position())
+        self._layout = layout = RowSharding(rows, *_group.position())
         self._name, self._fits_int32 = None, rows <= layout.ranks << 31
 
         like = torch.empty(0) if whole is None else whole.new_empty(0)
@@ -245,7 +245,9 @@ class ShardedTable(Shard):
         return ", ".join([str(self.num_embeddings), str(self.embedding_dim), *options, place])
 
 
-def own_rows(caller: str, key: str, saved: Tensor, owner: Tensor | None, layout: Layout) -> Tensor:
+def own_rows(
+    caller: str, key: str, saved: Tensor, owner: Tensor | None, layout: RowSharding
+) -> Tensor:
     """Return this rank's shard from a state dict's table, which is whole or else its `owner`'s."""
     rank, ranks = (0, 1) if owner is None else owner.tolist()
     if (rank, ranks) == (layout.rank, layout.ranks):

@@ -10,7 +10,7 @@ from leanstep import _shards
 from leanstep._backends import memory
 from leanstep._tables.lookup import gather
 from leanstep.distributed import _exchange, _group
-from leanstep.distributed._layout import Layout
+from leanstep.distributed._layout import RowSharding
 from leanstep.distributed._shard_weights import owner
 from leanstep.distributed._sharded import OWNER_SUFFIX, ShardedTable, own_rows
 from leanstep.distributed._tables import ShardedEmbedding, ShardedEmbeddingBag
@@ -95,7 +95,7 @@ def _serve_from(table: ShardedTable, shard: nn.Parameter) -> ShardedTable:
 
 
 @torch.no_grad()
-def scatter_from_rank_0(caller: str, whole: Tensor, layout: Layout) -> Tensor:
+def scatter_from_rank_0(caller: str, whole: Tensor, layout: RowSharding) -> Tensor:
     """Return this rank's rows of rank 0's table. Every rank must call this."""
     shard = memory.zeros((layout.own_rows, *whole.shape[1:]), whole.dtype, whole.device)
     ranks, length = layout.ranks, max(1, _DEALT_AT_ONCE // layout.ranks // whole.shape[1:].numel())

@@ -103,7 +103,7 @@ class StandIn(Wrapper):
         result = call_with(StandIn, fetched, func, args, kwargs)
         for table, block, rows in written:
             table._layout.own_part(table.weight.detach(), [block]).copy_(
-                table._layout.hands(rows, block)[table._layout.rank]
+                table._layout.split_by_owner(rows, block)[table._layout.rank]
             )
         return result
 
@@ -170,7 +170,9 @@ class _Whole(torch.autograd.Function):
         table, grad = ctx.table, grad.to_dense()
         if _group.has_peers():
             caller, ranks = f"{table._caller()} (backward)", table._layout.ranks
-            hands = [hand.reshape(-1) for hand in table._layout.hands(grad, range(len(grad)))]
+            hands = [
+                hand.reshape(-1) for hand in table._layout.split_by_owner(grad, range(len(grad)))
+            ]
             tag, sizes = _handshake.tag_of(caller), [*map(len, hands)]
             shares, _ = _handshake.exchange(caller, tag, torch.cat(hands), sizes)
             grad = shares.view(ranks, *table.weight.shape).mean(0)

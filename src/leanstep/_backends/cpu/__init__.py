@@ -21,8 +21,8 @@ from leanstep._backends.base import (
     Layout,
     OffsetsError,
     Selection,
-    lying_like,
     plain,
+    with_strides_of,
     working_dtype,
 )
 from leanstep._backends.cpu import bodies, loops, threads
@@ -205,7 +205,7 @@ def _launch_dense(jobs: int, count: int, fields: int, size: int) -> None:
 
 
 def step_dense(update: Update, tables: Sequence[Columns], grads: Sequence[Tensor]) -> None:
-    prepare_dense(tables)(update, list(map(lying_like, tables, grads)))
+    prepare_dense(tables)(update, list(map(with_strides_of, tables, grads)))
 
 
 def _row_sizes(layout: Layout, tape: Tape) -> tuple[tuple[int, int], ...]:
@@ -253,7 +253,7 @@ def step_rows(
     if backlog is not None:
         task.new_stamp, catch_up = backlog.history.following, backlog.catch_up
         if catch_up is None:
-            settle_rows(tables, backlog, groups)
+            catch_up_rows(tables, backlog, groups)
     (_held, *gradients), scalars = _gradients(values), array("d", update.scalars)
     plan, part, key = groups.plan.plan, 8 * groups.plan.total, (catch_up, update.tape, not backlog)
     each = _scalars_of_each(scalars, update, len(tables))
@@ -333,7 +333,7 @@ def pool_rows(
     return places
 
 
-def settle_rows(
+def catch_up_rows(
     tables: Sequence[Columns], backlog: Backlog, rows: Selection, min_age: int = 1
 ) -> None:
     if isinstance(rows, Groups):

@@ -19,8 +19,8 @@ from leanstep._backends.base import (
     Groups,
     OffsetsError,
     Selection,
-    lying_like,
     plain,
+    with_strides_of,
     working_dtype,
 )
 from leanstep._backends.gpu import grouping, history, selfcheck, streams
@@ -68,7 +68,10 @@ def _is_elementwise(update: Update, table: Columns) -> bool:
 
 
 def step_dense(update: Update, tables: Sequence[Columns], grads: Sequence[Tensor]) -> None:
-    grads, elementwise = list(map(lying_like, tables, grads)), _is_elementwise(update, tables[0])
+    grads, elementwise = (
+        list(map(with_strides_of, tables, grads)),
+        _is_elementwise(update, tables[0]),
+    )
     launches: dict[tuple[bool, int], list[int]] = {}
     for i, table in enumerate(tables):
         if table.size:
@@ -96,7 +99,7 @@ def step_rows(
         if isinstance(backlog.history, History):
             history.follow(backlog.history, tables[0].device)
         elif backlog.history.steps:
-            settle_rows(tables, backlog, groups)
+            catch_up_rows(tables, backlog, groups)
         streams.note_step(backlog.history, tables[0].device)
     runs, joined = _shorten(groups.plan, values)
     _run_rows(Rows("update", update, tables, groups, [joined] * len(tables), runs, backlog))
@@ -132,12 +135,12 @@ def pool_rows(
     return places
 
 
-def settle_rows(
+def catch_up_rows(
     tables: Sequence[Columns], backlog: Backlog, rows: Selection, min_age: int = 1
 ) -> None:
     replays, unused = isinstance(backlog.history, Replay), [table.weights for table in tables]
     task = Rows(
-        "replay" if replays else "settle", None, tables, rows, unused, None, backlog, min_age
+        "replay" if replays else "catch_up", None, tables, rows, unused, None, backlog, min_age
     )
     with streams.alone(backlog.history, task.device):
         _run_rows(task)

@@ -33,9 +33,9 @@ _STORED = {
 }
 
 #: `dense` steps flat memory, `whole` the rows of a dense gradient, and `update` those of a sparse
-#: one. `sum` adds up duplicates. `settle` and `replay` catch rows up, `read` does so into another
+#: one. `sum` adds up duplicates. `catch_up` and `replay` catch rows up, `read` does so into another
 #: tensor, and `pool` adds them up by bag.
-Mode = Literal["dense", "whole", "update", "sum", "settle", "replay", "read", "pool"]
+Mode = Literal["dense", "whole", "update", "sum", "catch_up", "replay", "read", "pool"]
 
 
 class Variant(NamedTuple):

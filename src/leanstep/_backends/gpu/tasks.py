@@ -180,8 +180,8 @@ class Rows(NamedTuple):
             portable.step_rows(update, tables, rows._replace(plan=in_order), parts, backlog)
         elif update is not None:
             portable.step_dense(update, tables, values)
-        elif mode in ("settle", "replay") and backlog is not None:
-            portable.settle_rows(tables, backlog, rows, min_age)
+        elif mode in ("catch_up", "replay") and backlog is not None:
+            portable.catch_up_rows(tables, backlog, rows, min_age)
         elif bags is not None and isinstance(rows, Groups):
             bags = bags._replace(offsets=bags.offsets[:-1])
             portable.pool_rows(tables[0], backlog, rows.listed, bags, values[0])

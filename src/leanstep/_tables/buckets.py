@@ -1,6 +1,6 @@
 """The fast path for dense parameters that are stepped together, step after step.
 
-With many small tensors, a step's time goes on checking each in Python. A routine makes the same
+With many small tensors, a step's time goes on checking each in Python. A bucket makes the same
 checks a property at a time, over all of them, so that the loops run in C. If anything at all has
 changed, the step takes the ordinary path, which finds out what.
 """
@@ -33,7 +33,7 @@ def same_objects(these: Iterable[Any], those: Sequence[Any]) -> bool:
     return len(these) == len(those) and all(map(is_, these, those))
 
 
-class Routine:
+class DenseBucket:
     """Parameters of one group that are of one kind, and have one step count.
 
     Attributes:
@@ -60,7 +60,7 @@ class Routine:
         self._look_the_same = resemblance(params + [own.weights.data for own in columns])
 
     def gradients(self, group: Sequence[Tensor], setup: Any) -> list[Tensor] | None:
-        """Return what `step` needs, or None if this is no longer routine.
+        """Return what `step` needs, or None if anything has changed.
 
         The caller checks that the optimizer holds the same dicts of state as before.
         """

@@ -1,4 +1,4 @@
-"""Once dense steps have become routine, every kind of change must still be noticed."""
+"""Once dense steps are checked in a bucket, every kind of change must still be noticed."""
 
 import pytest
 import torch
@@ -63,7 +63,7 @@ def test_a_change_is_noticed(name, fused, request):
         opt = module.AdamW(params, lr=0.1)
         for step in range(22):
             if step == 4 and module is optim:
-                assert opt._planner._routines[0].others == []
+                assert opt._planner._buckets[0].others == []
             if step == 4 and name in BETWEEN_STEPS:
                 BETWEEN_STEPS[name](params, opt)
             for param in params:
@@ -76,7 +76,7 @@ def test_a_change_is_noticed(name, fused, request):
     assert_close(results[0][1], results[1][1])
 
 
-def test_a_routine_leaves_bad_input_and_tables_to_the_ordinary_path():
+def test_a_bucket_leaves_bad_input_and_tables_to_the_ordinary_path():
     table, dense = nn.Parameter(torch.ones(5, 2)), nn.Parameter(torch.ones(4))
     opt = optim.SGD([table, dense], lr=1.0)
     for _ in range(4):
@@ -85,7 +85,7 @@ def test_a_routine_leaves_bad_input_and_tables_to_the_ordinary_path():
         version = dense._version
         opt.step()
         assert dense._version > version
-    assert opt._planner._routines[0].others == [(0, table)]
+    assert opt._planner._buckets[0].others == [(0, table)]
     dense.grad.data = torch.ones(2)
     with pytest.raises(ValueError, match="gradient of shape"):
         opt.step()
@@ -109,18 +109,18 @@ def test_an_option_that_changes_in_place_is_noticed(container):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_routine_rounds_as_the_ordinary_path_does(dtype):
+def test_a_bucket_rounds_as_the_ordinary_path_does(dtype):
     results = []
-    for routine in (True, False):
+    for bucket in (True, False):
         params = [nn.Parameter(torch.ones(1, 100, dtype=dtype)) for _ in range(2)]
         opt = optim.SGD(params, lr=1e-3)
         for _ in range(6):
             for param in params:
                 param.grad = torch.ones_like(param)
-            if not routine:
-                opt._planner._routines.clear()
+            if not bucket:
+                opt._planner._buckets.clear()
             opt.step()
-        assert bool(opt._planner._routines) == routine
+        assert bool(opt._planner._buckets) == bucket
         results.append(torch.cat(params))
     assert torch.equal(*results)
 
