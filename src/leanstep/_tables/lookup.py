@@ -18,7 +18,7 @@ from leanstep._bags import are_bad, edges_of, places_in_copy, without_padding
 from leanstep._nest import map_tensors
 from leanstep._registry import SPARSIFIED
 from leanstep._rows import RowGradient, as_rows, as_sparse, check_id_tensor, check_ids, listed_rows
-from leanstep._tables import elements, gradient
+from leanstep._tables import elements, gradient, gradient_hooks
 from leanstep._tables.gradient_rows import GradientRows
 from leanstep._tables.rows_named import is_ids, wrapped
 from leanstep._tables.table import Table
@@ -77,7 +77,7 @@ def _gradient(ctx: Any, param: Tensor, ids: Tensor, values: Any, *, copy: bool) 
     else:
         rows = GradientRows(shape, RowGradient(ids, copy_of_gradient(values) if copy else values))
     if not param.is_contiguous():  # Autograd would make ours dense, to lie as `param` does.
-        gradient.wrap_sparse_gradients(param)
+        gradient_hooks.wrap_sparse_gradients(param)
         return as_sparse(*rows.joined(), shape)
     grad = gradient.gradient_for(param, rows)
     return as_expected(grad, ctx) if ctx.may_grow else grad
@@ -400,7 +400,7 @@ def _intercept(operator: Any, kernel: Callable[..., Any]) -> None:
         if (result := kernel(*args)) is not None:
             return result
         if isinstance(param := args[0], Weight):
-            gradient.wrap_sparse_gradients(param)
+            gradient_hooks.wrap_sparse_gradients(param)
             if _torch.is_jit_tracing():  # The trace may be saved, and that reads raw memory.
                 expose(param, "torch.jit.trace")
         with past_wrapper_key():

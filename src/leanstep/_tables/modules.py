@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from leanstep._registry import ON_NEW_WEIGHT, TABLE_MODULES
-from leanstep._tables import gradient, weight
+from leanstep._tables import gradient, gradient_hooks, weight
 from leanstep._tables.weight import Weight
 
 
@@ -62,7 +62,7 @@ def own_bare_tables(model: nn.Module) -> set[Tensor]:
 
 def _keep_gradient_dense(param: Tensor) -> None:
     if not isinstance(param, Weight):
-        gradient.wrap_sparse_gradients(param)
+        gradient_hooks.wrap_sparse_gradients(param)
 
 
 ON_NEW_WEIGHT.append(_keep_gradient_dense)

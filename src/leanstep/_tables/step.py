@@ -13,7 +13,7 @@ from torch import Tensor
 
 from leanstep import _backends, _dtensors
 from leanstep._backends import cpu
-from leanstep._backends.base import BagRows, Columns, Groups, as_real, check_memory
+from leanstep._backends.base import BagRows, Groups, as_real, check_memory
 from leanstep._history import Replay
 from leanstep._rows import RowGradient, check_ids
 from leanstep._rules import average
@@ -21,7 +21,7 @@ from leanstep._rules.recorder import record_catch_up, record_update
 from leanstep._rules.rule import Hyper, Idle, Kind, L2DecayError, NoClosedFormError, Rule, Slot
 from leanstep._rules.tape import Tape, Update
 from leanstep._shards import is_shard, over_shards
-from leanstep._tables import dense_gradients, diagnosis
+from leanstep._tables import actions, dense_gradients, diagnosis
 from leanstep._tables.averages import refuse_if_shown
 from leanstep._tables.binding import Binding, TableBinding
 from leanstep._tables.buckets import DenseBucket, can_join
@@ -249,7 +249,7 @@ class Step:
             for i, part in zip(spread, parts, strict=True):
                 added[i] = float(part.sum())
         totals = np.add([total.value for total in held], added)
-        self._actions.append(functools.partial(_store, held, totals.tolist()))
+        self._actions.append(functools.partial(actions.store_totals, held, totals.tolist()))
         setattr(h, rule.total.name, totals)  # Each formula gives all the tables' scalars at once.
         with np.errstate(all="ignore", divide="raise"):
             tape, scalars, _ = self._record(batch, replayed)
@@ -324,7 +324,7 @@ class Step:
                 functools.partial(members[0].backend.sum_duplicates, groups, values),
             )
             step = (cohort, members, own, skipped, groups, values, swept)
-            self._actions.append(functools.partial(_step_cohort, *step))
+            self._actions.append(functools.partial(actions.step_cohort, *step))
 
     def _plan_pauses(self) -> None:
         """Plan for the averages of parameters that take no step of their own."""
@@ -332,7 +332,7 @@ class Step:
         together: dict[object, list[tuple[Any, _Batch]]] = {}
         for binding, batch in self._paused:
             if (table := binding.table) is None:
-                self._actions.append(functools.partial(_average_alone, binding, self._decay))
+                self._actions.append(functools.partial(actions.average_alone, binding, self._decay))
             else:
                 together.setdefault(table.cohort if table.behind else table, []).append(
                     (binding, batch)
@@ -352,7 +352,7 @@ class Step:
                 groups = members[0].backend.group(self._caller, nothing, [1] * len(members))
                 self._actions.append(
                     functools.partial(
-                        _step_cohort, cohort, members, None, skipped, groups, [], swept
+                        actions.step_cohort, cohort, members, None, skipped, groups, [], swept
                     )
                 )
 
@@ -368,7 +368,7 @@ class Step:
             if table.columns.seed_source is not None:
                 table.columns.choose_noise(binding.count.value)
             binding.cost = _SPARSE
-        self._actions.append(functools.partial(_step_lazily, tables, update, groups, values))
+        self._actions.append(functools.partial(actions.step_lazily, tables, update, groups, values))
 
     def _group(
         self, batch: _Batch, tables: list[Table], chosen: list[Table]
@@ -444,64 +444,6 @@ class Step:
             binding.table.forget_changes("its gradient lists single elements")
             binding.columns.choose_noise(binding.count.value)
         binding.cost = _SPARSE
-        self._actions.append(functools.partial(_step_entries, binding, update, indices, values))
-
-
-def _store(targets: Sequence[ctypes.c_double], values: Sequence[float]) -> None:
-    for target, value in zip(targets, values, strict=True):
-        target.value = value
-
-
-def _average_alone(binding: Binding, decay: float) -> None:
-    columns = binding.columns
-    pair = Columns(columns.weights, [columns.tensors[len(binding.encodings)]])
-    _backends.select(pair, by_row=False).step_dense(
-        average.average_only(decay), [pair], [pair.weights]
-    )
-
-
-def _step_lazily(tables: list[Table], update: Update, groups: Groups, values: list[Tensor]) -> None:
-    for number, table in enumerate(tables):
-        if table.snapshot is not None:
-            table.keep(groups.ids(number))
-    tables[0].backend.step_rows(update, list(map(_columns, tables)), groups, values, None)
-    _report(tables, groups, None)
-
-
-def _step_cohort(
-    cohort: Cohort,
-    tables: list[Table],
-    update: Update | None,
-    skipped: Skipped,
-    groups: Groups,
-    values: list[Tensor],
-    swept: set[Table],
-) -> None:
-    try:
-        cohort.step(tables, update, skipped, groups, values)
-    except BaseException:
-        for table in tables:
-            table.forget_changes("a step failed")
-        raise
-    finally:
-        if swept:
-            cohort.flush([table for table in tables if table in swept and table.behind])
-    _report(tables, groups, skipped)
-
-
-def _report(tables: list[Table], groups: Groups, skipped: Skipped | None) -> None:
-    for number, table in enumerate(tables):
-        if table.changes is not None:
-            table.note_step(groups.ids(number), skipped)
-
-
-def _step_entries(binding: TableBinding, update: Update, indices: Tensor, values: Tensor) -> None:
-    """Update single elements, by way of a copy that has one of them in each row."""
-    table, where = binding.table, tuple(indices)
-    tensors = [column.tensor for column in (table.weights, *binding.rows.columns.values())]
-    copies = [tensor[where].contiguous() for tensor in tensors]
-    columns = Columns(copies[0], copies[1:], table.columns.layout.formats[1:])
-    columns.noise = table.columns.noise
-    table.backend.step_dense(update, [columns], [as_real(values)])
-    for tensor, copy in zip(tensors, copies, strict=True):
-        tensor[where] = copy
+        self._actions.append(
+            functools.partial(actions.step_entries, binding, update, indices, values)
+        )

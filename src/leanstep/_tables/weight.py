@@ -14,7 +14,7 @@ from leanstep._backends import memory
 from leanstep._interrupts import Uninterrupted
 from leanstep._registry import BY_COLUMNS
 from leanstep._storage.budget import require_memory
-from leanstep._tables import compiled, gradient, swap
+from leanstep._tables import compiled, gradient, gradient_hooks, swap
 from leanstep._tables.cached import CachedRows
 from leanstep._tables.costs import Fallback
 from leanstep._tables.gradient_shortcuts import on_named_rows
@@ -75,7 +75,7 @@ class _WhileCompiling:
             if is_exporting():
                 make_plain(weight)
             elif weight.requires_grad:  # A compiled graph gives torch's own sparse gradients.
-                gradient.wrap_sparse_gradients(weight)
+                gradient_hooks.wrap_sparse_gradients(weight)
             return compiled.unflatten
         raise AttributeError("__tensor_unflatten__")
 
@@ -275,7 +275,7 @@ class Weight(Wrapper):
     def _expose(self, cause: str | None, *, as_plain: bool = False) -> None:
         super()._expose(cause, as_plain=as_plain)
         if as_plain and self.requires_grad:
-            gradient.wrap_sparse_gradients(self)  # Its lookups are now torch's own.
+            gradient_hooks.wrap_sparse_gradients(self)  # Its lookups are now torch's own.
 
     def _copy(self) -> Tensor:
         return self.detach().clone() if self._table.storage.on_disk else super()._copy()
@@ -309,7 +309,7 @@ class Weight(Wrapper):
         return copied
 
     def register_hook(self, hook: Any) -> Any:
-        return super().register_hook(gradient.with_wrapped_gradient(self, hook))
+        return super().register_hook(gradient_hooks.with_wrapped_gradient(self, hook))
 
     # For `torch.compile`
 
@@ -485,7 +485,7 @@ def become(tensor: Tensor, table: Table, column: Column) -> None:
         weight = weight_class(type(tensor)).of(table, column, column.geometry)
         if isinstance(tensor, Parameter):
             setattr(weight, IS_PARAMETER, True)
-        gradient.stop_wrapping_sparse_gradients(tensor)
+        gradient_hooks.stop_wrapping_sparse_gradients(tensor)
         swap.swap(tensor, weight)
 
 
@@ -505,7 +505,7 @@ def make_plain(weight: Weight) -> None:
                 swap.swap(weight, plain)
             for name in _OWN_ATTRIBUTES:
                 vars(weight).pop(name, None)
-            gradient.wrap_sparse_gradients(weight)
+            gradient_hooks.wrap_sparse_gradients(weight)
 
 
 def expose(weight: Weight, cause: str) -> None:

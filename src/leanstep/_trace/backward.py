@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from leanstep import _torch
-from leanstep._tables.gradient import users_accumulation_hooks
+from leanstep._tables.gradient_hooks import users_accumulation_hooks
 from leanstep._torch import tracing
 from leanstep._trace import runtime
 from leanstep._trace.recorder import OperatorRecorder

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from leanstep import _torch
-from leanstep._tables.gradient import users_accumulation_hooks
+from leanstep._tables.gradient_hooks import users_accumulation_hooks
 from leanstep._torch import tracing
 from leanstep._trace import runtime
 from leanstep._trace.backward import form_of

@@ -79,7 +79,7 @@ class RowSharding(NamedTuple):
             shares = self.split_by_owner(rows, turn[self.rank])
             give, take = [self.share(block, self.rank) for block in turn], [*map(len, shares)]
             _group.all_to_all(caller, self.own_part(shard, turn), give, take, out=taken)
-            for hand, values in zip(shares, taken.split(take), strict=True):
+            for share, values in zip(shares, taken.split(take), strict=True):
                 share.copy_(values)
             yield rows
 
@@ -90,7 +90,7 @@ class RowSharding(NamedTuple):
         blocks: Sequence[range],
         read: Callable[[range, Tensor], None],
     ) -> None:
-        """Undo `gather_blocks`: have `read` fill in this rank's blocks, and write them to the shards."""
+        """Undo `gather_blocks`: have `read` fill this rank's blocks, and send their rows on."""
         for turn, rows, given in self._turns(shard, blocks):
             read(turn[self.rank], rows)
             shares, part = self.split_by_owner(rows, turn[self.rank]), self.own_part(shard, turn)

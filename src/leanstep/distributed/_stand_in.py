@@ -170,11 +170,11 @@ class _Whole(torch.autograd.Function):
         table, grad = ctx.table, grad.to_dense()
         if _group.has_peers():
             caller, ranks = f"{table._caller()} (backward)", table._layout.ranks
-            hands = [
-                hand.reshape(-1) for hand in table._layout.split_by_owner(grad, range(len(grad)))
+            parts = [
+                part.reshape(-1) for part in table._layout.split_by_owner(grad, range(len(grad)))
             ]
-            tag, sizes = _handshake.tag_of(caller), [*map(len, hands)]
-            shares, _ = _handshake.exchange(caller, tag, torch.cat(hands), sizes)
+            tag, sizes = _handshake.tag_of(caller), [*map(len, parts)]
+            shares, _ = _handshake.exchange(caller, tag, torch.cat(parts), sizes)
             grad = shares.view(ranks, *table.weight.shape).mean(0)
         warn_dense_cost(
             f"The loss uses {table._caller()} other than by a lookup, so every rank holds a "

@@ -15,7 +15,7 @@ from leanstep._backends.base import refuse_capture
 from leanstep._interrupts import Uninterrupted
 from leanstep._rules.average import AVERAGE
 from leanstep._rules.rule import Hyper, Rule
-from leanstep._tables import gradient, modules, weight
+from leanstep._tables import gradient, gradient_hooks, modules, weight
 from leanstep._tables import state as entries
 from leanstep._tables.averages import Averaging
 from leanstep._tables.binding import Binding, TableBinding
@@ -468,4 +468,5 @@ def _adopt_parameter(param: Tensor, module: torch.nn.Module | None) -> None:
     elif gradient.is_sparsified(param):
         weight.own(param)
     if not isinstance(param, Weight) and param.dim() == 2 and is_ordinary(param):
-        gradient.wrap_sparse_gradients(param)  # Only a matrix can get one from torch's lookups.
+        # Only a matrix can get one from torch's lookups.
+        gradient_hooks.wrap_sparse_gradients(param)
