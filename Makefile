@@ -15,7 +15,7 @@ test: lint docs
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 quick: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal tests/tables tests/test_same_as_dense.py
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal tests/tables tests/optim/test_same_as_dense.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -16,7 +16,7 @@ from leanstep import optim, testing
 from tests.optimizers import Config
 from tests.tables.test_aliases import RAW, VIEWS
 from tests.tables.test_reads import EDITS, ROW_READS, WHOLE_READS
-from tests.test_signals import at_line, handling
+from tests.tables.test_signals import at_line, handling
 from tests.twins import ADAMW, Twins
 
 CONFIGS = st.sampled_from(

@@ -16,7 +16,7 @@ from torch import nn
 
 import leanstep
 from leanstep.nn import EmbeddingCollection
-from tests.dynamic.helpers import IDS, WIDTH, Reference, loss_of, table_of
+from tests.nn.helpers import IDS, WIDTH, Reference, loss_of, table_of
 from tests.test_stress import CONFIGS, assert_close
 
 # One table is large, so that a chain has room for several increments before it is compacted.

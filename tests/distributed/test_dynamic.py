@@ -16,7 +16,7 @@ from leanstep.distributed import (
 from leanstep.nn import DynamicEmbedding, DynamicEmbeddingBag
 from tests.distributed.models import position
 from tests.distributed.ranks import watching_traffic
-from tests.dynamic.helpers import IDS, WIDTH, read, stream, table_of
+from tests.nn.helpers import IDS, WIDTH, read, stream, table_of
 
 SHARDED = ShardedDynamicEmbedding, ShardedDynamicEmbeddingBag
 PLAIN = DynamicEmbedding, DynamicEmbeddingBag

@@ -11,7 +11,9 @@ from tests.optimizers import EVERY_OPTIMIZER
 QUICK = [name for name in CHECKS if "convergence" not in name]
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="tests/test_conformance.py runs on the GPU")
+@pytest.mark.skipif(
+    torch.cuda.is_available(), reason="tests/testing/test_conformance.py runs on the GPU"
+)
 @pytest.mark.parametrize("config", EVERY_OPTIMIZER, ids=str)
 def test_conformance(config, kernels):
     check_optimizer(config, QUICK)

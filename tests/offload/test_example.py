@@ -1,6 +1,6 @@
 import pytest
 
-from tests.drop_in import twins
+from tests.models import twins
 
 pytestmark = twins.ONLY_OUR_WARNINGS
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import leanstep
-from tests.drop_in import twins
+from tests.models import twins
 from tests.offload.language_models import TABLES, WORDS, language_model
 from tests.test_docs import BLOCK, ROOT
 

@@ -10,7 +10,7 @@ from torch import nn
 from leanstep import _jit, _torch, optim
 from leanstep._backends import memory
 from leanstep._backends.cpu import threads
-from tests.test_processes import python
+from tests.tables.test_processes import python
 
 
 class Handle(torch.Tensor):

@@ -8,8 +8,8 @@ from torch import nn
 
 from leanstep import optim
 from leanstep.testing import assert_close
+from tests.optim.test_interface import make_model, train
 from tests.optimizers import EVERY_OPTIMIZER, LIKE_TORCH, VARIANTS
-from tests.test_interface import make_model, train
 from tests.twins import ADAMW, Twins
 
 
@@ -108,7 +108,7 @@ def test_a_state_dict_that_does_not_fit_changes_nothing(message):
 def test_saved_files_of_format_1_resume(config):
     """The file holds a run after 4 steps, and its weights after 4 more. It must never change."""
     name = "ftrl" if config.cls is optim.Ftrl else "optimizers"
-    path = Path(__file__).parent / "data" / f"{name}-format-1.pt"
+    path = Path(__file__).parents[1] / "data" / f"{name}-format-1.pt"
     saved = torch.load(path, weights_only=True)[config.cls.__name__]
     model = make_model()
     model.load_state_dict(saved["model"])

@@ -14,7 +14,7 @@ from leanstep._storage.id_loops import scramble
 from leanstep._storage.id_map import NONE, IdMap
 from leanstep.nn import _vocabulary, hash_ids
 from leanstep.nn._hashing import starts
-from tests.dynamic.helpers import EXTREMES
+from tests.nn.helpers import EXTREMES
 
 
 def array(values):

@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 import leanstep
 from leanstep.nn import DynamicEmbedding, EmbeddingCollection
-from tests.dynamic.helpers import IDS
+from tests.nn.helpers import IDS
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:torch.distributed is disabled"),

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from leanstep import optim
-from tests.dynamic.helpers import IDS, read, step, table_of
+from tests.nn.helpers import IDS, read, step, table_of
 
 
 def trained(ids, **options):

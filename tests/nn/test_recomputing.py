@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from leanstep import optim
 from leanstep.nn import DynamicEmbedding, DynamicEmbeddingBag
-from tests.dynamic.helpers import IDS, WIDTH, read, stream, table_of
+from tests.nn.helpers import IDS, WIDTH, read, stream, table_of
 
 
 def wrapper(*kinds):

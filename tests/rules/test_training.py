@@ -11,7 +11,7 @@ from leanstep import optim
 from leanstep.distributed import ShardedEmbedding, parallelize
 from tests.optimizers import Config
 from tests.references import as_sparse
-from tests.state_bits.helpers import (
+from tests.rules.helpers import (
     ADAMW,
     NARROWED,
     REPLAYED,

@@ -16,7 +16,7 @@ from leanstep import optim
 from leanstep._history.layout import LONGEST_PANEL
 from leanstep._tables import cohort
 from leanstep.nn import DynamicEmbedding, DynamicEmbeddingBag
-from tests.dynamic.helpers import (
+from tests.nn.helpers import (
     IDS,
     WIDTH,
     Reference,

@@ -14,7 +14,7 @@ from leanstep.nn import DynamicEmbedding
 from leanstep.testing import assert_close
 from tests import references
 from tests.optimizers import Config
-from tests.state_bits.helpers import (
+from tests.rules.helpers import (
     ADAMW,
     NARROWED,
     REPLAYED,

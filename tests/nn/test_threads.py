@@ -12,7 +12,7 @@ import torch
 
 import leanstep
 from leanstep import optim
-from tests.dynamic.helpers import IDS, read, starts, step, stream, table_of
+from tests.nn.helpers import IDS, read, starts, step, stream, table_of
 
 
 def through_a_file(table):

@@ -5,7 +5,7 @@ import torch
 
 from tests.insides import is_behind
 from tests.optimizers import VARIANTS, Config
-from tests.state_bits.helpers import (
+from tests.rules.helpers import (
     REPLAYED,
     OwnAdam,
     assert_identical,

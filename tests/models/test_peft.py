@@ -10,8 +10,8 @@ from torch import nn
 
 import leanstep
 from leanstep import optim
-from tests.drop_in.twins import ONLY_OUR_WARNINGS
 from tests.insides import is_behind, is_listed
+from tests.models.twins import ONLY_OUR_WARNINGS
 
 pytestmark = ONLY_OUR_WARNINGS
 

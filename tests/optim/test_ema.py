@@ -291,7 +291,7 @@ def test_checkpoints_with_and_without_an_average(tmp_path):
 
 
 #: Two parts, which hold `sparse_average(ADAMW, steps, rows=50)` after 3 steps and after 6.
-SAVED = Path(__file__).parent / "checkpoint" / "data" / "format-2-ema"
+SAVED = Path(__file__).parents[1] / "checkpoint" / "data" / "format-2-ema"
 
 
 def test_what_was_saved_with_an_average_still_loads():
@@ -300,7 +300,7 @@ def test_what_was_saved_with_an_average_still_loads():
     leanstep.load(SAVED, model, [optimizer, ema])
     assert error(averages(ema), expected) < 1e-12
     ema = sparse_average(ADAMW, 0, rows=50)[2]
-    ema.load_state_dict(torch.load(Path(__file__).parent / "data" / "ema-format-1.pt"))
+    ema.load_state_dict(torch.load(Path(__file__).parents[1] / "data" / "ema-format-1.pt"))
     assert error(averages(ema), expected) < 1e-12
 
 

@@ -7,9 +7,9 @@ import torch
 
 import leanstep
 from benchmarks import drop_in
-from tests.drop_in import twins
-from tests.drop_in.twins import ROWS, assert_same_training, count_sweeps, weights
 from tests.insides import is_listed
+from tests.models import twins
+from tests.models.twins import ROWS, assert_same_training, count_sweeps, weights
 
 pytestmark = [twins.ONLY_OUR_WARNINGS, pytest.mark.usefixtures("fresh_accelerate")]
 

@@ -9,7 +9,7 @@ import torch
 import leanstep
 from leanstep import optim
 from leanstep.nn import DynamicEmbedding, EmbeddingCollection, TableConfig
-from tests.dynamic.helpers import IDS, Reference, read, step, stream, table_of, train_both
+from tests.nn.helpers import IDS, Reference, read, step, stream, table_of, train_both
 from tests.offload.tables import files_limited_to
 from tests.optimizers import Config
 

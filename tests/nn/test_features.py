@@ -246,6 +246,6 @@ def test_recorded(how):
 
 def test_a_saved_state_dict_still_loads():
     ours = make(["tag.s"])
-    ours.load_state_dict(torch.load(Path(__file__).parent / "data" / "features-format-1.pt"))
+    ours.load_state_dict(torch.load(Path(__file__).parents[1] / "data" / "features-format-1.pt"))
     assert ours.table("items")[:, 0].tolist() == list(range(ROWS))
     assert ours.table("tag.s")(ids(2**62, -7))[:, 0].tolist() == [2, 1]

@@ -13,7 +13,7 @@ from leanstep.testing import assert_close
 from tests import references
 from tests.insides import cost_of
 from tests.references import as_sparse
-from tests.state_bits.helpers import saved_and_loaded, state_of, table, train
+from tests.rules.helpers import saved_and_loaded, state_of, table, train
 
 
 def follow(opt, reference, steps, rates=None):

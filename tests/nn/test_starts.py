@@ -9,7 +9,7 @@ from torch.optim import swa_utils
 
 import leanstep
 from leanstep import optim
-from tests.dynamic.helpers import IDS, WIDTH, read, starts, step, stream, table_of
+from tests.nn.helpers import IDS, WIDTH, read, starts, step, stream, table_of
 
 MANY = torch.arange(4000)
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from leanstep import optim
 from tests import references
-from tests.state_bits.helpers import SHAPE, assert_identical, state_of, table
+from tests.rules.helpers import SHAPE, assert_identical, state_of, table
 
 
 @optim.from_rule(lr=0.0)

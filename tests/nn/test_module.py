@@ -13,7 +13,7 @@ from torch import nn
 import leanstep
 from leanstep import optim
 from leanstep.nn import DynamicEmbedding, DynamicEmbeddingBag
-from tests.dynamic.helpers import IDS, WIDTH, loss_of, read, starts, step, stream, table_of
+from tests.nn.helpers import IDS, WIDTH, loss_of, read, starts, step, stream, table_of
 
 SAVED = Path(__file__).parent / "format-1.pt"
 LIMITS = {"max_rows": 30, "min_count": 2, "max_idle": 12}

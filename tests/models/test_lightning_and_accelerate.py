@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import leanstep
-from tests.drop_in import twins
-from tests.drop_in.twins import ROWS, assert_same_training, count_sweeps, weights
+from tests.models import twins
+from tests.models.twins import ROWS, assert_same_training, count_sweeps, weights
 
 pytestmark = twins.ONLY_OUR_WARNINGS
 

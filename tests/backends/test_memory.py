@@ -14,7 +14,7 @@ import leanstep
 from leanstep import optim
 from tests.optimizers import EVERY_OPTIMIZER, Config
 from tests.references import as_sparse
-from tests.test_processes import python
+from tests.tables.test_processes import python
 from tests.twins import Twins
 
 VICTIMS = {
@@ -123,5 +123,5 @@ def run_between_fences():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs mprotect, and private mappings")
 def test_no_kernel_touches_the_bytes_beside_a_tensor():
-    code = "from tests.test_memory import run_between_fences; run_between_fences()"
+    code = "from tests.backends.test_memory import run_between_fences; run_between_fences()"
     assert python(code) == "survived"
