@@ -218,8 +218,20 @@ def test_smoothed_layers_agree_and_load(make, per_token, has_kernel, monkeypatch
     converted = qat.convert(model)
     assert not floats_in(converted)
     assert ("0.0% of the multiply" not in summary(converted).replace("100.0", "")) == has_kernel
+    assert ("needs AVX-512 VNNI" not in summary(converted)) == has_kernel
     assert distance(converted(ids), model(ids)) < 1e-5
     assert torch.equal(reloaded(converted, make(), (ids,))(ids), converted(ids))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_nan_reaches_the_result_of_its_own_sample(compiled, monkeypatch):
+    monkeypatch.setattr(linear, "_HAS_VNNI", True)
+    model = qat.quantize(nn.Linear(8, 4).eval(), [x := torch.randn(16, 8)])
+    served = qat.convert(model)
+    served = torch.compile(served, fullgraph=True, backend="aot_eager") if compiled else served
+    x[0, 0] = torch.nan
+    assert served(x)[0].isnan().all()
+    torch.testing.assert_close(served(x), model(x), equal_nan=True)
 
 
 def test_a_state_of_format_1_loads():

@@ -35,6 +35,7 @@ def integer_linear(
     grid = cover(*tokens.aminmax(), 8, symmetric=False) if grid is None else grid
     centre = grid.first + 128  # Less this, the input fits in int8.
     steps = grid.integers(tokens.to(torch.promote_types(x.dtype, torch.float32))).sub_(centre)
+    spoilt = steps.sum(1, keepdim=True).isnan()  # An integer can't carry NaN to the result.
     # A last row of ones gives the sum of each channel's weights, by which the centre is put back.
     steps = F.pad(steps.to(torch.int8), (0, 0, 0, 1), value=1)
     products = int8_product(steps, weight.unpacked(weight.integers).t())
@@ -42,5 +43,7 @@ def integer_linear(
     output.mul_(grid.scale * weight.scale.view(-1))
     output = output if peaks is None else output.mul_(peaks)
     output = output if bias is None else output.add_(bias)
+    if torch.compiler.is_compiling() or spoilt.any():
+        output.masked_fill_(spoilt, torch.nan)
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
     return output.to(dtype).view(*x.shape[:-1], -1)

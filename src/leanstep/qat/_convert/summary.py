@@ -33,6 +33,8 @@ def describe(model: nn.Module, modules: Modules, plan: Plan) -> str:
     for section in (_INTEGER, _STORED, _SIMULATED, _FLOAT):
         labels = dict.fromkeys(f"  {operation.label}" for operation in sections[section])
         lines += [section, *labels] if labels else []
+    if any(x.kind is Kind.LINEAR and x.site and x.site.integer_input for x in sections[_STORED]):
+        lines.append("Linear layers compute in float here: torch's kernel needs AVX-512 VNNI.")
     return "\n".join(lines)
 
 
