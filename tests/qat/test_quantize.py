@@ -8,9 +8,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import leanstep
 from leanstep import qat
+from leanstep.qat._calibrate import quantize
 
 from .files import run, stored
 from .models import (
@@ -164,6 +166,21 @@ def test_an_offset_that_all_logits_share_hides_no_error():
     plain.bias.data += 1000
     with pytest.raises(ValueError, match="can't be met"):
         qat.quantize(plain, [x], max_drop=1e-8)
+
+
+def test_large_outputs_are_not_all_kept(monkeypatch):
+    def forward(x):
+        held.append(sum(not output.expired() for output in outputs))
+        logits = nn.Linear.forward(model, x)
+        outputs.append(StorageWeakRef(logits.untyped_storage()))
+        return logits
+
+    monkeypatch.setattr(quantize, "_KEPT_OUTPUTS", 2**13)
+    model, x, outputs, held = nn.Linear(8, 64), torch.randn(32, 20, 8), [], []
+    expected, model.forward = model(x), forward
+    qat.quantize(model, x.split(2), max_drop=1e-4)
+    assert max(held) <= 2
+    assert 0 < distance(model.eval()(x), expected) ** 2 < 1.2e-4
 
 
 def test_the_choices_load_into_a_fresh_model_and_out_again(tmp_path):

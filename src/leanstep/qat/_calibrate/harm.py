@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from leanstep.qat._example import Example, run
 from leanstep.qat._nested import named_tensors, tensors
 from leanstep.qat._place.plan import Plan
+from leanstep.qat._place.survey import sample_rows
 from leanstep.qat._simulate.fake_quant import FakeQuantize
 from leanstep.qat._simulate.forward import Reading
 from leanstep.qat._simulate.state import Quantizer, overriding
@@ -50,12 +51,16 @@ def real_positions(model: nn.Module, batch: Example) -> Callable[[Tensor], Tenso
     return lambda x: x[keep[x.shape[:2]].to(x.device)] if x.shape[:2] in keep else x
 
 
-def what_counts(model: nn.Module, batch: Example, outputs: list[Tensor]) -> list[Tensor]:
+def what_counts(model: nn.Module, size: int, batch: Example, outputs: list[Tensor]) -> list[Tensor]:
     """Return the outputs without their padding, and then again less their means over channels.
 
-    A softmax ignores what all of a token's logits share. In GPT-2 that would hide any error.
+    A softmax ignores what all of a token's logits share. In GPT-2 that would hide any error. An
+    output of over `size` elements is sampled, since every batch's is kept.
     """
-    real = list(map(real_positions(model, batch), outputs))
+    real = [
+        sample_rows(x, math.ceil(size / x.shape[-1])) if x.numel() > size else x
+        for x in map(real_positions(model, batch), outputs)
+    ]
     floats = [x for x, whole in zip(real, outputs, strict=True) if whole.dim() > 1]
     floats = [x for x in floats if x.is_floating_point()]
     return real + [x - x.nan_to_num(0, 0, 0).mean(-1, keepdim=True) for x in floats]

@@ -31,6 +31,9 @@ from leanstep.qat._simulate.forward import is_prepared, plan_of
 from leanstep.qat._simulate.state import overriding
 from leanstep.qat._targets import Target, named_target, regridded
 
+# Elements of each output, over all batches. A language model's logits would fill any memory.
+_KEPT_OUTPUTS = 2**24
+
 
 @torch.inference_mode(False)
 def quantize(
@@ -110,7 +113,8 @@ def _choose_forms(
     noises = smooth(model, plan, batches, {site.smoothed for site in free if site.smoothed})
     find_ranges("quantize", model, plan, batches, fixed | set(noises), spare_outliers=False)
     layers = list_layers(plan, target, noises)
-    trials = partial(Trials, "quantize", model, plan, view=partial(what_counts, model))
+    view = partial(what_counts, model, math.ceil(_KEPT_OUTPUTS / len(batches)))
+    trials = partial(Trials, "quantize", model, plan, view=view)
     drop = _distance(trials(batches)) if metric is None else _metric_drop(model, plan, metric)
 
     def loss() -> float:

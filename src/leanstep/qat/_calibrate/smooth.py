@@ -13,6 +13,7 @@ from leanstep.qat._calibrate.harm import real_positions
 from leanstep.qat._example import Example, run
 from leanstep.qat._ops import Call, Kind
 from leanstep.qat._place.plan import Key, Plan
+from leanstep.qat._place.survey import sample_rows
 from leanstep.qat._simulate.forward import Simulation
 from leanstep.qat._simulate.smoothing import SmoothedInput, token_peaks
 from leanstep.qat._simulate.state import overriding
@@ -44,7 +45,7 @@ class _Channels:
     def add(self, tokens: Tensor, identity: int, sample_size: int) -> None:
         self.low, self.high = self.low.minimum(tokens.amin(0)), self.high.maximum(tokens.amax(0))
         self.total, self.count = self.total + tokens.sum(0), self.count + len(tokens)
-        self.samples.append(_sample(tokens, sample_size))
+        self.samples.append(sample_rows(tokens, sample_size))
         self.inputs.append(identity)
 
 
@@ -119,7 +120,8 @@ def _best_gain(channels: _Channels, weights: list[Tensor]) -> tuple[Tensor, Nois
     peaks = effects.clamp(min=effects[effects > 0].median().nan_to_num(1)) / columns
     gains = [columns ** (1 - strength) / peaks**strength for strength in _STRENGTHS]
     gains = [torch.ones_like(columns), *(gain / gain.log().mean().exp() for gain in gains)]
-    rows = _sample(torch.cat(weights) if len(weights) > 1 else weights[0], _SAMPLED_ROWS).float()
+    whole = torch.cat(weights) if len(weights) > 1 else weights[0]
+    rows = sample_rows(whole, _SAMPLED_ROWS).float()
     found = [(gain, _noise(channels, rows, gain)) for gain in gains]
     return min(found, key=lambda pair: _total(pair[1]))
 
@@ -145,8 +147,3 @@ def wants_per_token(noise: Noise) -> bool:
 
 def _total(noise: Noise) -> float:
     return min(noise.one_range + noise.weights, 3 * (noise.per_token + noise.weights))
-
-
-def _sample(rows: Tensor, count: int) -> Tensor:
-    places = torch.linspace(0, len(rows) - 1, min(count, len(rows)), dtype=torch.float64)
-    return rows[places.long()]

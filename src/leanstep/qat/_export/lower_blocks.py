@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from leanstep.qat._export.lower_layers import dequantize
+from leanstep.qat._place.survey import SAMPLED_TOKENS, product_errors, sample_rows
 from leanstep.qat._simulate.grid import MIN_SCALE, from_groups, to_groups
 
 _BLOCK = 64  # The kernel keeps several floats for each block of weights. Left alone, it takes 32.
 _LARGEST_ERROR = 0.015  # About twice what rounding the weights to 8 bits does.
-_TOKENS = 64
 
 
 def block_product(
@@ -32,11 +32,8 @@ def block_product(
 
 def needs_remainder(x: Tensor, weight: Tensor, group_size: int | None) -> bool:
     """Tell whether rounding `x` in blocks would move a typical token's product by much."""
-    x = x.reshape(-1, x.shape[-1])
-    x = x[:: max(1, len(x) // _TOKENS)]
-    moved = _rounded(x, group_size or _BLOCK) - x
-    size = torch.std if len(weight) > 1 else torch.norm  # A softmax ignores what logits share.
-    errors = size(moved @ weight.T, dim=1) / size(x @ weight.T, dim=1)
+    x = sample_rows(x, SAMPLED_TOKENS)
+    errors = product_errors(x, _rounded(x, group_size or _BLOCK), weight, logits=True)
     return not len(x) or bool(errors.nanmedian() > _LARGEST_ERROR)
 
 

@@ -16,7 +16,7 @@ from leanstep.qat._simulate.state import Quantizer
 _UNLIKE = 16
 # Where outliers set its input's range, a layer's median result is off by more than this share.
 _COARSE = 0.025
-_TOKENS_A_BATCH = 64
+SAMPLED_TOKENS = 64  # Of each batch.
 OUTLIERS = "outliers set its range"
 
 
@@ -26,6 +26,13 @@ def magnitudes(operands: Sequence[Tensor]) -> list[float]:
         float(x.abs().nan_to_num(0, 0).amax()) if x.numel() and _has_values(x) else 0.0
         for x in operands
     ]
+
+
+def sample_rows(x: Tensor, count: int) -> Tensor:
+    """Return up to `count` evenly spaced vectors along the last dimension, as a new matrix."""
+    rows = x.reshape(-1, x.shape[-1])
+    places = torch.linspace(0, len(rows) - 1, min(count, len(rows)), dtype=torch.float64)
+    return rows[places.long()]
 
 
 def _has_values(x: Tensor) -> bool:
@@ -92,13 +99,15 @@ class Survey(Simulation):
 
 
 def _token_errors(x: Tensor, weight: Tensor, logits: bool) -> Tensor:
-    """Return how far rounding `x` to 8 bits moves the product, for a sample of its tokens.
+    """Return how far rounding `x` to 8 bits moves the product, for a sample of its tokens."""
+    grid, tokens = cover(x.amin(), x.amax(), 8, symmetric=False), sample_rows(x, SAMPLED_TOKENS)
+    return product_errors(tokens, grid.integers(tokens) * grid.scale, weight, logits)
+
+
+def product_errors(tokens: Tensor, rounded: Tensor, weight: Tensor, logits: bool) -> Tensor:
+    """Return how far each token's product with a weight is moved, as a share of its size.
 
     A softmax ignores what all of a token's logits share. In GPT-2 that would hide any error.
     """
-    grid, tokens = cover(x.amin(), x.amax(), 8, symmetric=False), x.flatten(0, -2)
-    count = min(len(tokens), _TOKENS_A_BATCH)
-    tokens = tokens[torch.linspace(0, len(tokens) - 1, count, device=x.device).long()]
-    errors = grid.integers(tokens) * grid.scale - tokens
     size = torch.std if logits and len(weight) > 1 else torch.norm
-    return size(errors @ weight.T, dim=1) / size(tokens @ weight.T, dim=1)
+    return size((rounded - tokens) @ weight.T, dim=1) / size(tokens @ weight.T, dim=1)
