@@ -136,6 +136,9 @@ def test_the_metric_is_kept_by_giving_up_the_harmful_layer_alone(offset, capsys)
     assert "In float 4 quantize chose it" in summary(model)
     assert summary(model).count("smoothed 8-bit input,") == 3
     assert "ranking layer 4 of 4" in capsys.readouterr().err
+    text = summary(model)
+    assert summary(qat.calibrate(model, [x])) == text
+    assert summary(qat.quantize(model.apply(qat.disable_observer), [x])) == text
 
 
 def test_a_tighter_budget_takes_slower_integer_forms_before_float():

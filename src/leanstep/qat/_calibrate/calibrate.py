@@ -20,7 +20,7 @@ from leanstep.qat._place.survey import Findings, Survey
 from leanstep.qat._simulate.fake_quant import FakeQuantize
 from leanstep.qat._simulate.forward import plan_of
 from leanstep.qat._simulate.smoothing import SmoothedInput
-from leanstep.qat._simulate.state import overriding
+from leanstep.qat._simulate.state import Quantizer, overriding
 from leanstep.qat._targets import Target
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -32,8 +32,8 @@ def calibrate(model: Model, batches: Iterable[Any], *, max_error: float | None =
 
     The model runs as it will be served: in `eval()`, without gradients. Its modes and switches
     are restored afterwards. Earlier ranges and decisions are replaced, except where
-    `disable_observer` has fixed a range. Layers that `quantize` has smoothed keep their forms. If
-    this call fails, the model is as it was.
+    `disable_observer` has fixed a range. Once `quantize` has smoothed a model's layers, they keep
+    their forms, and what it left in float stays so. If this call fails, the model is as it was.
 
     Tensors in which unlike ranges meet are left in float. Without a budget, so are the inputs of a
     transformer's linear layers where outliers set the range.
@@ -60,6 +60,8 @@ def calibrate(model: Model, batches: Iterable[Any], *, max_error: float | None =
     examples = as_examples("calibrate", batches)
     with undone_on_failure(plan), serving(model):
         fixed = fixed_ranges(plan)
+        if plan.is_smoothed():
+            fixed |= {q for q in plan.quantizers.values() if q._in_float}
         find_ranges("calibrate", model, plan, examples, fixed, spare_outliers=max_error is None)
         if max_error is not None:
             _meet_budget(model, plan, examples, float(max_error))
@@ -132,7 +134,7 @@ def _static(plan: Plan) -> list[FakeQuantize]:
     return [q for q in plan.quantizers.values() if isinstance(q, FakeQuantize)]
 
 
-def fixed_ranges(plan: Plan) -> set[FakeQuantize]:
+def fixed_ranges(plan: Plan) -> set[Quantizer]:
     return {q for q in _static(plan) if not q.observer_enabled and q.calibrated}
 
 
@@ -155,7 +157,7 @@ def find_ranges(
     model: nn.Module,
     plan: Plan,
     examples: list[Example],
-    fixed: set[FakeQuantize],
+    fixed: set[Quantizer],
     *,
     spare_outliers: bool,
 ) -> None:
@@ -173,7 +175,7 @@ def find_ranges(
 
 
 def _observe(
-    caller: str, model: nn.Module, plan: Plan, examples: list[Example], fixed: set[FakeQuantize]
+    caller: str, model: nn.Module, plan: Plan, examples: list[Example], fixed: set[Quantizer]
 ) -> Findings:
     """Have the observers start afresh, and watch the float model's tensors."""
     observing = [q for q in _static(plan) if q not in fixed and not q._in_float]

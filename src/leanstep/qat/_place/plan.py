@@ -192,11 +192,14 @@ class Plan:
         """Return the quantizers that aren't left in float, by name."""
         return {name: q for name, q in self.quantizers.items() if not q._in_float}
 
+    def is_smoothed(self) -> bool:
+        return any(in_use(site.smoothed) for site in self.sites.values())
+
     def replaced(self) -> set[Quantizer]:
         """Return the quantizers of activations that smoothed layers have made needless."""
-        if not any(in_use(site.smoothed) for site in self.sites.values()):
+        if not self.is_smoothed():
             return set()
-        others = (site for site in self.sites.values() if site.weight and not in_use(site.smoothed))
+        others = (s for s in self.sites.values() if in_use(s.weight) and not in_use(s.smoothed))
         return self.replaceable.difference(*(site.inputs for site in others))
 
     def before_loading(
