@@ -223,6 +223,18 @@ def test_smoothed_layers_agree_and_load(make, per_token, has_kernel, monkeypatch
     assert torch.equal(reloaded(converted, make(), (ids,))(ids), converted(ids))
 
 
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize(("width", "outputs"), [(1, 5), (5, 1), (1, 1), (2, 3)])
+def test_narrow_layers_agree(width, outputs, bits, monkeypatch):
+    monkeypatch.setattr(linear, "_HAS_VNNI", True)
+    model = calibrated(
+        nn.Linear(width, outputs), x := torch.randn(16, width), config=qat.qconfig(bits)
+    )
+    converted = qat.convert(model)
+    for each in (x, x[0], x[:1].expand(3, -1), x.t().contiguous().t()):
+        torch.testing.assert_close(converted(each), model(each))
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_nan_reaches_the_result_of_its_own_sample(compiled, monkeypatch):
     monkeypatch.setattr(linear, "_HAS_VNNI", True)

@@ -38,7 +38,9 @@ def integer_linear(
     spoilt = steps.sum(1, keepdim=True).isnan()  # An integer can't carry NaN to the result.
     # A last row of ones gives the sum of each channel's weights, by which the centre is put back.
     steps = F.pad(steps.to(torch.int8), (0, 0, 0, 1), value=1)
-    products = int8_product(steps, weight.unpacked(weight.integers).t())
+    matrix = weight.unpacked(weight.integers).t()
+    # Torch's kernel misreads the strides of a transposed matrix with one row.
+    products = int8_product(steps, matrix) if len(matrix) > 1 else steps.int() * matrix
     output = products[:-1].addcmul_(centre.int(), products[-1]).float()
     output.mul_(grid.scale * weight.scale.view(-1))
     output = output if peaks is None else output.mul_(peaks)
