@@ -344,8 +344,10 @@ def test_what_is_refused():
     with pytest.raises(RuntimeError, match=r"tags\.weight\.rows is torch\.uint8\[3, 15\]"):
         converted.load_state_dict(state | {"tags.weight.rows": state["tags.weight.rows"][:3]})
     assert torch.equal(converted(ids), expected)
-    for other in (Ranker(), converted):
-        with pytest.raises(ValueError, match="not a prepared model"):
-            qat.convert(other)
+    with pytest.raises(ValueError, match="not a prepared model"):
+        qat.convert(Ranker())
+    for call in (qat.convert, lambda model: qat.quantize(model, [ids])):
+        with pytest.raises(ValueError, match="is converted"):
+            call(converted)
     with pytest.raises(ValueError, match="switched off"):
         qat.convert(model.apply(qat.disable_fake_quant))

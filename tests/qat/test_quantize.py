@@ -227,6 +227,13 @@ def test_it_trains_on_and_calibrate_keeps_the_forms():
     assert distance(model.apply(qat.disable_fake_quant)(ids), plain(ids)) < 1e-5
 
 
+@pytest.mark.parametrize("score", [torch.inf, torch.nan])
+def test_a_score_that_is_not_finite_meets_no_budget(score):
+    scores = iter([1.0])
+    with pytest.raises(ValueError, match="can't be met"):
+        qat.quantize(mlp(), [torch.randn(8, 16)], metric=lambda _: next(scores, score))
+
+
 def interrupt(_):
     raise KeyboardInterrupt
 
@@ -242,7 +249,10 @@ def interrupt(_):
         ({"metric": lambda _: 0}, "gives the float model 0"),
         ({"metric": interrupt}, None),
         ({"batches": []}, "batches is empty"),
-        ({"batches": [torch.ones(2, 3)]}, "quantize: the model failed"),
+        (
+            {"batches": [[torch.ones(2, 16), torch.ones(2)]]},
+            "(?s)failed on .* batch.*without labels",
+        ),
         ({"batches": [torch.full((2, 16), torch.nan)]}, "gave NaN"),
     ],
 )

@@ -95,5 +95,5 @@ def run(
         raise ValueError(
             f"{caller}: the model failed on {name} ({given}) with {type(error).__name__}: {error}\n"
             "Pass a tuple for which model(*inputs) runs, or a mapping for which model(**inputs) "
-            "does. The model was not changed."
+            "does, without labels. The model was not changed."
         ) from error

@@ -165,7 +165,7 @@ def _metric_drop(
             "Use a score such as an accuracy, or 1 minus an error. The model was not changed."
         )
     _say(f"the float model scores {best:.5g}")
-    return lambda: (best - score()) / abs(best)
+    return lambda: (best - found) / abs(best) if math.isfinite(found := score()) else math.inf
 
 
 def _integer_share(plan: Plan) -> str:

@@ -21,7 +21,7 @@ from leanstep.qat._simulate.config import (
     config_for,
     default_qat_qconfig,
 )
-from leanstep.qat._simulate.forward import Forward
+from leanstep.qat._simulate.forward import Forward, refuse_converted
 from leanstep.qat._simulate.fused import FusedConv
 from leanstep.qat._simulate.state import AddedState, NormSwitch
 from leanstep.qat._torch import BatchNorm
@@ -103,6 +103,7 @@ def preparing(caller: str, model: nn.Module, example: Example, qconfig: QConfig)
 def _check(caller: str, model: nn.Module, qconfig: QConfig) -> None:
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise TypeError(f"{caller}: model is a {type(model).__name__}. Pass an eager nn.Module.")
+    refuse_converted(caller, model)
     check_config(caller, qconfig)
     for name, module in model.named_modules():
         if isinstance(vars(module).get("forward"), Forward) or (

@@ -267,7 +267,8 @@ def trace(caller: str, model: nn.Module, example: Example, plan: Plan) -> list[N
     """Return the calls that the example makes, in order, and count the modules' in the plan."""
     tracer = _Tracer(plan, model)
     with serving(model):
-        outputs = run(caller, model, example, tracer)
+        name = "the first batch" if caller == "quantize" else "example_inputs"
+        outputs = run(caller, model, example, tracer, name)
     for output in tensors(outputs):
         if output in tracer.makers:
             tracer.makers[output].returned = True

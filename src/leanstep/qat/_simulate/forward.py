@@ -89,8 +89,17 @@ def is_prepared(model: nn.Module) -> bool:
     return _forward_of(model) is not None
 
 
+def refuse_converted(caller: str, model: nn.Module) -> None:
+    if hasattr(model, "_conversion"):
+        raise ValueError(
+            f"{caller}: this {type(model).__name__} is converted, so it has no float weights. Pass "
+            "the model that was given to qat.convert."
+        )
+
+
 def plan_of(caller: str, model: nn.Module) -> Plan:
     """Return the plan of a model that `prepare` returned."""
+    refuse_converted(caller, model)
     forward = _forward_of(model)
     if forward is None or not holds_all(forward.name, forward.plan):
         raise ValueError(
