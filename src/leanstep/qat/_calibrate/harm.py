@@ -40,7 +40,7 @@ def real_positions(model: nn.Module, batch: Example) -> Callable[[Tensor], Tenso
     True marks padding in an argument named like `padding_mask`, and a token in `attention_mask`.
     Any other `mask` may mean either, so it counts only if a whole row is True, as padding never is.
     """
-    arguments = inspect.signature(model.forward).bind_partial(*batch.args).arguments
+    arguments = dict(zip(inspect.signature(model.forward).parameters, batch.args, strict=False))
     keep: dict[torch.Size, Tensor] = {}
     for name, mask in named_tensors(arguments | batch.kwargs):
         if name.endswith("mask") and mask.dim() == 2 and ((mask == 0) | (mask == 1)).all():
