@@ -106,6 +106,15 @@ def test_the_bias_makes_up_for_the_rounded_weights():
     assert (qat.quantize(model, [x])(x) - plain(x)).mean(0).abs().max() < shift / 100
 
 
+def test_one_huge_channel_costs_the_others_no_precision():
+    """A GELU's result has one in BERT. Its weights are each row's largest, so they are exact."""
+    plain, x = nn.Linear(256, 64, bias=False), F.gelu(torch.randn(1024, 256) - 1)
+    x[::16, 0] = 60
+    plain.weight.data[:, 0] *= 3
+    model = qat.quantize(copy.deepcopy(plain), [x], target="vnni").eval()
+    assert distance(model(x), plain(x)) < 0.006
+
+
 def test_a_conv_net_is_as_calibrate_leaves_it():
     plain, x = randomise_norms(Net()), images(16)
     calibrated = qat.calibrate(qat.prepare(copy.deepcopy(plain), (x,)), [x])

@@ -15,11 +15,13 @@ from leanstep.qat._ops import Call, Kind
 from leanstep.qat._place.plan import Key, Plan
 from leanstep.qat._place.survey import sample_rows
 from leanstep.qat._simulate.forward import Simulation
+from leanstep.qat._simulate.grid import MIN_SCALE
 from leanstep.qat._simulate.smoothing import SmoothedInput, token_peaks
 from leanstep.qat._simulate.state import overriding
 
 # At 0 the weights' columns come out even, and at 1 the input's channels.
 _STRENGTHS = (0.35, 0.5, 0.65, 0.8, 1.0)
+_CAPS = (0.8, 0.95, 0.99, 1.0)  # The share of channels whose peaks may set the range.
 _HEADROOM = 1.2  # New data reaches further than the batches did, and clipping costs dearly.
 _SAMPLED_TOKENS, _SAMPLED_ROWS = 256, 2048
 
@@ -37,7 +39,8 @@ class _Channels:
 
     def __init__(self, weight: Tensor) -> None:
         self.weight = weight
-        self.low, self.high, self.total = weight.new_zeros(3, weight.shape[1], dtype=torch.float32)
+        zeros = weight.new_zeros(4, weight.shape[1], dtype=torch.float32)
+        self.low, self.high, self.total, self.squares = zeros
         self.count = 0
         self.samples: list[Tensor] = []
         self.inputs: list[int] = []  # Layers that read the very same tensors have equal lists.
@@ -45,8 +48,12 @@ class _Channels:
     def add(self, tokens: Tensor, identity: int, sample_size: int) -> None:
         self.low, self.high = self.low.minimum(tokens.amin(0)), self.high.maximum(tokens.amax(0))
         self.total, self.count = self.total + tokens.sum(0), self.count + len(tokens)
+        self.squares = self.squares + tokens.square().sum(0)
         self.samples.append(sample_rows(tokens, sample_size))
         self.inputs.append(identity)
+
+    def variance(self) -> Tensor:
+        return (self.squares / self.count - (self.total / self.count) ** 2).clamp(min=0)
 
 
 class _Watcher(Simulation):
@@ -115,28 +122,43 @@ def smooth(
 def _best_gain(channels: _Channels, weights: list[Tensor]) -> tuple[Tensor, Noise]:
     columns = torch.stack([token_peaks(w.T)[:, 0] for w in weights]).amax(0).float()
     columns = columns.clamp(min=columns.max() * 1e-4)
-    # A channel that was quiet in the batches may be as loud as the others on new data.
-    effects = channels.high.maximum(-channels.low) * columns
-    peaks = effects.clamp(min=effects[effects > 0].median().nan_to_num(1)) / columns
-    gains = [columns ** (1 - strength) / peaks**strength for strength in _STRENGTHS]
-    gains = [torch.ones_like(columns), *(gain / gain.log().mean().exp() for gain in gains)]
     whole = torch.cat(weights) if len(weights) > 1 else weights[0]
     rows = sample_rows(whole, _SAMPLED_ROWS).float()
+    # A channel that was quiet in the batches may be as loud as the others on new data.
+    peaks = _at_least_median(channels.high.maximum(-channels.low) * columns, 1) / columns
+    gains = [columns ** (1 - strength) / peaks**strength for strength in _STRENGTHS]
+    # This gain balances the two roundings for a typical token, but lets rare peaks set the range.
+    typical = rows.square().mean(0).sqrt().maximum(columns * 1e-2)
+    balanced = (columns * typical / _at_least_median(channels.variance(), 0.5)) ** 0.25
+    gains += [balanced.minimum(cap / peaks) for cap in map((balanced * peaks).quantile, _CAPS)]
+    gains = [torch.ones_like(columns), *(gain / gain.log().mean().exp() for gain in gains)]
     found = [(gain, _noise(channels, rows, gain)) for gain in gains]
     return min(found, key=lambda pair: _total(pair[1]))
 
 
+def _at_least_median(x: Tensor, share: float) -> Tensor:
+    return x.clamp(min=share * x[x > 0].median().nan_to_num(1))
+
+
 def _noise(channels: _Channels, weight: Tensor, gain: Tensor) -> Noise:
-    """Take each rounding error as uniform over its step, leaving out the common factor of 1/12."""
+    """Measure each channel's rounding errors, and take those of different channels as independent.
+
+    They aren't uniform: a ReLU's zeros are exact, and so is the largest weight of a row.
+    """
+
+    def errors(x: Tensor, step: Tensor) -> Tensor:
+        return (x / step).round_().mul_(step).sub_(x).square_().sum(0)
+
     tokens, weight = torch.cat(channels.samples) * gain, weight / gain
     low, high = (channels.low * gain).min(), (channels.high * gain).max()
-    of_tokens = token_peaks(tokens) / (127 if low < 0 else 255)
-    amplification = weight.square().sum()
+    one_step = ((high - low) * _HEADROOM / 255).clamp(min=MIN_SCALE)
+    own_steps = token_peaks(tokens) / (127 if low < 0 else 255)
+    amplification = weight.square().sum(0) / len(tokens)
     return Noise(
-        one_range=float(((high - low) * _HEADROOM / 255) ** 2 * amplification),
-        per_token=float(of_tokens.square().mean() * amplification),
+        one_range=float(errors(tokens, one_step).dot(amplification)),
+        per_token=float(errors(tokens, own_steps).dot(amplification)),
         # Bias correction removes what the tokens' mean would add.
-        weights=float((token_peaks(weight) / 127).square().sum() * tokens.var(0, False).sum()),
+        weights=float(errors(weight, token_peaks(weight) / 127).dot(channels.variance() * gain**2)),
     )
 
 
