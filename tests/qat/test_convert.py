@@ -349,5 +349,5 @@ def test_what_is_refused():
     for call in (qat.convert, lambda model: qat.quantize(model, [ids])):
         with pytest.raises(ValueError, match="is converted"):
             call(converted)
-    with pytest.raises(ValueError, match="switched off"):
+    with pytest.raises(RuntimeError, match="quantization is off"):
         qat.convert(model.apply(qat.disable_fake_quant))

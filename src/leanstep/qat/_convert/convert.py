@@ -11,11 +11,11 @@ from leanstep.qat._convert.encode import integer_weights
 from leanstep.qat._convert.install import Conversion
 from leanstep.qat._convert.keyed import KeyedTable
 from leanstep.qat._convert.weight import IntegerWeight
-from leanstep.qat._place.plan import Plan
+from leanstep.qat._ready import check_ready
 from leanstep.qat._simulate.forward import Forward, is_prepared, plan_of
 from leanstep.qat._simulate.merged import merged_away
 from leanstep.qat._simulate.switches import disable_observer
-from leanstep.qat._simulate.tables import is_keyed, is_sharded
+from leanstep.qat._simulate.tables import is_keyed
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -47,7 +47,8 @@ def convert(model: Model) -> Model:
         True
     """
     plan = plan_of("convert", model)
-    _check(model, plan)
+    check_ready("convert", model, plan)
+    _check_unwrapped(model)
     modules = {forward.name: forward.module for forward in _forwards(model)}
     # What `deepcopy` finds in `memo` it takes for the copy, so no float table is ever copied.
     memo: dict[int, Any] = {
@@ -78,26 +79,10 @@ def _forwards(model: nn.Module) -> list[Forward]:
     return [each for m in model.modules() if isinstance(each := vars(m).get("forward"), Forward)]
 
 
-def _check(model: nn.Module, plan: Plan) -> None:
-    for name, quantize in plan.in_use().items():
-        if not quantize.fake_quant_enabled:
-            raise ValueError(
-                f"convert: {name} is switched off. Call model.apply(qat.enable_fake_quant)."
-            )
+def _check_unwrapped(model: nn.Module) -> None:
     for name, module in model.named_modules():
-        label = name or "the model"
-        if is_sharded(module):
-            raise ValueError(
-                f"convert: {label} is sharded, so this rank has only some of its rows. Load the "
-                "checkpoint into an unsharded model in one process, and convert that."
-            )
-        if is_keyed(module) and not type(module).forward.__module__.startswith("leanstep."):
-            raise TypeError(
-                f"convert: {label} is a dynamic table with a `forward` of its own, which its "
-                "integer form would lose. Put that code in a module that holds the table."
-            )
         if is_prepared(module) and not isinstance(vars(module).get("forward"), Forward):
             raise ValueError(
-                f"convert: the `forward` of {label} was wrapped after qat.prepare. Undo that, as "
-                "Accelerate's unwrap_model(model, keep_fp32_wrapper=False) does."
+                f"convert: the `forward` of {name or 'the model'} was wrapped after qat.prepare. "
+                "Undo that, as Accelerate's unwrap_model(model, keep_fp32_wrapper=False) does."
             )

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from types import CodeType, MethodType
 from typing import Any
 
 from torch import nn
@@ -13,7 +12,7 @@ from leanstep.qat._convert.serve import Constants, Serving
 from leanstep.qat._convert.summary import describe
 from leanstep.qat._place.plan import Key, Plan, Site, in_use
 from leanstep.qat._simulate.fake_quant import FakeQuantize
-from leanstep.qat._simulate.forward import Forward
+from leanstep.qat._simulate.forward import Forward, StandIn
 from leanstep.qat._simulate.session import ModuleCall, active_session
 from leanstep.qat._torch import all_or_none_compiled
 
@@ -77,22 +76,13 @@ def _is_local(plan: Plan, key: Key, site: Site) -> bool:
     return key.anchor.inside and plan.calls[key.anchor.module] == 1 and is_alone
 
 
-class Served:
+class Served(StandIn):
     """Stands in for one module's `forward`, as `Forward` does in a prepared model."""
 
     def __init__(
         self, conversion: Conversion, name: str, module: nn.Module, own: Callable[..., Any] | None
     ) -> None:
-        self.conversion, self.name, self.module, self.own = conversion, name, module, own
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        return self.own or MethodType(type(self.module).forward, self.module)
-
-    @property
-    def __code__(self) -> CodeType:
-        """Where the model's `forward` is written, which `torch.export` asks."""
-        return type(self.module).forward.__code__
+        self.conversion, self.name, self.module, self.replaced = conversion, name, module, own
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         plan, session = self.conversion.plan, active_session()
@@ -113,6 +103,6 @@ class Served:
             return session.visit(self.name, self.module, forward)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.own is None:
+        if self.replaced is None:
             return type(self.module).forward(self.module, *args, **kwargs)
-        return self.own(*args, **kwargs)
+        return self.replaced(*args, **kwargs)

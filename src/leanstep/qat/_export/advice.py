@@ -130,7 +130,7 @@ def on_speed(
     if (share := share_of_multiply_adds(plan)) < 0.5:
         cause = (
             f"only {share:.0%} of its multiply-adds are integer, so it gains size, not speed. "
-            "qat.summary says why"
+            "qat.summary says why, and qat.quantize keeps more of them integer"
         )
     elif _has_wide_weights(plan) and not target.signed_weights:
         best = "arm" if on_arm else "avx2" if saturates() else "vnni"

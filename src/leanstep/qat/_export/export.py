@@ -28,12 +28,12 @@ from leanstep.qat._export.report import ExportReport
 from leanstep.qat._export.write import Layout, trace, write, write_float
 from leanstep.qat._nested import named_tensors, tensors
 from leanstep.qat._objects import Opened
-from leanstep.qat._place.plan import Plan, in_use
+from leanstep.qat._place.plan import in_use
 from leanstep.qat._place.survey import Findings
+from leanstep.qat._ready import check_ready
 from leanstep.qat._simulate.forward import Reading, plan_of
 from leanstep.qat._simulate.merged import merged_away
 from leanstep.qat._simulate.state import overriding
-from leanstep.qat._simulate.tables import is_keyed, is_sharded
 from leanstep.qat._targets import Target, find_target, regridded
 
 
@@ -82,9 +82,8 @@ def export_onnx(
     path, example = Path(path), as_example("export_onnx", example_inputs)
     plan = plan_of("export_onnx", model)
     settings = find_target(target, plan)
-    _check_ready(plan)
+    check_ready("export_onnx", model, plan)
     _check_environment(path)
-    _check_tables(model)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".leanstep-") as folder:
         with torch.inference_mode(False), on_cpu_in_float32(model) as model:
             blank = without_ranges("export_onnx", plan_of("export_onnx", model))
@@ -237,32 +236,6 @@ class _Export:
         """Return the seconds that the draft takes, and that the same model takes in float."""
         write_float(twin, [*self.feed, *outputs], file := self.folder / "float.onnx")
         return runtime.race([self.draft, file], self.feed)
-
-
-def _check_tables(model: nn.Module) -> None:
-    for name, module in model.named_modules():
-        if is_sharded(module):
-            raise TypeError(
-                f"export_onnx: {name or 'the model'} is a {type(module).__name__}, of which this "
-                "rank has only some rows. Load a checkpoint into a prepared model with a plain "
-                "table, and export that. Nothing was written."
-            )
-        if is_keyed(module) and not type(module).forward.__module__.startswith("leanstep."):
-            raise TypeError(
-                f"export_onnx: {type(module).__name__} overrides a dynamic table's forward, which "
-                "the file replaces with a search. Do that work in a module that holds the table. "
-                "Nothing was written."
-            )
-
-
-def _check_ready(plan: Plan) -> None:
-    for name, quantize in plan.in_use().items():
-        if not quantize.fake_quant_enabled:
-            raise RuntimeError(
-                f"export_onnx: fake quantization is off in {name}, so the file wouldn't compute "
-                "what the model does. Call model.apply(qat.enable_fake_quant) first."
-            )
-    without_ranges("export_onnx", plan)
 
 
 def _check_environment(path: Path) -> None:

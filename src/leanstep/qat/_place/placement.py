@@ -6,7 +6,7 @@ its users. An operand that arrives in float is quantized by the operation that n
 
 The quantizers' names are keys in users' checkpoints. So the first round places exactly what
 version 0.1 did, and must stay as it is. The second round only adds, for the layers that came later.
-What is unsafe is not removed, but left in float by `_safety`.
+What is unsafe is not removed, but left in float by `safety`.
 """
 
 from collections import defaultdict

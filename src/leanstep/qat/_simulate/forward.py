@@ -25,15 +25,11 @@ from leanstep.qat._simulate.tables import round_as_layer, rounded_bags
 from leanstep.qat._torch import BatchNorm, in_backward
 
 
-class Forward:
-    """Stands in for one module's `forward`, and starts a simulation if none is running.
+class StandIn:
+    """Takes the place of a module's `forward`. `replaced` is any that the instance had before."""
 
-    Hooks wouldn't do: they miss `model.forward(x)`, and can't clean up after Ctrl-C.
-    """
-
-    def __init__(self, plan: Plan, name: str, module: nn.Module) -> None:
-        self.plan, self.name, self.module = plan, name, module
-        self.replaced: Callable[..., Any] | None = vars(module).get("forward")
+    module: nn.Module
+    replaced: Callable[..., Any] | None
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -43,6 +39,17 @@ class Forward:
     def __code__(self) -> CodeType:
         """Where the model's `forward` is written, which `torch.export` asks."""
         return type(self.module).forward.__code__
+
+
+class Forward(StandIn):
+    """Starts a simulation if none is running.
+
+    Hooks wouldn't do: they miss `model.forward(x)`, and can't clean up after Ctrl-C.
+    """
+
+    def __init__(self, plan: Plan, name: str, module: nn.Module) -> None:
+        self.plan, self.name, self.module = plan, name, module
+        self.replaced = vars(module).get("forward")
 
     def install(self) -> None:
         self.module.forward = self
