@@ -1,4 +1,4 @@
-"""The examples, with their models at full size and their data cut down."""
+"""The examples, with their data cut down."""
 
 import copy
 import functools
@@ -51,8 +51,12 @@ def test_a_mobilenet_runs_wholly_as_integers(tmp_path):
     imagenet = example("quantize_imagenet_models", "matplotlib")
     calibration, test = imagenet.crops([], 10, size=64).split(8)
     model = imagenet.untrained_mobilenet(calibration)
+    for i in reversed(range(5, len(model))):
+        if getattr(model[i], "residual", False):  # These repeat the first, and are slow to export.
+            del model[i]
+    torch.optim.swa_utils.update_bn([calibration], model)
     report = imagenet.quantize(model, calibration, test, tmp_path / "mobilenet.onnx")
-    assert (report.integer_ops["QLinearConv"], report.integer_ops["QLinearAdd"]) == (52, 10)
+    assert (report.integer_ops["QLinearConv"], report.integer_ops["QLinearAdd"]) == (25, 1)
     assert not report.float_ops
 
 

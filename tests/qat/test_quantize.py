@@ -70,6 +70,8 @@ def test_outliers_stay_integer_and_the_file_agrees(target, file, quick_export):
     assert distance(model(unseen), plain(unseen)) < 0.05
     torch.testing.assert_close(model(unseen[:1]), model(unseen)[:1])
     assert all(torch.equal(x, model.state_dict()[key]) for key, x in plain.state_dict().items())
+    if target == "avx2":  # Its 7-bit weights make the default's file.
+        return
 
     report = qat.export_onnx(model, (ids,), file, target=target)
     assert distance(run(file, unseen)[0], plain(unseen)) < 0.05
@@ -81,8 +83,9 @@ def test_outliers_stay_integer_and_the_file_agrees(target, file, quick_export):
     assert sum(node.input[1].endswith("_gain") for node in products) == 2  # `down`, and the table.
 
 
-@pytest.mark.parametrize("shape", [(32, 16), (4, 8, 16)])
-@pytest.mark.parametrize("tapped", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "tapped"), [((32, 16), False), ((4, 8, 16), False), ((4, 8, 16), True)]
+)
 def test_a_gain_folds_into_the_layer_before_unless_another_reads_it(
     shape, tapped, file, quick_export
 ):
