@@ -147,14 +147,14 @@ def compare(name: str, folder: Path, target: str | None, with_metric: bool) -> N
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", help=f"of {', '.join(TASKS)}; by default all")
+    parser.add_argument("models", nargs="*", default=["minilm"], help=f"of {', '.join(TASKS)}")
     parser.add_argument("--portable", action="store_true", help="pass no target")
     parser.add_argument("--no-metric", action="store_true", help="pass no metric and no budget")
     parser.add_argument("--keep", type=Path, help="a folder for the files; float ones are reused")
     args = parser.parse_args()
     peers.start()
     target = None if args.portable else peers.best_target()
-    for name in args.models or TASKS:
+    for name in args.models:
         with tempfile.TemporaryDirectory() as folder:
             compare(name, args.keep or Path(folder), target, not args.no_metric)
 
