@@ -173,7 +173,10 @@ def test_padding_counts_for_nothing(name):
         qat.quantize(copy.deepcopy(plain), [{"x": x.where(real[..., None], fill), **mask}])
         for fill in (0, 1e4)
     ]
-    assert_same_state(models[0], snapshot(models[1]))
+    assert_same_state(models[0], state := snapshot(models[1]))
+    assert_same_state(
+        qat.calibrate(models[0], [{"x": x.where(real[..., None], 1e4), **mask}]), state
+    )
 
 
 def test_an_offset_that_all_logits_share_hides_no_error():
@@ -237,6 +240,21 @@ def test_it_trains_on_and_calibrate_keeps_the_forms():
         assert distance(ours.grad, exact.grad) < 0.15
     assert summary(qat.calibrate(model, [ids])) == text
     assert distance(model.apply(qat.disable_fake_quant)(ids), plain(ids)) < 1e-5
+
+
+def test_training_forgets_an_outlier():
+    plain, x = nn.Linear(16, 4), torch.randn(64, 16)
+    model = qat.quantize(copy.deepcopy(plain), [x])
+    for batch in (10 * x, *[x] * 50):
+        model(batch)
+    assert distance(model.eval()(x), plain(x)) < 0.03
+
+
+def test_ranges_by_token_train_as_they_are_served():
+    x = F.gelu(torch.randn(512, 64)) * torch.where(torch.arange(512) % 64 == 0, 100, 1)[:, None]
+    model = qat.quantize(nn.Linear(64, 4), [x], target="vnni")
+    assert "by token" in summary(model)
+    torch.testing.assert_close(model.train()(x), model.eval()(x))
 
 
 @pytest.mark.parametrize("score", [torch.inf, torch.nan])

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from leanstep.qat._calibrate.forms import list_layers
 from leanstep.qat._calibrate.harm import Trials, without_ranges
 from leanstep.qat._calibrate.search import Search
+from leanstep.qat._calibrate.smooth import watch
 from leanstep.qat._example import Example, as_example, run, serving
 from leanstep.qat._nested import tensors
 from leanstep.qat._place.plan import Plan
@@ -62,6 +63,12 @@ def calibrate(model: Model, batches: Iterable[Any], *, max_error: float | None =
         fixed = fixed_ranges(plan)
         if plan.is_smoothed():
             fixed |= {q for q in plan.quantizers.values() if q._in_float}
+        smoothed = {q for q in _static(plan) if isinstance(q, SmoothedInput) and not q._in_float}
+        for quantize, channels in watch(
+            "calibrate", model, plan, examples, smoothed - fixed
+        ).items():
+            channels.set_range(quantize)
+            fixed.add(quantize)
         find_ranges("calibrate", model, plan, examples, fixed, spare_outliers=max_error is None)
         if max_error is not None:
             _meet_budget(model, plan, examples, float(max_error))

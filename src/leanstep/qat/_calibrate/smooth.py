@@ -17,7 +17,7 @@ from leanstep.qat._place.survey import sample_rows
 from leanstep.qat._simulate.forward import Simulation
 from leanstep.qat._simulate.grid import MIN_SCALE
 from leanstep.qat._simulate.smoothing import SmoothedInput, token_peaks
-from leanstep.qat._simulate.state import overriding
+from leanstep.qat._simulate.state import Quantizer, overriding
 
 # At 0 the weights' columns come out even, and at 1 the input's channels.
 _STRENGTHS = (0.35, 0.5, 0.65, 0.8, 1.0)
@@ -51,6 +51,13 @@ class _Channels:
         self.squares = self.squares + tokens.square().sum(0)
         self.samples.append(sample_rows(tokens, sample_size))
         self.inputs.append(identity)
+
+    def set_range(self, smoothed: SmoothedInput) -> None:
+        gain, observer = smoothed.gain, smoothed.observer
+        smoothed.mean.copy_(self.total / self.count * gain)
+        observer.low.copy_((self.low * gain).min() * _HEADROOM)
+        observer.high.copy_((self.high * gain).max() * _HEADROOM)
+        observer.batches.fill_(len(self.samples))
 
     def variance(self) -> Tensor:
         return (self.squares / self.count - (self.total / self.count) ** 2).clamp(min=0)
@@ -88,6 +95,17 @@ class _Seen:
         self.channels[smoothed].add(tokens, identity, self._sample_size)
 
 
+def watch(
+    caller: str, model: nn.Module, plan: Plan, batches: list[Example], layers: Collection[Quantizer]
+) -> dict[SmoothedInput, _Channels]:
+    """Return what the float model gives those of these quantizers that the batches reach."""
+    seen = _Seen(len(batches))
+    with overriding(plan.quantizers.values(), _in_float="it is the float model"):
+        for batch in batches if layers else ():
+            run(caller, model, batch, _Watcher(plan, model, batch, seen), "a batch")
+    return {smoothed: each for smoothed, each in seen.channels.items() if smoothed in layers}
+
+
 def smooth(
     model: nn.Module, plan: Plan, batches: list[Example], layers: Collection[SmoothedInput]
 ) -> dict[SmoothedInput, Noise]:
@@ -95,26 +113,15 @@ def smooth(
 
     Layers that read the same tensor get the same gain, so that a file rounds that tensor once.
     """
-    if not layers:
-        return {}
-    seen = _Seen(len(batches))
-    with overriding(plan.quantizers.values(), _in_float="it is the float model"):
-        for batch in batches:
-            run("quantize", model, batch, _Watcher(plan, model, batch, seen), "a batch")
-    groups = defaultdict(list)
-    for smoothed, channels in seen.channels.items():
-        if smoothed in layers:
-            groups[tuple(channels.inputs)].append(smoothed)
+    seen, groups = watch("quantize", model, plan, batches, layers), defaultdict(list)
+    for smoothed, channels in seen.items():
+        groups[tuple(channels.inputs)].append(smoothed)
     noises = {}
     for group in groups.values():
-        channels = seen.channels[group[0]]
-        gain, noise = _best_gain(channels, [seen.channels[each].weight for each in group])
+        gain, noise = _best_gain(seen[group[0]], [seen[each].weight for each in group])
         for smoothed in group:
             smoothed.gain.copy_(gain)
-            smoothed.mean.copy_(channels.total / channels.count * gain)
-            smoothed.observer.low.copy_((channels.low * gain).min() * _HEADROOM)
-            smoothed.observer.high.copy_((channels.high * gain).max() * _HEADROOM)
-            smoothed.observer.batches.fill_(len(channels.samples))
+            seen[smoothed].set_range(smoothed)
             smoothed._in_float, noises[smoothed] = "", noise
     return noises
 

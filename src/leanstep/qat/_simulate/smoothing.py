@@ -12,7 +12,6 @@ from torch import Tensor
 
 from leanstep.qat._simulate.fake_quant import FakeQuantize
 from leanstep.qat._simulate.grid import MIN_SCALE, Grid, cover
-from leanstep.qat._simulate.observers import MinMaxObserver
 
 UNUSED = "qat.quantize hasn't chosen it"
 
@@ -33,7 +32,7 @@ class SmoothedInput(FakeQuantize):
     mean: Tensor
 
     def __init__(self, channels: int) -> None:
-        super().__init__(8, observer=MinMaxObserver)
+        super().__init__(8)
         self.register_buffer("gain", torch.ones(channels))
         self.register_buffer("mean", torch.zeros(channels))
         self.per_token, self._in_float = False, UNUSED
@@ -59,6 +58,9 @@ class SmoothedInput(FakeQuantize):
             return super()._grid()
         low = (self.observer.low < 0).float() * (-128 / 127)  # So that -1 and 1 are on the grid.
         return cover(low, torch.ones_like(low), self.bits, self.symmetric)
+
+    def _is_usual(self, x: Tensor) -> bool:
+        return not self.per_token and super()._is_usual(x)  # That loop makes its own grid.
 
     def _gain_for(self, x: Tensor) -> Tensor:
         return self.gain.to(x.dtype, copy=True)  # DDP writes to buffers while a graph holds them.
