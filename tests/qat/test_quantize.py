@@ -118,6 +118,16 @@ def test_one_huge_channel_costs_the_others_no_precision():
     assert distance(model(x), plain(x)) < 0.006
 
 
+def test_narrower_weights_take_less_of_the_outliers():
+    plain, x = nn.Linear(256, 64), torch.randn(512, 256) * torch.randn(256).exp()
+    spreads = []
+    for bits in (8, 3):
+        model = qat.prepare(copy.deepcopy(plain), (x,), qat.qconfig(bits))
+        qat.quantize(model, [x], max_drop=1, target="vnni")
+        spreads.append(model.smoothed_fake_quant.gain.log().std())
+    assert spreads[1] < spreads[0]
+
+
 def test_a_conv_net_is_as_calibrate_leaves_it():
     plain, x = randomise_norms(Net()), images(16)
     calibrated = qat.calibrate(qat.prepare(copy.deepcopy(plain), (x,)), [x])

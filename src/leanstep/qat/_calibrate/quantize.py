@@ -29,7 +29,7 @@ from leanstep.qat._place.summary import share_of_multiply_adds
 from leanstep.qat._simulate.config import default_qat_qconfig
 from leanstep.qat._simulate.forward import is_prepared, plan_of
 from leanstep.qat._simulate.state import overriding
-from leanstep.qat._targets import Target, named_target, regridded
+from leanstep.qat._targets import WIDEST_SAFE_SIGNED, Target, named_target, regridded
 
 # Elements of each output, over all batches. A language model's logits would fill any memory.
 _KEPT_OUTPUTS = 2**24
@@ -110,7 +110,9 @@ def _choose_forms(
     free = [site for site in plan.sites.values() if site.weight and site.weight not in fixed]
     for weight in filter(None, (site.weight for site in free)):
         weight.bits = weight._full_bits
-    noises = smooth(model, plan, batches, {site.smoothed for site in free if site.smoothed})
+    widest = 8 if target.needs_vnni else WIDEST_SAFE_SIGNED
+    bits = {x.smoothed: min(x.weight.bits, widest) for x in free if x.smoothed and x.weight}
+    noises = smooth(model, plan, batches, bits)
     find_ranges("quantize", model, plan, batches, fixed | set(noises), spare_outliers=False)
     layers = list_layers(plan, target, noises)
     view = partial(what_counts, model, math.ceil(_KEPT_OUTPUTS / len(batches)))

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +27,7 @@ _SAMPLED_TOKENS, _SAMPLED_ROWS = 256, 2048
 
 
 class Noise(NamedTuple):
-    """Estimates of the squared error that each rounding adds to a layer's result."""
+    """Estimates of the squared error that each rounding adds to a layer's result, at 8 bits."""
 
     one_range: float
     per_token: float
@@ -107,18 +107,20 @@ def watch(
 
 
 def smooth(
-    model: nn.Module, plan: Plan, batches: list[Example], layers: Collection[SmoothedInput]
+    model: nn.Module, plan: Plan, batches: list[Example], layers: Mapping[SmoothedInput, int]
 ) -> dict[SmoothedInput, Noise]:
     """Put to use those of these quantizers that the batches reach, and estimate their noise.
 
-    Layers that read the same tensor get the same gain, so that a file rounds that tensor once.
+    Each comes with the bits of its layer's weight. Layers that read the same tensor get the same
+    gain, so that a file rounds that tensor once.
     """
     seen, groups = watch("quantize", model, plan, batches, layers), defaultdict(list)
     for smoothed, channels in seen.items():
         groups[tuple(channels.inputs)].append(smoothed)
     noises = {}
     for group in groups.values():
-        gain, noise = _best_gain(seen[group[0]], [seen[each].weight for each in group])
+        bits = min(layers[each] for each in group)
+        gain, noise = _best_gain(seen[group[0]], [seen[each].weight for each in group], bits)
         for smoothed in group:
             smoothed.gain.copy_(gain)
             seen[smoothed].set_range(smoothed)
@@ -126,7 +128,7 @@ def smooth(
     return noises
 
 
-def _best_gain(channels: _Channels, weights: list[Tensor]) -> tuple[Tensor, Noise]:
+def _best_gain(channels: _Channels, weights: list[Tensor], bits: int) -> tuple[Tensor, Noise]:
     columns = torch.stack([token_peaks(w.T)[:, 0] for w in weights]).amax(0).float()
     columns = columns.clamp(min=columns.max() * 1e-4)
     whole = torch.cat(weights) if len(weights) > 1 else weights[0]
@@ -140,7 +142,13 @@ def _best_gain(channels: _Channels, weights: list[Tensor]) -> tuple[Tensor, Nois
     gains += [balanced.minimum(cap / peaks) for cap in map((balanced * peaks).quantile, _CAPS)]
     gains = [torch.ones_like(columns), *(gain / gain.log().mean().exp() for gain in gains)]
     found = [(gain, _noise(channels, rows, gain)) for gain in gains]
-    return min(found, key=lambda pair: _total(pair[1]))
+    per_token = wants_per_token(min((noise for _, noise in found), key=_total))
+
+    def total(pair: tuple[Tensor, Noise]) -> float:
+        of_inputs = pair[1].per_token if per_token else pair[1].one_range
+        return of_inputs + pair[1].weights * 4 ** (8 - bits)
+
+    return min((pair for pair in found if wants_per_token(pair[1]) == per_token), key=total)
 
 
 def _at_least_median(x: Tensor, share: float) -> Tensor:
