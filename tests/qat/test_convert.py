@@ -211,7 +211,7 @@ def test_layers_agree_and_load(make, config):
 @pytest.mark.parametrize("make", [Ranker, Decoder, Scorer])
 def test_smoothed_layers_agree_and_load(make, per_token, has_kernel, monkeypatch):
     monkeypatch.setattr(linear, "_HAS_VNNI", has_kernel)
-    model = qat.quantize(make().eval(), [ids := some_ids()], max_drop=0.1)
+    model = qat.quantize(make().eval(), [ids := some_ids(8)], max_drop=0.1)
     for name, module in model.named_modules():
         if name.endswith("smoothed_fake_quant"):
             module.per_token = per_token
