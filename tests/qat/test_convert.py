@@ -211,15 +211,39 @@ def test_layers_agree_and_load(make, config):
 @pytest.mark.parametrize("make", [Ranker, Decoder, Scorer])
 def test_smoothed_layers_agree_and_load(make, per_token, has_kernel, monkeypatch):
     monkeypatch.setattr(linear, "_HAS_VNNI", has_kernel)
-    model = qat.quantize(make().eval(), [ids := some_ids()], max_drop=0.1)
+    model = qat.quantize(make().eval(), [ids := some_ids(8)], max_drop=0.1)
     for name, module in model.named_modules():
         if name.endswith("smoothed_fake_quant"):
             module.per_token = per_token
     converted = qat.convert(model)
     assert not floats_in(converted)
     assert ("0.0% of the multiply" not in summary(converted).replace("100.0", "")) == has_kernel
+    assert ("needs AVX-512 VNNI" not in summary(converted)) == has_kernel
     assert distance(converted(ids), model(ids)) < 1e-5
     assert torch.equal(reloaded(converted, make(), (ids,))(ids), converted(ids))
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize(("width", "outputs"), [(1, 5), (5, 1), (1, 1), (2, 3)])
+def test_narrow_layers_agree(width, outputs, bits, monkeypatch):
+    monkeypatch.setattr(linear, "_HAS_VNNI", True)
+    model = calibrated(
+        nn.Linear(width, outputs), x := torch.randn(16, width), config=qat.qconfig(bits)
+    )
+    converted = qat.convert(model)
+    for each in (x, x[0], x[:1].expand(3, -1), x.t().contiguous().t()):
+        torch.testing.assert_close(converted(each), model(each))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_nan_reaches_the_result_of_its_own_sample(compiled, monkeypatch):
+    monkeypatch.setattr(linear, "_HAS_VNNI", True)
+    model = qat.quantize(nn.Linear(8, 4).eval(), [x := torch.randn(16, 8)])
+    served = qat.convert(model)
+    served = torch.compile(served, fullgraph=True, backend="aot_eager") if compiled else served
+    x[0, 0] = torch.nan
+    assert served(x)[0].isnan().all()
+    torch.testing.assert_close(served(x), model(x), equal_nan=True)
 
 
 def test_a_state_of_format_1_loads():
@@ -320,8 +344,10 @@ def test_what_is_refused():
     with pytest.raises(RuntimeError, match=r"tags\.weight\.rows is torch\.uint8\[3, 15\]"):
         converted.load_state_dict(state | {"tags.weight.rows": state["tags.weight.rows"][:3]})
     assert torch.equal(converted(ids), expected)
-    for other in (Ranker(), converted):
-        with pytest.raises(ValueError, match="not a prepared model"):
-            qat.convert(other)
-    with pytest.raises(ValueError, match="switched off"):
+    with pytest.raises(ValueError, match="not a prepared model"):
+        qat.convert(Ranker())
+    for call in (qat.convert, lambda model: qat.quantize(model, [ids])):
+        with pytest.raises(ValueError, match="is converted"):
+            call(converted)
+    with pytest.raises(RuntimeError, match="quantization is off"):
         qat.convert(model.apply(qat.disable_fake_quant))

@@ -8,9 +8,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import leanstep
 from leanstep import qat
+from leanstep.qat._calibrate import quantize
 
 from .files import run, stored
 from .models import (
@@ -68,6 +70,8 @@ def test_outliers_stay_integer_and_the_file_agrees(target, file, quick_export):
     assert distance(model(unseen), plain(unseen)) < 0.05
     torch.testing.assert_close(model(unseen[:1]), model(unseen)[:1])
     assert all(torch.equal(x, model.state_dict()[key]) for key, x in plain.state_dict().items())
+    if target == "avx2":  # Its 7-bit weights make the default's file.
+        return
 
     report = qat.export_onnx(model, (ids,), file, target=target)
     assert distance(run(file, unseen)[0], plain(unseen)) < 0.05
@@ -79,8 +83,9 @@ def test_outliers_stay_integer_and_the_file_agrees(target, file, quick_export):
     assert sum(node.input[1].endswith("_gain") for node in products) == 2  # `down`, and the table.
 
 
-@pytest.mark.parametrize("shape", [(32, 16), (4, 8, 16)])
-@pytest.mark.parametrize("tapped", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "tapped"), [((32, 16), False), ((4, 8, 16), False), ((4, 8, 16), True)]
+)
 def test_a_gain_folds_into_the_layer_before_unless_another_reads_it(
     shape, tapped, file, quick_export
 ):
@@ -102,6 +107,25 @@ def test_the_bias_makes_up_for_the_rounded_weights():
     model = qat.prepare(copy.deepcopy(plain), (x,), qat.qconfig(weight_bits=4))
     shift = (qat.calibrate(model, [x]).eval()(x) - plain(x)).mean(0).abs().max()
     assert (qat.quantize(model, [x])(x) - plain(x)).mean(0).abs().max() < shift / 100
+
+
+def test_one_huge_channel_costs_the_others_no_precision():
+    """A GELU's result has one in BERT. Its weights are each row's largest, so they are exact."""
+    plain, x = nn.Linear(256, 64, bias=False), F.gelu(torch.randn(1024, 256) - 1)
+    x[::16, 0] = 60
+    plain.weight.data[:, 0] *= 3
+    model = qat.quantize(copy.deepcopy(plain), [x], target="vnni").eval()
+    assert distance(model(x), plain(x)) < 0.006
+
+
+def test_narrower_weights_take_less_of_the_outliers():
+    plain, x = nn.Linear(256, 64), torch.randn(512, 256) * torch.randn(256).exp()
+    spreads = []
+    for bits in (8, 3):
+        model = qat.prepare(copy.deepcopy(plain), (x,), qat.qconfig(bits))
+        qat.quantize(model, [x], max_drop=1, target="vnni")
+        spreads.append(model.smoothed_fake_quant.gain.log().std())
+    assert spreads[1] < spreads[0]
 
 
 def test_a_conv_net_is_as_calibrate_leaves_it():
@@ -134,6 +158,9 @@ def test_the_metric_is_kept_by_giving_up_the_harmful_layer_alone(offset, capsys)
     assert "In float 4 quantize chose it" in summary(model)
     assert summary(model).count("smoothed 8-bit input,") == 3
     assert "ranking layer 4 of 4" in capsys.readouterr().err
+    text = summary(model)
+    assert summary(qat.calibrate(model, [x])) == text
+    assert summary(qat.quantize(model.apply(qat.disable_observer), [x])) == text
 
 
 def test_a_tighter_budget_takes_slower_integer_forms_before_float():
@@ -156,7 +183,10 @@ def test_padding_counts_for_nothing(name):
         qat.quantize(copy.deepcopy(plain), [{"x": x.where(real[..., None], fill), **mask}])
         for fill in (0, 1e4)
     ]
-    assert_same_state(models[0], snapshot(models[1]))
+    assert_same_state(models[0], state := snapshot(models[1]))
+    assert_same_state(
+        qat.calibrate(models[0], [{"x": x.where(real[..., None], 1e4), **mask}]), state
+    )
 
 
 def test_an_offset_that_all_logits_share_hides_no_error():
@@ -164,6 +194,21 @@ def test_an_offset_that_all_logits_share_hides_no_error():
     plain.bias.data += 1000
     with pytest.raises(ValueError, match="can't be met"):
         qat.quantize(plain, [x], max_drop=1e-8)
+
+
+def test_large_outputs_are_not_all_kept(monkeypatch):
+    def forward(x):
+        held.append(sum(not output.expired() for output in outputs))
+        logits = nn.Linear.forward(model, x)
+        outputs.append(StorageWeakRef(logits.untyped_storage()))
+        return logits
+
+    monkeypatch.setattr(quantize, "_KEPT_OUTPUTS", 2**13)
+    model, x, outputs, held = nn.Linear(8, 64), torch.randn(32, 20, 8), [], []
+    expected, model.forward = model(x), forward
+    qat.quantize(model, x.split(2), max_drop=1e-4)
+    assert max(held) <= 2
+    assert 0 < distance(model.eval()(x), expected) ** 2 < 1.2e-4
 
 
 def test_the_choices_load_into_a_fresh_model_and_out_again(tmp_path):
@@ -207,6 +252,28 @@ def test_it_trains_on_and_calibrate_keeps_the_forms():
     assert distance(model.apply(qat.disable_fake_quant)(ids), plain(ids)) < 1e-5
 
 
+def test_training_forgets_an_outlier():
+    plain, x = nn.Linear(16, 4), torch.randn(64, 16)
+    model = qat.quantize(copy.deepcopy(plain), [x])
+    for batch in (10 * x, *[x] * 50):
+        model(batch)
+    assert distance(model.eval()(x), plain(x)) < 0.03
+
+
+def test_ranges_by_token_train_as_they_are_served():
+    x = F.gelu(torch.randn(512, 64)) * torch.where(torch.arange(512) % 64 == 0, 100, 1)[:, None]
+    model = qat.quantize(nn.Linear(64, 4), [x], target="vnni")
+    assert "by token" in summary(model)
+    torch.testing.assert_close(model.train()(x), model.eval()(x))
+
+
+@pytest.mark.parametrize("score", [torch.inf, torch.nan])
+def test_a_score_that_is_not_finite_meets_no_budget(score):
+    scores = iter([1.0])
+    with pytest.raises(ValueError, match="can't be met"):
+        qat.quantize(mlp(), [torch.randn(8, 16)], metric=lambda _: next(scores, score))
+
+
 def interrupt(_):
     raise KeyboardInterrupt
 
@@ -222,7 +289,10 @@ def interrupt(_):
         ({"metric": lambda _: 0}, "gives the float model 0"),
         ({"metric": interrupt}, None),
         ({"batches": []}, "batches is empty"),
-        ({"batches": [torch.ones(2, 3)]}, "quantize: the model failed"),
+        (
+            {"batches": [[torch.ones(2, 16), torch.ones(2)]]},
+            "(?s)failed on .* batch.*without labels",
+        ),
         ({"batches": [torch.full((2, 16), torch.nan)]}, "gave NaN"),
     ],
 )

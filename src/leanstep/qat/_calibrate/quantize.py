@@ -29,7 +29,10 @@ from leanstep.qat._place.summary import share_of_multiply_adds
 from leanstep.qat._simulate.config import default_qat_qconfig
 from leanstep.qat._simulate.forward import is_prepared, plan_of
 from leanstep.qat._simulate.state import overriding
-from leanstep.qat._targets import Target, named_target, regridded
+from leanstep.qat._targets import WIDEST_SAFE_SIGNED, Target, named_target, regridded
+
+# Elements of each output, over all batches. A language model's logits would fill any memory.
+_KEPT_OUTPUTS = 2**24
 
 
 @torch.inference_mode(False)
@@ -107,10 +110,13 @@ def _choose_forms(
     free = [site for site in plan.sites.values() if site.weight and site.weight not in fixed]
     for weight in filter(None, (site.weight for site in free)):
         weight.bits = weight._full_bits
-    noises = smooth(model, plan, batches, {site.smoothed for site in free if site.smoothed})
+    widest = 8 if target.needs_vnni else WIDEST_SAFE_SIGNED
+    bits = {x.smoothed: min(x.weight.bits, widest) for x in free if x.smoothed and x.weight}
+    noises = smooth(model, plan, batches, bits)
     find_ranges("quantize", model, plan, batches, fixed | set(noises), spare_outliers=False)
     layers = list_layers(plan, target, noises)
-    trials = partial(Trials, "quantize", model, plan, view=partial(what_counts, model))
+    view = partial(what_counts, model, math.ceil(_KEPT_OUTPUTS / len(batches)))
+    trials = partial(Trials, "quantize", model, plan, view=view)
     drop = _distance(trials(batches)) if metric is None else _metric_drop(model, plan, metric)
 
     def loss() -> float:
@@ -161,7 +167,7 @@ def _metric_drop(
             "Use a score such as an accuracy, or 1 minus an error. The model was not changed."
         )
     _say(f"the float model scores {best:.5g}")
-    return lambda: (best - score()) / abs(best)
+    return lambda: (best - found) / abs(best) if math.isfinite(found := score()) else math.inf
 
 
 def _integer_share(plan: Plan) -> str:

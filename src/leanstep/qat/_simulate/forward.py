@@ -26,15 +26,11 @@ from leanstep.qat._simulate.state import NormSwitch
 from leanstep.qat._simulate.tables import round_as_layer, rounded_bags
 
 
-class Forward:
-    """Stands in for one module's `forward`, and starts a simulation if none is running.
+class StandIn:
+    """Takes the place of a module's `forward`. `replaced` is any that the instance had before."""
 
-    Hooks wouldn't do: they miss `model.forward(x)`, and can't clean up after Ctrl-C.
-    """
-
-    def __init__(self, plan: Plan, name: str, module: nn.Module) -> None:
-        self.plan, self.name, self.module = plan, name, module
-        self.replaced: Callable[..., Any] | None = vars(module).get("forward")
+    module: nn.Module
+    replaced: Callable[..., Any] | None
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -44,6 +40,17 @@ class Forward:
     def __code__(self) -> CodeType:
         """Where the model's `forward` is written, which `torch.export` asks."""
         return type(self.module).forward.__code__
+
+
+class Forward(StandIn):
+    """Starts a simulation if none is running.
+
+    Hooks wouldn't do: they miss `model.forward(x)`, and can't clean up after Ctrl-C.
+    """
+
+    def __init__(self, plan: Plan, name: str, module: nn.Module) -> None:
+        self.plan, self.name, self.module = plan, name, module
+        self.replaced = vars(module).get("forward")
 
     def install(self) -> None:
         self.module.forward = self
@@ -90,8 +97,17 @@ def is_prepared(model: nn.Module) -> bool:
     return _forward_of(model) is not None
 
 
+def refuse_converted(caller: str, model: nn.Module) -> None:
+    if hasattr(model, "_conversion"):
+        raise ValueError(
+            f"{caller}: this {type(model).__name__} is converted, so it has no float weights. Pass "
+            "the model that was given to qat.convert."
+        )
+
+
 def plan_of(caller: str, model: nn.Module) -> Plan:
     """Return the plan of a model that `prepare` returned."""
+    refuse_converted(caller, model)
     forward = _forward_of(model)
     if forward is None or not holds_all(forward.name, forward.plan):
         raise ValueError(
