@@ -215,7 +215,7 @@ def save_with_trouble(path, victim, owner, function, trouble, expected):
 @pytest.mark.parametrize(
     ("victim", "owner", "function", "trouble"),
     [
-        (1, _layout.Layout, "collect", die),
+        (1, _layout.RowSharding, "gather_blocks", die),
         (0, Path, "replace", die),
         (1, writer.Writer, "add", fill_the_disk),
     ],

@@ -349,5 +349,5 @@ def test_an_outlier_does_not_spoil_a_layer_that_takes_floats(group_size, file):
     x[:, ::16], plain.weight.data[:, ::16] = 1000, 0
     config = qat.qconfig(activations=None, group_size=group_size)
     report = qat.export_onnx(calibrated(copy.deepcopy(plain), x, config=config), (x,), file)
-    assert report.integer_ops == {"MatMulNBits": 1}  # The weights stay integers in memory.
+    assert not report.integer_ops  # MatMulNBits would round the input.
     assert distance(run(file, x)[0], plain(x)) < 0.02

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from leanstep._nest import tensors
-from leanstep.qat._export.lower_blocks import needs_remainder
+from leanstep.qat._export.lower_blocks import minds_rounding
 from leanstep.qat._export.names import free_name
 from leanstep.qat._ops import Call, Kind
 from leanstep.qat._place.plan import Key, Site, in_use
@@ -36,7 +36,7 @@ class Constants(nn.Module):
         limits: For each activation's quantizer, what it clips to.
         transposed: The layers whose weights and scales have their output channels second.
         nibbles: The names of the buffers that the file packs two to a byte.
-        remainders: The layers whose float input is not to be rounded to 8 bits in blocks.
+        exact: The layers whose float input is not to be rounded to 8 bits in blocks.
     """
 
     def __init__(self) -> None:
@@ -45,7 +45,7 @@ class Constants(nn.Module):
         self.limits: dict[object, Limits] = {}
         self.transposed: set[Key] = set()
         self.nibbles: set[str] = set()
-        self.remainders: set[Key] = set()
+        self.exact: set[Key] = set()
 
     def put(self, owner: object, label: str, **parts: Tensor) -> None:
         names = self.groups.setdefault(owner, {})
@@ -197,8 +197,8 @@ class Collector(Survey):
         if linear and "zero" not in parts:
             # An input that was left in float to meet a budget must stay as it was simulated.
             exact = site.inputs and not any(q._in_float.startswith(OUTLIERS) for q in site.inputs)
-            if exact or needs_remainder(call.input, values, site.group_size):
-                self.constants.remainders.add(key)
+            if exact or minds_rounding(call.input, values, site.group_size):
+                self.constants.exact.add(key)
 
 
 def _clipped(quantize: FakeQuantize, weight: Tensor) -> float:

@@ -149,7 +149,7 @@ class _Lowering(Session):
         else:
             product: Callable[..., Tensor] = weight_only_product
             if self.target.onnx_runtime:
-                product = partial(block_product, remainder=key in self.constants.remainders)
+                product = float_product if key in self.constants.exact else block_product
             elif site.inputs and not self.target.symmetric:  # OpenVINO would round the input.
                 product = float_product
             scale = parts["scale"] if transposed or site.group_size is None else parts["scale"].T

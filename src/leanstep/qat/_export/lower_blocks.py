@@ -1,8 +1,7 @@
 """Linear layers with integer weights and a float input.
 
 ONNX Runtime keeps such weights as integers only in MatMulNBits, which rounds its input to 8 bits in
-blocks. The simulation doesn't. Where that would matter, the file rounds the input itself and passes
-the remainder through the layer too, which gives about 15 bits.
+blocks. The simulation doesn't. Where that would matter, the layer runs in float.
 """
 
 import torch
@@ -16,21 +15,15 @@ _BLOCK = 64  # The kernel keeps several floats for each block of weights. Left a
 _LARGEST_ERROR = 0.015  # About twice what rounding the weights to 8 bits does.
 
 
-def block_product(
-    x: Tensor, matrix: Tensor, scale: Tensor, group_size: int | None, remainder: bool
-) -> Tensor:
+def block_product(x: Tensor, matrix: Tensor, scale: Tensor, group_size: int | None) -> Tensor:
     """Return `x @ matrix` in the form that ONNX Runtime fuses into MatMulNBits."""
     size = group_size or _BLOCK
     if group_size is None:
         scale = scale.expand(-(-len(matrix) // size), matrix.shape[1])
-    weight = dequantize(matrix, scale, axis=0, block_size=size)
-    if not remainder:
-        return x @ weight
-    rounded = _rounded(x.reshape(-1, len(matrix)), size).reshape(x.shape)
-    return (torch.stack([rounded, x - rounded]) @ weight).sum(0)
+    return x @ dequantize(matrix, scale, axis=0, block_size=size)
 
 
-def needs_remainder(x: Tensor, weight: Tensor, group_size: int | None) -> bool:
+def minds_rounding(x: Tensor, weight: Tensor, group_size: int | None) -> bool:
     """Tell whether rounding `x` in blocks would move a typical token's product by much."""
     x = sample_rows(x, SAMPLED_TOKENS)
     errors = product_errors(x, _rounded(x, group_size or _BLOCK), weight, logits=True)
@@ -38,7 +31,7 @@ def needs_remainder(x: Tensor, weight: Tensor, group_size: int | None) -> bool:
 
 
 def _rounded(x: Tensor, size: int) -> Tensor:
-    """Round a matrix as the kernel does, which then leaves it as it is."""
+    """Round a matrix as the kernel does."""
     blocks = to_groups(x, size)
     step = blocks.abs().amax(1, keepdim=True).clamp(min=MIN_SCALE) / 127
     return from_groups((blocks / step).round() * step, x.shape[1], size)
