@@ -81,20 +81,23 @@ def disk_time(file: Path, count: int) -> float:
 def one_round(table: nn.Module, step: Step, rows: int, ahead: int, pause: float) -> list[float]:
     """Return a step's mean and longest milliseconds, and the rows that it read."""
     batches, times = [zipf(rows) for _ in range(STEPS + ahead)], []
+    for ids in batches[:ahead]:  # as in the middle of a run
+        leanstep.prefetch(table, ids)
+        time.sleep(pause)
     before = table.weight._table.cache.rows_read
     for i in range(STEPS):
         began = time.perf_counter()
         if ahead:
             leanstep.prefetch(table, batches[i + ahead])
-        step(batches[i])
-        times.append(1e3 * (time.perf_counter() - began))
+        asking = time.perf_counter() - began
         time.sleep(pause)  # as for dense layers on a GPU
+        times.append(1e3 * asking + step(batches[i]))
     read = table.weight._table.cache.rows_read - before
     return [statistics.mean(times), max(times), read / STEPS]
 
 
 def larger_than_memory(folder: Path, rows: int) -> None:
-    table = leanstep.nn.DynamicEmbedding(WIDTH, directory=folder, memory=rows * RECORD // 50)
+    table = leanstep.nn.DynamicEmbedding(WIDTH, directory=folder, memory=rows * RECORD // 100)
     step = filled(table, rows)
     for _ in range(rows // 20_000):  # The popular rows come into the cache.
         step(zipf(rows))

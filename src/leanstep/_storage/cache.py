@@ -162,7 +162,10 @@ class RowCache:
         if np.array_equal(rows, self._last[0]):  # A step has the ids of the lookup before it.
             return self._last[1], 0
         self._clock, self._last = self._clock + 1, (NONE, NONE)
-        slots, are_there = self._map.find_and_touch(rows, self._clock)
+        if self.length <= self.capacity or 2 * len(self._map) < self.capacity:
+            slots, are_there = self._map.find(rows), False  # Recency matters only to evictions.
+        else:
+            slots, are_there = self._map.find_and_touch(rows, self._clock)
         misses = 0 if are_there else len(rows) - int(np.count_nonzero(slots))
         if misses and not self._bring(caller, rows, slots, blank):
             return None, misses
