@@ -290,7 +290,8 @@ def measure(name: str) -> list[str]:
     cells = [name]
     for size in SIZES:
         ours, theirs = CASES[name](*size)
-        times = race({"ours": ours} | ({"torch": theirs} if theirs else {}), rounds=3, seconds=0.05)
+        contenders = {"ours": ours} | ({"torch": theirs} if theirs else {})
+        times = race(contenders, rounds=3, seconds=0.05, warmup=16)
         ratio = f" ({times['torch'] / times['ours']:.1f}x)" if theirs else ""
         cells.append(f"{times['ours']:.3f}{ratio}")
     return cells

@@ -40,6 +40,9 @@ _STILL, _SPARSE = Idle(), ("sparse", "")
 # A smaller table stays in the cache, where a replay's arithmetic is all that a dense step costs.
 _SMALLEST_REPLAYED = 2**14
 
+# A step with fewer ids gains too little to pay for moving its table to huge pages.
+_FEWEST_FOR_HUGE_PAGES = 512
+
 _ALIASED = Fallback("it shares memory with another parameter", "Clone one, unless you mean it")
 
 _table, _columns, _param = map(attrgetter, ("table", "columns", "param"))
@@ -290,8 +293,9 @@ class Step:
     def _plan_sparse(self, batch: _Batch) -> None:
         bindings = batch.bindings
         tables: list[Table] = list(map(_table, bindings))
-        for table in tables:
-            if table.huge_page_moves is not None and not next(table.huge_page_moves, False):
+        for table, ids in zip(tables, batch.ids, strict=True):
+            moves = table.huge_page_moves
+            if moves and len(ids) >= _FEWEST_FOR_HUGE_PAGES and not next(moves, False):
                 table.huge_page_moves = None
         idle = self._idle(batch, tables)
         if idle is _STILL and self._decay is None:
