@@ -32,7 +32,7 @@ DENSE: list[tuple[Any, dict[str, float], Any]] = [
     (optim.Storm, {"momentum": 0.9}, torch.optim.SGD),
 ]
 
-#: What a table can be trained with. docs/benchmarks.md has a line for each.
+#: What a table can be trained with.
 SPARSE: dict[str, Factory] = {
     "AdamW": optim.AdamW,
     "SparseAdam": optim.SparseAdam,

@@ -4,7 +4,6 @@ ONNX Runtime keeps such weights as integers only in MatMulNBits, which rounds it
 blocks. The simulation doesn't. Where that would matter, the layer runs in float.
 """
 
-import torch
 from torch import Tensor
 
 from leanstep.qat._export.lower_layers import dequantize
