@@ -17,6 +17,7 @@ from leanstep._rules.tape import Tape, Update
 from leanstep._torch import is_implicit_zero, is_ordinary
 
 HALF = (torch.bfloat16, torch.float16)
+FLOATS = (torch.float32, torch.float64, *HALF)
 
 _FORMATS = {torch.bfloat16: Format.BFLOAT16, torch.float16: Format.FLOAT16}
 

@@ -8,12 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from leanstep._backends.base import FLOATS
 from leanstep._checkpoint import compaction, origins, records, tensors, watching, whole_saves
 from leanstep._checkpoint.compaction import Estimate
 from leanstep._checkpoint.contents import ModelContents
 from leanstep._checkpoint.records import Record, SavedAs
 from leanstep._checkpoint.tensors import Entry
 from leanstep._checkpoint.writer import Writer
+from leanstep._storage.id_map import distinct
 from leanstep._tables import schedule
 from leanstep._tables.binding import TableBinding
 from leanstep._tables.cached import CachedTable
@@ -23,8 +25,6 @@ from leanstep._tables.table import Table
 from leanstep._tables.weight import Weight, own, reclaim, storage_for
 from leanstep.distributed import _group
 from leanstep.optim import Optimizer
-
-_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
 class Report(NamedTuple):
@@ -154,7 +154,7 @@ class Outgoing:
         self._changed, other = journal.rows(), 0
         if self.dynamic:  # A lookup changes an id's time, even if no step follows.
             times = self._keys[1]
-            rows = np.union1d(self._changed.numpy(), np.flatnonzero(times > journal.clock))
+            rows = distinct(self._changed.numpy(), np.flatnonzero(times > journal.clock))
             rows = rows[rows < len(times)]
             self._changed = torch.from_numpy(rows[times[rows] > 0])
             other = self._waiting_since(journal.clock).nbytes
@@ -303,7 +303,7 @@ def find_tables(
     tables: dict[Tensor, Table] = {}
     for param in dict.fromkeys(contents.params.values()):
         by_rows = (incremental or background) and (param in known or isinstance(param, Weight))
-        by_rows = by_rows and param.dim() > 0 and param.dtype in _DTYPES and param not in unseen
+        by_rows = by_rows and param.dim() > 0 and param.dtype in FLOATS and param not in unseen
         if (by_rows or param in dynamic or storage_for(param).on_disk) and (
             table := own(param)
         ) is not None:

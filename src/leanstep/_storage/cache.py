@@ -11,8 +11,8 @@ from leanstep._storage import events
 from leanstep._storage.budget import Budget
 from leanstep._storage.directory import Directory
 from leanstep._storage.events import Assign, CatchUp, Event, Field, Rows
-from leanstep._storage.files import Bytes, Int64s
-from leanstep._storage.id_map import MOST_ROWS, NONE, IdMap, distinct
+from leanstep._storage.files import Bytes
+from leanstep._storage.id_map import MOST_ROWS, NONE, IdMap, Int64s, distinct
 from leanstep._storage.log import Log
 from leanstep._storage.source import Source
 

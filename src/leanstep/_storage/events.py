@@ -18,7 +18,8 @@ from torch import Tensor
 from leanstep import _backends
 from leanstep._backends.base import Backlog, Columns
 from leanstep._rules.stored import Formats
-from leanstep._storage.files import Bytes, Int64s
+from leanstep._storage.files import Bytes
+from leanstep._storage.id_map import Int64s
 from leanstep._storage.source import Source
 
 

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leanstep._jit import Kernel, ask, struct, view
+from leanstep._storage.id_map import Int64s
 
-Int64s = NDArray[np.int64]
 Bytes = NDArray[np.uint8]
 
 # Where the system takes advice, a native loop has many reads in flight. Elsewhere they take turns.

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from leanstep._storage.files import Bytes, File, Int64s
+from leanstep._storage.files import Bytes, File
 from leanstep._storage.growing import with_room
-from leanstep._storage.id_map import IdMap
+from leanstep._storage.id_map import IdMap, Int64s
 
 _PAGE = 4096
 

@@ -16,7 +16,8 @@ import torch
 import xxhash
 from torch import Tensor
 
-from leanstep._storage.files import File, Int64s
+from leanstep._storage.files import File
+from leanstep._storage.id_map import Int64s
 from leanstep._storage.source import Source
 
 #: The names that `transformers` gives to a model's only file, and to the index of its shards.

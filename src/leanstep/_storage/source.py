@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leanstep._storage.files import File, Int64s
+from leanstep._storage.files import File
+from leanstep._storage.id_map import Int64s
 
 
 def bytes_of(rows: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from leanstep._storage.budget import Budget
 from leanstep._storage.cache import RowCache
-from leanstep._storage.files import Int64s
+from leanstep._storage.id_map import Int64s
 from leanstep._storage.source import Source
 from leanstep._tables.cached import CachedTable
 from leanstep._tables.offloaded import as_tensor, copied, offloaded_table

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from leanstep._backends import memory
+from leanstep._backends.base import FLOATS
 from leanstep._interrupts import Uninterrupted
 from leanstep._storage.budget import Budget
 from leanstep._storage.cache import RowCache
@@ -19,8 +20,6 @@ from leanstep._tables.cached import CachedTable
 from leanstep._tables.lock import LOCK
 from leanstep._tables.storage import Column
 from leanstep._tables.weight import Weight
-
-_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 _UNBOUNDED = 2**50  # bytes, for a table that grows
 
@@ -43,7 +42,7 @@ def why_not_offloaded(param: Tensor, source: Source | None) -> str | None:
     """Say why `offload_parameter` can't take a parameter, if it can't."""
     if offloaded_table(param) is not None:
         return "it is offloaded already"
-    if param.dim() < 1 or not param.numel() or param.dtype not in _DTYPES:
+    if param.dim() < 1 or not param.numel() or param.dtype not in FLOATS:
         return f"it has shape {tuple(param.shape)} and {param.dtype}, and so no rows of floats"
     if source is None and param.is_meta:
         return "it is on the meta device, so it needs a `source` to take its rows from"

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from leanstep import _backends
 from leanstep._backends import memory
-from leanstep._backends.base import Backlog, Bags, Columns, as_real, int64_at, working_dtype
+from leanstep._backends.base import FLOATS, Backlog, Bags, Columns, as_real, int64_at, working_dtype
 from leanstep._interrupts import Uninterrupted
 from leanstep._tables.changes import Changes, Journal, Skipped
 from leanstep._tables.cohort import Cohort, Member
@@ -23,7 +23,6 @@ from leanstep._tables.lock import LOCK
 from leanstep._tables.storage import FIXED, Column, Storage
 from leanstep._torch import is_recording, untraced
 
-_READABLE = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _COMPLEX = (torch.complex64, torch.complex128)
 
 
@@ -97,7 +96,7 @@ class Table(Member):
         weights = self.weights.tensor
         self.dtype, self.device = weights.dtype, weights.device
         self.row_shape = tuple(weights.shape[1:])
-        self.has_rows = weights.dim() > 0 and self.dtype in (*_READABLE, *_COMPLEX)
+        self.has_rows = weights.dim() > 0 and self.dtype in (*FLOATS, *_COMPLEX)
         self.lent, self.version, self.is_quiet = True, 0, False
         self.on_write: Callable[[Any, Sequence[Any], dict[str, Any]], Any] | None = None
         self.changes: Changes | None = None
@@ -121,7 +120,7 @@ class Table(Member):
         self.backend = _backends.select(self.columns, by_row=True)
         self.shape, self._template = weights.shape, weights.new_empty(0)
         # The CPU back end reads in one native call, which no signal handler can come between.
-        self._reads_at_once = self.backend is _backends.cpu and self.dtype in _READABLE
+        self._reads_at_once = self.backend is _backends.cpu and self.dtype in FLOATS
 
     def attach(self, state: State) -> None:
         """Make `state` the one that moves the rows, once they have caught up under the last."""

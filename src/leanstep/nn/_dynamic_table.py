@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from leanstep._backends.base import FLOATS
 from leanstep._bags import without_padding
 from leanstep._options import NON_NEGATIVE, number
 from leanstep._storage.budget import Budget
@@ -28,8 +29,6 @@ from leanstep.nn._hashed_index import HashedIndex
 from leanstep.nn._loaders import Inbox, is_vacancy
 from leanstep.nn._storage import GrowingStorage
 from leanstep.nn._vocabulary import Limits
-
-_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 #: Given a caller and this rank's arrays, returns each joined with those of the other ranks.
 Sharing = Callable[..., list[Int64s]]
@@ -104,8 +103,8 @@ class DynamicTable(nn.Module):
         vars(self)["_buffers"] = Inbox(self, ("weight", *_dynamic_state.KEYS))
 
     def _checked_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        if dtype not in _DTYPES:
-            raise TypeError(f"{self._caller()}: rows can't be {dtype}. Use one of {_DTYPES}.")
+        if dtype not in FLOATS:
+            raise TypeError(f"{self._caller()}: rows can't be {dtype}. Use one of {FLOATS}.")
         return dtype
 
     @property
